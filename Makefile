@@ -1,13 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-quick test-gpu lint
+.PHONY: setup models demo test test-quick test-gpu lint
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,huggingface,images]'
+	touch $@
+
+# The tests that need real weights read them from Hugging Face's cache, with no network.
+models: .venv/models
+
+.venv/models: | setup
+	for model in distilbert/distilgpt2 distilbert/distilbert-base-uncased; do \
+		$(BIN)/hf download --quiet $$model --include '*.json' --include '*.txt' --include model.safetensors || exit; \
+	done
 	touch $@
 
 demo: setup
@@ -19,10 +28,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-test: lint
+test: lint models
 	$(BIN)/python -m pytest
 
-test-quick: setup
+test-quick: models
 	$(BIN)/python -m pytest -m 'not ray and not gpu'
 
 test-gpu: setup

@@ -71,6 +71,14 @@ class Task(ABC):
         """
         return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
+    def predict(self, model: nn.Module, batch: Any) -> Any:
+        """Return what the `predict` command writes: one row per example, or named columns of such rows."""
+        raise NotImplementedError
+
+    def dataset_at(self, path: str) -> Any:
+        """Return the examples at the path that the `evaluate` or `predict` command was given."""
+        raise NotImplementedError
+
 
 def defines(task: Task, member: str) -> bool:
     """Whether the task has its own version of an optional member."""

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+_CACHE = tempfile.TemporaryDirectory(prefix="orchestrator-test-cache-")
+os.environ |= {"ORCHESTRATOR_CACHE": _CACHE.name, "HF_HUB_OFFLINE": "1"}
 
 GPUS = "\n".join(f"{number}, GPU-{str(number) * 8}-aaaa, Test Card" for number in range(8))
 

@@ -4,10 +4,18 @@ import json
 import os
 from typing import Any
 
-from orchestrator.config.loading import CLASS_KEYS, DATA_PATH_KEYS, flatten
+from orchestrator.config.loading import CLASS_KEYS, DATA_PATH_KEYS, PRETRAINED_KEYS, flatten
 from orchestrator.config.schema import Config
 
-_FREE_TO_CHANGE = ("resources.", "checkpoints.", "training.log_every", "task.import_from", "output")
+_FREE_TO_CHANGE = (
+    "resources.",
+    "checkpoints.",
+    "training.log_every",
+    "task.import_from",
+    "data.cache",
+    "output",
+)
+_MOVABLE = (*DATA_PATH_KEYS, *CLASS_KEYS, *PRETRAINED_KEYS)
 
 
 def differences(stored: Config, given: Config) -> dict[str, tuple[str, str]]:
@@ -21,7 +29,7 @@ def differences(stored: Config, given: Config) -> dict[str, tuple[str, str]]:
         if was == now or repr(was) == repr(now):  # NaN equals nothing
             return True
         # A project may be moved, with its runs.
-        is_path = key in (*DATA_PATH_KEYS, *CLASS_KEYS) and str(was).startswith("/") and str(now).startswith("/")
+        is_path = key in _MOVABLE and str(was).startswith("/") and str(now).startswith("/")
         return is_path and os.path.relpath(was, stored.output) == os.path.relpath(now, given.output)
 
     return {

@@ -60,6 +60,7 @@ class DataConfig(Section):
     validation: ShareOrPath = 0.2
     test: ShareOrPath = None
     target: Text | None = None
+    cache: Text | None = None
 
     encoding: Annotated[Text, AfterValidator(_known_encoding)] = "utf-8"
     delimiter: Delimiter = "auto"

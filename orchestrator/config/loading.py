@@ -20,6 +20,8 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 DATA_PATH_KEYS = ("data.train", "data.validation", "data.test")
 CLASS_KEYS = ("task.name", "optimizer.name")
+PRETRAINED_KEYS = ("task.options.model", "task.options.tokenizer")
+"""Options of built-in tasks that hold a name or a folder."""
 _SECTIONS = [name for name in Config.model_fields if name != "output"]
 
 
@@ -143,9 +145,14 @@ def _with_absolute_paths(config: Config, origins: Origins) -> Config:
     given = flatten(config.model_dump())
     paths = {
         key: absolute(key, given[key])
-        for key in (*DATA_PATH_KEYS, "output", "task.import_from")
+        for key in (*DATA_PATH_KEYS, "data.cache", "output", "task.import_from")
         if isinstance(given[key], str)
     }
+    for key in PRETRAINED_KEYS:
+        if config.task.is_built_in and isinstance(name := given.get(key), str):
+            folder = absolute(key, name)
+            if name.startswith((".", "~")) or any(Path(folder).glob("*config.json")):
+                paths[key] = folder
     for key in CLASS_KEYS:
         module, _, name = given[key].rpartition(":")
         if module.endswith(".py"):

@@ -8,17 +8,26 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from orchestrator.config.data import DataConfig
 from orchestrator.config.durations import AnyDuration, Phase, Time, Work, WorkOrShare, parse_duration
 from orchestrator.config.fields import Count, Real, Section, Text, Whole, auto_or_count, one_of
+from orchestrator.config.huggingface import HuggingFaceOptions
+from orchestrator.config.images import ImagesOptions
+from orchestrator.config.language_model import LanguageModelOptions
 from orchestrator.config.tabular import TabularOptions
 from orchestrator.errors import did_you_mean
 from orchestrator.maths.schedules import Shape
 
-BUILT_IN_OPTIONS: dict[str, type[Section]] = {"tabular": TabularOptions}
+BUILT_IN_OPTIONS: dict[str, type[Section]] = {
+    "tabular": TabularOptions,
+    "images": ImagesOptions,
+    "language-model": LanguageModelOptions,
+    "huggingface": HuggingFaceOptions,
+}
 OPTIMIZERS = {"sgd": "torch.optim:SGD", "adam": "torch.optim:Adam", "adamw": "torch.optim:AdamW"}
 DEFAULT_GLOBAL_BATCH_SIZE = 64
 
 _CLASS_NAME = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 _MODES: dict[str, Literal["min", "max"]] = {
     "val_loss": "min",
+    "val_perplexity": "min",
     "val_rmse": "min",
     "val_mae": "min",
     "val_accuracy": "max",
@@ -216,7 +225,8 @@ class Config(Section):
     @classmethod
     def _built_in_tasks_need_data(cls, data: DataConfig, info: ValidationInfo) -> DataConfig:
         task = info.data.get("task")
-        if task is not None and task.is_built_in and data.train is None:
+        # A language model can be planned before its corpus is at hand.
+        if task is not None and task.is_built_in and task.name != "language-model" and data.train is None:
             raise ValueError(f"the {task.name} task needs data.train: a file, folder or glob.")
         return data
 

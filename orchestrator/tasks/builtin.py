@@ -1,25 +1,71 @@
 """What a built-in task offers beyond a user's own."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+from torch import nn
+
 from orchestrator.config.data import DataConfig
+from orchestrator.errors import InputError
 from orchestrator.task import Task
+
+Fitted = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A stretch of the rows to predict for, small enough to hold."""
+
+    dataset: Any
+    """One example for each row. It needs no target."""
+    rows: pa.Table | None = None
+    """The columns that go before the predictions."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float
+    """0 always takes the likeliest token."""
+    top_k: int | None
 
 
 class BuiltInTask(Task):
     """A task that reads the config's `data` section.
 
-    `fitted` is what the task learnt from the training data, such as columns, classes and scaling, as
-    plain JSON values. The driver passes None, so the task reads and checks the data and fits it. The
-    run folder stores the result, and workers, resumes and `load_model` pass it back in. With it,
-    `model()` works without the data.
+    `fitted` is what the task learnt from the training data, such as columns, classes, scaling and the
+    tokenizer, as plain JSON values. The driver passes None, so the task reads and checks the data and fits
+    it. The run folder stores the result, and workers, resumes and `load_model` pass it back in. With it, all
+    but `model` and `dataset` work without the training data, the cache and the network.
     """
 
-    fitted: dict[str, Any]
+    fitted: Fitted
+    uses_all_parameters = True
+    """Whether every micro-batch gives every trainable parameter a gradient."""
+    decodes = False
+    """Whether examples are so slow to fetch that loader processes pay."""
 
     @abstractmethod
-    def __init__(self, data: DataConfig, options: dict[str, Any], seed: int, fitted: dict[str, Any] | None) -> None: ...
+    def __init__(
+        self,
+        data: DataConfig,
+        options: dict[str, Any],
+        seed: int,
+        fitted: Fitted | None,
+        *,
+        origin: Fitted | None = None,
+        estimate: bool = False,
+    ) -> None:
+        """The last two come only without `fitted`.
+
+        `origin` is what the run in `task.init_from` fitted, if it is of this task: its weights mean something
+        only with its vocabulary and classes. With `estimate`, only a plan is wanted, within seconds, so the
+        splits of data that is slow to prepare need only be of about the right length.
+        """
 
     @abstractmethod
     def metric_names(self) -> list[str]:
@@ -32,3 +78,19 @@ class BuiltInTask(Task):
     def warnings(self) -> list[str]:
         """Sentences for the plan about what looks wrong in the data but does not stop training."""
         return []
+
+    def blank_model(self) -> nn.Module:
+        """The model for stored weights to be loaded into, so without fetching pretrained ones."""
+        return self.model()
+
+    def inputs_at(self, location: str) -> Iterator[Inputs]:
+        """The rows that `predict` is to be given, in order."""
+        raise InputError("This task has no rows to predict for. Use generate or evaluate.")
+
+    def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
+        """Yield the text that follows the prompt, piece by piece. The global generators are seeded."""
+        raise InputError("This run's model does not generate text. Use predict.")
+
+    def export(self, model: nn.Module, folder: Path) -> None:
+        """Fill an empty folder with what transformers' `from_pretrained` loads."""
+        raise InputError("This run's model is not one that transformers has. Use orchestrator.load_model(run).")

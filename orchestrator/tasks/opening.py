@@ -17,7 +17,12 @@ from orchestrator.tasks.importing import UserCode, blaming_user_code
 
 SPLITS = ("train", "validation", "test")
 
-_BUILT_IN = {"tabular": "orchestrator.tasks.tabular.task:TabularTask"}
+_BUILT_IN = {
+    "tabular": "orchestrator.tasks.tabular.task:TabularTask",
+    "images": "orchestrator.tasks.images.task:ImagesTask",
+    "language-model": "orchestrator.tasks.language_model.task:LanguageModelTask",
+    "huggingface": "orchestrator.tasks.huggingface.task:HuggingFaceTask",
+}
 
 
 class OpenTask:

@@ -200,7 +200,7 @@ def test_only_settings_that_decide_the_result_make_it_another_run(load):
 
 
 def test_every_setting_is_documented():
-    manual = (ROOT / "docs/config.md").read_text() + (ROOT / "docs/tabular.md").read_text()
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     keys = list(keys_of(Config))
     settings = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     assert [key for key in settings if f"`{key}`" not in manual] == []

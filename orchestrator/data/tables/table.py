@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -21,7 +22,7 @@ from orchestrator.data.tables.sheet import Sheet, matching, tidy
 from orchestrator.errors import InputError, did_you_mean
 
 # A folder's .txt and .json files tend to describe the data, so those are read only where they are named.
-_IN_FOLDERS = (".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson")
+IN_FOLDERS = (".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson")
 _NOT_READ = (".xlsx", ".xls", ".ods", ".numbers", ".zip", ".xz", ".tar", ".arrow", ".feather", ".npy", ".pkl")
 _NAMES_SHOWN = 8
 
@@ -66,6 +67,14 @@ class Table:
     def labels(self, name: str) -> Labels:
         return Labels.of(pa.concat_arrays([file.text(own) for file, own in self._parts(name)]))
 
+    def values(self, name: str) -> list[Any]:
+        """The cells just as the file has them, for free text and nested values."""
+        return [value for file, own in self._parts(name) for value in file.sheet.columns[own].to_pylist()]
+
+    def as_arrow(self) -> pa.Table:
+        """All columns just as the files have them."""
+        return pa.concat_tables([pa.table(file.sheet.columns) for file in self._files], promote_options="permissive")
+
     def error(self, name: str, row: int, problem: str) -> InputError:
         """An error that names a cell's file, line and column, and then the problem."""
         for file, own in self._parts(name):
@@ -81,7 +90,7 @@ class Table:
 
 def read_table(location: str, data: DataConfig, expected: Sequence[str]) -> Table:
     """Read a file, folder, glob or URI. A header is known by having one of the `expected` names."""
-    files, passed_over = find_files(location, _IN_FOLDERS)
+    files, passed_over = find_files(location, IN_FOLDERS)
     filled = []
     for file in files:
         if (sheet := _read(file, data, expected)).size:
@@ -91,6 +100,13 @@ def read_table(location: str, data: DataConfig, expected: Sequence[str]) -> Tabl
     if not filled:
         raise InputError(f"{location} has no rows of data.")
     return Table(filled, passed_over)
+
+
+def read_pieces(files: Sequence[File], location: str, data: DataConfig, expected: Sequence[str]) -> Iterator[Table]:
+    """The rows of the files at a location, in order, as tables of which none is empty."""
+    for file in files:
+        if (sheet := _read(file, data, expected)).size:
+            yield Table([Cells(_with_partitions(sheet, location), data)], [])
 
 
 def _with_partitions(sheet: Sheet, location: str) -> Sheet:

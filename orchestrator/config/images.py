@@ -1,0 +1,7 @@
+"""`task.options` of the built-in images task."""
+
+from orchestrator.config.fields import Section
+
+
+class ImagesOptions(Section):
+    pass

@@ -1,0 +1,57 @@
+"""What the tasks that use transformers share."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import InputError
+from orchestrator.extras import require
+
+Files = dict[str, str]
+"""The text of each file that `save_pretrained` wrote, by its path. A run stores these, so it needs no hub."""
+
+
+def import_transformers(feature: str, key: str | None = None) -> Any:
+    """The module, without the bars and advice that every worker would repeat."""
+    require(feature, "transformers", key=key)
+    import transformers
+
+    transformers.utils.logging.set_verbosity_error()
+    transformers.utils.logging.disable_progress_bar()
+    return transformers
+
+
+@contextmanager
+def fetching(name: str, key: str) -> Iterator[None]:
+    """Report a model or tokenizer that cannot be had as bad input in the setting `key`."""
+    if name.startswith("/") and not Path(name).is_dir():
+        raise InputError(f"{key}: there is no folder {name}.", key=key)
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        message = f"{key}: cannot load {name}: {reason}. Give a name on the Hugging Face Hub, or a saved folder."
+        raise InputError(message, key=key) from None
+
+
+def as_files(saveable: Any) -> Files:
+    """For a tokenizer or a model's config."""
+    with tempfile.TemporaryDirectory() as folder:
+        saveable.save_pretrained(folder)
+        # Beside tokenizer.json, a SentencePiece model says nothing more.
+        paths = [path for path in sorted(Path(folder).rglob("*")) if path.suffix in (".json", ".jinja", ".txt")]
+        return {str(path.relative_to(folder)): path.read_text(encoding="utf-8") for path in paths}
+
+
+def from_files(auto_class: Any, files: Files) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in files.items():
+            if not (path := Path(folder, name).resolve()).is_relative_to(Path(folder).resolve()):
+                raise InputError(f"The run's task.json is damaged: it names the file {name}.")
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        return auto_class.from_pretrained(folder, trust_remote_code=False)
