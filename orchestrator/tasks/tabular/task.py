@@ -24,7 +24,16 @@ _REGRESSION_METRICS = {"rmse": rmse, "mae": mae}
 class TabularTask(BuiltInTask):
     """Predicts one column of a table from the others."""
 
-    def __init__(self, data: DataConfig, options: dict[str, Any], seed: int, fitted: dict[str, Any] | None) -> None:
+    def __init__(
+        self,
+        data: DataConfig,
+        options: dict[str, Any],
+        seed: int,
+        fitted: dict[str, Any] | None,
+        *,
+        origin: dict[str, Any] | None = None,
+        estimate: bool = False,
+    ) -> None:
         self._data, self._options, self._seed = data, TabularOptions(**options), seed
         self._splits: dict[str, Examples] = {}
         if fitted is None:
