@@ -1,5 +1,6 @@
-"""What the cells of one file mean: a number, a label, or nothing."""
+"""What the cells of one sheet mean: a number, a label, or nothing."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +9,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.tables.numbers import as_floats, mostly_numbers, parse_numbers, possible_marks
+from orchestrator.data.tables.decimals import DecimalMarks
+from orchestrator.data.tables.numbers import as_floats, parse_numbers
 from orchestrator.data.tables.sheet import Sheet
 from orchestrator.errors import InputError
 
@@ -32,8 +34,11 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class Cells:
-    def __init__(self, sheet: Sheet, data: DataConfig) -> None:
-        self.sheet = sheet
+    def __init__(
+        self, sheet: Sheet, data: DataConfig, marks: DecimalMarks, has_elsewhere: Callable[[str], bool]
+    ) -> None:
+        """`has_elsewhere` says whether a column that the sheet lacks is in the file, and so just empty here."""
+        self.sheet, self.has_elsewhere, self._marks = sheet, has_elsewhere, marks
         self.has_decimal_commas = False  # among the columns read so far
         self._decimal, self._missing = data.decimal, data.missing
 
@@ -42,7 +47,7 @@ class Cells:
 
     def text(self, name: str, *, among_numbers: bool = False) -> pa.Array:
         """The cells without their padding, and null where the value is missing."""
-        values = self.sheet.columns[name]
+        values = self._column(name)
         try:
             text = pc.utf8_trim_whitespace(values.cast(pa.large_string()).combine_chunks())
         except pa.ArrowException:
@@ -56,6 +61,7 @@ class Cells:
 
     def numbers(self, name: str, advice: str) -> NDArray[np.float64]:
         """The cells as numbers, and NaN where the value is missing. `advice` ends the message about text."""
+        mark = "point"
         if self.is_typed(name):
             numbers = as_floats(self.sheet.columns[name].combine_chunks())
             is_missing = np.isnan(numbers)
@@ -68,32 +74,34 @@ class Cells:
         is_missing |= np.isin(numbers, self._missing_numbers)
         if (is_bad := ~is_missing & ~(np.abs(numbers) <= _LARGEST)).any():
             row = int(is_bad.argmax())
-            raise self._not_a_number(name, row, numbers[row], advice)
+            raise self._not_a_number(name, row, numbers[row], mark, advice)
         return np.where(is_missing, np.nan, numbers)
 
     def is_typed(self, name: str) -> bool:
         """Whether the file itself says that the column is numbers."""
-        kind = self.sheet.columns[name].type
+        kind = self._column(name).type
         return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
 
-    def _not_a_number(self, name: str, row: int, value: float, advice: str) -> InputError:
+    def _column(self, name: str) -> pa.ChunkedArray:
+        columns = self.sheet.columns
+        return columns[name] if name in columns else pa.chunked_array([pa.nulls(self.sheet.size)])
+
+    def _not_a_number(self, name: str, row: int, value: float, mark: str, advice: str) -> InputError:
         cell = str(self.sheet.columns[name][row].as_py()).strip()[:60]
         if not np.isnan(value):
             return self.error(name, row, f"has {cell}, which is too large to train on. Correct the cell.")
-        mark = "" if self._decimal == "auto" else f" with a decimal {self._decimal} (data.decimal)"
+        manner = "" if (self._decimal, mark) == ("auto", "point") else f" with a decimal {mark} (data.decimal)"
         return self.error(
             name,
             row,
-            f"has {cell!r}, which is not a plain number{mark}. Correct the cell, or list it in "
+            f"has {cell!r}, which is not a plain number{manner}. Correct the cell, or list it in "
             f"data.missing if it stands for no value. {advice}".strip(),
         )
 
     def _decimal_mark(self, name: str, text: pa.Array) -> str:
-        """Let the column decide, then the rest of the file. Never guess at 1,234."""
-        marks = (possible_marks(text) or {"point"}) if self._decimal == "auto" else {self._decimal}
-        if len(marks) == 2:
-            is_usual = self.sheet.point_is_usual and not pc.any(pc.match_substring(text, ",")).as_py()
-            marks = self._marks_in_file | ({"point"} if is_usual else set())
+        if self._decimal != "auto":
+            return self._decimal
+        marks = self._marks.possible(name, text, self.sheet.point_is_usual)
         if len(marks) == 1:
             return min(marks)
         point, comma = parse_numbers(text, "point"), parse_numbers(text, "comma")
@@ -106,14 +114,6 @@ class Cells:
             f"has {text[row]}, which could be read two ways. Set data.decimal to point if it means "
             f"{point[row]:g}, or to comma if it means {comma[row]:g}.",
         )
-
-    @cached_property
-    def _marks_in_file(self) -> set[str]:
-        """The decimal marks that some column of numbers leaves no doubt about."""
-        columns = self.sheet.columns
-        texts = (self.text(name, among_numbers=True) for name in columns if columns[name].type == pa.string())
-        marks = (possible_marks(text) for text in texts if mostly_numbers(text))
-        return set().union(*(mark for mark in marks if len(mark) == 1))
 
     @cached_property
     def _missing_numbers(self) -> NDArray[np.float64]:

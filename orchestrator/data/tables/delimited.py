@@ -1,9 +1,10 @@
 """CSV, TSV and their kin. Every cell is read as text, so that no guess of a type can lose anything."""
 
 import io
+import re
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,34 +12,73 @@ import pyarrow.csv
 
 from orchestrator.config.data import DELIMITERS, DataConfig
 from orchestrator.data.tables.files import File, reading
-from orchestrator.data.tables.layout import Layout, Row, find_layout, rows_of
+from orchestrator.data.tables.layout import Layout, Row, find_layout, rows_of, unclosed_quote
 from orchestrator.data.tables.sheet import Sheet, named_columns
+from orchestrator.data.tables.text import LONGEST_ROW, Block, read_blocks
 from orchestrator.errors import InputError
 
-_BLOCK_SIZE = 1 << 24  # pyarrow cannot read a row that is longer
+_HEAD_BYTES = 1 << 20  # the least that the layout is judged by
 
 
-def read_delimited(file: File, data: DataConfig, expected: Sequence[str]) -> Sheet:
-    content = file.read_text(data.encoding).encode()
-    layout = find_layout(file.path, content, data, expected)
-    body = _below_header(content, layout)
+def read_delimited(file: File, data: DataConfig, expected: Sequence[str]) -> Iterator[Sheet]:
+    blocks = read_blocks(file, data.encoding)
+    layout, blocks = _take_header(file, blocks, data, expected)
+    for body in _whole_rows(file, blocks, layout.delimiter):
+        yield _sheet(file, body, layout)
 
+
+def _take_header(
+    file: File, blocks: Iterator[Block], data: DataConfig, expected: Sequence[str]
+) -> tuple[Layout, Iterator[Block]]:
+    """Return the layout, and the blocks below the header."""
+    first = []
+    for block in blocks:
+        first.append(block)
+        if sum(len(block.content) for block in first) >= _HEAD_BYTES:
+            break
+    layout = find_layout(file.path, reduce(Block.joined, first, Block(1, b"")), data, expected)
+    return layout, chain([_below(block, layout.header.last_line) for block in first], blocks)
+
+
+def _below(block: Block, line: int) -> Block:
+    lines = io.TextIOWrapper(io.BytesIO(block.content), encoding="utf-8", newline="")
+    return block.after(sum(len(above.encode()) for above in islice(lines, max(line + 1 - block.line, 0))))
+
+
+def _whole_rows(file: File, blocks: Iterator[Block], delimiter: str) -> Iterator[Block]:
+    """Cut the blocks again, so that none ends inside quotes. Only a quote at the start of a cell opens any."""
+    quoted, within_a_cell = '"(?:[^"]++|"")*+"', rf'(?<=[^{re.escape(delimiter)}\r\n])"'
+    rows = re.compile(rf'(?:(?:[^"\r\n]++|{within_a_cell}|{quoted})*+(?:[\r\n]|\Z))*+'.encode())
+    rest = None
+    for following in blocks:
+        block = rest.joined(following) if rest else following
+        match = rows.match(block.content) if b'"' in block.content else None
+        end = match.end() if match else len(block.content)
+        rest = block.after(end) if end < len(block.content) else None
+        if end:
+            yield Block(block.line, block.content[:end])
+        if rest and len(rest.content) > LONGEST_ROW:
+            break
+    if rest:
+        raise unclosed_quote(file.path, rest.line)
+
+
+def _sheet(file: File, body: Block, layout: Layout) -> Sheet:
     def rows(*, strict: bool = False) -> Iterator[Row]:
-        # Blank lines stand in for the header and title, whose quotes are of no concern.
-        return rows_of(file.path, b"\n" * layout.header.last_line + body, layout.delimiter, strict=strict)
+        return rows_of(file.path, body, layout.delimiter, strict=strict)
 
     with reading(file.path):
         try:
-            cells = _parse(body, layout)
+            cells = _parse(body.content, layout)
         except pa.ArrowInvalid:
             _check_widths(file.path, rows(), layout)
             raise
-    if _has_cells_that_span_lines(body, cells):
-        # pyarrow lets a quote that is never closed swallow the rows after it.
+    if _has_cells_that_span_lines(body.content, cells):
+        # pyarrow lets a quote that is left open swallow the rows up to the next quote.
         _check_widths(file.path, rows(strict=True), layout)
 
     table = _without_blanks(cells, layout.names)
-    columns, notes = named_columns(table, f"{file}:{layout.header.line}")
+    columns, index, notes = named_columns(table, f"{file}:{layout.header.line}")
     return Sheet(
         file.path,
         columns,
@@ -46,12 +86,8 @@ def read_delimited(file: File, data: DataConfig, expected: Sequence[str]) -> She
         place=lambda row: f"{file}:{next(islice(rows(), row, None)).line}",
         notes=[*_notes(layout), *notes],
         point_is_usual=layout.delimiter == ",",
+        index=index,
     )
-
-
-def _below_header(content: bytes, layout: Layout) -> bytes:
-    lines = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline="")
-    return content[sum(len(line.encode()) for line in islice(lines, layout.header.last_line)) :]
 
 
 def _parse(body: bytes, layout: Layout) -> list[pa.ChunkedArray]:
@@ -60,8 +96,9 @@ def _parse(body: bytes, layout: Layout) -> list[pa.ChunkedArray]:
 
     numbers = [str(number) for number in range(layout.width)]
     table = pyarrow.csv.read_csv(
-        pa.BufferReader(body or b"\n"),
-        read_options=pyarrow.csv.ReadOptions(column_names=numbers, block_size=_BLOCK_SIZE, use_threads=False),
+        pa.BufferReader(body),
+        # pyarrow cannot read a row that is longer than its block.
+        read_options=pyarrow.csv.ReadOptions(column_names=numbers, block_size=len(body) + 1, use_threads=False),
         parse_options=pyarrow.csv.ParseOptions(
             delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank
         ),

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -10,40 +11,58 @@ import pyarrow as pa
 import pyarrow.json
 
 from orchestrator.data.tables.files import File, reading
-from orchestrator.data.tables.sheet import Sheet, named_columns
+from orchestrator.data.tables.schemas import as_text
+from orchestrator.data.tables.sheet import Sheet, named_columns, tidy
+from orchestrator.data.tables.text import Block, read_blocks
 from orchestrator.errors import InputError
 
 
-def read_json_lines(file: File, encoding: str) -> Sheet:
-    content = file.read_text(encoding).encode()
+def read_json_lines(file: File, encoding: str) -> Iterator[Sheet]:
+    for block in read_blocks(file, encoding):
+        yield _sheet(file, block)
 
-    def lines() -> Iterator[tuple[str, bytes]]:
-        numbered = enumerate(map(bytes.strip, content.splitlines()), 1)
-        return ((f"{file}:{number}", line) for number, line in numbered if line)
+
+def _sheet(file: File, block: Block) -> Sheet:
+    def lines() -> Iterator[tuple[int, bytes]]:
+        return (
+            (number, line)
+            for number, line in enumerate(map(bytes.strip, block.content.splitlines()), block.line)
+            if line
+        )
+
+    def place(row: int) -> str:
+        return next((f"{file}:{number}" for number, _ in islice(lines(), row, None)), file.path)
+
+    @cache
+    def originals() -> dict[str, list[Any]]:
+        return {tidy(name): values for name, values in _by_key([json.loads(line) for _, line in lines()]).items()}
 
     table = None
     # pyarrow also takes objects that span lines, whose rows could then not be placed.
     if all(line.startswith(b"{") and line.endswith(b"}") for _, line in lines()):
-        table = _read_typed(content)
+        table = _read_typed(block.content)
+    is_typed = table is not None
     if table is None:
+        rows = [_parse_line(f"{file}:{number}", line) for number, line in lines()]
         with reading(file.path):
-            table = _as_text([_parse_line(place, line) for place, line in lines()])
-    columns, notes = named_columns(table, file.path)
-    return Sheet(file.path, columns, table.num_rows, lambda row: _place(file, lines(), row), notes)
-
-
-def _place(file: File, lines: Iterator[tuple[str, bytes]], row: int) -> str:
-    return next((place for place, _ in islice(lines, row, None)), file.path)
+            table = pa.table({name: as_text(values) for name, values in _by_key(rows).items()})
+    columns, index, notes = named_columns(table, file.path)
+    return Sheet(file.path, columns, len(table), place, notes, index=index, originals=None if is_typed else originals)
 
 
 def _read_typed(content: bytes) -> pa.Table | None:
     """pyarrow is fast, but refuses a column that mixes numbers and text, and names no line for a fault."""
     with suppress(pa.ArrowException):
-        table = pyarrow.json.read_json(pa.BufferReader(content))
+        options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+        table = pyarrow.json.read_json(pa.BufferReader(content), options)
         # It also turns text that looks like a date into one, which would be spelt differently as a label.
-        if not any(map(pa.types.is_timestamp, table.schema.types)):
+        if not any(map(_has_dates, table.schema.types)):
             return table
     return None
+
+
+def _has_dates(kind: pa.DataType) -> bool:
+    return pa.types.is_timestamp(kind) or any(_has_dates(kind.field(n).type) for n in range(kind.num_fields))
 
 
 def _parse_line(place: str, line: bytes) -> dict[str, Any]:
@@ -63,9 +82,6 @@ def _parse_line(place: str, line: bytes) -> dict[str, Any]:
     return row
 
 
-def _as_text(rows: list[dict[str, Any]]) -> pa.Table:
-    def text(value: Any) -> str | None:
-        return value if value is None or isinstance(value, str) else json.dumps(value)
-
+def _by_key(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     names = dict.fromkeys(name for row in rows for name in row)
-    return pa.table({name: pa.array([text(row.get(name)) for row in rows], pa.string()) for name in names})
+    return {name: [row.get(name) for row in rows] for name in names}

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from orchestrator.config.data import DELIMITERS, DataConfig
 from orchestrator.data.tables.sheet import tidy
+from orchestrator.data.tables.text import Block
 from orchestrator.errors import InputError
 
 _SAMPLE_ROWS = 100
@@ -44,24 +45,28 @@ class Layout:
         return (self.header.cells + [""] * self.width)[: self.width]
 
 
-def rows_of(path: str, content: bytes, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
+def rows_of(path: str, block: Block, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
     """The rows that hold anything, with their line numbers, which pyarrow does not keep."""
     csv.field_size_limit(_LONGEST_CELL)
-    lines = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline="")
+    lines = io.TextIOWrapper(io.BytesIO(block.content), encoding="utf-8", newline="")
     reader = csv.reader(lines, delimiter=delimiter, strict=strict)
-    line = 1
+    line = block.line
     try:
         for cells in reader:
             if "".join(cells).strip():
-                yield Row(line, reader.line_num, cells)
-            line = reader.line_num + 1
+                yield Row(line, block.line + reader.line_num - 1, cells)
+            line = block.line + reader.line_num
     except csv.Error:
-        raise InputError(
-            f'{path}:{line}: a quote opens a cell and does not close it. Close it. Inside quotes, write " as "".'
-        ) from None
+        raise unclosed_quote(path, line) from None
 
 
-def find_layout(path: str, content: bytes, data: DataConfig, expected: Sequence[str]) -> Layout:
+def unclosed_quote(path: str, line: int) -> InputError:
+    return InputError(
+        f'{path}:{line}: a quote opens a cell and does not close it. Close it. Inside quotes, write " as "".'
+    )
+
+
+def find_layout(path: str, head: Block, data: DataConfig, expected: Sequence[str]) -> Layout:
     """Choose the layout whose header has an expected name; failing that, the one with the most columns."""
     wanted = {tidy(name).casefold() for name in expected}
 
@@ -70,7 +75,7 @@ def find_layout(path: str, content: bytes, data: DataConfig, expected: Sequence[
 
     layouts = []
     for delimiter in ",;\t|" if data.delimiter == "auto" else DELIMITERS[data.delimiter]:
-        rows = rows_of(path, content, delimiter)
+        rows = rows_of(path, head, delimiter)
         if data.header_line != "auto":
             rows = dropwhile(lambda row: row.line != data.header_line, rows)
         if sample := list(islice(rows, _SAMPLE_ROWS)):

@@ -1,5 +1,6 @@
 """Numbers as they are written: 1234.5, 1,234.5, 1.234,5, 1 234,5 or 1'234.5."""
 
+from collections import Counter
 from contextlib import suppress
 
 import numpy as np
@@ -34,11 +35,10 @@ def as_floats(values: pa.Array) -> NDArray[np.float64]:
     return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
-def possible_marks(text: pa.Array) -> set[str]:
-    """The decimal marks that explain most of the cells: both for 1,234 alone, and none for whole numbers."""
+def cells_that_fit(text: pa.Array) -> Counter[str]:
+    """How many of a sample of the cells with a point or a comma are numbers, under each decimal mark."""
     marked = _sample(text.filter(pc.or_(pc.match_substring(text, "."), pc.match_substring(text, ","))))
-    fits = {mark: _count(marked, _pattern(mark)) for mark in _GROUPING}
-    return {mark for mark, count in fits.items() if count and count == max(fits.values())}
+    return Counter({mark: _count(marked, _pattern(mark)) for mark in _GROUPING})
 
 
 def mostly_numbers(text: pa.Array) -> bool:
@@ -52,8 +52,12 @@ def mostly_numbers(text: pa.Array) -> bool:
     return 2 * _count(cells, number) >= len(cells) or 2 * _count(values, number) > len(values)
 
 
+def sample_places(size: int) -> NDArray[np.int64]:
+    return np.linspace(0, size - 1, min(size, _SAMPLE_SIZE), dtype=np.int64)
+
+
 def _sample(text: pa.Array) -> pa.Array:
-    return text.take(np.linspace(0, len(text) - 1, min(len(text), _SAMPLE_SIZE), dtype=np.int64))
+    return text.take(sample_places(len(text)))
 
 
 def _count(text: pa.Array, pattern: str) -> int:

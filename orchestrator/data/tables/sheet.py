@@ -1,13 +1,20 @@
-"""What the reader of any format makes of one file."""
+"""What the reader of any format makes of a stretch of one file."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import NoneType
+from typing import Any
 
 import pyarrow as pa
 
 from orchestrator.errors import InputError
+
+SHEET_BYTES = 1 << 23  # of text or of values; working on a sheet takes several times as much
+
+Columns = Mapping[str, pa.ChunkedArray]
 
 _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
@@ -15,7 +22,7 @@ _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 @dataclass(frozen=True)
 class Sheet:
     path: str
-    columns: dict[str, pa.ChunkedArray]
+    columns: Columns
     """With the file's own types, which for CSV means text."""
     size: int
     place: Callable[[int], str]
@@ -24,6 +31,23 @@ class Sheet:
     """What the reader decided or left out."""
     point_is_usual: bool = True
     """Whether 1.234 is a decimal unless other cells say otherwise."""
+    index: Columns = field(default_factory=dict)
+    """The saved row index, which is no column to learn from."""
+    originals: Callable[[], Mapping[str, list[Any]]] | None = None
+    """The values as written, where `columns` had to turn them into text."""
+
+    def values(self, name: str) -> list[Any]:
+        originals = self.originals() if self.originals else {}
+        return originals[name] if name in originals else list(self.columns[name].to_pylist())
+
+    def as_arrow(self) -> pa.Table:
+        columns = {**self.index, **self.columns}
+        for name, values in (self.originals() if self.originals else {}).items():
+            kinds = set(map(type, values)) - {NoneType}
+            if len(kinds) == 1 or kinds == {int, float}:
+                with suppress(pa.ArrowException, OverflowError):
+                    columns[name] = pa.array(values)
+        return pa.table(columns)
 
 
 def tidy(name: str) -> str:
@@ -37,11 +61,12 @@ def matching(wanted: str, names: Collection[str]) -> list[str]:
     return [wanted] if wanted in names else [name for name in names if name.casefold() == wanted.casefold()]
 
 
-def named_columns(table: pa.Table, place: str) -> tuple[dict[str, pa.ChunkedArray], list[str]]:
-    """Key the columns by their tidied names. Leave out a saved row index, with a note."""
-    columns, notes = {}, []
+def named_columns(table: pa.Table, place: str) -> tuple[Columns, Columns, list[str]]:
+    """Key the columns by their tidied names. Set a saved row index apart, with a note."""
+    columns, index, notes = {}, {}, []
     for number, (name, values) in enumerate(zip(map(tidy, table.column_names), table.columns, strict=True), 1):
         if _PANDAS_INDEX.fullmatch(name) or (not name and number == 1):
+            index[name] = values
             notes.append(f"column {number} is left out as a row index, since it has no name of its own")
         elif not name:
             raise InputError(f"{place}: column {number} has values but no name. Name it or remove it.")
@@ -49,4 +74,4 @@ def named_columns(table: pa.Table, place: str) -> tuple[dict[str, pa.ChunkedArra
             raise InputError(f"{place}: two columns are called {name!r}. Rename or remove one.")
         else:
             columns[name] = values
-    return columns, notes
+    return columns, index, notes

@@ -1,50 +1,54 @@
 """One table from one or more files."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from orchestrator.config.data import DataConfig
 from orchestrator.data.tables.cells import Cells
-from orchestrator.data.tables.delimited import read_delimited
-from orchestrator.data.tables.files import File, find_files
-from orchestrator.data.tables.json_lines import read_json_lines
+from orchestrator.data.tables.files import File
 from orchestrator.data.tables.labels import Labels
-from orchestrator.data.tables.numbers import mostly_numbers
-from orchestrator.data.tables.parquet import read_parquet
-from orchestrator.data.tables.sheet import Sheet, matching, tidy
+from orchestrator.data.tables.numbers import mostly_numbers, sample_places
+from orchestrator.data.tables.schemas import conformed
+from orchestrator.data.tables.sheet import matching
 from orchestrator.errors import InputError, did_you_mean
 
-# A folder's .txt and .json files tend to describe the data, so those are read only where they are named.
-IN_FOLDERS = (".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson")
-_NOT_READ = (".xlsx", ".xls", ".ods", ".numbers", ".zip", ".xz", ".tar", ".arrow", ".feather", ".npy", ".pkl")
 _NAMES_SHOWN = 8
 
 
 class Table:
-    """The rows of its files, one file after another. Columns are found by name, in any order or case."""
+    """The rows of its sheets, one after another. Columns are found by name, in any order or case."""
 
-    def __init__(self, files: Sequence[Cells], passed_over: Sequence[File]) -> None:
-        self._files, self._passed_over = files, passed_over
-        self.paths = [file.sheet.path for file in files]
-        self.names: list[str] = []
-        for file in files:
-            known = {name.casefold() for name in self.names}
-            self.names += [name for name in file.sheet.columns if name.casefold() not in known]
+    def __init__(self, sheets: Sequence[Cells], passed_over: Sequence[File]) -> None:
+        self._sheets, self._passed_over = sheets, passed_over
+        self.paths = list(dict.fromkeys(cells.sheet.path for cells in sheets))
+
+    @cached_property
+    def names(self) -> list[str]:
+        names: list[str] = []
+        for cells in self._sheets:
+            known = {name.casefold() for name in names}
+            names += [name for name in cells.sheet.columns if name.casefold() not in known]
+        return names
+
+    def pieces(self) -> Iterator[tuple[slice, "Table"]]:
+        """Stretches of rows that are small enough to work on, each with its place in the table."""
+        start = 0
+        for cells in self._sheets:
+            yield slice(start, start + cells.sheet.size), Table([cells], [])
+            start += cells.sheet.size
 
     def __len__(self) -> int:
-        return sum(file.sheet.size for file in self._files)
+        return sum(cells.sheet.size for cells in self._sheets)
 
     def notes(self) -> list[str]:
         """What was decided or left out in reading it so far."""
-        notes = list(dict.fromkeys(note for file in self._files for note in file.sheet.notes))
-        if any(file.has_decimal_commas for file in self._files):
+        notes = list(dict.fromkeys(note for cells in self._sheets for note in cells.sheet.notes))
+        if any(cells.has_decimal_commas for cells in self._sheets):
             notes.append("numbers have a decimal comma")
         if self._passed_over:
             notes.append(f"{len(self._passed_over):,} file(s) gave no rows, such as {self._passed_over[0]}")
@@ -56,78 +60,53 @@ class Table:
 
     def holds_numbers(self, name: str) -> bool:
         """Whether the column is meant to be numbers, even if some cells are not."""
-        if all(file.is_typed(own) for file, own in self._parts(name)):
+        if all(cells.is_typed(own) for cells, own in self._parts(name)):
             return True
-        return mostly_numbers(pa.concat_arrays([file.text(own, among_numbers=True) for file, own in self._parts(name)]))
+        sizes = [len(text) for text in self._filled_cells(name)]
+        places, sample = sample_places(sum(sizes)), []
+        for text, size in zip(self._filled_cells(name), sizes, strict=True):
+            sample.append(text.take(places[(places >= 0) & (places < size)]))
+            places -= size
+        return mostly_numbers(pa.concat_arrays(sample))
 
     def numbers(self, name: str, advice: str = "") -> NDArray[np.float64]:
         """The column with NaN for a missing value. Text is refused, with the advice."""
-        return np.concatenate([file.numbers(own, advice) for file, own in self._parts(name)])
+        return np.concatenate([cells.numbers(own, advice) for cells, own in self._parts(name)])
 
     def labels(self, name: str) -> Labels:
-        return Labels.of(pa.concat_arrays([file.text(own) for file, own in self._parts(name)]))
+        return Labels.of(pa.concat_arrays([cells.text(own) for cells, own in self._parts(name)]))
 
     def values(self, name: str) -> list[Any]:
         """The cells just as the file has them, for free text and nested values."""
-        return [value for file, own in self._parts(name) for value in file.sheet.columns[own].to_pylist()]
+        values = []
+        for cells, own in self._parts(name):
+            values += cells.sheet.values(own) if own in cells.sheet.columns else [None] * cells.sheet.size
+        return values
 
-    def as_arrow(self) -> pa.Table:
-        """All columns just as the files have them."""
-        return pa.concat_tables([pa.table(file.sheet.columns) for file in self._files], promote_options="permissive")
+    def as_arrow(self, schema: pa.Schema | None = None) -> pa.Table:
+        """All columns just as the files have them, or under the schema that `read_schema` found for all pieces."""
+        tables = [cells.sheet.as_arrow() for cells in self._sheets]
+        if schema is not None:
+            tables = [conformed(table, schema) for table in tables]
+        return pa.concat_tables(tables, promote_options="permissive")
 
     def error(self, name: str, row: int, problem: str) -> InputError:
         """An error that names a cell's file, line and column, and then the problem."""
-        for file, own in self._parts(name):
-            if row < file.sheet.size:
-                return file.error(own, row, problem)
-            row -= file.sheet.size
+        for cells, own in self._parts(name):
+            if row < cells.sheet.size:
+                return cells.error(own, row, problem)
+            row -= cells.sheet.size
         raise IndexError(row)
 
+    def _filled_cells(self, name: str) -> Iterator[pa.Array]:
+        return (cells.text(own, among_numbers=True).drop_null() for cells, own in self._parts(name))
+
     def _parts(self, name: str) -> Iterator[tuple[Cells, str]]:
-        for file in self._files:
-            yield file, _find(name, file.sheet.columns, file.sheet.path, key=None)
-
-
-def read_table(location: str, data: DataConfig, expected: Sequence[str]) -> Table:
-    """Read a file, folder, glob or URI. A header is known by having one of the `expected` names."""
-    files, passed_over = find_files(location, IN_FOLDERS)
-    filled = []
-    for file in files:
-        if (sheet := _read(file, data, expected)).size:
-            filled.append(Cells(_with_partitions(sheet, location), data))
-        else:
-            passed_over.append(file)
-    if not filled:
-        raise InputError(f"{location} has no rows of data.")
-    return Table(filled, passed_over)
-
-
-def read_pieces(files: Sequence[File], location: str, data: DataConfig, expected: Sequence[str]) -> Iterator[Table]:
-    """The rows of the files at a location, in order, as tables of which none is empty."""
-    for file in files:
-        if (sheet := _read(file, data, expected)).size:
-            yield Table([Cells(_with_partitions(sheet, location), data)], [])
-
-
-def _with_partitions(sheet: Sheet, location: str) -> Sheet:
-    """Put back the columns that a partitioned table keeps in its folders' names, such as year=2024."""
-    columns = dict(sheet.columns)
-    for folder in sheet.path.split("/")[:-1]:
-        if "=" in folder and folder not in unquote(location).split("/"):
-            name, value = map(unquote, folder.split("=", 1))
-            cells = pa.repeat("" if value == "__HIVE_DEFAULT_PARTITION__" else value, sheet.size)
-            columns.setdefault(tidy(name), pa.chunked_array([cells]))
-    return replace(sheet, columns=columns)
-
-
-def _read(file: File, data: DataConfig, expected: Sequence[str]) -> Sheet:
-    if file.extension in (".parquet", ".pq"):
-        return read_parquet(file)
-    if file.extension in (".jsonl", ".ndjson", ".json"):
-        return read_json_lines(file, data.encoding)
-    if file.extension in _NOT_READ:
-        raise InputError(f"{file}: {file.extension} is not read. Save the table as CSV, Parquet or JSON Lines.")
-    return read_delimited(file, data, expected)
+        for cells in self._sheets:
+            if not matching(name, cells.sheet.columns) and cells.has_elsewhere(name):
+                yield cells, name
+            else:
+                yield cells, _find(name, cells.sheet.columns, cells.sheet.path, key=None)
 
 
 def _find(wanted: str, names: Collection[str], path: str, key: str | None) -> str:

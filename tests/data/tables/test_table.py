@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.tables import read_table
+from orchestrator.data.tables import read_table, sheet
 from orchestrator.errors import InputError
 
 CLEAN = "size,city,label\n1234.5,São Paulo,0\n-2.25,Bern,1\n,Bern,1\n"
@@ -35,13 +35,19 @@ def assert_is_the_clean_table(table):
     assert table.labels("label").places_in(["0", "1"]).tolist() == [0, 1, 1]
 
 
-@pytest.fixture
-def read(tmp_path):
+@pytest.fixture(params=["whole", "in pieces"])
+def read(request, tmp_path, monkeypatch):
+    """In pieces, about every row is a sheet of its own, and is parked on disk."""
+    if request.param == "in pieces":
+        monkeypatch.setattr(sheet, "SHEET_BYTES", 7)
+
     def read(content, name="t.csv", **settings):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(str(tmp_path / name), DataConfig(**settings), expected=["label"])
+        parking = scratch if request.param == "in pieces" else None
+        return read_table(str(tmp_path / name), DataConfig(**settings), ["label"], parking)
 
-    return read
+    with (tmp_path / "scratch").open("w+b") as scratch:
+        yield read
 
 
 AS_PEOPLE_SAVE_IT = {
