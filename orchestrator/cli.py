@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -22,10 +23,13 @@ def main() -> None:
     """Train a PyTorch model from one config, with the same result on any number of GPUs."""
 
 
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and the rest on stderr.")
+_overrides = click.argument("overrides", nargs=-1, metavar="[KEY.PATH=VALUE]...")
+_run_folder = click.argument("folder", metavar="RUN", type=Path)
+
+
 def _takes_a_config(command: Command) -> Command:
-    as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and the rest on stderr.")
-    overrides = click.argument("overrides", nargs=-1, metavar="[KEY.PATH=VALUE]...")
-    return click.argument("config")(overrides(as_json(command)))
+    return click.argument("config")(_overrides(_json(command)))
 
 
 @main.command(context_settings=_PASS_ON_UNKNOWN)
@@ -96,6 +100,89 @@ def verify(
         verdict = command.verify(checked, workers, steps, as_configured, Console(sys.stdout))
         answer(verdict)
     sys.exit(0 if verdict.passed else 1)
+
+
+@main.command()
+@_run_folder
+@_overrides
+@click.option("--data", metavar="PATH", help="Other data to evaluate on: a file, folder, glob or URI.")
+@click.option("--split", type=click.Choice(["train", "validation", "test"]), help="Or one of the run's own splits.")
+@_json
+def evaluate(folder: Path, overrides: tuple[str, ...], data: str | None, split: str | None, as_json: bool) -> None:
+    """Measure a run's saved model, by default on its validation data.
+
+    \b
+    orchestrator evaluate runs/digits --data test.csv
+    """
+    if data and split:
+        raise click.UsageError("Give --data or --split, not both.")
+    with _exiting(as_json) as answer:
+        from orchestrator.commands import evaluate as command
+        from orchestrator.commands.load import open_run
+        from orchestrator.reporting.console import Console
+
+        answer(command.evaluate(open_run(folder, overrides), data, split, Console(sys.stdout)))
+
+
+@main.command()
+@_run_folder
+@click.argument("path")
+@_overrides
+@click.option("--out", required=True, type=Path, metavar="FILE", help="The .csv or .parquet file to write.")
+def predict(folder: Path, path: str, overrides: tuple[str, ...], out: Path) -> None:
+    """Write a prediction for each row at PATH, in order.
+
+    \b
+    orchestrator predict runs/digits new.csv --out predictions.csv
+    """
+    with _exiting(as_json=False):
+        from orchestrator.commands import predict as command
+        from orchestrator.commands.load import open_run
+        from orchestrator.reporting.console import Console
+
+        command.predict(open_run(folder, overrides), path, out.expanduser(), Console(sys.stdout))
+
+
+@main.command()
+@_run_folder
+@_overrides
+@click.option("--prompt", default="", help="The text to go on from.")
+@click.option("--max-tokens", default=200, show_default=True, type=click.IntRange(min=1), help="The most to add.")
+@click.option("--temperature", default=0.8, show_default=True, type=click.FloatRange(0, 100), help="0 is greedy.")
+@click.option("--top-k", type=click.IntRange(min=1), help="Draw only from so many of the likeliest tokens.")
+@click.option("--seed", default=0, show_default=True, type=click.IntRange(0, 2**32 - 1), help="For another sample.")
+@_json
+def generate(folder: Path, overrides: tuple[str, ...], prompt: str, seed: int, as_json: bool, **sampling: Any) -> None:
+    """Write text with a language model's run.
+
+    \b
+    orchestrator generate runs/shakespeare --prompt "ROMEO:"
+    """
+    with _exiting(as_json) as answer:
+        from orchestrator.commands import generate as command
+        from orchestrator.commands.load import open_run
+        from orchestrator.tasks.builtin import Sampling
+
+        completion = command.generate(open_run(folder, overrides), prompt, Sampling(**sampling), seed)
+        answer({"prompt": prompt, "completion": completion})
+
+
+@main.command()
+@_run_folder
+@click.option("--out", required=True, type=Path, metavar="DIR", help="A new or empty folder.")
+def export(folder: Path, out: Path) -> None:
+    """Write a run's model as a folder for transformers' from_pretrained.
+
+    \b
+    orchestrator export runs/gpt2 --out my-gpt2
+    """
+    with _exiting(as_json=False):
+        from orchestrator.commands import export as command
+        from orchestrator.commands.load import open_run
+
+        command.check_destination(out.expanduser())
+        command.export(open_run(folder), out.expanduser())
+        click.echo(f"Wrote the model to {out}")
 
 
 @contextmanager

@@ -31,6 +31,7 @@ class Stepped:
     lr: float
     loss: float
     is_logged: bool
+    tokens_per_second: float | None = None
 
 
 @dataclass(frozen=True)

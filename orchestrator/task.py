@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
+_STOP_REASON = "_orchestrator_stop_reason"
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -40,7 +42,7 @@ class Task(ABC):
     def dataset(self, split: str) -> Any:
         """Return the "train", "validation" or "test" examples, or None where there are none.
 
-        Anything with `__len__` and `__getitem__` will do. Every worker gets the whole split.
+        Anything with `__len__` and `__getitem__` will do, or an `IterableDataset`. Every worker gets the whole split.
         """
 
     @abstractmethod
@@ -71,6 +73,16 @@ class Task(ABC):
         """
         return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
+    def after_step(self, model: nn.Module, step: int) -> None:  # noqa: B027
+        """Called on every worker after each optimizer step, without gradients, as for an average of the weights.
+
+        Whatever must survive a resume belongs in the model, as a buffer or a frozen parameter.
+        """
+
+    def request_stop(self, reason: str) -> None:
+        """Call this on any worker to have all of them evaluate, save and finish."""
+        vars(self).setdefault(_STOP_REASON, str(reason))
+
     def predict(self, model: nn.Module, batch: Any) -> Any:
         """Return what the `predict` command writes: one row per example, or named columns of such rows."""
         raise NotImplementedError
@@ -78,6 +90,11 @@ class Task(ABC):
     def dataset_at(self, path: str) -> Any:
         """Return the examples at the path that the `evaluate` or `predict` command was given."""
         raise NotImplementedError
+
+
+def stop_reason(task: Task) -> str | None:
+    """What the task gave to `request_stop` in this process."""
+    return vars(task).get(_STOP_REASON)
 
 
 def defines(task: Task, member: str) -> bool:

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.comparing import differences
+from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.store.folder import RunFolder
 from orchestrator.store.records import Plan, Result
+
+if TYPE_CHECKING:
+    from orchestrator.tasks.opening import OpenTask
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,11 @@ class EarlierRun:
     @property
     def finished(self) -> Result | None:
         return self.result if self.result and self.result.is_finished else None
+
+    def reopen(self, config: Config) -> "OpenTask":
+        from orchestrator.tasks.opening import OpenTask  # only now, since it imports torch
+
+        return OpenTask(config, source_folders(config), self.fitted)
 
     @property
     def warnings(self) -> list[str]:

@@ -1,18 +1,16 @@
-"""`plan`: what `run` would do and why, without starting Ray or writing anything."""
+"""`plan`: what `run` would do and why, without starting Ray or touching the output."""
 
 from dataclasses import replace
 
 import torch
 
 from orchestrator.commands.earlier import DifferentRun, earlier_run
-from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
 from orchestrator.data.seeding import keeping_generators
 from orchestrator.planning.devices import Devices, choose_local
 from orchestrator.planning.explaining import explained_plan
-from orchestrator.planning.survey import survey_task
+from orchestrator.planning.survey import open_on_the_driver, survey_task
 from orchestrator.store.records import Plan
-from orchestrator.tasks.opening import OpenTask
 
 
 def plan(config: Config) -> Plan:
@@ -24,7 +22,7 @@ def plan(config: Config) -> Plan:
         then = "has finished, so `run` would only print its result" if earlier.finished else "would be resumed"
         notes.append(f"The run in {config.output} {then}.")
     with keeping_generators():
-        survey = survey_task(OpenTask(config, source_folders(config), earlier.fitted if earlier else None), config)
+        survey = survey_task(earlier.reopen(config) if earlier else open_on_the_driver(config, estimate=True), config)
     made = explained_plan(config, survey, _devices(config), earlier.plan if earlier else None)
     return replace(
         made, explanation=made.explanation + notes, warnings=made.warnings + (earlier.warnings if earlier else [])

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.commands.earlier import EarlierRun, earlier_run
-from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, Interrupted, TrainingError
 from orchestrator.launch.messages import Job
@@ -82,13 +81,12 @@ def _prepare_in_process(config: Config, options: Options, earlier: EarlierRun | 
     from orchestrator.data.seeding import keeping_generators
     from orchestrator.launch.in_process import train_in_process
     from orchestrator.planning.explaining import explained_plan
-    from orchestrator.planning.survey import survey_task
-    from orchestrator.tasks.opening import OpenTask
+    from orchestrator.planning.survey import open_on_the_driver, survey_task
 
     alone = config.model_copy(update={"resources": config.resources.model_copy(update={"workers": 1, "address": None})})
     devices = _local_devices(alone, options)
     stack.enter_context(keeping_generators())
-    task = OpenTask(config, source_folders(config), earlier.fitted if earlier else None)
+    task = earlier.reopen(config) if earlier else open_on_the_driver(config)
     survey = survey_task(task, config)
     plan = explained_plan(alone, survey, devices, earlier.plan if earlier else None)
     return _Ready(plan, survey, partial(train_in_process, task, config, plan, devices))
@@ -97,8 +95,7 @@ def _prepare_in_process(config: Config, options: Options, earlier: EarlierRun | 
 def _prepare_on_ray(config: Config, options: Options, earlier: EarlierRun | None, ray: RayProcess) -> _Ready:
     from orchestrator.data.seeding import keeping_generators
     from orchestrator.planning.explaining import explained_plan
-    from orchestrator.planning.survey import survey_task
-    from orchestrator.tasks.opening import OpenTask
+    from orchestrator.planning.survey import open_on_the_driver, survey_task
 
     if config.task.name.startswith("__main__:"):
         message = "task.name: workers cannot import __main__. Put the class in a file, and name it file.py:Class."
@@ -106,7 +103,7 @@ def _prepare_on_ray(config: Config, options: Options, earlier: EarlierRun | None
     address = config.resources.address
     devices = None if address else _local_devices(config, options)
     with keeping_generators(), unprinted():  # rank 0 is about to print the same
-        survey = survey_task(OpenTask(config, source_folders(config), earlier.fitted if earlier else None), config)
+        survey = survey_task(earlier.reopen(config) if earlier else open_on_the_driver(config), config)
     devices = devices or choose_on_cluster(config.resources, ray.join(str(address)))
     plan = explained_plan(config, survey, devices, earlier.plan if earlier else None)
 

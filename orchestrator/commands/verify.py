@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from orchestrator.commands.diagnosis import likely_cause, returns_a_mean
-from orchestrator.config.loading import changed, source_folders
+from orchestrator.config.loading import changed
 from orchestrator.config.schema import Config
 from orchestrator.engine.losses import MEAN_FOR_A_SUM
 from orchestrator.errors import InputError, Interrupted, TrainingError
@@ -21,14 +21,13 @@ from orchestrator.launch.signals import StopSignals
 from orchestrator.maths.batching import auto_micro_batch_size
 from orchestrator.planning.devices import Devices, check_memory, choose_local
 from orchestrator.planning.resolving import resolve
-from orchestrator.planning.survey import Survey, survey_task
+from orchestrator.planning.survey import Survey, open_on_the_driver, survey_task
 from orchestrator.planning.words import counted
 from orchestrator.reporting.console import Console, unprinted
 from orchestrator.store.folder import RunFolder
 from orchestrator.store.metrics import read_metrics
 from orchestrator.store.records import Plan
 from orchestrator.tasks.importing import blaming_user_code
-from orchestrator.tasks.opening import OpenTask
 
 # Adam turns the rounding in a gradient that should be 0 into a step of lr × rounding / eps.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "bfloat16": 1e-2, "float16": 1e-2}
@@ -61,7 +60,7 @@ def verify(config: Config, workers: Sequence[int], steps: int, as_configured: bo
         devices = choose_local(trial.resources, torch.backends.cuda.is_built())
         check_memory(devices)
         with unprinted():
-            survey = survey_task(OpenTask(trial, source_folders(trial)), trial)
+            survey = survey_task(open_on_the_driver(trial), trial)
         survey = replace(survey, sizes=survey.sizes | {"validation": 0, "test": 0})
         trial = _with_fixed_batches(trial, survey, config, max(workers))
         plan = resolve(trial, survey, devices)
@@ -121,7 +120,12 @@ def _short_trial(config: Config, most_workers: int, steps: int, as_configured: b
     }
     return changed(
         config,
-        changes | ({} if as_configured else {"training.precision": "float64", "resources.gpus": "none"}),
+        changes
+        | (
+            {}
+            if as_configured
+            else {"training.precision": "float64", "training.compile": False, "resources.gpus": "none"}
+        ),
     )
 
 

@@ -11,11 +11,12 @@ _FREE_TO_CHANGE = (
     "resources.",
     "checkpoints.",
     "training.log_every",
+    "training.loader_processes",
     "task.import_from",
     "data.cache",
     "output",
 )
-_MOVABLE = (*DATA_PATH_KEYS, *CLASS_KEYS, *PRETRAINED_KEYS)
+_MOVABLE = (*DATA_PATH_KEYS, *CLASS_KEYS, *PRETRAINED_KEYS, "task.init_from")
 
 
 def differences(stored: Config, given: Config) -> dict[str, tuple[str, str]]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any
 
-from pydantic import PlainSerializer, PlainValidator
+from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
-from orchestrator.config.fields import parse_number, parse_whole_number
+from orchestrator.config.fields import Count, parse_number, parse_whole_number
 from orchestrator.errors import did_you_mean
 
 WORK_UNITS = ("epochs", "steps", "examples", "tokens")
@@ -75,6 +75,16 @@ def _in(*units: str, allow_zero: bool = False) -> PlainValidator:
     return PlainValidator(lambda value: parse_duration(value, units, allow_zero))
 
 
+_COUNT: TypeAdapter[int] = TypeAdapter(Count)
+
+
+def _batch_size(value: Any) -> int | Duration:
+    if not re.search("token|ample", str(value).lower()):
+        return _COUNT.validate_python(value)
+    size = parse_duration(value, ("examples", "tokens"))
+    return int(size.amount) if size.unit == "examples" else size
+
+
 _as_text = PlainSerializer(str, return_type=str)
 
 # Whatever decides the weights is an amount of work: time would tie the result to the hardware.
@@ -83,3 +93,10 @@ WorkOrShare = Annotated[Duration, _in(*WORK_UNITS, PERCENT), _as_text]
 Phase = Annotated[Duration, _in(*WORK_UNITS, PERCENT, allow_zero=True), _as_text]
 Time = Annotated[Duration, _in("minutes", "hours", "days", "seconds"), _as_text]
 AnyDuration = Annotated[Duration, _in(*SECONDS_IN, *WORK_UNITS, PERCENT), _as_text]
+
+BatchSize = Annotated[
+    int | Duration,
+    PlainValidator(_batch_size),
+    PlainSerializer(lambda size: size if isinstance(size, int) else str(size)),
+]
+"""Examples, or a number of tokens."""

@@ -93,11 +93,15 @@ def load_config(source: ConfigSource, overrides: Overrides | None = None) -> tup
     except RecursionError:
         raise InputError(f"{path or 'config'}: an alias refers to a value that contains it.") from None
     except ValidationError as error:
-        found = dict(describe_problems(error))
+        found = dict(describe_problems(error, _task_name(values)))
         problems += [(origins.line(key), f"{origins.place(key)}: {text}") for key, text in found.items()]
     if problems:
         raise InputError("\n".join(text for _, text in sorted(problems)))
     return _with_absolute_paths(config, origins), origins
+
+
+def _task_name(values: Mapping[str, Any]) -> str:
+    return str(values["task"].get("name")).lower() if isinstance(values["task"], Mapping) else ""
 
 
 def source_folders(config: Config) -> list[Path]:
@@ -145,14 +149,13 @@ def _with_absolute_paths(config: Config, origins: Origins) -> Config:
     given = flatten(config.model_dump())
     paths = {
         key: absolute(key, given[key])
-        for key in (*DATA_PATH_KEYS, "data.cache", "output", "task.import_from")
+        for key in (*DATA_PATH_KEYS, "data.cache", "output", "task.import_from", "task.init_from")
         if isinstance(given[key], str)
     }
     for key in PRETRAINED_KEYS:
-        if config.task.is_built_in and isinstance(name := given.get(key), str):
-            folder = absolute(key, name)
-            if name.startswith((".", "~")) or any(Path(folder).glob("*config.json")):
-                paths[key] = folder
+        name = given.get(key) if config.task.is_built_in else None
+        if isinstance(name, str) and (name[:1] in ".~" or any(Path(absolute(key, name)).glob("*config.json"))):
+            paths[key] = absolute(key, name)
     for key in CLASS_KEYS:
         module, _, name = given[key].rpartition(":")
         if module.endswith(".py"):

@@ -27,6 +27,8 @@ _KNOWN_AS = {
     "training.precision": ("dtype", "mixed_precision", "amp"),
     "evaluation.early_stopping.time_limit": ("max_time",),
     "resources.workers": ("num_workers", "num_gpus", "world_size", "devices"),
+    "training.loader_processes": ("dataloader_num_workers", "loader_workers"),
+    "training.compile": ("torch_compile",),
     "data.validation": ("val", "valid"),
     "data.target": ("label",),
     "output": ("output_dir", "out_dir", "out"),
@@ -38,38 +40,39 @@ _EXAMPLES = {
 }
 
 
-def describe_problems(error: ValidationError) -> Iterator[tuple[str, str]]:
+def describe_problems(error: ValidationError, task_name: str) -> Iterator[tuple[str, str]]:
     """Yield the dotted key and a sentence for each thing that is wrong."""
-    details = error.errors()
-    meant = {_likely_key(_key_of(detail)) for detail in details if detail["type"] == "extra_forbidden"}
+    details, options = error.errors(), BUILT_IN_OPTIONS.get(task_name)
+    keys = [*keys_of(Config), *(keys_of(options, "task.options.") if options else ())]
+    meant = {_likely_key(_key_of(detail, keys), keys) for detail in details if detail["type"] == "extra_forbidden"}
     for detail in details:
-        key = _key_of(detail)
+        key = _key_of(detail, keys)
         is_only_misspelt = any(key == other or key.startswith(f"{other}.") for other in meant)
         if not (detail["type"] == "missing" and is_only_misspelt):
-            yield key, _sentence(key, detail)
+            yield key, _sentence(key, detail, keys)
 
 
-def _key_of(detail: ErrorDetails) -> str:
+def _key_of(detail: ErrorDetails, keys: list[str]) -> str:
     """The location, less the list positions and union members that pydantic adds below a setting."""
     parts = [str(part) for part in detail["loc"]]
-    while detail["type"] != "extra_forbidden" and len(parts) > 1 and ".".join(parts) not in _ALL_KEYS:
+    while detail["type"] != "extra_forbidden" and len(parts) > 1 and ".".join(parts) not in keys:
         parts.pop()
     return ".".join(parts)
 
 
-def _sentence(key: str, detail: ErrorDetails) -> str:
+def _sentence(key: str, detail: ErrorDetails, keys: list[str]) -> str:
     match detail["type"]:
         case "extra_forbidden":
-            if likely := _likely_key(key):
+            if likely := _likely_key(key, keys):
                 nesting = " Write each part on its own indented line." if likely == key else ""
                 return f"{key} is not a setting. Did you mean {likely}?{nesting}"
-            return f"{key} is not a setting. The choices are {', '.join(_children(key.rpartition('.')[0]))}."
+            return f"{key} is not a setting. The choices are {', '.join(_children(key.rpartition('.')[0], keys))}."
         case "missing":
             return f"{key} is missing. Give {_EXAMPLES[key]}." if key in _EXAMPLES else f"{key} is missing."
         case "value_error":
             return f"{key}: {detail['ctx']['error']}"
         case "model_type" | "dict_type":
-            settings = f", such as {', '.join(_children(key)[:3])}" if _children(key) else ""
+            settings = f", such as {', '.join(_children(key, keys)[:3])}" if _children(key, keys) else ""
             return f"{key} must hold settings{settings}, not {detail['input']!r}."
     reason = detail["msg"].removeprefix("Input ").split(", ")[0]
     return f"{key} {reason[0].lower()}{reason[1:]}, not {_as_typed(detail['input'])}."
@@ -79,23 +82,23 @@ def _as_typed(value: Any) -> str:
     return "empty" if value is None else repr(value)
 
 
-def _likely_key(key: str) -> str | None:
+def _likely_key(key: str, keys: list[str]) -> str | None:
     parent, _, name = key.rpartition(".")
     name = name.lower().replace("-", "_")
-    siblings = _children(parent)
+    siblings = _children(parent, keys)
     if name in siblings:
         return f"{parent}.{name}".lstrip(".")
     elsewhere = [known for known, names in _KNOWN_AS.items() if name in names]
-    elsewhere += [known for known in _ALL_KEYS if known.rpartition(".")[2] == name]
+    elsewhere += [known for known in keys if known.rpartition(".")[2] == name]
     if elsewhere:
         return max(elsewhere, key=lambda known: known.startswith(parent))
     if close := difflib.get_close_matches(name, siblings, n=1):
         return f"{parent}.{close[0]}".lstrip(".")
-    return next(iter(difflib.get_close_matches(key, _ALL_KEYS, n=1, cutoff=0.85)), None)
+    return next(iter(difflib.get_close_matches(key, keys, n=1, cutoff=0.85)), None)
 
 
-def _children(parent: str) -> list[str]:
-    return [key.rpartition(".")[2] for key in _ALL_KEYS if key.rpartition(".")[0] == parent]
+def _children(parent: str, keys: list[str]) -> list[str]:
+    return [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == parent]
 
 
 def keys_of(section: type[Section], prefix: str = "") -> Iterator[str]:
@@ -105,9 +108,3 @@ def keys_of(section: type[Section], prefix: str = "") -> Iterator[str]:
         for member in (field.annotation, *get_args(field.annotation)):
             if isinstance(member, type) and issubclass(member, Section):
                 yield from keys_of(member, f"{prefix}{name}.")
-
-
-_ALL_KEYS = [
-    *keys_of(Config),
-    *(key for options in BUILT_IN_OPTIONS.values() for key in keys_of(options, "task.options.")),
-]

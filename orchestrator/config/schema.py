@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from orchestrator.config.data import DataConfig
-from orchestrator.config.durations import AnyDuration, Phase, Time, Work, WorkOrShare, parse_duration
+from orchestrator.config.data import DataConfig, Texts
+from orchestrator.config.durations import AnyDuration, BatchSize, Phase, Time, Work, WorkOrShare, parse_duration
 from orchestrator.config.fields import Count, Real, Section, Text, Whole, auto_or_count, one_of
 from orchestrator.config.huggingface import HuggingFaceOptions
 from orchestrator.config.images import ImagesOptions
@@ -24,6 +24,7 @@ BUILT_IN_OPTIONS: dict[str, type[Section]] = {
 OPTIMIZERS = {"sgd": "torch.optim:SGD", "adam": "torch.optim:Adam", "adamw": "torch.optim:AdamW"}
 DEFAULT_GLOBAL_BATCH_SIZE = 64
 
+_MOST_LOADER_PROCESSES = 256
 _CLASS_NAME = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 _MODES: dict[str, Literal["min", "max"]] = {
     "val_loss": "min",
@@ -54,6 +55,8 @@ class TaskConfig(Section):
     name: Annotated[Text, _built_in_or_class([*BUILT_IN_OPTIONS], "file.py:Class or package.module:Class")]
     options: dict[str, Any] = Field(default_factory=dict)
     import_from: Text | None = None
+    init_from: Text | None = None
+    freeze: Texts = Field(default=[])
 
     @property
     def is_built_in(self) -> bool:
@@ -66,10 +69,17 @@ class TaskConfig(Section):
         return schema.model_validate(options).model_dump(mode="json") if schema else options
 
 
+def _loader_processes(value: Any) -> int | str:
+    text = str(value).strip().lower()
+    if text != "auto" and not (text.isdecimal() and int(text) <= _MOST_LOADER_PROCESSES):
+        raise ValueError(f"expected auto or a whole number from 0 to {_MOST_LOADER_PROCESSES}, not {value!r}.")
+    return text if text == "auto" else int(text)
+
+
 class TrainingConfig(Section):
     duration: Work
-    global_batch_size: Count | None = None
-    per_worker_batch_size: Count | None = None
+    global_batch_size: BatchSize | None = None
+    per_worker_batch_size: BatchSize | None = None
     micro_batch_size: Annotated[int | Literal["auto"], auto_or_count] = "auto"
     shuffle: bool = True
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
@@ -77,6 +87,8 @@ class TrainingConfig(Section):
     clip_grad_norm: Annotated[Real, Field(gt=0)] | None = None
     log_every: WorkOrShare = parse_duration("10 steps", ("steps",))
     find_unused_parameters: bool = True
+    compile: bool = False
+    loader_processes: Annotated[int | Literal["auto"], BeforeValidator(_loader_processes)] = "auto"
 
     @model_validator(mode="before")
     @classmethod
@@ -88,7 +100,7 @@ class TrainingConfig(Section):
 
     @field_validator("per_worker_batch_size")
     @classmethod
-    def _one_batch_size(cls, size: int | None, info: ValidationInfo) -> int | None:
+    def _one_batch_size(cls, size: Any, info: ValidationInfo) -> Any:
         if size is not None and info.data.get("global_batch_size") is not None:
             raise ValueError("give this or training.global_batch_size, not both. Set the other to null.")
         return size
@@ -96,7 +108,7 @@ class TrainingConfig(Section):
 
 class ScaleLrConfig(Section):
     rule: Annotated[Literal["linear", "sqrt", "auto"], one_of("linear", "sqrt", "auto")] = "auto"
-    from_batch_size: Count
+    from_batch_size: BatchSize
 
 
 class OptimizerConfig(Section):

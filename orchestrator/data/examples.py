@@ -8,17 +8,24 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from orchestrator.data.order import Indices
 from orchestrator.data.seeding import generator_positions, seed_from
+from orchestrator.data.streams import ENDLESS, Stream
 from orchestrator.errors import InputError
 from orchestrator.task import Task, defines
+
+GIVEN = "given"
+"""Stands for the split, for data that a command was given."""
 
 
 class Examples:
     """Randomness in the dataset depends on the seed, epoch and example, never on who fetches it."""
 
     def __init__(self, task: Task, dataset: Any, split: str, seed: int) -> None:
-        _check_indexable(dataset, f"{type(task).__name__}.dataset({split!r})")
+        call = f"{type(task).__name__}.dataset({split!r})" if split != GIVEN else f"{type(task).__name__}.dataset_at"
+        self._stream = Stream(dataset, call, split, seed) if isinstance(dataset, IterableDataset) else None
+        if self._stream is None:
+            _check_indexable(dataset, call)
         self._task, self._split, self._seed = task, split, seed
-        self._size = len(dataset)
+        self._size = self._stream.size if self._stream else len(dataset)
         self._rows: Indices | None = None
         while type(dataset) is Subset:  # looked through, to keep the fast path and per-example seeds
             rows = np.asarray(dataset.indices, dtype=np.int64)
@@ -30,7 +37,19 @@ class Examples:
     def __len__(self) -> int:
         return self._size
 
+    @property
+    def is_stream(self) -> bool:
+        return self._stream is not None
+
+    @property
+    def is_endless(self) -> bool:
+        return self._size == ENDLESS
+
     def batch(self, indices: Indices, epoch: int) -> Any:
+        if self._stream:
+            streamed = self._stream.examples(indices, epoch)
+            seed_from(self._seed, self._split, epoch, int(indices[-1]))
+            return self._task.collate(streamed)
         rows = indices if self._rows is None else self._rows[indices]
         if self._is_plain_tensors:
             chosen = torch.from_numpy(rows)
@@ -55,11 +74,10 @@ class Examples:
 def _check_indexable(dataset: Any, call: str) -> None:
     if isinstance(dataset, torch.utils.data.DataLoader):
         raise InputError(f"{call} returned a DataLoader. Return its dataset: the batches are made for you.")
-    is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset) or not is_indexable:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(
             f"{call} returned a {type(dataset).__name__}, which cannot be read by position. "
-            "Return something with __len__ and __getitem__."
+            "Return something with __len__ and __getitem__, or a torch.utils.data.IterableDataset."
         )
     if isinstance(dataset, dict) and 0 not in dataset:
         raise InputError(f"{call} returned a dict. Return torch.utils.data.StackDataset(**it), or a list of examples.")

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -30,13 +30,28 @@ def generator_positions() -> tuple[object, ...]:
     return torch.get_rng_state().numpy().tobytes(), bytes(cast(Any, numpy_words)), numpy_position, random.getstate()
 
 
+class Generators(NamedTuple):
+    """The states of the CPU's generators."""
+
+    torch_state: torch.Tensor
+    numpy_state: Any
+    python_state: Any
+
+    @classmethod
+    def now(cls) -> "Generators":
+        return cls(torch.get_rng_state(), np.random.get_state(), random.getstate())
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.torch_state)
+        np.random.set_state(self.numpy_state)
+        random.setstate(self.python_state)
+
+
 @contextmanager
 def keeping_generators() -> Iterator[None]:
     """Hand the calling program its generators back as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    before = Generators.now()
     try:
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        before.restore()

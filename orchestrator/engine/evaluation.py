@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from orchestrator.data.examples import Examples
+from orchestrator.data.feed import Feed
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine.losses import ONLY_TERM, as_scalar, loss_terms
 from orchestrator.engine.modes import evaluating
@@ -35,21 +36,22 @@ class Evaluator:
     batch_size: int
     seed: int
     precision: Precision
+    feed: Feed
     world: World
 
-    def evaluate(self, examples: Examples, prefix: str) -> dict[str, float]:
+    def evaluate(self, examples: Examples) -> dict[str, float]:
         """The same figures on every rank: rank 0 works them out, so that no rank can see others."""
         with evaluating(self.model), torch.no_grad():  # not inference mode, under which a loss could not take gradients
             shares = self.world.gather(self._score_share(examples))
-            figures = self.world.first_ranks(self._figures(shares) if self.world.is_first else {})
-        return {f"{prefix}_{name}": value for name, value in figures.items()}
+            return self.world.first_ranks(self._figures(shares) if self.world.is_first else {})
 
     def _score_share(self, examples: Examples) -> _Share:
         device = self.world.device
         sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64, device=device))
         outputs: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-        for number, part in deal(len(examples), self.batch_size, self.world.rank, self.world.size).items():
-            batch = self.precision.place(examples.batch(np.arange(part.start, part.stop), epoch=0))
+        parts = deal(len(examples), self.batch_size, self.world.rank, self.world.size)
+        batches = self.feed.batches(examples, ((np.arange(part.start, part.stop), 0) for part in parts.values()))
+        for number, batch in zip(parts, map(self.precision.place, batches), strict=True):
             seed_from(self.seed, "evaluation", number, device=device)
             with self.precision.autocast():
                 terms = loss_terms(self.task, self.model, batch)

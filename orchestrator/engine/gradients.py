@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from orchestrator.data.examples import Examples
-from orchestrator.data.order import Indices, Order
+from orchestrator.config.schema import TrainingConfig
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine.buffers import Buffers
 from orchestrator.engine.losses import ONLY_TERM, as_scalar, has_terms, looks_like_a_mean, loss_terms
+from orchestrator.engine.micro_batches import Share
 from orchestrator.engine.precision import Precision
 from orchestrator.engine.tally import COUNT, SIZE, TOTAL, Tally
 from orchestrator.engine.votes import Votes
 from orchestrator.engine.world import World
 from orchestrator.errors import InputError
-from orchestrator.maths.batching import Step, deal
+from orchestrator.maths.batching import Step
 from orchestrator.store.records import Plan
 from orchestrator.task import Task
 
@@ -32,16 +32,18 @@ class _Objective(nn.Module):
     that cancels when they are divided by the count.
     """
 
-    def __init__(self, task: Task, model: nn.Module, precision: Precision, is_searched: bool) -> None:
+    def __init__(self, task: Task, model: nn.Module, precision: Precision, is_searched: bool, compiles: bool) -> None:
         super().__init__()
         self.model = model
         self.carrier = nn.Parameter(torch.zeros(SIZE, dtype=precision.weights_dtype, device=precision.device))
         self._task, self._precision, self._is_searched = task, precision, is_searched
+        # The loss rather than the model, which so stays the user's own, whichever of its methods are called.
+        self._compiled = torch.compile(task.loss) if compiles else None
         self.returns_a_mean: bool | None = None
 
     def forward(self, batch: Any, weights: Mapping[str, Tensor] | None) -> tuple[Tensor, Any, Tensor]:
         with self._precision.autocast():
-            terms = loss_terms(self._task, self.model, batch)
+            terms = loss_terms(self._task, self.model, batch, self._compiled)
         if self.returns_a_mean is None:
             self.returns_a_mean = any(map(looks_like_a_mean, terms.values()))
         # DDP looks for used parameters from the outputs' graph, in which a bare parameter would be missing.
@@ -62,16 +64,13 @@ class Gradients:
         self,
         task: Task,
         model: nn.Module,
-        examples: Examples,
-        order: Order,
-        seed: int,
+        training: TrainingConfig,
         plan: Plan,
         precision: Precision,
         world: World,
     ) -> None:
-        self._task, self._examples, self._order, self._seed = task, examples, order, seed
-        self._micro_batch_size, self._precision, self._world = plan.micro_batch_size, precision, world
-        self._objective = _Objective(task, model, precision, plan.find_unused_parameters)
+        self._task, self._seed, self._precision, self._world = task, training.seed, precision, world
+        self._objective = _Objective(task, model, precision, plan.find_unused_parameters, training.compile)
         self._parameters = list(self._objective.parameters())
         self._ddp = _wrap(self._objective, plan.find_unused_parameters) if world.size > 1 else None
         self._forward = self._ddp or self._objective
@@ -82,19 +81,16 @@ class Gradients:
         """What the first micro-batch's loss looked like."""
         return bool(self._objective.returns_a_mean)
 
-    def compute(self, step: Step, multiplier: float | Tensor, cast_votes: Callable[[], Votes]) -> Tensor:
+    def compute(self, step: Step, share: Share, multiplier: float | Tensor, cast_votes: Callable[[], Votes]) -> Tensor:
         """Leave the gradient of the summed loss, times `multiplier`, in the model, and return the tally."""
         for parameter in self._parameters:
             parameter.grad = None
-        indices = self._order.indices(step.epoch, step.start, step.stop)
-        share = deal(len(indices), self._micro_batch_size, self._world.rank, self._world.size)
-        self.buffers.note_micro_batches(len(share))
-        if share:
-            self._accumulate(step, {n: indices[part] for n, part in share.items()}, multiplier, Tally(), cast_votes)
-        else:
-            # DDP expects a backward pass from every rank, so an idle one replays a micro-batch at weight 0.
+        self.buffers.note_micro_batches(0 if share.is_idle else len(share.numbers))
+        if share.is_idle:
             with self.buffers.restored():
-                self._accumulate(step, {0: indices[: self._micro_batch_size]}, 0.0, None, cast_votes)
+                self._accumulate(step, share, 0.0, None, cast_votes)
+        else:
+            self._accumulate(step, share, multiplier, Tally(), cast_votes)
         assert self._objective.carrier.grad is not None
         return self._objective.carrier.grad
 
@@ -110,20 +106,18 @@ class Gradients:
     def _accumulate(
         self,
         step: Step,
-        micro_batches: dict[int, Indices],
+        share: Share,
         multiplier: float | Tensor,
         tally: Tally | None,
         cast_votes: Callable[[], Votes],
     ) -> None:
         """`tally` is None on an idle rank, whose loss and count must not be added."""
-        batches: Iterable[Any] = (
-            self._precision.place(self._examples.batch(indices, step.epoch)) for indices in micro_batches.values()
-        )
-        term_weights, last = None, max(micro_batches)
+        batches: Iterable[Any] = map(self._precision.place, share.batches)
+        term_weights, last = None, share.numbers[-1]
         if has_terms(self._task):
             batches = list(batches)
             term_weights = self._term_weights(batches, tally)
-        for number, batch in zip(micro_batches, batches, strict=True):
+        for number, batch in zip(share.numbers, batches, strict=True):
             seed_from(self._seed, "dropout", step.number, number, device=self._world.device)
             with self._ddp.no_sync() if self._ddp and number != last else nullcontext():
                 total, count, carrier = self._forward(batch, term_weights)

@@ -4,6 +4,7 @@ Every `if` below tests the step number or a value that was reduced over all rank
 branch alone, and none waits for another that has left.
 """
 
+from contextlib import closing
 from dataclasses import replace
 
 from orchestrator.config.schema import Config
@@ -24,9 +25,9 @@ def fit(task: OpenTask, config: Config, plan: Plan, world: World, host: Host) ->
     replica = Replica(task, config, plan, world)
     outcomes = Outcomes(world.may_wait)
 
-    with Journal(replica, config, plan.lr, timetable, world, host) as journal:
+    with closing(replica), Journal(replica, config, plan, timetable, world, host) as journal:
         state = journal.resume()
-        voter = Voter(config, host, state.seconds)
+        voter = Voter(config, task.task, host, state.seconds)
 
         for step in range(state.step + 1, plan.total_steps + 1):
             if state.stopped_because:
@@ -43,13 +44,14 @@ def fit(task: OpenTask, config: Config, plan: Plan, world: World, host: Host) ->
             if not (evaluates or saves or any(votes)):
                 continue
 
-            state = replace(state, step=step, seconds=voter.seconds)
-            if votes.out_of_time:
-                state = replace(state, stopped_because="the time limit was reached")
-            if evaluates or (votes.out_of_time and plan.validation_examples):
+            reason = "the time limit was reached" if votes.out_of_time else replica.stop_reason()
+            state = replace(state, step=step, seconds=voter.seconds, stopped_because=reason)
+            if evaluates or (reason and plan.validation_examples):
                 measured = replica.evaluate("validation")
                 check_monitor(config.evaluation.monitor, list(measured))
-                state = scored(state, measured, config.evaluation)
+                state = scored(
+                    replace(state, stopped_because=reason or replica.stop_reason()), measured, config.evaluation
+                )
                 journal.evaluated(state, measured)
             if saves or votes.save or votes.interrupt or state.stopped_because:
                 journal.save(state)

@@ -1,12 +1,14 @@
 """Checking what a task's `loss` returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from orchestrator.errors import InputError
 from orchestrator.task import Loss, Task, defines
+
+LossFunction = Callable[[torch.nn.Module, Any], Loss | Mapping[str, Loss]]
 
 ONLY_TERM = ""
 MEAN_FOR_A_SUM = (
@@ -21,9 +23,9 @@ def has_terms(task: Task) -> bool:
     return defines(task, "counts")
 
 
-def loss_terms(task: Task, model: torch.nn.Module, batch: Any) -> Mapping[str, Loss]:
-    """Run the task's loss. A single `Loss` comes back as the term `ONLY_TERM`."""
-    returned = task.loss(model, batch)
+def loss_terms(task: Task, model: torch.nn.Module, batch: Any, loss: LossFunction | None = None) -> Mapping[str, Loss]:
+    """Run the task's loss, or this compiled form of it. A single `Loss` comes back as the term `ONLY_TERM`."""
+    returned = (loss or task.loss)(model, batch)
     call, is_several = f"{type(task).__name__}.loss", type(returned) is not Loss and isinstance(returned, Mapping)
     if is_several != has_terms(task):
         raise InputError(f"{call} must return a dict of Loss terms when the task defines counts(batch), and only then.")

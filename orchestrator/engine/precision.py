@@ -51,8 +51,9 @@ class Precision:
             return tensor
         if self.device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested:
             # Only from pinned memory does a copy never hold up the host.
-            pinned = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
-            return pinned.to(self.device, non_blocking=True)
+            if tensor.dtype != dtype or not tensor.is_pinned():
+                tensor = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
+            return tensor.to(self.device, non_blocking=True)
         return tensor.to(self.device, dtype)
 
 

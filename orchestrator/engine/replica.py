@@ -6,28 +6,33 @@ import torch
 
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
-from orchestrator.data.order import Order
+from orchestrator.data.seeding import seed_from
 from orchestrator.engine.evaluation import Evaluator
 from orchestrator.engine.gradients import Gradients
 from orchestrator.engine.losses import MEAN_FOR_A_SUM, has_terms
+from orchestrator.engine.micro_batches import MicroBatches, feed_for
 from orchestrator.engine.modes import start_training
 from orchestrator.engine.optimizers import build_optimizer
 from orchestrator.engine.precision import LossScale, Precision
+from orchestrator.engine.starting import freeze, load_matching
 from orchestrator.engine.update import Update
 from orchestrator.engine.votes import Votes
 from orchestrator.engine.world import World
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import Step
+from orchestrator.planning.origin import origin_weights
+from orchestrator.planning.words import some
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.records import Plan
 from orchestrator.store.weights import check_storable
+from orchestrator.task import defines, stop_reason
 from orchestrator.tasks.opening import OpenTask
 
 
 class Replica:
     def __init__(self, opened: OpenTask, config: Config, plan: Plan, world: World) -> None:
         training, task = config.training, opened.task
-        self._opened, self._plan = opened, plan
+        self._opened, self._config, self._plan, self._world = opened, config, plan, world
         examples = self._examples("train", plan.train_examples)
         self.model = opened.model()
         check_storable(self.model)
@@ -37,12 +42,15 @@ class Replica:
                 "Use BatchNorm, and set training.micro_batch_size to the batch that it should see."
             )
         self._resting_parts = start_training(self.model.to(world.device))
+        self._account = freeze(self.model, config.task.freeze)
         optimizer = build_optimizer(opened, self.model, config.optimizer, plan.lr)  # this may unfreeze parameters
         self._trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
         precision = Precision(training.precision, world.device)
-        order = Order(plan.train_examples, training.seed, training.shuffle)
-        self._gradients = Gradients(task, self.model, examples, order, training.seed, plan, precision, world)
+        feed = feed_for(task, training, world)
+        self._micro_batches = MicroBatches(examples, training, plan, feed, world)
+        self._gradients = Gradients(task, self.model, training, plan, precision, world)
+        self._has_after_step = defines(task, "after_step")
         # Sums are brought near their mean before backward, or they would overflow in float16. Where the count is
         # as expected, that also leaves nothing to divide by. Only a power of two leaves all rounding as it was.
         expected_count = 1 if has_terms(task) else plan.global_batch_size * (plan.tokens_per_example or 1)
@@ -54,7 +62,7 @@ class Replica:
             LossScale(world.device) if precision.needs_loss_scale else None,
             world.may_wait,
         )
-        self._evaluator = Evaluator(task, self.model, plan.evaluation_batch_size, training.seed, precision, world)
+        self._evaluator = Evaluator(task, self.model, plan.evaluation_batch_size, training.seed, precision, feed, world)
 
     def step(
         self, step: Step, rate_factor: float, cast_votes: Callable[[], Votes]
@@ -63,17 +71,26 @@ class Replica:
         loss_scale = self.update.loss_scale
         # In float16 the world size stays out of it, or more workers would overflow at other steps.
         multiplier = self._towards_mean * (loss_scale.scale if loss_scale else self._undo_ddps_mean)
-        tally = self._gradients.compute(step, multiplier, cast_votes)
+        tally = self._gradients.compute(step, self._micro_batches.of(step), multiplier, cast_votes)
         if not self._plan.find_unused_parameters:
             self._check_all_used()
-        return tally, self.update.apply(tally, multiplier, rate_factor)
+        is_unusable = self.update.apply(tally, multiplier, rate_factor)
+        if self._has_after_step:
+            seed_from(self._config.training.seed, "after step", step.number, device=self._world.device)
+            with torch.no_grad():
+                self._opened.task.after_step(self.model, step.number)
+        return tally, is_unusable
+
+    def stop_reason(self) -> str | None:
+        """Why the task asked to stop, on whichever rank it did."""
+        reasons = [reason for reason in self._world.everyones(stop_reason(self._opened.task)) if reason is not None]
+        return f"the task asked to stop ({min(reasons)})" if reasons else None
 
     def remarks(self) -> list[str]:
         """What the user should know about the task, once a step has been taken."""
         remarks = [f"Warning: {MEAN_FOR_A_SUM}"] if self._gradients.returns_a_mean else []
         if self._resting_parts:
-            parts = ", ".join(self._resting_parts[:5]) + ", …" * (len(self._resting_parts) > 5)
-            remarks.append(f"These parts stay in evaluation mode, as the task left them: {parts}")
+            remarks.append(f"These parts stay in evaluation mode, as the task left them: {some(self._resting_parts)}")
         return remarks
 
     def evaluate(self, split: str) -> dict[str, float]:
@@ -81,7 +98,8 @@ class Replica:
         size, prefix = (
             (self._plan.test_examples, "test") if split == "test" else (self._plan.validation_examples, "val")
         )
-        return self._evaluator.evaluate(self._examples(split, size), prefix)
+        figures = self._evaluator.evaluate(self._examples(split, size))
+        return {f"{prefix}_{name}": value for name, value in figures.items()}
 
     def reconcile(self) -> None:
         """Make the ranks' models the same, before one is evaluated or saved."""
@@ -90,12 +108,24 @@ class Replica:
                 raise InputError(f"{name} was unfrozen during training, so workers cannot share its gradient.")
         self._gradients.buffers.average()
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.update.load_state_dict(checkpoint.load(self.model))
+    def begin(self, checkpoint: Checkpoint | None) -> list[str]:
+        """Take the weights to start from, and return an account of them for the user."""
+        if checkpoint is not None:
+            self.update.load_state_dict(checkpoint.load(self.model))
+        elif self._config.task.init_from:
+            # Read by one rank alone, since the run that it belongs to may be about to replace the file.
+            account = load_matching(self.model, origin_weights(self._config)) if self._world.is_first else []
+            for tensor in self.model.state_dict().values():
+                tensor.copy_(self._world.copy_first_ranks(tensor.contiguous()))
+            return account + self._account
+        return self._account
+
+    def close(self) -> None:
+        self._micro_batches.close()
 
     def _examples(self, split: str, expected: int) -> Examples:
         examples = self._opened.examples(split)
-        if examples is None or len(examples) != expected:
+        if examples is None or (len(examples) != expected and not examples.is_endless):
             raise InputError(
                 f"The {split} split has {len(examples or ()):,} examples on a worker and {expected:,} on the driver. "
                 "dataset() must return the whole split in every process; it is shared out for you."

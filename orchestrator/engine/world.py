@@ -64,6 +64,13 @@ class World:
         dist.gather_object(value, values or None, dst=0)
         return values
 
+    def everyones(self, value: Value) -> list[Value]:
+        """Every rank's value on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def first_ranks(self, value: Value) -> Value:
         """Rank 0's value on every rank."""
         box = [value]

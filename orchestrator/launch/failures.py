@@ -37,4 +37,6 @@ def describe_failure(error: BaseException, rank: int) -> Failure:
             "\nBatchNorm got a micro-batch of one example. Choose a training.micro_batch_size and global batch "
             "that leave no single example over, in an epoch's last batch too."
         )
+    if "double backward" in str(error):
+        text += "\nA loss that takes gradients itself cannot be compiled. Set training.compile to false."
     return TrainingError(text)

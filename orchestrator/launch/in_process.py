@@ -35,13 +35,17 @@ def train_in_process(
     report: Callable[[Event], None],
     signals: StopSignals,
 ) -> Result:
-    device = _torch_device(devices.gpus[0]) if devices.gpus else torch.device("cpu")
-    world = World(0, 1, device, str(devices.gpus[0]) if devices.gpus else "CPU", "in this process, without Ray")
+    world = world_of_one(devices)
     try:
-        with torch.cuda.device(device) if devices.gpus else nullcontext(), torch.enable_grad():
+        with torch.cuda.device(world.device) if devices.gpus else nullcontext(), torch.enable_grad():
             return fit(task, config, plan, world, _DirectHost(report, signals))
     except (Exception, SystemExit) as error:
         raise describe_failure(error, rank=0) from error
+
+
+def world_of_one(devices: Devices) -> World:
+    device = _torch_device(devices.gpus[0]) if devices.gpus else torch.device("cpu")
+    return World(0, 1, device, str(devices.gpus[0]) if devices.gpus else "CPU", "in this process, without Ray")
 
 
 def _torch_device(gpu: Gpu) -> torch.device:

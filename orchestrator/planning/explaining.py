@@ -4,9 +4,10 @@ import textwrap
 from dataclasses import replace
 
 from orchestrator.config.schema import Config
+from orchestrator.data.streams import ENDLESS
 from orchestrator.maths.batching import idle_workers
 from orchestrator.planning.devices import Devices
-from orchestrator.planning.resolving import resolve
+from orchestrator.planning.resolving import resolve, tuned_batch_size
 from orchestrator.planning.survey import Survey
 from orchestrator.planning.warnings import plan_warnings
 from orchestrator.planning.words import counted
@@ -21,7 +22,8 @@ def explained_plan(config: Config, survey: Survey, devices: Devices, earlier: Pl
     other_workers = 8 if plan.workers < 8 else 2 * plan.workers
     other = resolve(config, survey, Devices(other_workers, devices.kind), earlier)
     topics = {
-        "Data": [_data(plan), *survey.description],
+        "Data": [_data(plan), *_stream(survey), *survey.description],
+        "Start": _start(config),
         "Workers": [_workers(config, plan)],
         "Batch": _batch(config, plan, earlier),
         "Learning rate": _rate(config, plan, survey),
@@ -33,21 +35,36 @@ def explained_plan(config: Config, survey: Survey, devices: Devices, earlier: Pl
     explanation = [
         line
         for label, sentences in topics.items()
+        if sentences
         for line in textwrap.wrap(
             " ".join(sentences),
             _LINE_WIDTH,
             initial_indent=f"{label} ".ljust(_LABEL_WIDTH),
             subsequent_indent=" " * _LABEL_WIDTH,
             break_on_hyphens=False,
+            break_long_words=False,
         )
     ]
-    warnings = [*devices.warnings, *survey.warnings, *plan_warnings(config, plan, earlier)]
+    warnings = [*devices.warnings, *survey.warnings, *plan_warnings(config, plan, survey, earlier)]
     return replace(plan, explanation=explanation, warnings=warnings)
 
 
 def _data(plan: Plan) -> str:
     sizes = {"training": plan.train_examples, "validation": plan.validation_examples, "test": plan.test_examples}
     return f"Examples: {', '.join(f'{size:,} {split}' for split, size in sizes.items() if size)}."
+
+
+def _stream(survey: Survey) -> list[str]:
+    if not survey.is_stream:
+        return []
+    endless = ["It has no length, so the whole run counts as one epoch."] if survey.sizes["train"] == ENDLESS else []
+    reading = "Training reads a stream in its own order. Every worker reads all of it, and a resume reads it again."
+    return [reading, *endless]
+
+
+def _start(config: Config) -> list[str]:
+    sentences = [f"From the weights of {config.task.init_from}."] if config.task.init_from else []
+    return sentences + ([f"Frozen: {', '.join(config.task.freeze)}."] if config.task.freeze else [])
 
 
 def _workers(config: Config, plan: Plan) -> str:
@@ -78,9 +95,11 @@ def _sum(plan: Plan) -> str:
 
 def _batch(config: Config, plan: Plan, earlier: Plan | None) -> list[str]:
     sentences = [f"Global batch {_sum(plan)}."]
+    if plan.tokens_per_example:
+        sentences.append(f"That is {counted(plan.full_batch_size * plan.tokens_per_example, 'token')}.")
     if size := config.training.per_worker_batch_size:
         when = "when the run first started" if earlier else "and is fixed once the run starts"
-        sentences.append(f"It follows from per_worker_batch_size {size:,} {when}.")
+        sentences.append(f"It follows from per_worker_batch_size {size} {when}.")
     last = plan.train_examples % plan.global_batch_size
     short = f", the last with {counted(last, 'example')}" if last and plan.steps_per_epoch > 1 else ""
     return [*sentences, f"An epoch is {counted(plan.steps_per_epoch, 'step')}{short}."]
@@ -92,7 +111,7 @@ def _rate(config: Config, plan: Plan, survey: Survey) -> list[str]:
         why = f"{plan.lr:.4g}, as given: the rate goes with the global batch, not with the number of workers."
     else:
         root = "√" if plan.scaling_rule == "sqrt" else ""
-        ratio = f"{root}({plan.full_batch_size:,} / {optimizer.scale_lr.from_batch_size:,})"
+        ratio = f"{root}({plan.full_batch_size:,} / {tuned_batch_size(config, survey):,})"
         usual = f", the usual one for {optimizer.name}" if optimizer.scale_lr.rule == "auto" else ""
         why = f"{plan.lr:.4g} = {optimizer.lr:.4g} × {ratio}, by the {plan.scaling_rule} rule{usual}."
     if plan.decay_steps:

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, did_you_mean
+from orchestrator.planning.origin import origin_fitted
 from orchestrator.task import Task, defines
 from orchestrator.tasks.builtin import BuiltInTask
 from orchestrator.tasks.importing import blaming_user_code, import_root_of
@@ -29,7 +31,9 @@ _NEAR_MISSES = {
 @dataclass(frozen=True)
 class Survey:
     sizes: dict[str, int]
-    """The examples in each split; 0 where there is none."""
+    """The examples in each split; 0 where there is none, and `ENDLESS` for a stream with no length."""
+    is_stream: bool
+    uses_all_parameters: bool
     tokens_per_example: int | None
     is_sgd: bool
     has_own_optimizer: bool
@@ -41,6 +45,11 @@ class Survey:
     code: dict[Path, Path]
 
 
+def open_on_the_driver(config: Config, estimate: bool = False) -> OpenTask:
+    """For a run that starts afresh. Only `plan` can make do with an `estimate` of the data."""
+    return OpenTask(config, source_folders(config), origin=origin_fitted(config), estimate=estimate)
+
+
 def survey_task(opened: OpenTask, config: Config) -> Survey:
     task, sizes, samples = opened.task, {}, {}
     for split in SPLITS:
@@ -50,7 +59,7 @@ def survey_task(opened: OpenTask, config: Config) -> Survey:
         if examples:
             with blaming_user_code(f"Fetching and collating the first {split} examples"):
                 samples[split] = examples.batch(np.arange(min(len(examples), _SAMPLE_SIZE)), epoch=0)
-    if not sizes["train"]:
+    if not (train := opened.examples("train")):
         raise InputError(f"{type(task).__name__}.dataset('train') has no examples.")
     _check_monitor(task, config, has_validation=sizes["validation"] > 0)
     optimizer_class = opened.optimizer_class()
@@ -60,6 +69,8 @@ def survey_task(opened: OpenTask, config: Config) -> Survey:
     roots = [root for root in map(import_root_of, names) if root is not None]
     return Survey(
         sizes=sizes,
+        is_stream=train.is_stream,
+        uses_all_parameters=isinstance(task, BuiltInTask) and task.uses_all_parameters,
         tokens_per_example=task.tokens_per_example,
         is_sgd=issubclass(optimizer_class, torch.optim.SGD),
         has_own_optimizer=defines(task, "optimizer"),

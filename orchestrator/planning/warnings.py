@@ -1,14 +1,17 @@
 """What a plan warns of."""
 
 from orchestrator.config.schema import Config
+from orchestrator.data.streams import ENDLESS
 from orchestrator.maths.batching import ceil_divide, idle_workers
 from orchestrator.maths.scaling import LARGEST_TESTED_BATCH, LARGEST_TESTED_RATIO, is_beyond_evidence
+from orchestrator.planning.resolving import tuned_batch_size
+from orchestrator.planning.survey import Survey
 from orchestrator.planning.timetable import Units
 from orchestrator.planning.words import counted
 from orchestrator.store.records import Plan
 
 
-def plan_warnings(config: Config, plan: Plan, earlier: Plan | None) -> list[str]:
+def plan_warnings(config: Config, plan: Plan, survey: Survey, earlier: Plan | None) -> list[str]:
     training, optimizer, warnings = config.training, config.optimizer, []
     size = plan.full_batch_size
     if size < plan.global_batch_size:
@@ -27,9 +30,9 @@ def plan_warnings(config: Config, plan: Plan, earlier: Plan | None) -> list[str]
             f"The micro-batch changes from {earlier.micro_batch_size:,} to {plan.micro_batch_size:,}, to keep all "
             "workers busy. Dropout masks and BatchNorm's statistics change with it."
         )
-    if optimizer.scale_lr and is_beyond_evidence(plan.full_batch_size, optimizer.scale_lr.from_batch_size):
+    if optimizer.scale_lr and is_beyond_evidence(size, tuned := tuned_batch_size(config, survey)):
         warnings.append(
-            f"Scaling the rate from a batch of {optimizer.scale_lr.from_batch_size:,} to {plan.full_batch_size:,} "
+            f"Scaling the rate from a batch of {tuned:,} to {plan.full_batch_size:,} "
             f"is far beyond the evidence for the {plan.scaling_rule} rule, which ends near {LARGEST_TESTED_RATIO} "
             f"times the tuned batch, and near {LARGEST_TESTED_BATCH:,} examples. Tune the rate at this batch size."
         )
@@ -37,6 +40,8 @@ def plan_warnings(config: Config, plan: Plan, earlier: Plan | None) -> list[str]
         wanted = Units.of(plan).steps(optimizer.decay, "optimizer.decay")
         if wanted > plan.decay_steps:
             warnings.append(f"Only {plan.decay_steps:,} of the decay's {wanted:,} steps fit after the warm-up.")
+    if survey.sizes["train"] == ENDLESS and plan.validation_examples and config.evaluation.every.unit == "epochs":
+        warnings.append("The whole run is one epoch of the stream. To evaluate sooner, give evaluation.every in steps.")
     if plan.warmup_steps > plan.total_steps:
         warnings.append("The warm-up is longer than the run, so the rate never reaches its peak.")
     return warnings + (_per_worker_warnings(config, plan) if training.per_worker_batch_size else [])

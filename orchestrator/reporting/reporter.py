@@ -30,7 +30,7 @@ class Reporter(ExitStack):
                 self._stepped(event)
             case Evaluated(state, measured):
                 self.state = state
-                self.say(f"{self._step(state.step)}  {_figures(measured)}{'  (best)' if state.is_best else ''}")
+                self.say(f"{self._step(state.step)}  {describe_figures(measured)}{'  (best)' if state.is_best else ''}")
             case Note(text) | Printed(text):
                 self.say(text)
 
@@ -63,6 +63,8 @@ class Reporter(ExitStack):
         self.state = replace(self.state, step=event.step)
         loss = "none (nothing to count)" if math.isnan(event.loss) else f"{event.loss:.4g}"
         description = f"loss {loss}  lr {event.lr:.3g}"
+        if event.tokens_per_second:
+            description += f"  {event.tokens_per_second:,.0f} tokens/s"
         self._console.advance_bar(event.step, description)
         if event.is_logged:
             (self.log if self._console.has_bar else self.say)(f"{self._step(event.step)}  {description}")
@@ -78,11 +80,11 @@ def describe_result(result: Result) -> str:
     for label, figures in (("Best", result.best), ("Test", result.test)):
         if figures and len(figures) > 1:
             measured = {name: value for name, value in figures.items() if name != "step"}
-            lines.append(f"{label}, with the model of step {figures['step']:,}: {_figures(measured)}")
+            lines.append(f"{label}, with the model of step {figures['step']:,}: {describe_figures(measured)}")
     if result.is_finished:
         return "\n".join([*lines, f"The model is {Path(result.output, 'model.safetensors')}"])
     return "\n".join([*lines, "The same command resumes it."])
 
 
-def _figures(measured: Mapping[str, float | None]) -> str:
+def describe_figures(measured: Mapping[str, float | None]) -> str:
     return "  ".join(f"{name} {math.nan if value is None else value:.4g}" for name, value in measured.items())

@@ -13,11 +13,11 @@ from orchestrator.store.files import FORMAT_VERSION, replacing
 
 def save_weights(model: torch.nn.Module, path: Path, step: int) -> None:
     """Tied weights are stored once, under their first key."""
-    state, aliases = model.state_dict(), _aliases(model)
+    state, tied = model.state_dict(), aliases(model)
     tensors = {
         key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for key, tensor in state.items()
-        if key not in aliases
+        if key not in tied
     }
     with replacing(path) as partial:
         partial.touch()
@@ -28,7 +28,7 @@ def save_weights(model: torch.nn.Module, path: Path, step: int) -> None:
 
 def load_weights(model: torch.nn.Module, path: Path) -> None:
     tensors = load_file(path)
-    tensors |= {key: tensors[first] for key, first in _aliases(model).items() if first in tensors}
+    tensors |= {key: tensors[first] for key, first in aliases(model).items() if first in tensors}
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:
@@ -47,12 +47,12 @@ def check_storable(model: torch.nn.Module) -> None:
             raise InputError(f"The model's {key} is lazy. Run one batch through the model in model().")
 
 
-def _aliases(model: torch.nn.Module) -> dict[str, str]:
+def aliases(model: torch.nn.Module) -> dict[str, str]:
     """Map each key of a tied weight, other than its first, to that first key."""
     first_keys: dict[object, str] = {}
-    aliases = {}
+    tied = {}
     for key, tensor in model.state_dict().items():
         first = first_keys.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()), key)
         if first != key and tensor.numel():
-            aliases[key] = first
-    return aliases
+            tied[key] = first
+    return tied

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from orchestrator.config.schema import Config
-from orchestrator.data.examples import Examples
+from orchestrator.data.examples import GIVEN, Examples
 from orchestrator.data.seeding import seed_from, seed_generators
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.task import Task
-from orchestrator.tasks.builtin import BuiltInTask
+from orchestrator.task import Task, defines
+from orchestrator.tasks.builtin import BuiltInTask, Fitted
 from orchestrator.tasks.importing import UserCode, blaming_user_code
 
 SPLITS = ("train", "validation", "test")
@@ -28,20 +28,29 @@ _BUILT_IN = {
 class OpenTask:
     """A task with its code imported. Each thing it makes is made under a fixed seed."""
 
-    def __init__(self, config: Config, folders: Sequence[Path], fitted: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        folders: Sequence[Path],
+        fitted: Fitted | None = None,
+        *,
+        origin: Fitted | None = None,
+        estimate: bool = False,
+    ) -> None:
+        """The last three are for a built-in task, whose class explains them."""
         self._config, self._seed = config, config.training.seed
         self._splits: dict[str, Examples | None] = {}
         self.code = UserCode(folders)
         seed_from(self._seed, "task")
         task_class = self.code.find(_BUILT_IN.get(config.task.name, config.task.name), "task.name")
         self.task: Task = (
-            task_class(config.data, config.task.options, self._seed, fitted)
+            task_class(config.data, config.task.options, self._seed, fitted, origin=origin, estimate=estimate)
             if config.task.is_built_in
             else _construct(task_class, config.task.options)
         )
 
     @property
-    def fitted(self) -> dict[str, Any] | None:
+    def fitted(self) -> Fitted | None:
         return self.task.fitted if isinstance(self.task, BuiltInTask) else None
 
     def examples(self, split: str) -> Examples | None:
@@ -52,10 +61,22 @@ class OpenTask:
             self._splits[split] = None if dataset is None else Examples(self.task, dataset, split, self._seed)
         return self._splits[split]
 
-    def model(self) -> torch.nn.Module:
-        """The model that a plain script gets after `torch.manual_seed(seed)`, with weights cast."""
+    def examples_at(self, location: str) -> Examples:
+        if not defines(self.task, "dataset_at"):
+            raise InputError(
+                f"{type(self.task).__name__} has no dataset_at(path) to read {location} with. "
+                f"Add one, or name a split: {', '.join(SPLITS)}."
+            )
+        seed_from(self._seed, "dataset")
+        return Examples(self.task, self.task.dataset_at(location), GIVEN, self._seed)
+
+    def model(self, blank: bool = False) -> torch.nn.Module:
+        """The model that a plain script gets after `torch.manual_seed(seed)`, with weights cast.
+
+        `blank` says that all its weights are about to be replaced.
+        """
         seed_generators(self._seed)
-        model = self.task.model()
+        model = self.task.blank_model() if blank and isinstance(self.task, BuiltInTask) else self.task.model()
         if not isinstance(model, torch.nn.Module):
             raise InputError(
                 f"{type(self.task).__name__}.model must return a torch.nn.Module, not {type(model).__name__}."

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ChainDataset, DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from orchestrator import InputError
 from orchestrator.data.examples import Examples
@@ -42,7 +42,7 @@ def test_an_examples_augmentation_depends_on_its_epoch_and_not_on_its_batch():
     ("dataset", "words"),
     [
         (DataLoader(TENSORS), "Return its dataset"),
-        (ChainDataset([]), "by position"),
+        (iter([]), "by position"),
         (TENSORS.tensors, "TensorDataset"),
     ],
 )

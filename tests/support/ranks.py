@@ -58,9 +58,9 @@ class Ranks:
     def __init__(self, size):
         context = multiprocessing.get_context("spawn")
         self._pipes, ends = zip(*(context.Pipe() for _ in range(size)), strict=True)
-        self._processes = [context.Process(target=_serve, args=pair, daemon=True) for pair in enumerate(ends)]
+        self._processes = [context.Process(target=_serve, args=pair) for pair in enumerate(ends)]
         for process in self._processes:
-            process.start()
+            process.start()  # not as a daemon, which could start no loader processes
         self.events = []
         """What rank 0 reported in the last run."""
 

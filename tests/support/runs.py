@@ -5,12 +5,11 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from orchestrator.config.loading import load_config, source_folders
+from orchestrator.config.loading import load_config
 from orchestrator.launch.messages import Job
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.resolving import resolve
-from orchestrator.planning.survey import survey_task
-from orchestrator.tasks.opening import OpenTask
+from orchestrator.planning.survey import open_on_the_driver, survey_task
 
 ROOT = Path(__file__).parents[2]
 DIGITS = ROOT / "examples/digits/config.yaml"
@@ -36,7 +35,7 @@ def written(config, path):
 def job_for(values, workers, device="cpu"):
     config, _ = load_config(values)
     Path(config.output).mkdir(parents=True, exist_ok=True)
-    survey = survey_task(OpenTask(config, source_folders(config)), config)
+    survey = survey_task(open_on_the_driver(config), config)
     return Job(config, resolve(config, survey, Devices(workers, device)), survey.folders, survey.fitted, Path.cwd())
 
 
