@@ -1,0 +1,155 @@
+"""The `images` task."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from orchestrator.config.data import DataConfig
+from orchestrator.config.images import ImagesOptions
+from orchestrator.data.progress import say
+from orchestrator.data.splits import split_rows
+from orchestrator.errors import InputError
+from orchestrator.maths.metrics import accuracy, auroc, f1
+from orchestrator.task import Loss
+from orchestrator.tasks.builtin import BuiltInTask, Inputs
+from orchestrator.tasks.images import backbone
+from orchestrator.tasks.images.augmenting import augmented_pixels
+from orchestrator.tasks.images.checking import check
+from orchestrator.tasks.images.classifier import Classifier
+from orchestrator.tasks.images.cnn import cnn
+from orchestrator.tasks.images.examples import Images, Labelled, UnlabelledImages, targets_of
+from orchestrator.tasks.images.fitted import Fitted
+from orchestrator.tasks.images.fitting import Fitting
+from orchestrator.tasks.images.locating import locate
+from orchestrator.tasks.images.source import UNLABELLED
+
+Batch = tuple[Tensor, Tensor]
+_METRICS = {"accuracy": accuracy, "f1": f1, "auroc": auroc}
+_ROWS_SCORED = 1024
+
+
+class ImagesTask(BuiltInTask):
+    """Gives each image one class."""
+
+    decodes = True
+    uses_all_parameters = True  # a pretrained model's unused ones are found beforehand, and frozen
+
+    def __init__(
+        self,
+        data: DataConfig,
+        options: dict[str, Any],
+        seed: int,
+        fitted: dict[str, Any] | None,
+        *,
+        origin: dict[str, Any] | None = None,
+        estimate: bool = False,
+    ) -> None:
+        self._data, self._options, self._seed = data, ImagesOptions(**options), seed
+        self._read: dict[str, Labelled] = {}
+        if fitted is None:
+            earlier = Fitted.read(origin) if origin else None
+            self._fitted, self._read = Fitting(data, self._options, earlier, estimate).fit()
+        else:
+            self._fitted = Fitted.read(fitted)
+        self.fitted = self._fitted.model_dump(mode="json")
+        self._classes, self._framing, self._backbone = self._fitted.classes, self._fitted.framing, self._fitted.backbone
+
+    def model(self) -> Classifier:
+        if self._backbone:
+            return self._classifier(backbone.pretrained(self._backbone, self._classes))
+        return self._classifier(cnn(self._framing, len(self._classes), self._options.dropout))
+
+    def blank_model(self) -> Classifier:
+        return self._classifier(backbone.blank(self._backbone, self._classes)) if self._backbone else self.model()
+
+    def dataset(self, split: str) -> Images | None:
+        given = getattr(self._data, split)
+        if given is None:
+            return None
+        labelled = self._unchanged("train" if isinstance(given, float) else split)
+        rows = labelled.rows
+        if split == "train" or isinstance(given, float):
+            shares = {name: at for name in ("validation", "test") if isinstance(at := getattr(self._data, name), float)}
+            rows = rows[split_rows(labelled.targets[rows].astype(np.int64), shares, self._seed)[split]]
+        augmented = partial(augmented_pixels, framing=self._framing, augment=self._options.augment)
+        return Images(labelled, rows, augmented if split == "train" else self._framing.pixels)
+
+    def dataset_at(self, path: str) -> Images:
+        labelled = self._labelled(path)
+        for sentence in labelled.left_out():
+            say(sentence)
+        return Images(labelled, labelled.rows, self._framing.pixels)
+
+    def inputs_at(self, location: str) -> Iterator[Inputs]:
+        source, start = locate(location, self._options.image_column), 0
+        if source.unread:
+            say(source.unread)
+        for stretch in source.stretches(with_columns=True):
+            yield Inputs(UnlabelledImages(source, start, stretch, self._framing.pixels), stretch.columns)
+            start += stretch.size
+
+    def collate(self, examples: Any) -> Batch:
+        pixels, targets = zip(*examples, strict=True)
+        return torch.from_numpy(np.ascontiguousarray(np.stack(pixels))), torch.tensor(targets)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Loss:
+        pixels, targets = batch
+        logits = model(pixels)
+        total = functional.cross_entropy(logits, targets, reduction="sum")
+        return Loss(total, len(targets), {} if model.training else {"logits": logits, "targets": targets})
+
+    def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, float]:
+        # Log-odds rank as probabilities do, but do not tie near 1 in float32, which takes half the memory.
+        logits = outputs["logits"].detach().cpu()
+        scores = torch.empty_like(logits)
+        for given, scored in zip(logits.split(_ROWS_SCORED), scores.split(_ROWS_SCORED), strict=True):
+            scored.copy_(given.double().softmax(dim=1).logit())
+        return {name: metric(scores.numpy(), outputs["targets"].cpu().numpy()) for name, metric in _METRICS.items()}
+
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
+        logits = model(batch[0])
+        probabilities, numbers = logits.softmax(1, torch.promote_types(logits.dtype, torch.float32)).max(dim=1)
+        return {"prediction": [self._classes[number] for number in numbers.tolist()], "probability": probabilities}
+
+    def export(self, model: nn.Module, folder: Path) -> None:
+        if self._backbone is None:
+            return super().export(model, folder)
+        return backbone.export(cast(Classifier, model).network, self._backbone, folder)
+
+    def metric_names(self) -> list[str]:
+        return list(_METRICS)
+
+    def describe(self) -> list[str]:
+        return self._fitted.description
+
+    def warnings(self) -> list[str]:
+        return self._fitted.warnings
+
+    def _classifier(self, network: nn.Module) -> Classifier:
+        if self._options.method == "head":
+            backbone.keep_only_the_head_training(network)
+        return Classifier(network, self._framing, self._classes)
+
+    def _labelled(self, location: str) -> Labelled:
+        source = locate(location, self._options.image_column)
+        targets = targets_of(source, source.labels(self._data.target), self._classes)
+        checked = check(source, self._data, estimate=False)
+        return Labelled(source, checked, np.flatnonzero(targets != UNLABELLED), targets)
+
+    def _unchanged(self, split: str) -> Labelled:
+        if split not in self._read:
+            labelled = self._labelled(location := getattr(self._data, split))
+            if labelled.checksum() != self._fitted.checksums[split]:
+                raise InputError(
+                    f"The images or labels in {location} have changed since this run started. "
+                    "Put the earlier ones back, or start afresh with --restart.",
+                    key=f"data.{split}",
+                )
+            self._read[split] = labelled
+        return self._read[split]
