@@ -1,0 +1,1 @@
+"""The `huggingface` task: fine-tuning a pretrained transformers model."""

@@ -1,0 +1,149 @@
+"""The `huggingface` task."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from orchestrator.config.data import DataConfig
+from orchestrator.config.huggingface import HuggingFaceOptions
+from orchestrator.errors import InputError
+from orchestrator.maths.metrics import accuracy, auroc, f1
+from orchestrator.task import Loss
+from orchestrator.tasks.builtin import BuiltInTask, Inputs, Sampling
+from orchestrator.tasks.huggingface import batches
+from orchestrator.tasks.huggingface.base import Base, library
+from orchestrator.tasks.huggingface.encoding import Encoder
+from orchestrator.tasks.huggingface.exporting import export
+from orchestrator.tasks.huggingface.fitted import Fitted
+from orchestrator.tasks.huggingface.fitting import check_tokens, fit
+from orchestrator.tasks.huggingface.losses import causal_loss, class_logits, classification_loss
+from orchestrator.tasks.huggingface.model import blank, pretrained
+from orchestrator.tasks.huggingface.rows import Example, Split
+from orchestrator.tasks.huggingface.source import Source, deal_rows, locations_of
+from orchestrator.tasks.huggingface.writing import Writer
+from orchestrator.tasks.pretrained import from_files
+
+_CLASSIFICATION_METRICS = {"accuracy": accuracy, "f1": f1, "auroc": auroc}
+
+
+class HuggingFaceTask(BuiltInTask):
+    """Fine-tunes a pretrained model to classify text or to write it."""
+
+    def __init__(
+        self,
+        data: DataConfig,
+        options: dict[str, Any],
+        seed: int,
+        fitted: dict[str, Any] | None,
+        *,
+        origin: dict[str, Any] | None = None,
+        estimate: bool = False,
+    ) -> None:
+        self._data, self._options, self._seed = data, HuggingFaceOptions(**options), seed
+        self._splits: dict[str, Split] = {}
+        if fitted is None:
+            earlier = Fitted.of(origin) if origin else None
+            self._fitted, self._splits = fit(data, self._options, seed, earlier, estimate=estimate)
+        else:
+            self._fitted = Fitted.of(fitted)
+        self.fitted = self._fitted.model_dump(mode="json")
+        self.uses_all_parameters = self._fitted.uses_all_parameters
+        self._columns, self._classes = self._fitted.reading.columns, self._fitted.classes
+
+    def model(self) -> Any:
+        base, resets_head = Base(self._options.model, self._fitted.revision), self._fitted.resets_head
+        return pretrained(base, self._config(), self._options, classifies=bool(self._classes), resets_head=resets_head)
+
+    def blank_model(self) -> Any:
+        return blank(self._config(), self._options, classifies=bool(self._classes))
+
+    def dataset(self, split: str) -> Split | None:
+        if getattr(self._data, split) is not None and split not in self._splits:
+            owner = split if split in locations_of(self._data) else "train"
+            whole = self.dataset_at(location := getattr(self._data, owner))
+            if whole.rows.summary.checksum != self._fitted.checksums[owner]:
+                raise InputError(
+                    f"The rows in {location} have changed since this run started. "
+                    "Put the earlier ones back, or start afresh with --restart.",
+                    key=f"data.{owner}",
+                )
+            self._splits |= deal_rows(whole, self._data, self._seed) if owner == "train" else {split: whole}
+        return self._splits.get(split)
+
+    def dataset_at(self, path: str) -> Split:
+        source = Source(path, self._data, self._columns.names)
+        rows = source.rows(self._encoder)
+        check_tokens(rows.summary, self._config())
+        return source.split(rows, self._classes, self._columns.target)
+
+    def inputs_at(self, location: str) -> Iterator[Inputs]:
+        for table in Source(location, self._data, self._columns.inputs).pieces():
+            examples = [Example(row.tokens, row.marks) for row in self._encoder.questions(table)]
+            for row, example in enumerate(() if self._classes else examples):
+                if len(example.tokens) >= self._writer.context:
+                    raise table.error(self._columns.inputs[0], row, self._writer.too_long(len(example.tokens)))
+            yield Inputs(examples, table.as_arrow())
+
+    def collate(self, examples: list[Example]) -> batches.Batch:
+        if not self._classes:
+            return batches.for_causal(examples, padding=0)
+        tokenizer = self._encoder.tokenizer
+        has_types = "token_type_ids" in tokenizer.model_input_names
+        return batches.for_classification(examples, tokenizer.pad_token_id, has_types=has_types)
+
+    def loss(self, model: nn.Module, batch: batches.Batch) -> Loss:
+        return classification_loss(model, batch) if self._classes else causal_loss(model, batch)
+
+    def optimizer(self, model: nn.Module, lr: float) -> list[dict[str, Any]]:
+        """Norms and biases are not decayed."""
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [parameter for parameter in trained if parameter.ndim > 1]},
+            {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
+        ]
+        return [group for group in groups if group["params"]]
+
+    def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, float]:
+        if not self._classes:
+            return {"perplexity": float((outputs["total"].double().sum() / outputs["count"].sum()).exp())}
+        probabilities, labels = outputs["logits"].double().softmax(dim=1).numpy(), outputs["labels"].numpy()
+        return {name: metric(probabilities, labels) for name, metric in _CLASSIFICATION_METRICS.items()}
+
+    def metric_names(self) -> list[str]:
+        return list(_CLASSIFICATION_METRICS) if self._classes else ["perplexity"]
+
+    def describe(self) -> list[str]:
+        return self._fitted.description
+
+    def warnings(self) -> list[str]:
+        return self._fitted.warnings
+
+    def predict(self, model: nn.Module, batch: batches.Batch) -> dict[str, Any]:
+        if not self._classes:
+            return {"prediction": self._writer.complete(model, batch, self._options.max_new_tokens)}
+        probabilities, numbers = class_logits(model, batch).softmax(dim=1).max(dim=1)
+        return {"prediction": [self._classes[number] for number in numbers.tolist()], "probability": probabilities}
+
+    def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
+        if self._classes:
+            return super().generate(model, prompt, sampling)
+        return self._writer.stream(model, prompt, sampling)
+
+    def export(self, model: nn.Module, folder: Path) -> None:
+        generation = None if self._classes else self._fitted.generation | {"eos_token_id": self._writer.stops}
+        export(model, self._fitted.reading, generation, folder)
+
+    def _config(self) -> Any:
+        """A new one each time, as a model changes its own."""
+        return from_files(library().AutoConfig, self._fitted.config)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._fitted.reading)
+
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(self._encoder, self._config(), self._fitted.generation)
