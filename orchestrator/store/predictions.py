@@ -72,7 +72,7 @@ class _Writer:
                 texts = [column for column in cells.columns if column.type == pa.large_string()]
                 # pyarrow quotes either all text or none, and a CSV's numbers are text here.
                 is_plain = not any(pc.any(pc.match_substring_regex(text, '[,"\r\n]')).as_py() for text in texts)
-                options = pyarrow.csv.WriteOptions(False, quoting_style="none" if is_plain else "needed")
+                options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none" if is_plain else "needed")
                 pyarrow.csv.write_csv(cells, file, options)
 
     def _as_cells(self, column: pa.Array) -> pa.Array:
