@@ -26,7 +26,7 @@ class Labels:
         encoded = text.dictionary_encode(null_encoding="encode")
         spellings = encoded.dictionary.to_pylist()
         first_spellings = {_meaning(spelling): spelling for spelling in reversed(spellings)}
-        values = sorted(first_spellings.values(), key=_sort_key)
+        values = sorted(first_spellings.values(), key=sort_key)
         return cls(values, cls(spellings, encoded.indices.to_numpy()).places_in(values))
 
     def places_in(self, known: Sequence[Label]) -> Indices:
@@ -47,7 +47,7 @@ def _meaning(label: Label) -> str:
     return tidy(label)
 
 
-def _sort_key(label: Label) -> tuple[float, str]:
+def sort_key(label: Label) -> tuple[float, str]:
     """Numbers by value, then words by code point."""
     meaning = _meaning(label)
     return float(meaning) if re.fullmatch(r"[-+]?\d+(\.\d+)?", meaning) else np.inf, meaning

@@ -19,7 +19,8 @@ _PROBED_ROWS = 8
 
 def read_parquet(file: File) -> Iterator[Sheet]:
     with reading(file.path), _opened(file) as parquet:
-        first_row, size, held = 0, 0, []
+        held: list[pa.RecordBatch] = []
+        first_row = size = 0
         for batch in _batches(parquet):
             if size >= sheet.SHEET_BYTES:
                 yield (full := _sheet(file, held, first_row))

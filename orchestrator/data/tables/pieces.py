@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.progress import Progress
+from orchestrator.data.tables.cells import Cells
 from orchestrator.data.tables.files import File, find_files
 from orchestrator.data.tables.schemas import common_schema
 from orchestrator.data.tables.source import Source
@@ -44,7 +45,7 @@ def read_table(location: str, data: DataConfig, expected: Sequence[str], scratch
     """
     files, passed_over = find_files(location, IN_FOLDERS)
     spool, progress = scratch and Spool(scratch), Progress(f"Reading {location}", "rows")
-    filled = []
+    filled: list[Cells] = []
     for file in files:
         source, before = Source(file, location, data, expected), len(filled)
         for number, sheet in enumerate(source.sheets()):

@@ -78,7 +78,7 @@ class Table:
 
     def values(self, name: str) -> list[Any]:
         """The cells just as the file has them, for free text and nested values."""
-        values = []
+        values: list[Any] = []
         for cells, own in self._parts(name):
             values += cells.sheet.values(own) if own in cells.sheet.columns else [None] * cells.sheet.size
         return values

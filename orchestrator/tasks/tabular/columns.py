@@ -1,10 +1,15 @@
 """What the task learns about a table's columns from the training rows. The run folder stores it as JSON."""
 
-from typing import Self
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
+
+from orchestrator.data.order import Indices
+from orchestrator.data.tables.scratch import stretches
+from orchestrator.errors import InputError
 
 FORMAT_VERSION = 1
 
@@ -17,16 +22,19 @@ class NumberColumn(BaseModel):
     has_gaps: bool
 
     @classmethod
-    def fit(cls, name: str, values: NDArray[np.float64]) -> Self:
-        known = values[~np.isnan(values)]
+    def fit(cls, name: str, values: NDArray[np.float64], rows: Indices) -> Self | None:
+        """None if none of these rows has a value."""
+
+        def known() -> Iterator[NDArray[np.float64]]:
+            return (part[~np.isnan(part)] for part in map(values.take, stretches(rows)))
+
+        if not (count := sum(map(len, known()))):
+            return None
         # Measured from the first value, a constant column has a deviation of exactly 0.
-        offsets = known - known[0]
-        return cls(
-            name=name,
-            mean=known[0] + offsets.mean(),
-            deviation=offsets.std(),
-            has_gaps=len(known) < len(values),
-        )
+        first = next(part[0] for part in known() if len(part))
+        offset = sum((part - first).sum() for part in known()) / count
+        variance = sum(np.square(part - first - offset).sum() for part in known()) / count
+        return cls(name=name, mean=first + offset, deviation=np.sqrt(variance), has_gaps=count < len(rows))
 
 
 class CategoryColumn(BaseModel):
@@ -53,3 +61,9 @@ class Fitted(BaseModel):
     """Of the values in `data.train`. On other rows a resume would hold out others, and leak."""
     description: list[str]
     warnings: list[str]
+
+    @classmethod
+    def stored(cls, values: dict[str, Any], run: str) -> Self:
+        if values["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{run} was made by a newer version of orchestrator. Upgrade to use it.")
+        return cls(**values)

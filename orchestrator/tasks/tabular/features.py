@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 
 from orchestrator.config.tabular import TabularOptions
 from orchestrator.data.order import Indices
-from orchestrator.data.tables import Labels, Table
+from orchestrator.data.tables.scratch import Scratch, stretches
+from orchestrator.data.tables.tally import Tally
 from orchestrator.errors import InputError
 from orchestrator.tasks.tabular.columns import CategoryColumn, NumberColumn
 from orchestrator.tasks.tabular.findings import Findings, case_variants, some_of
+from orchestrator.tasks.tabular.reader import Reader
 
 _MOST_CATEGORIES = 1000
 _FEW_VALUES = 20  # among so few, it means nothing that they all differ
@@ -18,8 +20,9 @@ _IF_NOT_NUMBERS = "If the column is not numbers, list it in task.options.categor
 
 
 def fit_features(
-    table: Table, target: str, training_rows: Indices, options: TabularOptions, findings: Findings
+    reader: Reader, target: str, training_rows: Indices, options: TabularOptions, findings: Findings
 ) -> tuple[list[NumberColumn], list[CategoryColumn]]:
+    table = reader.table
     ignored = {table.find(name, "task.options.ignore") for name in options.ignore}
     forced = {table.find(name, "task.options.categorical") for name in options.categorical}
     if target in ignored | forced:
@@ -33,57 +36,56 @@ def fit_features(
         if name == target or name in ignored:
             continue
         if name not in forced and table.holds_numbers(name):
-            if number := _fit_number(name, table.numbers(name, _IF_NOT_NUMBERS), training_rows, findings):
+            if number := _fit_number(reader, name, training_rows, findings):
                 numbers.append(number)
-        elif category := _fit_category(name, table.labels(name), training_rows, name in forced, findings):
+        elif category := _fit_category(
+            name, reader.tally(name, training_rows, _MOST_CATEGORIES), name in forced, findings
+        ):
             categories.append(category)
     if not numbers and not categories:
         raise InputError(
             " ".join([f"{table.paths[0]} has no column to predict {target!r} from.", *findings.warnings]),
             key="data.train",
         )
-    for kind, columns in (("Number", numbers), ("Category", categories)):
-        if names := [column.name for column in columns]:
-            findings.description.append(f"{kind} columns ({len(names):,}): {some_of(names)}.")
     return numbers, categories
 
 
-def _fit_number(name: str, values: NDArray[np.float64], rows: Indices, findings: Findings) -> NumberColumn | None:
-    if np.isnan(values[rows]).all():
+def _fit_number(reader: Reader, name: str, rows: Indices, findings: Findings) -> NumberColumn | None:
+    values = reader.numbers(name, _IF_NOT_NUMBERS)
+    column = NumberColumn.fit(name, values, rows)
+    if column is None:
         findings.warnings.append(f"{name!r} is left out: no training row has a value for it.")
-        return None
-    if _looks_like_an_id(name, values):
+    elif _looks_like_an_id(name, values, reader.scratch):
         findings.warnings.append(
             f"{name!r} looks like a row number or an ID, which can give the target away. "
             "If it is one, list it in task.options.ignore."
         )
-    return NumberColumn.fit(name, values[rows])
+    return column
 
 
-def _looks_like_an_id(name: str, values: NDArray[np.float64]) -> bool:
-    if len(values) <= _FEW_VALUES or (values % 1).any():
+def _looks_like_an_id(name: str, values: NDArray[np.float64], scratch: Scratch) -> bool:
+    if len(values) <= _FEW_VALUES or any((part % 1).any() for part in stretches(values)):
         return False
-    gaps = np.diff(np.sort(values))
-    return bool(gaps.all() and (gaps.max() == 1 or re.search(r"(\b|_)(?i:id)$|[a-z]I[dD]$", name)))
+    is_consecutive = values.max() - values.min() == len(values) - 1
+    if not (is_consecutive or re.search(r"(\b|_)(?i:id)$|[a-z]I[dD]$", name)):
+        return False
+    return all(np.diff(part).all() for part in stretches(scratch.sorted(values), overlap=1))
 
 
-def _fit_category(name: str, labels: Labels, rows: Indices, forced: bool, findings: Findings) -> CategoryColumn | None:
-    counts = np.bincount(labels.codes[rows], minlength=len(labels.values))
-    seen = np.flatnonzero(counts)
-    filled = sum(counts[code] for code in seen if labels.values[code] is not None)
-    if not forced and len(seen) > max(_FEW_VALUES, filled // 2):
+def _fit_category(name: str, seen: Tally, forced: bool, findings: Findings) -> CategoryColumn | None:
+    if not forced and seen.different > max(_FEW_VALUES, seen.filled // 2):
         findings.warnings.append(
-            f"{name!r} is left out: with {len(seen):,} different texts in {filled:,} training rows, such as "
-            f"{str(labels.values[seen[0]])[:40]!r}, it looks like IDs, dates or free text. Write it as plain "
+            f"{name!r} is left out: with {seen.different:,} different texts in {seen.filled:,} training rows, such as "
+            f"{str(seen.first)[:40]!r}, it looks like IDs, dates or free text. Write it as plain "
             "numbers, or list it in task.options.categorical to use it, or in task.options.ignore."
         )
         return None
-    if len(seen) > _MOST_CATEGORIES:
+    if seen.different > _MOST_CATEGORIES:
         findings.warnings.append(
-            f"{name!r} has {len(seen):,} categories. All but the {_MOST_CATEGORIES:,} most common count as unknown."
+            f"{name!r} has {seen.different:,} categories. "
+            f"All but the {_MOST_CATEGORIES:,} most common count as unknown."
         )
-        seen = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES])
-    categories = [labels.values[code] for code in seen]
+    categories = list(seen.commonest)
     if alike := case_variants(categories):
         findings.warnings.append(
             f"Categories of {name!r} that differ only in letter case are kept apart: {some_of(alike)}."

@@ -1,94 +1,116 @@
 """Reading, checking and learning from the data once, before training starts."""
 
-import numpy as np
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
 from orchestrator.config.data import DataConfig
 from orchestrator.config.tabular import TabularOptions
 from orchestrator.data.order import Indices
-from orchestrator.data.splits import split_rows
-from orchestrator.data.tables import Table, read_table
+from orchestrator.data.tables import Table
+from orchestrator.data.tables.scratch import IN_MEMORY, Scratch
 from orchestrator.errors import InputError
 from orchestrator.tasks.tabular.columns import ClassColumn, Columns, Fitted, NumberColumn
+from orchestrator.tasks.tabular.encoding import HELD_OUT, deal_rows, encode, shares_of
 from orchestrator.tasks.tabular.examples import Examples
 from orchestrator.tasks.tabular.features import fit_features
-from orchestrator.tasks.tabular.findings import Findings, some_of
-from orchestrator.tasks.tabular.target import choose_objective, fit_amount, fit_classes, read_target
-
-HELD_OUT = ("validation", "test")
-
-
-def fit(data: DataConfig, options: TabularOptions, seed: int) -> tuple[Fitted, dict[str, Examples]]:
-    """Return what was learnt from the training rows, and the examples of every split."""
-    findings = Findings()
-    table = read_split(data, "train")
-    target, rows = _fit_target(table, data, options, seed, findings)
-    numbers, categories = fit_features(table, target.name, rows["train"], options, findings)
-    columns = Columns(numbers=numbers, categories=categories, target=target)
-
-    examples = Examples.of(table, columns)
-    findings.description.insert(0, _account_of("train", table))
-    splits = {split: examples.subset(indices) for split, indices in rows.items()}
-    for split in HELD_OUT:
-        if isinstance(getattr(data, split), str):
-            own_table = read_split(data, split)
-            splits[split] = Examples.of(own_table, columns)
-            findings.description.append(_account_of(split, own_table))
-            if shared := sorted(set(own_table.paths) & set(table.paths)):
-                findings.warnings.append(f"data.{split} is not held out: data.train also has {some_of(shared)}.")
-        if split in splits:
-            _check_categories(split, splits[split], columns, findings)
-    fitted = Fitted(
-        columns=columns,
-        checksum=examples.checksum(),
-        description=findings.description,
-        warnings=findings.warnings,
-    )
-    return fitted, splits
+from orchestrator.tasks.tabular.findings import Findings, some_of, unknown_category_warnings
+from orchestrator.tasks.tabular.locations import Location, built
+from orchestrator.tasks.tabular.origin import kept_features, kept_target
+from orchestrator.tasks.tabular.reader import Reader
+from orchestrator.tasks.tabular.target import choose_objective, fit_amount, fit_classes
 
 
-def read_split(data: DataConfig, split: str) -> Table:
-    return read_table(getattr(data, split), data, expected=[data.target or ""])
+def fit(
+    data: DataConfig, options: TabularOptions, seed: int, origin: Columns | None
+) -> tuple[Fitted, dict[str, Examples]]:
+    """Return what was learnt from the training rows, and the examples of those splits that are at hand."""
+    paths = {split: path for split in ("train", *HELD_OUT) if isinstance(path := getattr(data, split), str)}
+    locations = {split: Location(data, path) for split, path in paths.items()}
+    fitting = _Fitting(data, options, seed, origin, locations)
+    if not any(location.is_big for location in locations.values()):
+        return fitting.run(IN_MEMORY)
+
+    def build(folder: Path) -> None:
+        (folder / "fitted.json").write_text(fitting.run(Scratch(folder))[0].model_dump_json(), "utf-8")
+
+    key = {
+        "tables": {split: location.key for split, location in locations.items()},
+        "dealing": [shares_of(data), seed],
+        "options": options.model_dump(mode="json", exclude={"hidden_sizes", "dropout"}),
+        "origin": origin and origin.model_dump(mode="json"),
+    }
+    return Fitted.model_validate_json((built(data, "columns", key, build) / "fitted.json").read_bytes()), {}
 
 
-def deal_rows(table: Table, classes: ClassColumn | None, data: DataConfig, seed: int) -> dict[str, Indices]:
-    """Share the rows of `data.train` out among the splits."""
-    shares = {split: share for split in HELD_OUT if isinstance(share := getattr(data, split), float)}
-    strata = read_target(table, classes) if classes else np.zeros(len(table))
-    return split_rows(strata.astype(np.int64), shares, seed)
+@dataclass(frozen=True)
+class _Fitting:
+    data: DataConfig
+    options: TabularOptions
+    seed: int
+    origin: Columns | None
+    locations: dict[str, Location]
+    findings: Findings = field(default_factory=Findings)
 
+    def run(self, scratch: Scratch) -> tuple[Fitted, dict[str, Examples]]:
+        description, warnings = self.findings.description, self.findings.warnings
+        with self.locations["train"].opened(scratch) as reader:
+            columns, rows = self._columns(reader)
+            dealing = [shares_of(self.data), self.seed]
+            train = self.locations["train"].encoded(columns, dealing, partial(encode, reader, columns, rows))
+        description.insert(0, _account_of("train", reader.table))
+        splits = train.splits()
+        if self.origin:
+            warnings += unknown_category_warnings(
+                "train", len(splits["train"]), splits["train"].unknown_categories(), columns
+            )
+        for split in HELD_OUT:
+            if location := self.locations.get(split):
+                with location.opened(scratch) as own:
+                    splits[split] = location.encoded(columns, None, partial(encode, own, columns, {})).examples
+                description.append(_account_of(split, own.table))
+                if shared := sorted(set(own.table.paths) & set(reader.table.paths)):
+                    warnings.append(f"data.{split} is not held out: data.train also has {some_of(shared)}.")
+            if examples := splits.get(split):
+                warnings += unknown_category_warnings(split, len(examples), examples.unknown_categories(), columns)
+        return Fitted(columns=columns, checksum=train.checksum, description=description, warnings=warnings), splits
 
-def _fit_target(
-    table: Table, data: DataConfig, options: TabularOptions, seed: int, findings: Findings
-) -> tuple[ClassColumn | NumberColumn, dict[str, Indices]]:
-    if data.target is None:
-        raise InputError(
-            f"data.target must name the column to predict, such as {table.names[-1]!r}.", key="data.target"
-        )
-    name = table.find(data.target, "data.target")
-    objective: str = options.objective
-    reason = "task.options.objective says so"
-    if objective == "auto":
-        objective, reason = choose_objective(table, name, findings)
-    findings.description.append(f"The target {name!r} is predicted by {objective}, because {reason}.")
-    if objective == "regression":
-        rows = deal_rows(table, None, data, seed)
-        return fit_amount(table, name, rows["train"]), rows
-    target = fit_classes(table, name, findings)
-    positive = f" F1 and AUROC take {target.classes[1]} as positive." if len(target.classes) == 2 else ""
-    findings.description.append(f"Classes ({len(target.classes):,}): {some_of(target.classes, 10)}.{positive}")
-    return target, deal_rows(table, target, data, seed)
+    def _columns(self, reader: Reader) -> tuple[Columns, dict[str, Indices]]:
+        target, rows = self._target(reader)
+        if isinstance(target, ClassColumn):
+            classes = target.classes
+            positive = f" F1 and AUROC take {classes[1]} as positive." if len(classes) == 2 else ""
+            self.findings.description.append(f"Classes ({len(classes):,}): {some_of(classes, 10)}.{positive}")
+        if self.origin:
+            numbers, categories = kept_features(reader.table, target.name, self.origin, self.options, self.findings)
+        else:
+            numbers, categories = fit_features(reader, target.name, rows["train"], self.options, self.findings)
+        for kind, columns in (("Number", numbers), ("Category", categories)):
+            if names := [column.name for column in columns]:
+                self.findings.description.append(f"{kind} columns ({len(names):,}): {some_of(names)}.")
+        return Columns(numbers=numbers, categories=categories, target=target), rows
+
+    def _target(self, reader: Reader) -> tuple[ClassColumn | NumberColumn, dict[str, Indices]]:
+        data, table, findings = self.data, reader.table, self.findings
+        if data.target is None:
+            raise InputError(
+                f"data.target must name the column to predict, such as {table.names[-1]!r}.", key="data.target"
+            )
+        name = table.find(data.target, "data.target")
+        objective: str = self.options.objective
+        if self.origin and (kept := kept_target(table, name, self.origin.target, objective, findings)):
+            return kept, deal_rows(reader, kept if isinstance(kept, ClassColumn) else None, data, self.seed)
+        reason = "task.options.objective says so"
+        if objective == "auto":
+            objective, reason = choose_objective(reader, name, findings)
+        findings.description.append(f"The target {name!r} is predicted by {objective}, because {reason}.")
+        if objective == "regression":
+            rows = deal_rows(reader, None, data, self.seed)
+            return fit_amount(reader, name, rows["train"]), rows
+        target = fit_classes(reader, name, findings)
+        return target, deal_rows(reader, target, data, self.seed)
 
 
 def _account_of(split: str, table: Table) -> str:
     files = table.paths[0] if len(table.paths) == 1 else f"{len(table.paths):,} files"
     return "; ".join([f"data.{split} has {len(table):,} rows in {files}", *table.notes()]) + "."
-
-
-def _check_categories(split: str, examples: Examples, columns: Columns, findings: Findings) -> None:
-    """A few new categories are normal. Many suggest that the files spell them differently."""
-    for column, unknown in zip(columns.categories, (examples.categories == 0).sum(0).tolist(), strict=True):
-        if unknown > len(examples) / 10:
-            findings.warnings.append(
-                f"In {unknown:,} of {len(examples):,} {split} rows, {column.name!r} has a category that the "
-                f"model does not know. It knows {some_of(column.categories)}."
-            )

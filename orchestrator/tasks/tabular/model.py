@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,11 @@ class Scaling(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         centred = values.double() - self.mean - self.mean_remainder
         return centred * torch.where(self.deviation > 0, 1 / self.deviation.double(), 0)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
+        """Weights to start from may bring another run's scaling, but the examples are standardised with this one."""
+        own = {prefix + name: values for name, values in self.named_buffers()}
+        super()._load_from_state_dict({**state_dict, **own}, prefix, *rest, **named)
 
     def undo(self, standardised: Tensor) -> Tensor:
         return standardised.double() * self.deviation + self.mean_remainder + self.mean

@@ -1,22 +1,28 @@
 """The column to predict: whether it holds classes or an amount, and its values."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.order import Indices
-from orchestrator.data.tables import Labels, Table
+from orchestrator.data.tables import Table
+from orchestrator.data.tables.scratch import stretches
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.tasks.tabular.columns import ClassColumn, NumberColumn
 from orchestrator.tasks.tabular.findings import Findings, case_variants, some_of
+from orchestrator.tasks.tabular.reader import Reader
 
 _MOST_NUMBERED_CLASSES = 20
 _OBJECTIVE = "task.options.objective"
 
 
-def choose_objective(table: Table, name: str, findings: Findings) -> tuple[str, str]:
+def choose_objective(reader: Reader, name: str, findings: Findings) -> tuple[str, str]:
     """Return what `objective: auto` means for this column, and why."""
+    table = reader.table
     if not table.holds_numbers(name):
-        count = len(_labels(table, name).values)
+        _refuse_empty_labels(reader, name)
+        count = reader.tally(name, most=0).different
         if count > max(_MOST_NUMBERED_CLASSES, len(table) // 2):
             raise InputError(
                 f"{name!r} has {count:,} different texts in {len(table):,} rows. For regression, write them "
@@ -24,44 +30,53 @@ def choose_objective(table: Table, name: str, findings: Findings) -> tuple[str, 
                 key="data.target",
             )
         return "classification", "its values are not numbers"
-    values = np.unique(_amounts(table, name, f"If these are classes, set {_OBJECTIVE} to classification."))
-    if (values % 1).any():
+    amounts = _amounts(reader, name, f"If these are classes, set {_OBJECTIVE} to classification.")
+    if any((part % 1).any() for part in stretches(amounts)):
         return "regression", "it has fractions"
-    if len(values) <= min(_MOST_NUMBERED_CLASSES, max(2, len(table) // 2)):
-        return "classification", f"it has only {len(values)} different whole numbers"
-    if values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1:
+    values = reader.scratch.sorted(amounts)
+    count = 1 + sum(int(np.count_nonzero(np.diff(part))) for part in stretches(values, overlap=1))
+    if count <= min(_MOST_NUMBERED_CLASSES, max(2, len(table) // 2)):
+        return "classification", f"it has only {count} different whole numbers"
+    if values[0] in (0, 1) and values[-1] - values[0] == count - 1:
         findings.warnings.append(
             f"{name!r} takes every whole number from {values[0]:.0f} to {values[-1]:.0f}, and is predicted "
             f"as an amount. Set {_OBJECTIVE} to classification if these are classes, or else to regression."
         )
-    return "regression", f"it has {len(values):,} different whole numbers in {len(table):,} rows"
+    return "regression", f"it has {count:,} different whole numbers in {len(table):,} rows"
 
 
-def fit_classes(table: Table, name: str, findings: Findings) -> ClassColumn:
+def fit_classes(reader: Reader, name: str, findings: Findings) -> ClassColumn:
     """Every class keeps a training row, so the classes of the whole table are those of training."""
-    labels = _labels(table, name)
-    classes = [str(value) for value in labels.values]
+    _refuse_empty_labels(reader, name)
+    counts = reader.tally(name).commonest
+    classes = [str(label) for label in counts]
     if len(classes) < 2:
         raise _nothing_to_learn(name, classes[0])
     if alike := case_variants(classes):
         findings.warnings.append(f"Classes that differ only in letter case are kept apart: {some_of(alike)}.")
-    if lone := [classes[code] for code in np.flatnonzero(np.bincount(labels.codes) == 1)]:
+    if lone := [label for label, count in counts.items() if count == 1]:
         findings.warnings.append(f"These classes have one row, and may be typing errors: {some_of(lone)}.")
     return ClassColumn(name=name, classes=classes)
 
 
-def fit_amount(table: Table, name: str, training_rows: Indices) -> NumberColumn:
-    column = NumberColumn.fit(name, _amounts(table, name)[training_rows])
-    if column.deviation == 0:
-        raise _nothing_to_learn(name, f"{column.mean:g}")
+def fit_amount(reader: Reader, name: str, training_rows: Indices) -> NumberColumn:
+    amounts = _amounts(reader, name)
+    column = NumberColumn.fit(name, amounts, training_rows)
+    if column is None or column.deviation == 0:
+        raise _nothing_to_learn(name, f"{amounts[training_rows[0]]:g}")
     return column
 
 
-def read_target(table: Table, column: ClassColumn | NumberColumn) -> Indices | NDArray[np.float64]:
+def read_target(reader: Reader, column: ClassColumn | NumberColumn) -> NDArray[Any]:
     """Each row's class number, or its amount in the column's own units."""
     if isinstance(column, NumberColumn):
-        return _amounts(table, column.name)
-    labels = _labels(table, column.name)
+        return _amounts(reader, column.name)
+    _refuse_empty_labels(reader, column.name)
+    return reader.column(lambda piece: _class_numbers(piece, column), np.int64)
+
+
+def _class_numbers(table: Table, column: ClassColumn) -> Indices:
+    labels = table.labels(column.name)
     codes = labels.places_in(column.classes)
     if (codes < 0).any():
         row = int(codes.argmin())
@@ -75,17 +90,15 @@ def read_target(table: Table, column: ClassColumn | NumberColumn) -> Indices | N
     return codes
 
 
-def _labels(table: Table, name: str) -> Labels:
-    labels = table.labels(name)
-    if None in labels.values:
-        raise _no_target(table, name, labels.codes == labels.values.index(None))
-    return labels
+def _refuse_empty_labels(reader: Reader, name: str) -> None:
+    if (gaps := reader.column(lambda piece: piece.labels(name).places_in([None]) == 0, np.bool)).any():
+        raise _no_target(reader.table, name, gaps)
 
 
-def _amounts(table: Table, name: str, advice: str = "") -> NDArray[np.float64]:
-    amounts = table.numbers(name, advice)
-    if (gaps := np.isnan(amounts)).any():
-        raise _no_target(table, name, gaps)
+def _amounts(reader: Reader, name: str, advice: str = "") -> NDArray[np.float64]:
+    table, amounts = reader.table, reader.numbers(name, advice)
+    if np.isnan(amounts.min()):
+        raise _no_target(table, name, np.isnan(amounts, out=reader.scratch.empty(len(table), np.bool)))
     if _ends_in_a_total(amounts):
         raise table.error(name, len(table) - 1, "is the sum of the rows above. Remove this row of totals.")
     return amounts
@@ -93,7 +106,7 @@ def _amounts(table: Table, name: str, advice: str = "") -> NDArray[np.float64]:
 
 def _ends_in_a_total(amounts: NDArray[np.float64]) -> bool:
     above, last = amounts[:-1], amounts[-1]
-    stands_out = np.count_nonzero(above) >= 5 and abs(last) > 2 * np.abs(above).max()
+    stands_out = np.count_nonzero(above) >= 5 and abs(last) > 2 * max(above.max(), -above.min())
     return bool(stands_out and np.isclose(last, above.sum(), rtol=1e-5, atol=0))
 
 

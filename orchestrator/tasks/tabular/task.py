@@ -1,6 +1,6 @@
 """The `tabular` task."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -8,14 +8,15 @@ from torch.nn import functional
 
 from orchestrator.config.data import DataConfig
 from orchestrator.config.tabular import TabularOptions
-from orchestrator.errors import InputError
 from orchestrator.maths.metrics import accuracy, auroc, f1, mae, rmse
 from orchestrator.task import Loss
-from orchestrator.tasks.builtin import BuiltInTask
-from orchestrator.tasks.tabular.columns import FORMAT_VERSION, ClassColumn, Fitted
+from orchestrator.tasks.builtin import BuiltInTask, Inputs
+from orchestrator.tasks.tabular.columns import ClassColumn, Fitted
+from orchestrator.tasks.tabular.encoding import examples_at, splits_of_train
 from orchestrator.tasks.tabular.examples import Batch, Examples
-from orchestrator.tasks.tabular.fitting import deal_rows, fit, read_split
+from orchestrator.tasks.tabular.fitting import fit
 from orchestrator.tasks.tabular.model import TabularModel
+from orchestrator.tasks.tabular.predicting import read_inputs, typed_labels
 
 _CLASSIFICATION_METRICS = {"accuracy": accuracy, "f1": f1, "auroc": auroc}
 _REGRESSION_METRICS = {"rmse": rmse, "mae": mae}
@@ -37,14 +38,14 @@ class TabularTask(BuiltInTask):
         self._data, self._options, self._seed = data, TabularOptions(**options), seed
         self._splits: dict[str, Examples] = {}
         if fitted is None:
-            self._fitted, self._splits = fit(data, self._options, seed)
-        elif fitted["format_version"] > FORMAT_VERSION:
-            raise InputError("This run was made by a newer version of orchestrator. Upgrade to use it.")
+            earlier = Fitted.stored(origin, "The run in task.init_from").columns if origin else None
+            self._fitted, self._splits = fit(data, self._options, seed, earlier)
         else:
-            self._fitted = Fitted(**fitted)
+            self._fitted = Fitted.stored(fitted, "This run")
         self.fitted = self._fitted.model_dump(mode="json")
         self._columns = self._fitted.columns
         self._classes = self._columns.target if isinstance(self._columns.target, ClassColumn) else None
+        self._labels = typed_labels(self._classes.classes) if self._classes else []
 
     def model(self) -> TabularModel:
         return TabularModel(self._columns, self._options.hidden_sizes, self._options.dropout)
@@ -53,10 +54,16 @@ class TabularTask(BuiltInTask):
         source = getattr(self._data, split)
         if source is not None and split not in self._splits:
             if split == "train" or isinstance(source, float):
-                self._splits |= self._read_train_again()
+                self._splits |= splits_of_train(self._data, self._fitted, self._seed)
             else:
-                self._splits[split] = Examples.of(read_split(self._data, split), self._columns)
+                self._splits[split] = self.dataset_at(source)
         return self._splits.get(split)
+
+    def dataset_at(self, path: str) -> Examples:
+        return examples_at(path, self._data, self._columns)
+
+    def inputs_at(self, location: str) -> Iterator[Inputs]:
+        return read_inputs(location, self._data, self._columns)
 
     def collate(self, examples: Any) -> Any:
         """`Examples.__getitems__` has made the batch already. Single rows come as a list."""
@@ -70,6 +77,15 @@ class TabularTask(BuiltInTask):
         else:
             total = functional.mse_loss(outputs[:, 0], targets, reduction="sum")
         return Loss(total, len(targets), {} if model.training else {"outputs": outputs, "targets": targets})
+
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
+        inputs, categories, _ = batch
+        perceptron = cast(TabularModel, model)
+        outputs = perceptron.from_inputs(inputs, categories)
+        if perceptron.target_scaling is not None:
+            return {"prediction": perceptron.target_scaling.undo(outputs[:, 0])}
+        probabilities, classes = outputs.double().softmax(dim=1).max(dim=1)
+        return {"prediction": [self._labels[number] for number in classes.tolist()], "probability": probabilities}
 
     def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, float]:
         predicted, targets = outputs["outputs"].detach().cpu().double(), outputs["targets"].cpu().numpy()
@@ -89,15 +105,3 @@ class TabularTask(BuiltInTask):
 
     def warnings(self) -> list[str]:
         return self._fitted.warnings
-
-    def _read_train_again(self) -> dict[str, Examples]:
-        table = read_split(self._data, "train")
-        examples = Examples.of(table, self._columns)
-        if examples.checksum() != self._fitted.checksum:
-            raise InputError(
-                f"The rows in {self._data.train} have changed since this run started. "
-                "Put the earlier ones back, or start afresh with --restart.",
-                key="data.train",
-            )
-        rows = deal_rows(table, self._classes, self._data, self._seed)
-        return {split: examples.subset(indices) for split, indices in rows.items()}
