@@ -97,7 +97,7 @@ def keep_only_the_head_training(network: nn.Module) -> None:
         if not _is_head(name):
             parameter.requires_grad_(False)
     for name, part in network.named_children():
-        part.train(_is_head(name))
+        part.train(_is_head(name) or isinstance(part, nn.Dropout))  # dropout at this level belongs to the head
 
 
 def export(network: nn.Module, backbone: Backbone, folder: Path) -> None:
