@@ -27,7 +27,7 @@ def _widened(argument: Any) -> Any:
 def keeping_float64(model: Any) -> AbstractContextManager[Any]:
     if next(model.parameters()).dtype != torch.float64:
         return nullcontext()
-    if model.is_gradient_checkpointing:  # the backward pass runs the layers again, outside this context
+    if model.is_activation_checkpointing:  # the backward pass runs the layers again, outside this context
         enable_checkpointing(model, context_fn=lambda: (nullcontext(), _NoFloat32()))
     return _NoFloat32()
 

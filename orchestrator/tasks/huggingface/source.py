@@ -6,12 +6,13 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.cache import CacheEntry, fingerprint
 from orchestrator.data.order import Indices
 from orchestrator.data.splits import split_rows
-from orchestrator.data.tables import IN_FOLDERS, Table, read_pieces
+from orchestrator.data.tables import IN_FOLDERS, Table, read_pieces, read_schema
 from orchestrator.data.tables.files import find_files
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.tasks.huggingface.classes import places
@@ -35,6 +36,9 @@ class Source:
         if (first := next(pieces, None)) is None:
             raise InputError(f"{self.location} has no rows of data.")
         return chain([first], pieces)
+
+    def schema(self) -> pa.Schema:
+        return read_schema(self.files, self.location, self._data, self._expected)
 
     def rows(self, encoder: Encoder) -> Rows:
         doing = f"Tokenizing {self.location}"

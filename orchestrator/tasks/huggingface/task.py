@@ -80,12 +80,14 @@ class HuggingFaceTask(BuiltInTask):
         return source.split(rows, self._classes, self._columns.target)
 
     def inputs_at(self, location: str) -> Iterator[Inputs]:
-        for table in Source(location, self._data, self._columns.inputs).pieces():
+        source = Source(location, self._data, self._columns.inputs)
+        schema = source.schema()
+        for table in source.pieces():
             examples = [Example(row.tokens, row.marks) for row in self._encoder.questions(table)]
             for row, example in enumerate(() if self._classes else examples):
                 if len(example.tokens) >= self._writer.context:
                     raise table.error(self._columns.inputs[0], row, self._writer.too_long(len(example.tokens)))
-            yield Inputs(examples, table.as_arrow())
+            yield Inputs(examples, table.as_arrow(schema))
 
     def collate(self, examples: list[Example]) -> batches.Batch:
         if not self._classes:

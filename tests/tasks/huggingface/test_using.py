@@ -1,0 +1,112 @@
+"""Using a run that was moved, with its data, its cache and its base model gone."""
+
+import io
+import shutil
+
+import pyarrow.parquet
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+import orchestrator
+from orchestrator.commands.evaluate import evaluate
+from orchestrator.commands.export import export
+from orchestrator.commands.generate import generate
+from orchestrator.commands.load import open_run
+from orchestrator.commands.predict import predict
+from orchestrator.errors import InputError
+from orchestrator.reporting.console import Console
+from orchestrator.tasks.builtin import Sampling
+from tests.tasks.huggingface.tiny import chat, chats, completions, config_for, reviews, task_of, write
+
+QUIET = Console(io.StringIO())
+
+
+def moved_run(folder, base, rows, **options):
+    """Return the folder of a run that trained on the rows, its validation loss on them, and its export."""
+    (project := folder / "project").mkdir()
+    data, training = {"validation": write(project / "held.jsonl", rows)}, {"precision": "float32"}
+    model = shutil.copytree(base, project / "base")
+    result = orchestrator.run(
+        config_for(project, model, rows, data=data, training=training, **options), in_process=True
+    )
+    run = (project / "run").rename(folder / "moved")
+    shutil.rmtree(project)
+    export(open_run(run), folder / "export")
+    return run, result.best["val_loss"], folder / "export"
+
+
+def predictions(run, rows, batch_size=4):
+    opened = open_run(run, [f"evaluation.batch_size={batch_size}"])
+    predict(opened, write(run.parent / "new.jsonl", rows), run.parent / "out.parquet", QUIET)
+    return pyarrow.parquet.read_table(run.parent / "out.parquet").to_pylist()
+
+
+def greedy(model, tokens, most, stops):
+    """The tokens that follow, one forward pass each."""
+    written = []
+    while len(written) < most and len(tokens + written) < 64:
+        if (token := model(torch.tensor([tokens + written])).logits[0, -1].argmax().item()) in stops:
+            break
+        written.append(token)
+    return written
+
+
+@pytest.mark.parametrize("base", ["bert", "gpt2"], indirect=True)
+def test_a_classifier_evaluates_and_predicts_what_its_export_does_in_transformers(tmp_path, base):
+    run, loss, exported = moved_run(tmp_path, base, reviews(), method="lora")
+    given = write(tmp_path / "given.jsonl", reviews())
+    assert evaluate(open_run(run), given, None, QUIET)["loss"] == pytest.approx(loss)
+    texts = [row["text"] for row in reviews(7)]
+    model, report = AutoModelForSequenceClassification.from_pretrained(exported, output_loading_info=True)
+    assert not any(report.values())
+    assert model.config.id2label == {0: "bad", 1: "fair", 2: "good"}
+    inputs = AutoTokenizer.from_pretrained(exported)(texts, padding=True, return_tensors="pt")
+    probabilities, numbers = model(**inputs).logits.softmax(1).max(1)
+    rows = predictions(run, [{"text": text} for text in texts])
+    assert [row["text"] for row in rows] == texts
+    assert [row["prediction"] for row in rows] == [model.config.id2label[n] for n in numbers.tolist()]
+    assert [row["probability"] for row in rows] == pytest.approx(probabilities.tolist(), abs=1e-5)
+    with pytest.raises(InputError, match="does not generate text"):
+        generate(open_run(run), "the", Sampling(5, 0, None), seed=0)
+
+
+def test_merged_lora_has_the_runs_logits_and_completes_prompts_alike_in_any_batch(tmp_path, gpt2):
+    run, _, exported = moved_run(tmp_path, gpt2, completions(), method="lora", max_new_tokens=6)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(exported), AutoTokenizer.from_pretrained(exported)
+    inputs = tokenizer("the cat sat on a mat", return_tensors="pt")
+    ours, base = orchestrator.load_model(run)(**inputs).logits, AutoModelForCausalLM.from_pretrained(gpt2)
+    assert (ours - model(**inputs).logits).abs().max() < 1e-4
+    assert (ours - base(**inputs).logits).abs().max() > 0.1
+    assert not (exported / "adapter_config.json").exists()
+
+    prompts = [row["prompt"] for row in completions(4)] + ["the" + " cat" * 61]  # the last has room for 2 tokens
+    expected = [tokenizer.decode(greedy(model, tokenizer(prompt)["input_ids"], 6, [0])) for prompt in prompts]
+    assert len(set(expected)) > 2
+    for batch_size in (1, 5):
+        assert [row["prediction"] for row in predictions(run, [{"prompt": p} for p in prompts], batch_size)] == expected
+    assert generate(open_run(run), prompts[0], Sampling(6, 0, None), seed=0) == expected[0]
+    assert generate(open_run(run), prompts[0], Sampling(6, 5, top_k=1), seed=0) == expected[0]
+    samples = [generate(open_run(run), "", Sampling(6, 2, None), seed) for seed in (0, 0, 1)]
+    assert samples[0] == samples[1] != samples[2]
+    with pytest.raises(InputError, match=r"new\.jsonl:2.*64 tokens"):
+        predictions(run, [{"prompt": "the"}, {"prompt": "the" + " cat" * 63}])
+    assert (
+        task_of(config_for(tmp_path, exported, completions())).model().state_dict().keys() == base.state_dict().keys()
+    )
+
+
+def test_a_chat_model_answers_through_its_template_and_stops_at_the_end_of_its_turn(tmp_path, llama):
+    run, _, exported = moved_run(tmp_path, llama, chats(), max_new_tokens=5)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(exported), AutoTokenizer.from_pretrained(exported)
+    stops = tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"])
+    assert model.generation_config.eos_token_id == stops
+
+    def answer(messages):
+        tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        return tokenizer.decode(greedy(model, tokens, 5, stops)).lstrip()
+
+    expected = [answer(row["messages"][:-1]) for row in chats(6)]
+    assert len(set(expected)) > 1
+    assert [row["prediction"] for row in predictions(run, chats(6))] == expected
+    assert generate(open_run(run), "the dog", Sampling(5, 0, None), seed=0) == answer(chat("the dog"))
