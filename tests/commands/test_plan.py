@@ -134,3 +134,17 @@ def test_members_that_would_be_ignored_or_hidden_are_named(plan):
     assert plan({}, task="Misnamed").warnings == ["Misnamed.collate_fn is never called for you. Did you mean collate?"]
     with pytest.raises(InputError, match="hides its method model"):
         plan({"task.options.hides": True}, task="Misnamed")
+
+
+@pytest.mark.parametrize(("size", "examples"), [("128 tokens", 8), ("0.15k tokens", 9), ("8 examples", 8)])
+def test_a_batch_in_tokens_is_the_nearest_number_of_examples(tmp_path, size, examples):
+    optimizer = {"scale_lr": {"rule": "linear", "from_batch_size": "32 tokens"}}
+    plan = orchestrator.plan(toy("FixedLength", tmp_path, training={"global_batch_size": size}, optimizer=optimizer))
+    assert (plan.global_batch_size, plan.lr) == (examples, pytest.approx(0.1 * examples / 2))
+    assert f"That is {examples * 16} tokens" in " ".join(str(plan).split())
+
+
+@pytest.mark.parametrize(("task", "words"), [("Points", "fixed tokens_per_example"), ("FixedLength", "less than one")])
+def test_a_batch_in_tokens_that_means_nothing_is_refused(tmp_path, task, words):
+    with pytest.raises(InputError, match=words):
+        orchestrator.plan(toy(task, tmp_path, training={"global_batch_size": "8 tokens"}))

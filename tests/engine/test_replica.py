@@ -51,3 +51,17 @@ def test_a_parameter_that_only_the_last_micro_batch_skips_is_noticed_at_once(ran
 def test_settings_that_a_tasks_own_optimizer_would_ignore_are_refused(ranks, tmp_path, optimizer):
     with pytest.raises(InputError, match="returns its own SGD"):
         ranks.train(toy("OwnOptimizer", tmp_path, optimizer=optimizer), 1)
+
+
+def test_a_compiled_loss_gives_the_plain_loops_weights_under_the_plain_keys(ranks, tmp_path):
+    training = {"compile": True, "duration": "4 steps", "micro_batch_size": 4}
+    ranks.train(toy("Compiled", tmp_path, {"validation": 0}, training=training), 2)
+    torch.manual_seed(0)
+    model, (inputs, targets) = toys.Points().model().double(), toys.points(40, seed=len("train"))
+    plain.train(
+        model,
+        torch.optim.SGD(model.parameters(), lr=0.1),
+        lambda rows: (model(inputs[rows].double()) - targets[rows]).square().mean(),
+        plain.batches(40, 8, 4),
+    )
+    assert plain.largest_difference(weights(tmp_path), model.state_dict()) < 1e-12

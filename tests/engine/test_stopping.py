@@ -98,3 +98,12 @@ def test_a_non_finite_gradient_under_a_finite_loss_stops_too(ranks, tmp_path, as
 def test_a_monitor_that_the_task_does_not_report_is_named_with_those_it_does(ranks, tmp_path):
     with pytest.raises(InputError, match="does not report val_onw, only val_loss, val_accuracy, val_own"):
         ranks.train(scripted(tmp_path, [1], monitor="val_onw", mode="min"), 2)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize(("where", "at", "step"), [("loss", 23, 3), ("after_step", 2, 3), ("metrics", 0, 5)])
+def test_a_request_to_stop_on_one_rank_ends_all_at_one_step(ranks, tmp_path, workers, where, at, step):
+    training = {"duration": "20 steps", "shuffle": False}
+    result = ranks.train(toy("AsksToStop", tmp_path, {"where": where, "at": at}, training=training), workers)
+    assert (result.status, result.steps, result.final["step"]) == ("early_stopped", step, step)
+    assert result.reason == "the task asked to stop (seen it)"

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import TensorDataset
 
-from orchestrator import Loss, Task
+from orchestrator import InputError, Loss, Task
 
 VOCABULARY, PADDING = 11, -100
 
@@ -356,3 +356,131 @@ class Misnamed(Points):
 
     def collate_fn(self, examples):
         raise NotImplementedError
+
+
+class Flow(torch.utils.data.IterableDataset):
+    """The points, each with noise from a global generator, and then with `by_rank` only this rank's share."""
+
+    def __init__(self, size, seed, by_rank=False):
+        self.inputs, self.targets = points(size, seed)
+        self.by_rank, self.epoch = by_rank, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        for index in range(rank() if self.by_rank else 0, len(self.inputs)):
+            yield self.inputs[index] + self.epoch + self.noise(), self.targets[index]
+
+    def noise(self):
+        return 0
+
+
+class NoisyFlow(Flow):
+    def noise(self):
+        return random.random() + np.random.rand() + torch.rand(()).item()
+
+
+class CountedFlow(Flow):
+    length = 0
+
+    def __len__(self):
+        return self.length
+
+
+class Streamed(Points):
+    def __init__(self, size=21, length=None, noisy=False, by_rank=False):
+        super().__init__(size)
+        self.length, self.noisy, self.by_rank = length, noisy, by_rank
+
+    def dataset(self, split):
+        if split != "train":
+            return Flow(9, len(split)) if split == "validation" else None
+        kind = NoisyFlow if self.noisy else CountedFlow if self.length else Flow
+        flow = kind(self.sizes[split], len(split), self.by_rank)
+        flow.length = self.length
+        return flow
+
+
+class AsksToStop(Points):
+    """Asks from the member `where`: at the example or the step `at`, or at the first evaluation."""
+
+    def __init__(self, where, at=0):
+        super().__init__()
+        self.where, self.at = where, at
+
+    def loss(self, model, batch):
+        wanted = points(40, seed=len("train"))[0][self.at].double()
+        if self.where == "loss" and (batch[0] == wanted).all(1).any():
+            self.request_stop("seen it")
+        return super().loss(model, batch)
+
+    def after_step(self, model, step):
+        if self.where == "after_step" and step == self.at:
+            self.request_stop("seen it")
+
+    def metrics(self, outputs):
+        if self.where == "metrics":
+            self.request_stop("seen it")
+        return {}
+
+
+class Layers(Points):
+    """`body` and `head`, in a model of the given shape."""
+
+    def __init__(self, width=8, outputs=1, extra=False, wrapped=False, tied=False):
+        super().__init__()
+        self.width, self.outputs, self.extra, self.wrapped, self.tied = width, outputs, extra, wrapped, tied
+
+    def model(self):
+        model = nn.Sequential()
+        model.body = nn.Sequential(nn.Linear(3, self.width), nn.BatchNorm1d(self.width), nn.Tanh())
+        if self.extra or self.tied:
+            model.extra = nn.Linear(self.width, self.width)
+        if self.tied:
+            model.again = nn.Linear(self.width, self.width)
+            model.again.weight = model.extra.weight
+        model.head = nn.Linear(self.width, self.outputs)
+        if not self.wrapped:
+            return model
+        outer = nn.Sequential()
+        outer.inner = model
+        return outer
+
+
+class Where(torch.utils.data.Dataset):
+    """Leaves a file named for each process that fetches from it, and refuses the example `bad`."""
+
+    def __init__(self, folder, bad):
+        self.folder, self.bad, self.points = Path(folder), bad, TensorDataset(*points(20, seed=0))
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info():
+            (self.folder / str(os.getpid())).touch()
+        if index == self.bad:
+            raise InputError(f"example {index} is damaged.")
+        return self.points[index][0] + torch.rand(()), self.points[index][1]
+
+
+class Loaded(Points):
+    def __init__(self, folder, bad=None):
+        super().__init__()
+        self.folder, self.bad = folder, bad
+
+    def dataset(self, split):
+        return Where(self.folder, self.bad) if split != "test" else None
+
+
+class Compiled(Points):
+    """Traced as usual, but with no kernels built unless a backend is given: the CPU's take most of a minute."""
+
+    def __init__(self, backend="aot_eager", **options):
+        super().__init__(**options)
+        torch.compiler.set_stance(force_backend=backend)
+
+    def loss(self, model, batch):
+        assert torch.compiler.is_compiling() or not model.training
+        return super().loss(model, batch)
