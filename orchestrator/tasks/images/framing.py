@@ -11,6 +11,7 @@ Pixels = NDArray[np.uint8]
 """Channels, height, width."""
 Box = tuple[float, float, float, float]
 """Left, top, right, bottom."""
+_MOST_CUT_AWAY = 16  # frames
 
 
 class Framing(BaseModel):
@@ -36,25 +37,26 @@ class Framing(BaseModel):
         return as_pixels(self.framed(image))
 
     def framed(self, image: Image.Image, box: Box | None = None) -> Image.Image:
+        """`box` is the part of the picture to fill the frame with, in place of its centre."""
         mode = "L" if self.channels == 1 else "RGB"
-        # Resizing only the part that is kept is quicker, and bounds the memory that a long strip takes.
-        image = image.resize((self.width, self.height), self.resample, box or self._centre(*image.size))
+        image = image.resize((self.width, self.height), self.resample, box) if box else self._centre(image)
         return image if image.mode == mode else image.convert(mode)
 
-    def _centre(self, width: int, height: int) -> Box:
-        """Rounded as transformers' image processors do."""
+    def _centre(self, image: Image.Image) -> Image.Image:
+        """The very pixels that transformers' image processors give."""
         if isinstance(self.resized, int):
-            new_height, new_width = (self.resized * side // min(width, height) for side in (height, width))
+            width, height = (self.resized * side // min(image.size) for side in image.size)
         else:
-            new_height, new_width = self.resized
-        new_height, new_width = max(new_height, self.height), max(new_width, self.width)
-        left, top = (new_width - self.width) // 2, (new_height - self.height) // 2
-        return (
-            left * width / new_width,
-            top * height / new_height,
-            (left + self.width) * width / new_width,
-            (top + self.height) * height / new_height,
-        )
+            height, width = self.resized
+        width, height = max(width, self.width), max(height, self.height)
+        left, top = (width - self.width) // 2, (height - self.height) // 2
+        right, bottom = left + self.width, top + self.height
+        if width * height <= _MOST_CUT_AWAY * self.width * self.height:
+            return image.resize((width, height), self.resample).crop((left, top, right, bottom))
+        # A long strip, enlarged whole, could fill the memory. Resizing only its centre differs in rounding alone.
+        across, down = image.width / width, image.height / height
+        box = left * across, top * down, min(right * across, image.width), min(bottom * down, image.height)
+        return self.framed(image, box)
 
 
 def as_pixels(image: Image.Image) -> Pixels:

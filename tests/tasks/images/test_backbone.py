@@ -1,6 +1,5 @@
 import shutil
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -45,13 +44,13 @@ def images(tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("shape", [(37, 50), (50, 37), (9, 9)])
-def test_the_pixels_are_those_of_the_models_own_processor(images, tmp_path, name, shape):
+@pytest.mark.parametrize(("shape", "levels"), [((37, 50), 0), ((50, 37), 0), ((9, 9), 0), ((10, 400), 1)])
+def test_the_pixels_are_those_of_the_models_own_processor(images, tmp_path, name, shape, levels):
     model = open_task(images, {"model": saved(name, tmp_path)}, estimate=True).blank_model()
     model.network = torch.nn.Identity()
     expected = MODELS[name][1](Image.fromarray(noise(0, *shape)), return_tensors="pt")["pixel_values"]
-    one_level = 1.001 / 255 / min(SCALING["image_std"])
-    torch.testing.assert_close(model(model.read(encoded(noise(0, *shape)))), expected, atol=one_level, rtol=0)
+    rounding = (levels + 0.001) / 255 / min(SCALING["image_std"])
+    torch.testing.assert_close(model(model.read(encoded(noise(0, *shape)))), expected, atol=rounding, rtol=0)
 
 
 def test_the_body_is_pretrained_in_float32_and_the_head_is_new_even_where_the_old_one_fits(images, tmp_path):
@@ -96,7 +95,7 @@ def test_training_the_head_leaves_the_body_and_its_running_statistics_alone(rank
 
 
 @pytest.mark.parametrize(("name", "size"), [("vit", "auto"), ("resnet", "auto"), ("resnet", [24, 32])])
-def test_an_export_gives_transformers_the_same_pixels_logits_and_labels(images, tmp_path, name, size):
+def test_an_export_gives_transformers_the_same_logits_and_labels(images, tmp_path, name, size):
     options = {"model": saved(name, tmp_path), "image_size": size}
     orchestrator.run(config(images, tmp_path / "run", options, precision="float32"), in_process=True)
     shutil.rmtree(images), shutil.rmtree(tmp_path / name)
@@ -106,9 +105,8 @@ def test_an_export_gives_transformers_the_same_pixels_logits_and_labels(images, 
     ours, picture = orchestrator.load_model(run), noise(0, 40, 50)
     theirs = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "out")
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "out", backend="pil")
-    pixels = processor(picture, do_rescale=False, do_normalize=False, return_tensors="pt")["pixel_values"]
-    np.testing.assert_allclose(ours.read(encoded(picture)).int(), pixels, atol=1)
-    torch.testing.assert_close(ours(pixels), theirs(**processor(picture, return_tensors="pt")).logits)
+    expected = theirs(**processor(picture, return_tensors="pt")).logits
+    torch.testing.assert_close(ours(ours.read(encoded(picture))), expected, atol=1e-6, rtol=0)
     assert theirs.config.id2label == {0: "blue", 1: "green", 2: "red"}
 
 
