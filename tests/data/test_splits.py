@@ -1,9 +1,13 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.data.order import derive_seed, scramble
 from orchestrator.data.splits import split_rows
+from orchestrator.data.tables import scratch
 from orchestrator.errors import InputError
 
 
@@ -30,6 +34,24 @@ def test_every_row_lands_in_one_split_and_every_class_in_train(sizes, share, see
 
 def test_the_split_of_a_seed_never_changes():
     assert split_rows(np.arange(20) % 2, {"validation": 0.2}, seed=0)["validation"].tolist() == [0, 4, 9, 19]
+
+
+@given(st.lists(st.integers(0, 6), max_size=80), st.floats(0.01, 0.3), st.floats(0.01, 0.3), st.integers(0, 2**32))
+def test_shares_come_off_the_front_of_the_classes_interleaved(monkeypatch, some, test, validation, seed):
+    classes = [*some, *[2] * 20]
+    keys = scramble(np.arange(len(classes)), derive_seed(seed, "split")).tolist()
+    sizes, seen, spare = Counter(classes), Counter(), []
+    for key, row, own in sorted(zip(keys, range(len(classes)), classes, strict=True)):
+        if seen[own] < sizes[own] - 1:
+            spare.append(((seen[own] + 0.5) / sizes[own], key, row))
+        seen[own] += 1
+    order = [row for *_, row in sorted(spare)]
+    first, second = (max(1, int(share * len(classes) + 0.5)) for share in (test, validation))
+
+    monkeypatch.setattr(scratch, "STRETCH", 11)
+    splits = split_rows(np.array(classes), {"validation": validation, "test": test}, seed)
+    assert splits["test"].tolist() == sorted(order[:first])
+    assert splits["validation"].tolist() == sorted(order[first : first + second])
 
 
 def test_over_many_seeds_every_row_is_held_out_about_as_often():

@@ -35,21 +35,6 @@ class File:
         path = PurePosixPath(self.path.lower())
         return (path.with_suffix("") if self.codec else path).suffix
 
-    def read(self) -> bytes:
-        with reading(self.path), self.filesystem.open_input_stream(self.path, self.codec) as stream:
-            return bytes(stream.read())
-
-    def read_text(self, encoding: str) -> str:
-        advice = 'Save it as UTF-8, or set data.encoding: Excel writes cp1252, or utf-16 for "Unicode Text".'
-        try:
-            text = self.read().decode(encoding)
-        except UnicodeDecodeError as error:
-            line = len(error.object[: error.start + 1].splitlines())
-            raise InputError(f"{self}:{line}: this is not {encoding.upper()} text. {advice}") from None
-        if "\0" in text:
-            raise InputError(f"{self} holds zero bytes, so it is not {encoding.upper()} text. {advice}")
-        return text.removeprefix("\N{BYTE ORDER MARK}")
-
 
 @contextmanager
 def reading(location: str) -> Iterator[None]:

@@ -8,33 +8,16 @@ import torch
 from sklearn import metrics as oracle
 from sklearn.datasets import load_digits
 
-from orchestrator.config.data import DataConfig
 from orchestrator.errors import InputError
-from orchestrator.tasks.tabular.task import TabularTask
+from tests.tasks.tabular.tasks import PETS, X, batch_of, open_task
 
 DIGITS = Path(__file__).parents[3] / "examples" / "digits" / "digits.csv"
-X = np.random.default_rng(0).normal(size=60).round(4)
-PETS = ["cat", "dog"] * 30
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(name="train.csv", /, **columns):
-        rows = [columns, *zip(*columns.values(), strict=True)]
-        (tmp_path / name).write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
-        return str(tmp_path / name)
-
-    return write
-
-
-def open_task(train, options=None, fitted=None, **data):
-    return TabularTask(DataConfig(train=train, **{"target": "label", **data}), options or {}, 0, fitted)
-
-
-def batch_of(task, split, rows=None, dtype=torch.float32):
-    examples = task.dataset(split)
-    batch = task.collate(examples.__getitems__(list(range(len(examples))) if rows is None else rows))
-    return [part.to(dtype) if part.is_floating_point() else part for part in batch]
+@pytest.fixture(params=["small", "big"])
+def any_size(request, as_if_big):
+    if request.param == "big":
+        as_if_big()
 
 
 def trained(task, epochs):
@@ -92,14 +75,14 @@ def test_scaling_is_fitted_on_the_training_rows_alone(write):
     assert inputs.std(correction=0).item() == pytest.approx(1)
 
 
-def test_a_gap_becomes_the_mean_and_a_flag_and_a_constant_column_stays_zero(write):
+def test_a_gap_becomes_the_mean_and_a_flag_and_a_constant_column_stays_zero(any_size, write):
     train = write(x=[1, "", 3, ""], same=[0.1] * 4, label=PETS[:4])
     task = open_task(train, validation=write("validation.csv", label=["dog"], same=[1e9], x=[5]))
     assert batch_of(task, "train")[0].tolist() == [[-1, 0, 0], [0, 0, 1], [1, 0, 0], [0, 0, 1]]
     assert batch_of(task, "validation")[0].tolist() == [[3, 0, 0]]
 
 
-def test_categories_are_learnt_and_an_unseen_one_is_unknown(write):
+def test_categories_are_learnt_and_an_unseen_one_is_unknown(any_size, write):
     train = write(colour=["red", "blue", ""] * 20, label=["a", "b", "c"] * 20)
     task = open_task(train, test=write("test.csv", colour=["blue", "", "green"], label=["b", "c", "a"]))
     assert batch_of(task, "test")[1].tolist() == [[2], [1], [0]]
@@ -124,7 +107,7 @@ def test_options_force_a_column_categorical_or_leave_it_out(write):
         ([1, 5, 10] * 20, "regression", 1),
     ],
 )
-def test_the_objective_follows_the_target_unless_it_is_set(write, labels, objective, outputs):
+def test_the_objective_follows_the_target_unless_it_is_set(any_size, write, labels, objective, outputs):
     task = open_task(write(x=X, label=labels), {"objective": objective})
     assert task.model().head.out_features == outputs
     assert ("regression" if outputs == 1 else "classification") in task.describe()[1]
@@ -142,7 +125,7 @@ def test_the_objective_follows_the_target_unless_it_is_set(write, labels, object
         ({"label": list(range(30)) * 2}, "every whole number from 0 to 29"),
     ],
 )
-def test_what_looks_wrong_gets_a_warning(write, columns, warning):
+def test_what_looks_wrong_gets_a_warning(any_size, write, columns, warning):
     (only,) = open_task(write(**{"x": X, "label": PETS, **columns})).warnings()
     assert warning in only
 
@@ -152,7 +135,7 @@ def test_validating_on_a_training_file_gets_a_warning(write):
     assert "data.validation is not held out" in open_task(train, validation=train).warnings()[0]
 
 
-def test_only_the_most_common_categories_are_stored(write):
+def test_only_the_most_common_categories_are_stored(any_size, write):
     task = open_task(write(code=[f"c{n % 1500}" for n in range(4000)], label=[0, 1] * 2000), validation=None)
     assert set(task.fitted["columns"]["categories"][0]["categories"]) == {f"c{n}" for n in range(1000)}
 
@@ -179,20 +162,20 @@ def test_only_the_most_common_categories_are_stored(write):
         ({}, {"options": {"objective": "regression"}}, r"train\.csv:2: column 'label' has 'cat'"),
     ],
 )
-def test_data_that_cannot_be_trained_on_is_refused(write, columns, settings, message):
+def test_data_that_cannot_be_trained_on_is_refused(any_size, write, columns, settings, message):
     with pytest.raises(InputError, match=message):
         open_task(write(**{"x": X, "label": PETS, **columns}), **settings)
 
 
 @pytest.mark.parametrize("split", ["validation", "test"])
-def test_a_class_that_train_lacks_is_named_with_its_row(write, split):
+def test_a_class_that_train_lacks_is_named_with_its_row(any_size, write, split):
     held_out = write("other.csv", x=[1, 2], label=["cat", "fox"])
     with pytest.raises(InputError, match=r"other\.csv:3: column 'label' has the class 'fox'"):
         open_task(write(x=X, label=PETS), **{split: held_out})
 
 
 @pytest.mark.parametrize("labels", [PETS, X[::-1]], ids=["classification", "regression"])
-def test_a_worker_gets_the_drivers_examples_from_what_was_fitted(write, labels):
+def test_a_worker_gets_the_drivers_examples_from_what_was_fitted(any_size, write, labels):
     train = write(x=X, kind=["a", "b", "c"] * 20, label=labels)
     driver = open_task(train, test=0.1)
     worker = open_task(train, fitted=json.loads(json.dumps(driver.fitted)), test=0.1)
@@ -203,7 +186,7 @@ def test_a_worker_gets_the_drivers_examples_from_what_was_fitted(write, labels):
     assert open_task(train).dataset("test") is None
 
 
-def test_training_rows_that_changed_since_the_start_are_refused(write):
+def test_training_rows_that_changed_since_the_start_are_refused(any_size, write):
     fitted = open_task(write(x=X, label=PETS)).fitted
     with pytest.raises(InputError, match="have changed since this run started"):
         open_task(write(x=X[::-1], label=PETS), fitted=fitted).dataset("train")

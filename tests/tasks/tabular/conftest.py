@@ -1,0 +1,32 @@
+import pytest
+
+from orchestrator.data.tables import scratch, sheet
+from orchestrator.tasks.tabular import locations
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name="train.csv", /, **columns):
+        rows = [columns, *zip(*columns.values(), strict=True)]
+        (tmp_path / name).write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+        return str(tmp_path / name)
+
+    return write
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def as_if_big(cache, monkeypatch):
+    """From its call on, every table goes through many pieces, scratch files and the cache."""
+
+    def shrink_the_limits():
+        monkeypatch.setattr(sheet, "SHEET_BYTES", 256)
+        monkeypatch.setattr(scratch, "STRETCH", 7)
+        monkeypatch.setattr(locations, "LARGEST_IN_MEMORY", 0)
+
+    return shrink_the_limits

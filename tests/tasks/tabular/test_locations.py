@@ -1,0 +1,131 @@
+"""Tables that go through the cache."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from orchestrator.errors import InputError
+from orchestrator.tasks.tabular import locations
+from tests.support.runs import weights
+from tests.tasks.tabular.tasks import PETS, X, batch_of, open_task
+
+RELEASED = Path(__file__).parents[2] / "store/formats/1"
+SPLITS = ("train", "validation", "test")
+MIXED = {
+    "x": X,
+    "gappy": ["" if n % 7 == 0 else 1.7e9 + n for n in range(60)],
+    "grade": [*range(20), *[f"{letter}{n}" for letter in "ab" for n in range(10)] * 2],
+    "flag": ["TRUE", "false"] * 10 + ["true", "FALSE"] * 20,
+}
+
+
+def all_batches(task):
+    return [batch_of(task, split, dtype=torch.float64) for split in SPLITS]
+
+
+@pytest.mark.parametrize("labels", [PETS, X[::-1]], ids=["classification", "regression"])
+def test_a_table_gives_the_same_examples_through_the_cache_as_in_memory(write, as_if_big, labels):
+    train, options = write(**MIXED, label=labels), {"categorical": "grade"}
+    small = open_task(train, options, test=0.1)
+    as_if_big()
+    big, resumed = open_task(train, options, test=0.1), open_task(train, options, small.fitted, test=0.1)
+    assert (big.describe(), big.warnings()) == (small.describe(), small.warnings())
+    assert big.fitted["columns"]["categories"] == small.fitted["columns"]["categories"]
+    torch.testing.assert_close(all_batches(big), all_batches(small), rtol=0, atol=1e-12)
+    torch.testing.assert_close(all_batches(resumed), all_batches(small), rtol=0, atol=0)
+
+
+def test_scaling_that_is_gathered_in_stretches_is_numpys(write, as_if_big):
+    as_if_big()
+    (column,) = open_task(write(x=1e9 + X, label=PETS), validation=None).fitted["columns"]["numbers"]
+    assert column["mean"] == pytest.approx(np.mean(1e9 + X), rel=1e-15)
+    assert column["deviation"] == pytest.approx(np.std(1e9 + X), rel=1e-12)
+
+
+def test_the_whole_column_decides_whether_it_is_numbers(write, as_if_big):
+    as_if_big()
+    train = write(x=X, code=[1, 2] * 14 + ["a", "b"] * 16, label=PETS)
+    assert "Category columns (1): code." in open_task(train).describe()
+
+
+def test_a_released_runs_checksum_holds_through_the_cache(as_if_big):
+    as_if_big()
+    fitted = json.loads((RELEASED / "tabular/task.json").read_text())["fitted"]
+    assert len(open_task(str(RELEASED / "table.csv"), fitted=fitted, target="big").dataset("train")) == 16
+
+
+def test_a_second_run_and_a_worker_read_no_table(write, as_if_big, monkeypatch):
+    as_if_big()
+    train, data = write(x=X, label=PETS), {"test": write("test.csv", x=X[:4], label=PETS[:4])}
+    first = open_task(train, **data)
+    monkeypatch.delattr(locations, "read_table")
+    for later in (open_task(train, {"dropout": 0.5}, **data), open_task(train, fitted=first.fitted, **data)):
+        assert later.fitted == first.fitted
+        torch.testing.assert_close(all_batches(later), all_batches(first), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "change", [{"seed": 1}, {"validation": 0.3}, {"missing": [0]}, {"options": {"ignore": "y"}}, {"target": "y"}]
+)
+def test_the_cache_serves_no_other_settings(write, as_if_big, cache, change):
+    as_if_big()
+    train = write(x=[0, *X[1:]], y=[1, 2, 3] * 20, label=PETS)
+    before, after = open_task(train), open_task(train, **change)
+    batch = batch_of(after, "train")
+    shutil.rmtree(cache)
+    assert before.fitted != after.fitted == open_task(train, **change).fitted
+    torch.testing.assert_close(batch, batch_of(open_task(train, **change), "train"), rtol=0, atol=0)
+
+
+def test_a_resume_rebuilds_the_cache_for_a_touched_file_and_keeps_none_of_a_changed_one(write, as_if_big, cache):
+    as_if_big()
+    first = open_task(train := write(x=X, label=PETS))
+    batch = batch_of(first, "validation")
+    os.utime(train, (0, 0))
+    torch.testing.assert_close(batch_of(open_task(train, fitted=first.fitted), "validation"), batch, rtol=0, atol=0)
+
+    entries = set(cache.glob("*/"))
+    with pytest.raises(InputError, match="have changed"):
+        open_task(write(x=-X, label=PETS), fitted=first.fitted).dataset("train")
+    assert set(cache.glob("*/")) == entries
+
+
+def test_a_small_table_needs_no_cache(write, cache):
+    open_task(write(x=X, label=PETS)).dataset("train")
+    assert not cache.exists()
+
+
+def test_a_damaged_cache_is_named(write, as_if_big, cache):
+    as_if_big()
+    open_task(train := write(x=X, label=PETS))
+    os.truncate(next(cache.glob("*/inputs.npy")), 200)
+    with pytest.raises(InputError, match=r"cache/table-.* is damaged.*Delete"):
+        open_task(train).dataset("train")
+
+
+def test_workers_that_share_a_cached_table_agree_and_resume_exactly(ranks, write, tmp_path):
+    x = np.random.default_rng(0).normal(size=5000)
+    train = write(x=x, note=["-" * 900] * len(x), label=x > 0)
+
+    def trained(name, *sittings):
+        config = {
+            "task": {"name": "tabular", "options": {"ignore": "note", "hidden_sizes": 8, "dropout": 0.2}},
+            "data": {"train": train, "target": "label", "validation": 0.01, "cache": str(tmp_path / "cache")},
+            "training": {"duration": "6 steps", "global_batch_size": 12, "micro_batch_size": 2, "precision": "float64"},
+            "resources": {"gpus": "none"},
+            "output": str(tmp_path / name),
+        }
+        for workers, stop_after in sittings:
+            ranks.train(config, workers, stop_after)
+        return weights(tmp_path / name)
+
+    alone = trained("1", (1, None))
+    torch.testing.assert_close(trained("3", (3, None)), alone, rtol=0, atol=1e-12)
+    torch.testing.assert_close(pair := trained("2", (2, None)), alone, rtol=0, atol=1e-12)
+    torch.testing.assert_close(trained("resumed", (2, 3), (2, None)), pair, rtol=0, atol=0)
+    assert len(list(tmp_path.glob("cache/table-*/"))) == 1
