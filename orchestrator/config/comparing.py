@@ -15,6 +15,7 @@ _FREE_TO_CHANGE = (
     "task.import_from",
     "data.cache",
     "output",
+    "tune.",
 )
 _MOVABLE = (*DATA_PATH_KEYS, *CLASS_KEYS, *PRETRAINED_KEYS, "task.init_from")
 

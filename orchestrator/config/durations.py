@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
@@ -19,6 +19,7 @@ _SPELLINGS = {
     "steps": ("step",),
     "examples": ("example", "sample", "samples"),
     "tokens": ("token",),
+    "trials": ("trial",),
     "seconds": ("second", "sec", "secs", "s"),
     "minutes": ("minute", "min", "mins"),
     "hours": ("hour", "hr", "hrs", "h"),
@@ -64,7 +65,7 @@ def parse_duration(value: Any, units: tuple[str, ...], allow_zero: bool = False)
     unit = _UNIT_OF[word]
     if unit not in units:
         raise ValueError(f"this cannot be given in {unit}. {example}.")
-    is_whole = unit in ("steps", "examples", "tokens")
+    is_whole = unit in ("steps", "examples", "tokens", "trials")
     amount = Fraction(parse_whole_number(amount_text)) if is_whole else parse_number(amount_text)
     if amount == 0 and not allow_zero:
         raise ValueError("this must be more than 0.")
@@ -73,6 +74,11 @@ def parse_duration(value: Any, units: tuple[str, ...], allow_zero: bool = False)
 
 def _in(*units: str, allow_zero: bool = False) -> PlainValidator:
     return PlainValidator(lambda value: parse_duration(value, units, allow_zero))
+
+
+def _budget(value: Any) -> Duration | str:
+    units = (*WORK_UNITS, PERCENT, "trials", *SECONDS_IN)
+    return "auto" if str(value).strip().lower() == "auto" else parse_duration(value, units)
 
 
 _COUNT: TypeAdapter[int] = TypeAdapter(Count)
@@ -93,6 +99,7 @@ WorkOrShare = Annotated[Duration, _in(*WORK_UNITS, PERCENT), _as_text]
 Phase = Annotated[Duration, _in(*WORK_UNITS, PERCENT, allow_zero=True), _as_text]
 Time = Annotated[Duration, _in("minutes", "hours", "days", "seconds"), _as_text]
 AnyDuration = Annotated[Duration, _in(*SECONDS_IN, *WORK_UNITS, PERCENT), _as_text]
+Budget = Annotated[Duration | Literal["auto"], PlainValidator(_budget), _as_text]
 
 BatchSize = Annotated[
     int | Duration,

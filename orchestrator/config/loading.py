@@ -149,7 +149,7 @@ def _with_absolute_paths(config: Config, origins: Origins) -> Config:
     given = flatten(config.model_dump())
     paths = {
         key: absolute(key, given[key])
-        for key in (*DATA_PATH_KEYS, "data.cache", "output", "task.import_from", "task.init_from")
+        for key in (*DATA_PATH_KEYS, "data.cache", "output", "task.import_from", "task.init_from", "tune.start_from")
         if isinstance(given[key], str)
     }
     for key in PRETRAINED_KEYS:

@@ -12,6 +12,7 @@ from orchestrator.config.huggingface import HuggingFaceOptions
 from orchestrator.config.images import ImagesOptions
 from orchestrator.config.language_model import LanguageModelOptions
 from orchestrator.config.tabular import TabularOptions
+from orchestrator.config.tune import TuneConfig
 from orchestrator.errors import did_you_mean
 from orchestrator.maths.schedules import Shape
 
@@ -232,6 +233,7 @@ class Config(Section):
     checkpoints: CheckpointsConfig = CheckpointsConfig()
     resources: ResourcesConfig = ResourcesConfig()
     output: Text
+    tune: TuneConfig = TuneConfig()
 
     @field_validator("data")
     @classmethod

@@ -1,4 +1,4 @@
-"""The training loop. Ray's workers and `--in-process` both run `fit`.
+"""The training loop. Ray's workers, `--in-process` and a search's trials all run it.
 
 Every `if` below tests the step number or a value that was reduced over all ranks, so no rank can take a
 branch alone, and none waits for another that has left.
@@ -21,13 +21,24 @@ from orchestrator.tasks.opening import OpenTask
 
 
 def fit(task: OpenTask, config: Config, plan: Plan, world: World, host: Host) -> Result:
-    timetable = Timetable(config, plan)
-    replica = Replica(task, config, plan, world)
-    outcomes = Outcomes(world.may_wait)
+    replica, timetable = Replica(task, config, plan, world), Timetable(config, plan)
+    journal = Journal(replica, config, plan, timetable, world, host)
+    return train(task, replica, journal, timetable, config, plan, world, host)
 
-    with closing(replica), Journal(replica, config, plan, timetable, world, host) as journal:
+
+def train(
+    task: OpenTask,
+    replica: Replica,
+    journal: Journal,
+    timetable: Timetable,
+    config: Config,
+    plan: Plan,
+    world: World,
+    host: Host,
+) -> Result:
+    with closing(replica), journal:
         state = journal.resume()
-        voter = Voter(config, task.task, host, state.seconds)
+        voter, outcomes = Voter(config, task.task, host, state.seconds), Outcomes(world.may_wait)
 
         for step in range(state.step + 1, plan.total_steps + 1):
             if state.stopped_because:

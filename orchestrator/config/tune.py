@@ -1,0 +1,114 @@
+"""The `tune` section, which only the `tune` command reads."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from orchestrator.config.data import listed
+from orchestrator.config.durations import BatchSize, Budget
+from orchestrator.config.fields import Count, Real, Section, Text, auto_or_count, one_of
+from orchestrator.errors import did_you_mean
+
+MOST_BATCH_SIZES = 16
+_KINDS = ("choice", "grid", "uniform", "log_uniform")
+_SPELLINGS = {"loguniform": "log_uniform", "choices": "choice", "grid_search": "grid"}
+
+
+class Range(Section):
+    """The values that one setting may take."""
+
+    choice: Annotated[list[Any], Field(min_length=1)] | None = None
+    grid: Annotated[list[Any], Field(min_length=1)] | None = None
+    uniform: tuple[Real, Real] | None = None
+    log_uniform: tuple[Real, Real] | None = None
+    whole: bool = False
+
+    @property
+    def values(self) -> list[Any] | None:
+        return self.choice or self.grid
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        return self.uniform or self.log_uniform
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if sum(getattr(self, kind) is not None for kind in _KINDS) != 1:
+            raise ValueError(f"give exactly one of {', '.join(_KINDS)}.")
+        if self.bounds and self.bounds[0] >= self.bounds[1]:
+            raise ValueError(f"write the bounds as [lowest, highest], not {list(self.bounds)}.")
+        if self.log_uniform and self.log_uniform[0] <= 0:
+            raise ValueError("log_uniform needs bounds above 0.")
+        if self.whole and not (self.bounds and all(bound.is_integer() for bound in self.bounds)):
+            raise ValueError("whole needs uniform or log_uniform with whole bounds.")
+        return self
+
+
+def _kind(word: Any) -> str:
+    word = str(word).lower().replace("-", "_")
+    return _SPELLINGS.get(word, word)
+
+
+def _ranges(given: Any, prefix: str = "") -> dict[str, dict[str, Any]]:
+    """Keys may be dotted or nested, as an override makes them."""
+    if not isinstance(given, Mapping):
+        raise ValueError("expected settings with their ranges, as in optimizer.lr: {log_uniform: [1e-4, 1e-2]}.")
+    ranges = {}
+    for name, value in given.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and any(_kind(word) in _KINDS for word in value):
+            ranges[key] = _checked(key, {_kind(word): member for word, member in value.items()})
+        elif isinstance(value, Mapping):
+            ranges |= _ranges(value, f"{key}.")
+        elif value is not None:
+            raise ValueError(
+                f"{key} needs one of {', '.join(_KINDS)}, as in {{choice: [1, 2]}}.{did_you_mean(str(name), _KINDS)}"
+            )
+    return ranges
+
+
+def _checked(key: str, given: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return Range.model_validate(given).model_dump(mode="json", exclude_defaults=True)
+    except ValueError as error:
+        detail = error.errors()[0]  # type: ignore[attr-defined]
+        problem = detail.get("ctx", {}).get("error") or f"{detail['loc'][0]}: {detail['msg'].lower()}."
+        raise ValueError(f"{key}: {problem}") from None
+
+
+def _auto_is_null(value: Any) -> Any:
+    return None if str(value).strip().lower() == "auto" else value
+
+
+class TuneConfig(Section):
+    batch_sizes: Annotated[list[BatchSize] | None, BeforeValidator(listed), BeforeValidator(_auto_is_null)] = None
+    target: Annotated[Real | None, BeforeValidator(_auto_is_null)] = None
+    budget: Budget = "auto"
+    start_from: Text | None = None
+    space: Annotated[dict[str, dict[str, Any]], BeforeValidator(lambda given: _ranges(given or {}))] = Field(default={})
+    search: Annotated[Literal["random", "optuna"], one_of("random", "optuna")] = "random"
+    prune: bool = True
+    trial_workers: Count = 1
+    concurrency: Annotated[int | Literal["auto"], auto_or_count] = "auto"
+
+    @property
+    def ranges(self) -> dict[str, Range]:
+        return {key: Range.model_validate(given) for key, given in self.space.items()}
+
+    @field_validator("batch_sizes")
+    @classmethod
+    def _a_few(cls, sizes: list[Any] | None) -> list[Any] | None:
+        if sizes is not None and not 1 <= len(sizes) <= MOST_BATCH_SIZES:
+            raise ValueError(f"give from 1 to {MOST_BATCH_SIZES} sizes, or auto.")
+        return sizes
+
+    @model_validator(mode="after")
+    def _is_one_search(self) -> Self:
+        if self.space and (given := [name for name in ("batch_sizes", "target", "start_from") if getattr(self, name)]):
+            raise ValueError(f"{given[0]} belongs to the search for a batch size, and space to another. Remove one.")
+        if not self.space and self.search != "random":
+            raise ValueError("search says how tune.space is sampled. Add that, or remove this.")
+        if self.search == "optuna" and any("grid" in given for given in self.space.values()):
+            raise ValueError("Optuna chooses the values itself. Write choice for grid, or set search to random.")
+        return self
