@@ -13,6 +13,9 @@ from orchestrator.data.tables.sheet import tidy
 
 Label = str | None  # None is a missing value
 
+_FLOAT_SPELLING = re.compile(r"-?\d+[.,](?!000$)0+|-?\d[.,]\d+e\+\d\d")  # exactly three zeros may be thousands
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+
 
 @dataclass(frozen=True)
 class Labels:
@@ -25,9 +28,11 @@ class Labels:
     def of(cls, text: pa.Array) -> "Labels":
         encoded = text.dictionary_encode(null_encoding="encode")
         spellings = encoded.dictionary.to_pylist()
-        first_spellings = {_meaning(spelling): spelling for spelling in reversed(spellings)}
-        values = sorted(first_spellings.values(), key=sort_key)
-        return cls(values, cls(spellings, encoded.indices.to_numpy()).places_in(values))
+        meanings = [_meaning(spelling) for spelling in spellings]
+        first_spellings = dict(zip(reversed(meanings), reversed(spellings), strict=True))
+        places = {meaning: place for place, meaning in enumerate(sorted(first_spellings, key=_ranked))}
+        codes = np.array([places[meaning] for meaning in meanings], np.int64)[encoded.indices.to_numpy()]
+        return cls([first_spellings[meaning] for meaning in places], codes)
 
     def places_in(self, known: Sequence[Label]) -> Indices:
         """Each row's place among the known values, or -1."""
@@ -41,13 +46,15 @@ def _meaning(label: Label) -> str:
         return ""
     if label.lower() in ("true", "false"):
         return label.lower()
-    # Exactly three zeros may be thousands.
-    if re.fullmatch(r"-?\d+[.,](?!000$)0+|-?\d[.,]\d+e\+\d\d", label):
+    if _FLOAT_SPELLING.fullmatch(label):
         return f"{Decimal(label.replace(',', '.')).normalize():f}"
     return tidy(label)
 
 
 def sort_key(label: Label) -> tuple[float, str]:
     """Numbers by value, then words by code point."""
-    meaning = _meaning(label)
-    return float(meaning) if re.fullmatch(r"[-+]?\d+(\.\d+)?", meaning) else np.inf, meaning
+    return _ranked(_meaning(label))
+
+
+def _ranked(meaning: str) -> tuple[float, str]:
+    return float(meaning) if _NUMBER.fullmatch(meaning) else np.inf, meaning

@@ -28,7 +28,7 @@ def fit(
     paths = {split: path for split in ("train", *HELD_OUT) if isinstance(path := getattr(data, split), str)}
     locations = {split: Location(data, path) for split, path in paths.items()}
     fitting = _Fitting(data, options, seed, origin, locations)
-    if not any(location.is_big for location in locations.values()):
+    if not any(location.is_cached for location in locations.values()):
         return fitting.run(IN_MEMORY)
 
     def build(folder: Path) -> None:

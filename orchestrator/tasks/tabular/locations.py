@@ -1,5 +1,6 @@
 """The table at a location, and its examples: in memory if it is small, and otherwise mapped from the cache."""
 
+import os
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.cache import CacheEntry, fingerprint
+from orchestrator.data.cache import CacheEntry, cache_folder, fingerprint
 from orchestrator.data.order import Indices
 from orchestrator.data.progress import Progress, say
 from orchestrator.data.tables import IN_FOLDERS, read_table
@@ -42,7 +43,10 @@ class Location:
         self._files, _ = find_files(location, IN_FOLDERS)
         with reading(location):
             size = sum(file.filesystem.get_file_info(file.path).size or 0 for file in self._files)
-        self.is_big = size > LARGEST_IN_MEMORY
+        self.is_cached = size > LARGEST_IN_MEMORY
+        if self.is_cached and _lacks_a_cache(data):
+            say(f"{cache_folder(data)} is not writable, so {location} is held in memory. Set data.cache to avoid that.")
+            self.is_cached = False
 
     @cached_property
     def key(self) -> Any:
@@ -52,15 +56,15 @@ class Location:
 
     @contextmanager
     def opened(self, scratch: Scratch) -> Iterator[Reader]:
-        if self.is_big:
+        if self.is_cached:
             say(f"Preparing {self._location} in {scratch.folder and scratch.folder.parent}. Later runs reuse it.")
-        with tempfile.TemporaryFile(dir=scratch.folder) if self.is_big else nullcontext() as parking:
+        with tempfile.TemporaryFile(dir=scratch.folder) if self.is_cached else nullcontext() as parking:
             table = read_table(self._location, self._data, [self._data.target or ""], parking)
-            yield Reader(table, scratch if self.is_big else IN_MEMORY, Progress("Studying the columns", "cells"))
+            yield Reader(table, scratch if self.is_cached else IN_MEMORY, Progress("Studying the columns", "cells"))
 
     def encoded(self, columns: Columns, dealing: Any, encode: Callable[[Scratch], Encoded]) -> Encoded:
         """What `encode` returns, unless it is cached. `dealing` is JSON that decides the rows of the splits."""
-        if not self.is_big:
+        if not self.is_cached:
             return encode(IN_MEMORY)
         key = [self.key, columns.model_dump(mode="json"), dealing]
         return _load(built(self._data, "table", key, lambda folder: _save(encode(Scratch(folder)), folder)))
@@ -75,6 +79,15 @@ def built(data: DataConfig, kind: str, key: Any, build: Callable[[Path], None]) 
         raise InputError(message, key="data.cache") from None
     except sqlite3.OperationalError as error:
         raise InputError(f"Counting a column's labels failed: {error}. Set TMPDIR to a folder with room.") from None
+
+
+def _lacks_a_cache(data: DataConfig) -> bool:
+    """A config that never asked for a cache must also run with a read-only home folder."""
+    if data.cache or os.environ.get("ORCHESTRATOR_CACHE"):
+        return False
+    folder = cache_folder(data).absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    return not (nearest.is_dir() and os.access(nearest, os.W_OK))
 
 
 def _save(encoded: Encoded, folder: Path) -> None:

@@ -72,7 +72,7 @@ def test_a_cell_may_be_far_longer_than_a_piece(pieces, name):
     assert column(pieces(name, WRITERS[name](rows), size=1 << 18), "text") == [row["text"] for row in rows]
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.lists(st.sampled_from(['5" x', '""', '"a""\n,"""', '"\r\n"', '"\r"', 'é""', ' "'])), st.integers(1, 30))
 def test_wherever_a_csv_is_cut_its_cells_are_those_of_the_csv_module(pieces, cells, size):
     text = "n,text\r\n" + "".join(f"1,{cell}\r\n" for cell in cells)

@@ -100,6 +100,15 @@ def test_a_small_table_needs_no_cache(write, cache):
     assert not cache.exists()
 
 
+def test_without_a_writable_home_a_table_is_held_in_memory_unless_a_cache_is_asked_for(write, as_if_big, monkeypatch):
+    as_if_big()
+    monkeypatch.delenv("ORCHESTRATOR_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", train := write(x=X, label=PETS))
+    assert len(open_task(train).dataset("train")) == 48
+    with pytest.raises(InputError, match=r"data\.cache: cannot write"):
+        open_task(train, cache=f"{train}/cache")
+
+
 def test_a_damaged_cache_is_named(write, as_if_big, cache):
     as_if_big()
     open_task(train := write(x=X, label=PETS))

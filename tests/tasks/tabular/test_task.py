@@ -8,6 +8,7 @@ import torch
 from sklearn import metrics as oracle
 from sklearn.datasets import load_digits
 
+from orchestrator.data.tables import sheet
 from orchestrator.errors import InputError
 from tests.tasks.tabular.tasks import PETS, X, batch_of, open_task
 
@@ -135,7 +136,8 @@ def test_validating_on_a_training_file_gets_a_warning(write):
     assert "data.validation is not held out" in open_task(train, validation=train).warnings()[0]
 
 
-def test_only_the_most_common_categories_are_stored(any_size, write):
+def test_only_the_most_common_categories_are_stored(any_size, write, monkeypatch):
+    monkeypatch.setattr(sheet, "SHEET_BYTES", 8000)
     task = open_task(write(code=[f"c{n % 1500}" for n in range(4000)], label=[0, 1] * 2000), validation=None)
     assert set(task.fitted["columns"]["categories"][0]["categories"]) == {f"c{n}" for n in range(1000)}
 
