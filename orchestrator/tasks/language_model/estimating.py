@@ -31,7 +31,7 @@ class Sample:
 
     def stream(self, vocabulary: Vocabulary) -> Stream:
         if len(self._heads) == len(self._sizes) and all(is_whole for _, _, is_whole in self._heads):
-            return Stream.imagined(sum(map(len, encoded(self.pieces(), vocabulary))), "counted")
+            return Stream.imagined(sum(map(len, encoded(self.pieces(), vocabulary))), "counted exactly")
         tokens = sum(
             sum(map(len, encoded(pieces, vocabulary))) * (1 if is_whole else self._times_longer(file, pieces))
             for file, pieces, is_whole in self._heads

@@ -35,8 +35,9 @@ class Fitted(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     shape: Shape
     vocabulary: Vocabulary
+    lengths: dict[str, int]
     checksums: dict[str, str]
-    """Of the tokens of each split that has files of its own."""
+    """Both of the tokens of each split that has files of its own."""
     description: list[str]
     warnings: list[str]
 

@@ -42,6 +42,7 @@ def fit(
     fitted = Fitted(
         shape=shape,
         vocabulary=vocabulary,
+        lengths={split: stream.length for split, stream in streams.items()},
         checksums={split: stream.checksum for split, stream in streams.items()},
         description=_description(shape, vocabulary, streams, lengths),
         warnings=warnings + caveats + (_warnings(data, corpora, lengths) if data.train else []),

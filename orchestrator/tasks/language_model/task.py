@@ -40,6 +40,8 @@ class LanguageModelTask(BuiltInTask):
             self._fitted, self._streams = fit(data, self._options, read_fitted(origin) if origin else None, estimate)
         else:
             self._fitted = read_fitted(fitted)
+            if estimate:  # a plan for a resume, whose cache may be gone
+                self._streams = {split: Stream.imagined(size, "") for split, size in self._fitted.lengths.items()}
         self.fitted = self._fitted.model_dump(mode="json")
         self._shape, self._vocabulary = self._fitted.shape, self._fitted.vocabulary
         self.tokens_per_example = self._shape.context
