@@ -27,6 +27,7 @@ def _widened(argument: Any) -> Any:
 def keeping_float64(model: Any) -> AbstractContextManager[Any]:
     if next(model.parameters()).dtype != torch.float64:
         return nullcontext()
+    model.set_experts_implementation("eager")  # the grouped kernel has no float64
     if model.is_activation_checkpointing:  # the backward pass runs the layers again, outside this context
         enable_checkpointing(model, context_fn=lambda: (nullcontext(), _NoFloat32()))
     return _NoFloat32()

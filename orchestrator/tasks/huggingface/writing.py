@@ -17,6 +17,7 @@ from orchestrator.tasks.huggingface.base import context_length
 from orchestrator.tasks.huggingface.batches import Batch
 from orchestrator.tasks.huggingface.chat import Unwritable
 from orchestrator.tasks.huggingface.encoding import Encoder
+from orchestrator.tasks.huggingface.float64 import keeping_float64
 
 
 class Writer:
@@ -84,16 +85,17 @@ class Writer:
         mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
         if sampling.temperature:
             options |= {"temperature": float(sampling.temperature), "top_k": sampling.top_k or 0}
-        written: Tensor = model.generate(
-            input_ids=tokens,
-            attention_mask=mask,
-            max_new_tokens=sampling.max_tokens,
-            do_sample=sampling.temperature > 0,
-            eos_token_id=self.stops,
-            pad_token_id=self.stops[0],
-            use_cache=True,
-            **options,
-        )
+        with keeping_float64(model):
+            written: Tensor = model.generate(
+                input_ids=tokens,
+                attention_mask=mask,
+                max_new_tokens=sampling.max_tokens,
+                do_sample=sampling.temperature > 0,
+                eos_token_id=self.stops,
+                pad_token_id=self.stops[0],
+                use_cache=True,
+                **options,
+            )
         return written[:, tokens.shape[1] :]
 
     def _text(self, prompt: list[int], written: list[int]) -> str:

@@ -10,12 +10,18 @@ import pytest
 import torch
 from huggingface_hub import try_to_load_from_cache
 from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    MixtralConfig,
+    MixtralForCausalLM,
+)
 
 import orchestrator
 from tests.support import plain
 from tests.support.runs import ROOT, column, weights
-from tests.tasks.huggingface.tiny import chats, completions, config_for, reviews, task_of, write
+from tests.tasks.huggingface.tiny import SIZES, chats, completions, config_for, reviews, task_of, write
 
 LORA = {"method": "lora", "lora": {"dropout": 0.1}}
 EXAMPLE = ROOT / "examples/fine-tune"
@@ -61,6 +67,14 @@ def test_any_number_of_workers_and_a_resume_give_the_same_weights(ranks, tmp_pat
     assert plain.largest_difference(one, trained("resumed", 2, stop_after=2)) > 1e-4
     shutil.rmtree(tmp_path / "cache")
     assert plain.largest_difference(two, trained("resumed", 2)) == 0
+
+
+def test_a_mixture_of_experts_gives_the_same_weights_on_one_and_two_workers(ranks, tmp_path, gpt2):
+    config = MixtralConfig(**SIZES, vocab_size=400, intermediate_size=8, num_key_value_heads=2, num_local_experts=16)
+    MixtralForCausalLM(config).save_pretrained(folder := shutil.copytree(gpt2, tmp_path / "experts"))
+    for workers in (1, 2):
+        ranks.train(config_for(tmp_path, folder, completions(), output=str(workers)), workers)
+    assert plain.largest_difference(weights(tmp_path / "1"), weights(tmp_path / "2")) < 1e-12
 
 
 def test_a_micro_batch_with_nothing_to_learn_changes_nothing(ranks, tmp_path, gpt2):
