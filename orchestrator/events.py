@@ -32,6 +32,8 @@ class Stepped:
     loss: float
     is_logged: bool
     tokens_per_second: float | None = None
+    global_batch_size: int | None = None
+    """The stage's, where there are stages."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from orchestrator.events import Event, Started
 from orchestrator.launch.messages import Job
 from orchestrator.launch.ray_process import RayProcess
 from orchestrator.launch.signals import StopSignals
-from orchestrator.maths.batching import auto_micro_batch_size
+from orchestrator.maths.batching import Batching, Stage, auto_micro_batch_size
 from orchestrator.planning.devices import Devices, check_memory, choose_local
 from orchestrator.planning.resolving import resolve
 from orchestrator.planning.survey import Survey, open_on_the_driver, survey_task
@@ -131,20 +131,35 @@ def _short_trial(config: Config, most_workers: int, steps: int, as_configured: b
 
 def _with_fixed_batches(trial: Config, survey: Survey, config: Config, most_workers: int) -> Config:
     own_workers = 1 if config.resources.workers == "auto" else config.resources.workers
-    size = resolve(trial, survey, Devices(own_workers, "cpu")).global_batch_size
+    # A stage may end at a share of the real run's length, which the trial does not have.
+    own = resolve(config if config.training.stages else trial, survey, Devices(own_workers, "cpu"))
+    sizes = [stage.global_batch_size for stage in own.stages if stage.steps] or [own.global_batch_size]
     micro_size = trial.training.micro_batch_size
     if micro_size == "auto":
-        micro_size = auto_micro_batch_size(min(size, survey.sizes["train"]), most_workers)
-    sizes = {"global_batch_size": size, "per_worker_batch_size": None, "micro_batch_size": micro_size}
-    return changed(trial, {f"training.{name}": value for name, value in sizes.items()})
+        micro_size = auto_micro_batch_size(min(*sizes, survey.sizes["train"]), most_workers)
+    stages = _squeezed_stages(sizes, int(trial.training.duration.amount), survey.sizes["train"])
+    batches = {"global_batch_size": stages, "per_worker_batch_size": None, "micro_batch_size": micro_size}
+    return changed(trial, {f"training.{name}": value for name, value in batches.items()})
+
+
+def _squeezed_stages(sizes: list[int], steps: int, train_examples: int) -> list[dict[str, object]]:
+    """Stages of these sizes that share the steps between them, so that the trial crosses their boundaries."""
+    ramp: list[Stage] = []
+    for number, size in enumerate(sizes[:-1], 1):
+        last_step = max(number * steps // len(sizes), number)
+        ramp.append(Stage(size, Batching(train_examples, size, tuple(ramp)).examples_after(last_step)))
+    return [*({"size": stage.size, "until": f"{stage.until} examples"} for stage in ramp), {"size": sizes[-1]}]
 
 
 def _introduction(config: Config, plan: Plan, workers: Sequence[int]) -> str:
+    sizes = [stage.global_batch_size for stage in plan.stages if stage.steps] or [plan.global_batch_size]
     text = (
         f"Training {counted(plan.total_steps, 'step')} on each of {', '.join(map(str, workers))} workers, in "
         f"{plan.precision} on {'GPUs' if plan.gpus else 'CPUs'}, at the peak rate, with global batch "
-        f"{plan.global_batch_size:,} and one micro-batch size, {plan.micro_batch_size:,}."
+        f"{' then '.join(f'{size:,}' for size in sizes)} and one micro-batch size, {plan.micro_batch_size:,}."
     )
+    if plan.stages:
+        text += "\nThe stages are shortened to share these steps."
     if config.training.micro_batch_size == "auto":
         text += "\nWith dropout or BatchNorm, real runs agree only if you set training.micro_batch_size too."
     if config.training.per_worker_batch_size:

@@ -84,7 +84,7 @@ def _budget(value: Any) -> Duration | str:
 _COUNT: TypeAdapter[int] = TypeAdapter(Count)
 
 
-def _batch_size(value: Any) -> int | Duration:
+def parse_batch_size(value: Any) -> int | Duration:
     if not re.search("token|ample", str(value).lower()):
         return _COUNT.validate_python(value)
     size = parse_duration(value, ("examples", "tokens"))
@@ -103,7 +103,7 @@ Budget = Annotated[Duration | Literal["auto"], PlainValidator(_budget), _as_text
 
 BatchSize = Annotated[
     int | Duration,
-    PlainValidator(_batch_size),
+    PlainValidator(parse_batch_size),
     PlainSerializer(lambda size: size if isinstance(size, int) else str(size)),
 ]
 """Examples, or a number of tokens."""

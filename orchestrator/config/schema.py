@@ -11,6 +11,7 @@ from orchestrator.config.fields import Count, Real, Section, Text, Whole, auto_o
 from orchestrator.config.huggingface import HuggingFaceOptions
 from orchestrator.config.images import ImagesOptions
 from orchestrator.config.language_model import LanguageModelOptions
+from orchestrator.config.stages import SizeOrStages, StageConfig
 from orchestrator.config.tabular import TabularOptions
 from orchestrator.config.tune import TuneConfig
 from orchestrator.errors import did_you_mean
@@ -39,6 +40,7 @@ _MODES: dict[str, Literal["min", "max"]] = {
 _SHORT_PRECISIONS = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 Precision = Literal["float64", "float32", "bfloat16", "float16"]
+RateRule = Literal["linear", "sqrt", "auto", "none"]
 
 
 def _built_in_or_class(built_in: list[str], forms: str) -> AfterValidator:
@@ -79,7 +81,7 @@ def _loader_processes(value: Any) -> int | str:
 
 class TrainingConfig(Section):
     duration: Work
-    global_batch_size: BatchSize | None = None
+    global_batch_size: SizeOrStages | None = None
     per_worker_batch_size: BatchSize | None = None
     micro_batch_size: Annotated[int | Literal["auto"], auto_or_count] = "auto"
     shuffle: bool = True
@@ -91,6 +93,11 @@ class TrainingConfig(Section):
     compile: bool = False
     loader_processes: Annotated[int | Literal["auto"], BeforeValidator(_loader_processes)] = "auto"
 
+    @property
+    def stages(self) -> list[StageConfig]:
+        """Empty where the global batch has one size."""
+        return self.global_batch_size if isinstance(self.global_batch_size, list) else []
+
     @model_validator(mode="before")
     @classmethod
     def _default_batch_size(cls, given: Any) -> Any:
@@ -98,6 +105,13 @@ class TrainingConfig(Section):
         if isinstance(given, dict) and all(given.get(size) is None for size in sizes):
             return {**given, "global_batch_size": DEFAULT_GLOBAL_BATCH_SIZE}
         return given
+
+    @field_validator("per_worker_batch_size", mode="before")
+    @classmethod
+    def _has_no_stages(cls, size: Any) -> Any:
+        if isinstance(size, list):
+            raise ValueError("this is one size. Stages belong in training.global_batch_size.")
+        return size
 
     @field_validator("per_worker_batch_size")
     @classmethod
@@ -108,8 +122,22 @@ class TrainingConfig(Section):
 
 
 class ScaleLrConfig(Section):
-    rule: Annotated[Literal["linear", "sqrt", "auto"], one_of("linear", "sqrt", "auto")] = "auto"
-    from_batch_size: BatchSize
+    rule: Annotated[RateRule, one_of("linear", "sqrt", "auto", "none")] = "auto"
+    from_batch_size: BatchSize | None
+    """Only the rule `none`, which keeps one rate through all stages, does without it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_rule_needs_no_size(cls, given: Any) -> Any:
+        is_off = isinstance(given, dict) and str(given.get("rule", "auto")).strip().lower() == "none"
+        return {"from_batch_size": None, **given} if is_off else given
+
+    @field_validator("from_batch_size")
+    @classmethod
+    def _a_rule_needs_a_size(cls, size: Any, info: ValidationInfo) -> Any:
+        if size is None and info.data.get("rule", "none") != "none":
+            raise ValueError("give the global batch at which optimizer.lr was tuned.")
+        return size
 
 
 class OptimizerConfig(Section):
@@ -234,6 +262,13 @@ class Config(Section):
     resources: ResourcesConfig = ResourcesConfig()
     output: Text
     tune: TuneConfig = TuneConfig()
+
+    @property
+    def rate_rule(self) -> RateRule:
+        """How the rate follows the global batch. Through stages it does so unless told not to."""
+        if self.optimizer.scale_lr:
+            return self.optimizer.scale_lr.rule
+        return "auto" if self.training.stages else "none"
 
     @field_validator("data")
     @classmethod

@@ -60,12 +60,15 @@ class Journal(ExitStack):
         if is_logged or self._last_progress is None or now - self._last_progress > _PROGRESS_SECONDS:
             self._last_progress = now
             lr = self._plan.lr * self._timetable.rate.factor(outcome.step)
+            size = self._timetable.batching.size_at(outcome.step) if self._plan.stages else None
             if is_logged:
                 row = self._position(outcome.step) | {"lr": lr, "train_loss": outcome.loss}
+                if size:
+                    row["global_batch_size"] = size
                 if tokens := self._plan.tokens_per_example:
                     row["tokens_per_second"] = self._token_rate = self._throughput.rate(int(row["examples"])) * tokens
                 self._metrics.append(row)
-            self._host.report(Stepped(outcome.step, lr, outcome.loss, is_logged, self._token_rate))
+            self._host.report(Stepped(outcome.step, lr, outcome.loss, is_logged, self._token_rate, size))
 
     def evaluated(self, state: State, measured: dict[str, float]) -> None:
         if self._metrics is None:

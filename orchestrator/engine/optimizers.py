@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
-from orchestrator.config.schema import OptimizerConfig
+from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.tasks.opening import OpenTask
 
 _FUSABLE = (SGD, Adam, AdamW, Adagrad)
 
 
-def build_optimizer(opened: OpenTask, model: torch.nn.Module, config: OptimizerConfig, lr: float) -> Optimizer:
+def build_optimizer(opened: OpenTask, model: torch.nn.Module, config: Config, lr: float) -> Optimizer:
     returned = opened.task.optimizer(model, lr)
     if isinstance(returned, Optimizer):
         optimizer = returned
@@ -21,7 +21,7 @@ def build_optimizer(opened: OpenTask, model: torch.nn.Module, config: OptimizerC
         groups, optimizer_class = list(returned), opened.optimizer_class()
         if not groups:
             raise InputError("The task's model has no parameters to train.")
-        options: dict[str, Any] = {"lr": lr, **config.options}
+        options: dict[str, Any] = {"lr": lr, **config.optimizer.options}
         if _can_fuse(optimizer_class, model, [options, *(group for group in groups if isinstance(group, dict))]):
             options["fused"] = True
         optimizer = optimizer_class(groups, **options)
@@ -33,13 +33,15 @@ def build_optimizer(opened: OpenTask, model: torch.nn.Module, config: OptimizerC
     return optimizer
 
 
-def _check_config_agrees(own: Optimizer, config: OptimizerConfig, configured: type[Optimizer]) -> None:
+def _check_config_agrees(own: Optimizer, config: Config, configured: type[Optimizer]) -> None:
     returns = f"the task's optimizer() returns its own {type(own).__name__}"
-    if config.options:
+    if config.optimizer.options:
         message = f"optimizer.options would be ignored: {returns}. Remove them, or return parameter groups."
         raise InputError(message, key="optimizer.options")
-    if config.scale_lr and config.scale_lr.rule == "auto" and isinstance(own, SGD) != issubclass(configured, SGD):
+    if config.rate_rule == "auto" and isinstance(own, SGD) != issubclass(configured, SGD):
         message = f"optimizer.scale_lr.rule: auto goes by optimizer.name, but {returns}. Choose linear or sqrt."
+        if config.optimizer.scale_lr is None:
+            message += " The stages of training.global_batch_size use that rule."
         raise InputError(message, key="optimizer.scale_lr.rule")
 
 

@@ -43,7 +43,7 @@ class Replica:
             )
         self._resting_parts = start_training(self.model.to(world.device))
         self._account = freeze(self.model, config.task.freeze)
-        optimizer = build_optimizer(opened, self.model, config.optimizer, plan.lr)  # this may unfreeze parameters
+        optimizer = build_optimizer(opened, self.model, config, plan.lr)  # this may unfreeze parameters
         self._trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
         precision = Precision(training.precision, world.device)
@@ -51,10 +51,7 @@ class Replica:
         self._micro_batches = MicroBatches(examples, training, plan, feed, world)
         self._gradients = Gradients(task, self.model, training, plan, precision, world)
         self._has_after_step = defines(task, "after_step")
-        # Sums are brought near their mean before backward, or they would overflow in float16. Where the count is
-        # as expected, that also leaves nothing to divide by. Only a power of two leaves all rounding as it was.
-        expected_count = 1 if has_terms(task) else plan.global_batch_size * (plan.tokens_per_example or 1)
-        self._towards_mean = 1 / _next_power_of_two(expected_count)
+        self._batching, self._has_terms = plan.batching, has_terms(task)
         self._undo_ddps_mean = _next_power_of_two(world.size)
         self.update = Update(
             optimizer,
@@ -70,7 +67,7 @@ class Replica:
         """Take one optimizer step. Return its tally, and whether its gradient was unusable."""
         loss_scale = self.update.loss_scale
         # In float16 the world size stays out of it, or more workers would overflow at other steps.
-        multiplier = self._towards_mean * (loss_scale.scale if loss_scale else self._undo_ddps_mean)
+        multiplier = self._towards_mean(step) * (loss_scale.scale if loss_scale else self._undo_ddps_mean)
         tally = self._gradients.compute(step, self._micro_batches.of(step), multiplier, cast_votes)
         if not self._plan.find_unused_parameters:
             self._check_all_used()
@@ -122,6 +119,15 @@ class Replica:
 
     def close(self) -> None:
         self._micro_batches.close()
+
+    def _towards_mean(self, step: Step) -> float:
+        """Sums are brought near their mean before backward, or they would overflow in float16.
+
+        Where the count is as expected, that also leaves nothing to divide by. Only a power of two leaves all rounding
+        as it was. It follows the stage, so that the loss scale that suited one stage suits the next.
+        """
+        expected_count = self._batching.size_at(step.number) * (self._plan.tokens_per_example or 1)
+        return 1.0 if self._has_terms else 1 / _next_power_of_two(expected_count)
 
     def _examples(self, split: str, expected: int) -> Examples:
         examples = self._opened.examples(split)

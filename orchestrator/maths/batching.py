@@ -1,8 +1,10 @@
 """How examples fall into steps, and a step's examples into micro-batches."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -16,28 +18,87 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """Steps take `size` examples each, up to the first step that brings the run to `until` examples."""
+
+    size: int
+    until: int
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Steps of one size, which begin after so many steps and examples, perhaps in the middle of an epoch."""
+
+    train_examples: int
+    size: int
+    steps_before: int
+    examples_before: int
+
+    def examples_after(self, steps: int) -> int:
+        if steps < self._first_epoch_end:
+            return self.examples_before + (steps - self.steps_before) * self.size
+        epochs, within = divmod(steps - self._first_epoch_end, ceil_divide(self.train_examples, self.size))
+        return self.examples_before + self._left_in_epoch + epochs * self.train_examples + within * self.size
+
+    def first_step_reaching(self, examples: int) -> int:
+        wanted = max(examples - self.examples_before, 0)
+        if wanted <= self._left_in_epoch:
+            return self.steps_before + ceil_divide(wanted, self.size)
+        epochs, within = divmod(wanted - self._left_in_epoch, self.train_examples)
+        whole_epochs = epochs * ceil_divide(self.train_examples, self.size)
+        return self._first_epoch_end + whole_epochs + ceil_divide(within, self.size)
+
+    @cached_property
+    def _left_in_epoch(self) -> int:
+        return -self.examples_before % self.train_examples
+
+    @cached_property
+    def _first_epoch_end(self) -> int:
+        return self.steps_before + ceil_divide(self._left_in_epoch, self.size)
+
+
+@dataclass(frozen=True)
 class Batching:
     """Each epoch uses every example once, so its last batch may be short."""
 
     train_examples: int
     global_batch_size: int
+    ramp: tuple[Stage, ...] = ()
+    """The stages before the last, whose size is `global_batch_size`."""
 
     @property
     def steps_per_epoch(self) -> int:
+        """In the last stage."""
         return ceil_divide(self.train_examples, self.global_batch_size)
 
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        """One for each stage. It has no steps where the stage before it overshot its end."""
+        stretches, steps, examples = [], 0, 0
+        for stage in self.ramp:
+            stretches.append(Stretch(self.train_examples, stage.size, steps, examples))
+            steps = stretches[-1].first_step_reaching(stage.until)
+            examples = stretches[-1].examples_after(steps)
+        return [*stretches, Stretch(self.train_examples, self.global_batch_size, steps, examples)]
+
+    def size_at(self, step: int) -> int:
+        """The global batch of the step's stage, which the last step of an epoch may fall short of."""
+        return self._stretch_of(step).size
+
     def step(self, number: int) -> Step:
-        epoch, within = divmod(number - 1, self.steps_per_epoch)
-        start = within * self.global_batch_size
-        return Step(number, epoch, start, min(start + self.global_batch_size, self.train_examples))
+        stretch = self._stretch_of(number)
+        epoch, start = divmod(stretch.examples_after(number - 1), self.train_examples)
+        return Step(number, epoch, start, min(start + stretch.size, self.train_examples))
 
     def examples_after(self, steps: int) -> int:
-        epochs, within = divmod(steps, self.steps_per_epoch)
-        return epochs * self.train_examples + within * self.global_batch_size
+        return self._stretch_of(steps).examples_after(steps)
 
     def first_step_reaching(self, examples: Fraction | int) -> int:
-        epochs, within = divmod(math.ceil(examples), self.train_examples)
-        return epochs * self.steps_per_epoch + ceil_divide(within, self.global_batch_size)
+        index = bisect_left(self.stretches, examples, lo=1, key=lambda stretch: stretch.examples_before) - 1
+        return self.stretches[index].first_step_reaching(math.ceil(examples))
+
+    def _stretch_of(self, step: int) -> Stretch:
+        return self.stretches[bisect_left(self.stretches, step, lo=1, key=lambda stretch: stretch.steps_before) - 1]
 
 
 def ceil_divide(numerator: int, denominator: int) -> int:

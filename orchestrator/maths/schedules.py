@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Literal
 
 from orchestrator.maths.batching import Batching
+from orchestrator.maths.scaling import ScalingRule, scaled_lr
 
 Shape = Literal["constant", "linear", "cosine", "wsd"]
 
@@ -23,14 +24,39 @@ class RateSchedule:
     def factor(self, step: int) -> float:
         """The share of the peak rate that a step, counted from 1, uses."""
         if step <= self.warmup_steps:
-            return step / self.warmup_steps
+            return self._work(step) / self._work(self.warmup_steps)
         # The decay reaches its end as the last step finishes, so no step is wasted at rate 0.
-        decayed = (step - 1) - (self.total_steps - self.decay_steps)
+        decay_start = self._work(self.total_steps - self.decay_steps)
+        decayed = self._work(step - 1) - decay_start
         if decayed <= 0:
             return 1.0
-        progress = decayed / self.decay_steps
+        progress = decayed / (self._work(self.total_steps) - decay_start)
         left = (1 + math.cos(math.pi * progress)) / 2 if self.shape == "cosine" else 1 - progress
         return self.final_ratio + (1 - self.final_ratio) * left
+
+    def _work(self, steps: int) -> int:
+        """How far so many steps take the schedule."""
+        return steps
+
+
+@dataclass(frozen=True)
+class StagedRateSchedule(RateSchedule):
+    """Moves on with the examples, whatever the size of the steps, and scales the last stage's rate to each stage."""
+
+    batching: Batching
+    rule: ScalingRule | None
+
+    def factor(self, step: int) -> float:
+        return super().factor(step) * stage_factor(self.batching.size_at(step), self.batching, self.rule)
+
+    def _work(self, steps: int) -> int:
+        return self.batching.examples_after(steps)
+
+
+def stage_factor(size: int, batching: Batching, rule: ScalingRule | None) -> float:
+    """The peak rate of a stage of this size, as a share of the last stage's."""
+    most = batching.train_examples
+    return scaled_lr(1.0, rule, min(size, most), min(batching.global_batch_size, most)) if rule else 1.0
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from orchestrator.config.schema import Config
 from orchestrator.data.streams import ENDLESS
-from orchestrator.maths.batching import idle_workers
+from orchestrator.maths.batching import ceil_divide, idle_workers
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.resolving import resolve, tuned_batch_size
 from orchestrator.planning.survey import Survey
@@ -26,6 +26,7 @@ def explained_plan(config: Config, survey: Survey, devices: Devices, earlier: Pl
         "Start": _start(config),
         "Workers": [_workers(config, plan)],
         "Batch": _batch(config, plan, earlier),
+        **_stages(plan),
         "Learning rate": _rate(config, plan, survey),
         "Warm-up": [_length(plan, plan.warmup_steps) if plan.warmup_steps else "None."],
         "Total": [_length(plan, plan.total_steps)],
@@ -76,12 +77,10 @@ def _workers(config: Config, plan: Plan) -> str:
     return f"{plan.workers} on {where}{cluster}, in {plan.precision}."
 
 
-def _sum(plan: Plan) -> str:
-    size = plan.full_batch_size
-    factors = (
-        f"{counted(plan.workers, 'worker')} × accumulation {plan.accumulation} × micro-batch {plan.micro_batch_size:,}"
-    )
-    if size == plan.workers * plan.accumulation * plan.micro_batch_size:
+def _sum(plan: Plan, size: int) -> str:
+    accumulation = ceil_divide(ceil_divide(size, plan.micro_batch_size), plan.workers)
+    factors = f"{counted(plan.workers, 'worker')} × accumulation {accumulation} × micro-batch {plan.micro_batch_size:,}"
+    if size == plan.workers * accumulation * plan.micro_batch_size:
         return f"{size:,} = {factors}"
     whole, rest = divmod(size, plan.micro_batch_size)
     parts = [
@@ -89,12 +88,14 @@ def _sum(plan: Plan) -> str:
         for n, each in ((whole, plan.micro_batch_size), (1, rest))
         if n and each
     ]
-    dealt = f"dealt to {counted(plan.workers, 'worker')} with accumulation {plan.accumulation}"
+    dealt = f"dealt to {counted(plan.workers, 'worker')} with accumulation {accumulation}"
     return f"{size:,} = {' + '.join(parts)}, {dealt}"
 
 
 def _batch(config: Config, plan: Plan, earlier: Plan | None) -> list[str]:
-    sentences = [f"Global batch {_sum(plan)}."]
+    if plan.stages:
+        return [f"The global batch changes in {len(plan.stages)} stages. Every epoch still uses each example once."]
+    sentences = [f"Global batch {_sum(plan, plan.full_batch_size)}."]
     if plan.tokens_per_example:
         sentences.append(f"That is {counted(plan.full_batch_size * plan.tokens_per_example, 'token')}.")
     if size := config.training.per_worker_batch_size:
@@ -105,9 +106,40 @@ def _batch(config: Config, plan: Plan, earlier: Plan | None) -> list[str]:
     return [*sentences, f"An epoch is {counted(plan.steps_per_epoch, 'step')}{short}."]
 
 
+def _stages(plan: Plan) -> dict[str, list[str]]:
+    topics, done = {}, 0
+    for number, stage in enumerate(plan.stages, 1):
+        size, first, done = min(stage.global_batch_size, plan.train_examples), done + 1, done + stage.steps
+        span = f"Steps {first:,} to {done:,}" if stage.steps > 1 else f"Step {done:,}"
+        examples, tokens = plan.batching.examples_after(done), plan.tokens_per_example
+        reach = counted(examples * tokens, "token") if tokens else counted(examples, "example")
+        sentences = [f"{span}, up to {reach}, at peak rate {stage.lr:.4g}.", f"Global batch {_sum(plan, size)}."]
+        if tokens:
+            sentences.append(f"That is {counted(size * tokens, 'token')}.")
+        topics[f"Stage {number}"] = sentences if stage.steps else ["Never reached."]
+    return topics
+
+
+def _rate_through_stages(config: Config, plan: Plan) -> list[str]:
+    if not plan.stages:
+        return []
+    if plan.scaling_rule is None:
+        sentences = ["All stages have this rate."]
+    elif config.optimizer.scale_lr:
+        sentences = ["That is the last stage's rate, and the others follow by the same rule."]
+    else:
+        sentences = [
+            f"That is the last stage's rate, and the others follow by the {plan.scaling_rule} rule, the usual one for "
+            f"{config.optimizer.name}. For one rate in all stages, set optimizer.scale_lr.rule to none."
+        ]
+    if plan.warmup_steps or plan.decay_steps:
+        sentences.append("The schedule moves on with the examples, not the steps.")
+    return sentences
+
+
 def _rate(config: Config, plan: Plan, survey: Survey) -> list[str]:
     optimizer = config.optimizer
-    if optimizer.scale_lr is None:
+    if optimizer.scale_lr is None or plan.scaling_rule is None:
         why = f"{plan.lr:.4g}, as given: the rate goes with the global batch, not with the number of workers."
     else:
         root = "√" if plan.scaling_rule == "sqrt" else ""
@@ -116,12 +148,12 @@ def _rate(config: Config, plan: Plan, survey: Survey) -> list[str]:
         why = f"{plan.lr:.4g} = {optimizer.lr:.4g} × {ratio}, by the {plan.scaling_rule} rule{usual}."
     if plan.decay_steps:
         shape = "cosine" if optimizer.schedule == "cosine" else "linear"
-        final = plan.lr * optimizer.final_lr_ratio
+        final = next((one.lr for one in reversed(plan.stages) if one.steps), plan.lr) * optimizer.final_lr_ratio
         then = f"A {shape} decay takes it to {final:.4g} over the last {counted(plan.decay_steps, 'step')}."
     else:
         then = "It does not decay."
     own = ["The task's optimizer() is given this rate."] if survey.has_own_optimizer else []
-    return [why, then, *own]
+    return [why, *_rate_through_stages(config, plan), then, *own]
 
 
 def _length(plan: Plan, steps: int) -> str:
@@ -160,8 +192,9 @@ def _elsewhere(config: Config, plan: Plan, other: Plan) -> list[str]:
             f"{counted(other.warmup_steps, 'step')} of warm-up and {other.total_steps:,} in all, so its result would "
             "differ. Set training.global_batch_size for the same result on any number of workers."
         ]
-    sentences = [f"The same steps, rate and warm-up; only the split changes, to {_sum(other)}."]
-    if idle := idle_workers(plan.full_batch_size, other.micro_batch_size, other.workers):
+    smallest, where = min(plan.full_batch_sizes), " in the smallest stage" * bool(plan.stages)
+    sentences = [f"The same steps, rate and warm-up; only the split changes, to {_sum(other, smallest)}{where}."]
+    if idle := idle_workers(smallest, other.micro_batch_size, other.workers):
         sentences.append(f"{idle} of them would be idle.")
     if config.training.micro_batch_size == "auto":
         sentences.append(

@@ -1,44 +1,41 @@
 """From a config, a surveyed task and devices to the numbers of a plan."""
 
-import math
+from dataclasses import replace
+from fractions import Fraction
 
-from orchestrator.config.durations import Duration
+from orchestrator.config.durations import PERCENT, Duration
 from orchestrator.config.schema import Config
 from orchestrator.data.streams import ENDLESS
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import Batching, auto_micro_batch_size, ceil_divide, idle_workers
 from orchestrator.maths.scaling import ScalingRule, scaled_lr
+from orchestrator.maths.schedules import stage_factor
 from orchestrator.planning.devices import Devices
+from orchestrator.planning.stages import in_examples as in_examples
+from orchestrator.planning.stages import ramp_of
 from orchestrator.planning.survey import Survey
 from orchestrator.planning.timetable import Timetable, Units
-from orchestrator.store.records import Plan
+from orchestrator.store.records import Plan, PlannedStage
 
-_WSD_DECAY_SHARE = 5  # a fifth of the run
+_WSD_DECAY = Duration(Fraction(20), PERCENT)
 
 
 def resolve(config: Config, survey: Survey, devices: Devices, earlier: Plan | None = None) -> Plan:
     """`earlier` is the plan of the run being resumed, whose global batch stays."""
     training, optimizer, workers = config.training, config.optimizer, devices.workers
-    if earlier is not None:
-        global_batch_size = earlier.global_batch_size
-    elif training.per_worker_batch_size:
-        global_batch_size = workers * in_examples(
-            training.per_worker_batch_size, survey, "training.per_worker_batch_size"
-        )
-    else:
-        global_batch_size = in_examples(training.global_batch_size or 0, survey, "training.global_batch_size")
-    batching = Batching(_epoch_size(config, survey, global_batch_size), global_batch_size)
+    batching = _batching(config, survey, workers, earlier)
     if earlier is not None:
         _check_same_data(earlier, survey.sizes | {"train": batching.train_examples})
-    largest_batch = min(global_batch_size, batching.train_examples)
-    micro_batch_size = _micro_batch_size(config, largest_batch, workers, earlier)
+    last_batch = min(batching.global_batch_size, batching.train_examples)
+    smallest_batch = min([last_batch, *(stage.size for stage in batching.ramp)])
+    micro_batch_size = _micro_batch_size(config, smallest_batch, workers, earlier)
 
     total_steps = Units(batching, survey.tokens_per_example).steps(training.duration, "training.duration")
     units = Units(batching, survey.tokens_per_example, total_steps)
     warmup_steps = units.steps(optimizer.warmup, "optimizer.warmup") if optimizer.warmup else 0
     lr, rule = optimizer.lr, _scaling_rule(config, survey)
     if optimizer.scale_lr and rule:
-        lr = scaled_lr(lr, rule, largest_batch, tuned_batch_size(config, survey))
+        lr = scaled_lr(lr, rule, last_batch, tuned_batch_size(config, survey))
 
     evaluation_size = config.evaluation.batch_size
     plan = Plan(
@@ -46,9 +43,9 @@ def resolve(config: Config, survey: Survey, devices: Devices, earlier: Plan | No
         device=devices.kind,
         gpus=[gpu.number for gpu in devices.gpus],
         precision=training.precision,
-        global_batch_size=global_batch_size,
+        global_batch_size=batching.global_batch_size,
         micro_batch_size=micro_batch_size,
-        accumulation=ceil_divide(ceil_divide(largest_batch, micro_batch_size), workers),
+        accumulation=ceil_divide(ceil_divide(last_batch, micro_batch_size), workers),
         evaluation_batch_size=micro_batch_size if evaluation_size == "auto" else evaluation_size,
         lr=lr,
         scaling_rule=rule,
@@ -62,39 +59,52 @@ def resolve(config: Config, survey: Survey, devices: Devices, earlier: Plan | No
         test_examples=survey.sizes["test"],
         tokens_per_example=survey.tokens_per_example,
         find_unused_parameters=training.find_unused_parameters and not survey.uses_all_parameters,
+        stages=_stages(batching, total_steps, lr, rule) if batching.ramp else [],
     )
     Timetable(config, plan)  # refuses an interval in a unit that the task lacks
     return plan
 
 
-def in_examples(size: int | Duration, survey: Survey, key: str) -> int:
-    """A batch size in tokens becomes the nearest whole number of examples."""
-    if isinstance(size, int):
-        return size
-    if not survey.tokens_per_example:
-        raise InputError(f"{key}: tokens need a task with a fixed tokens_per_example. Give examples.", key=key)
-    if size.amount < survey.tokens_per_example:
-        raise InputError(f"{key}: {size} is less than one example of {survey.tokens_per_example:,}.", key=key)
-    return round(size.amount / survey.tokens_per_example)
-
-
 def tuned_batch_size(config: Config, survey: Survey) -> int:
-    assert config.optimizer.scale_lr is not None
-    return in_examples(config.optimizer.scale_lr.from_batch_size, survey, "optimizer.scale_lr.from_batch_size")
+    """For a config whose `scale_lr` has a rule."""
+    scale_lr = config.optimizer.scale_lr
+    assert scale_lr is not None and scale_lr.from_batch_size is not None
+    return in_examples(scale_lr.from_batch_size, survey, "optimizer.scale_lr.from_batch_size")
 
 
-def _epoch_size(config: Config, survey: Survey, global_batch_size: int) -> int:
+def _batching(config: Config, survey: Survey, workers: int, earlier: Plan | None) -> Batching:
+    training, given = config.training, config.training.global_batch_size
+    if earlier is not None:
+        size = earlier.global_batch_size
+    elif training.per_worker_batch_size:
+        size = workers * in_examples(training.per_worker_batch_size, survey, "training.per_worker_batch_size")
+    else:
+        last = given[-1].size if isinstance(given, list) else given
+        size = in_examples(last or 0, survey, "training.global_batch_size")
+    batching = Batching(survey.sizes["train"], size, earlier.batching.ramp if earlier else ramp_of(training, survey))
+    return replace(batching, train_examples=_epoch_size(config, survey, batching))
+
+
+def _stages(batching: Batching, total_steps: int, lr: float, rule: ScalingRule | None) -> list[PlannedStage]:
+    bounds = [*(min(stretch.steps_before, total_steps) for stretch in batching.stretches), total_steps]
+    untils = [*(stage.until for stage in batching.ramp), None]
+    return [
+        PlannedStage(stretch.size, until, end - start, lr * stage_factor(stretch.size, batching, rule))
+        for stretch, until, start, end in zip(batching.stretches, untils, bounds, bounds[1:], strict=False)
+    ]
+
+
+def _epoch_size(config: Config, survey: Survey, batching: Batching) -> int:
     """For a stream with no length, the whole run counts as one epoch."""
-    if survey.sizes["train"] != ENDLESS:
-        return survey.sizes["train"]
+    if batching.train_examples != ENDLESS:
+        return batching.train_examples
     duration, optimizer = config.training.duration, config.optimizer
     lengths = {"training.duration": duration, "optimizer.warmup": optimizer.warmup, "optimizer.decay": optimizer.decay}
     for key, length in lengths.items():
         if length is not None and length.unit == "epochs":
             message = f"{key}: the training stream has no __len__, so it has no epochs. Use steps or examples."
             raise InputError(message, key=key)
-    units = Units(Batching(ENDLESS, global_batch_size), survey.tokens_per_example)
-    return units.steps(duration, "training.duration") * global_batch_size
+    return batching.examples_after(Units(batching, survey.tokens_per_example).steps(duration, "training.duration"))
 
 
 def _micro_batch_size(config: Config, batch_size: int, workers: int, earlier: Plan | None) -> int:
@@ -106,20 +116,16 @@ def _micro_batch_size(config: Config, batch_size: int, workers: int, earlier: Pl
 
 
 def _scaling_rule(config: Config, survey: Survey) -> ScalingRule | None:
-    scale_lr = config.optimizer.scale_lr
-    if scale_lr is None:
-        return None
-    if scale_lr.rule == "auto":
+    if config.rate_rule == "auto":
         return "linear" if survey.is_sgd else "sqrt"
-    return scale_lr.rule
+    return None if config.rate_rule == "none" else config.rate_rule
 
 
 def _decay_steps(schedule: str, decay: Duration | None, units: Units, warmup_steps: int) -> int:
     after_warmup = max(units.total_steps - warmup_steps, 0)
     if schedule != "wsd":
         return 0 if schedule == "constant" else after_warmup
-    wanted = units.steps(decay, "optimizer.decay") if decay else math.ceil(units.total_steps / _WSD_DECAY_SHARE)
-    return min(wanted, after_warmup)
+    return min(units.last_steps(decay or _WSD_DECAY, "optimizer.decay"), after_warmup)
 
 
 def _check_same_data(earlier: Plan, sizes: dict[str, int]) -> None:

@@ -8,13 +8,13 @@ from orchestrator.config.durations import PERCENT, Duration
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import Batching
-from orchestrator.maths.schedules import EveryExamples, EverySteps, Interval, RateSchedule
+from orchestrator.maths.schedules import EveryExamples, EverySteps, Interval, RateSchedule, StagedRateSchedule
 from orchestrator.store.records import Plan
 
 
 @dataclass(frozen=True)
 class Units:
-    """Converts between the units of one run."""
+    """Converts between the units of one run. A share is of its steps, or with stages of its examples."""
 
     batching: Batching
     tokens_per_example: int | None
@@ -28,16 +28,28 @@ class Units:
         """The first step that reaches the duration."""
         if duration.unit == "steps":
             return int(duration.amount)
-        if duration.unit == PERCENT:
+        if duration.unit == PERCENT and not self.batching.ramp:
             return math.ceil(self.total_steps * duration.amount / 100)
-        return self.batching.first_step_reaching(self._examples(duration, key))
+        return self.batching.first_step_reaching(self.examples(duration, key))
+
+    def last_steps(self, duration: Duration, key: str) -> int:
+        """How many steps at the end of the run it takes to cover the duration."""
+        if duration.unit == "steps" or not self.batching.ramp:
+            return self.steps(duration, key)
+        start = self.batching.examples_after(self.total_steps) - self.examples(duration, key)
+        if start < 0:
+            return self.total_steps + self.batching.first_step_reaching(-start)
+        return self.total_steps - self.batching.first_step_reaching(math.floor(start) + 1) + 1
 
     def interval(self, duration: Duration, key: str) -> Interval:
-        if duration.unit in ("steps", PERCENT):
+        if duration.unit == "steps" or (duration.unit == PERCENT and not self.batching.ramp):
             return EverySteps(self.steps(duration, key))
-        return EveryExamples(self._examples(duration, key), self.batching)
+        return EveryExamples(self.examples(duration, key), self.batching)
 
-    def _examples(self, duration: Duration, key: str) -> Fraction:
+    def examples(self, duration: Duration, key: str) -> Fraction:
+        """For any amount of work but steps."""
+        if duration.unit == PERCENT:
+            return self.batching.examples_after(self.total_steps) * duration.amount / 100
         if duration.unit == "epochs":
             return duration.amount * self.batching.train_examples
         if duration.unit == "examples":
@@ -57,12 +69,9 @@ class Timetable:
         self.batching = plan.batching
         self.total_steps = plan.total_steps
         optimizer, saving = config.optimizer, config.checkpoints.every
-        self.rate = RateSchedule(
-            optimizer.schedule,
-            plan.total_steps,
-            plan.warmup_steps,
-            plan.decay_steps,
-            optimizer.final_lr_ratio,
+        phases = (optimizer.schedule, plan.total_steps, plan.warmup_steps, plan.decay_steps, optimizer.final_lr_ratio)
+        self.rate = (
+            StagedRateSchedule(*phases, self.batching, plan.scaling_rule) if plan.stages else RateSchedule(*phases)
         )
         units = Units.of(plan)
         self._logging = units.interval(config.training.log_every, "training.log_every")

@@ -13,38 +13,54 @@ from orchestrator.store.records import Plan
 
 def plan_warnings(config: Config, plan: Plan, survey: Survey, earlier: Plan | None) -> list[str]:
     training, optimizer, warnings = config.training, config.optimizer, []
-    size = plan.full_batch_size
-    if size < plan.global_batch_size:
+    size, smallest = plan.full_batch_size, min(plan.full_batch_sizes)
+    largest = max((stage.global_batch_size for stage in plan.stages if stage.steps), default=plan.global_batch_size)
+    if largest > plan.train_examples:
         warnings.append(
-            f"The global batch of {plan.global_batch_size:,} is larger than the training set, so each step takes "
-            f"its {counted(size, 'example')}."
+            f"The global batch of {largest:,} is larger than the training set, so each step takes "
+            f"its {counted(plan.train_examples, 'example')}."
         )
-    if idle := idle_workers(size, plan.micro_batch_size, plan.workers):
-        micro_batches = counted(ceil_divide(size, plan.micro_batch_size), "micro-batch")
+    if idle := idle_workers(smallest, plan.micro_batch_size, plan.workers):
+        micro_batches = counted(ceil_divide(smallest, plan.micro_batch_size), "micro-batch")
         warnings.append(
-            f"A step has {micro_batches}, so {idle} of {plan.workers} workers stay idle. "
-            "Use fewer workers, a smaller micro-batch or a larger global batch."
+            f"A step{' of the smallest stage' * bool(plan.stages)} has {micro_batches}, so {idle} of {plan.workers} "
+            "workers stay idle. Use fewer workers, a smaller micro-batch or a larger global batch."
         )
     if earlier and earlier.micro_batch_size != plan.micro_batch_size:
         warnings.append(
             f"The micro-batch changes from {earlier.micro_batch_size:,} to {plan.micro_batch_size:,}, to keep all "
             "workers busy. Dropout masks and BatchNorm's statistics change with it."
         )
-    if optimizer.scale_lr and is_beyond_evidence(size, tuned := tuned_batch_size(config, survey)):
+    tuned = tuned_batch_size(config, survey) if optimizer.scale_lr and plan.scaling_rule else size
+    if plan.scaling_rule and (far := [one for one in plan.full_batch_sizes if is_beyond_evidence(one, tuned)]):
         warnings.append(
-            f"Scaling the rate from a batch of {tuned:,} to {plan.full_batch_size:,} "
+            f"Scaling the rate from a batch of {tuned:,} to {' and '.join(f'{one:,}' for one in far)} "
             f"is far beyond the evidence for the {plan.scaling_rule} rule, which ends near {LARGEST_TESTED_RATIO} "
             f"times the tuned batch, and near {LARGEST_TESTED_BATCH:,} examples. Tune the rate at this batch size."
         )
     if optimizer.decay:
-        wanted = Units.of(plan).steps(optimizer.decay, "optimizer.decay")
+        wanted = Units.of(plan).last_steps(optimizer.decay, "optimizer.decay")
         if wanted > plan.decay_steps:
             warnings.append(f"Only {plan.decay_steps:,} of the decay's {wanted:,} steps fit after the warm-up.")
     if survey.sizes["train"] == ENDLESS and plan.validation_examples and config.evaluation.every.unit == "epochs":
         warnings.append("The whole run is one epoch of the stream. To evaluate sooner, give evaluation.every in steps.")
     if plan.warmup_steps > plan.total_steps:
         warnings.append("The warm-up is longer than the run, so the rate never reaches its peak.")
+    warnings += _unreached_stages(plan)
     return warnings + (_per_worker_warnings(config, plan) if training.per_worker_batch_size else [])
+
+
+def _unreached_stages(plan: Plan) -> list[str]:
+    warnings = []
+    for number, (stage, stretch) in enumerate(zip(plan.stages, plan.batching.stretches, strict=False), 1):
+        if stage.steps:
+            continue
+        if stretch.steps_before >= plan.total_steps:
+            why = f"the run ends after {counted(plan.total_examples, 'example')}. End the stages before it sooner"
+        else:
+            why = "the last step of an earlier stage already passes its end. Give it a later until"
+        warnings.append(f"Stage {number} of training.global_batch_size is never reached: {why}, or remove it.")
+    return warnings
 
 
 def _per_worker_warnings(config: Config, plan: Plan) -> list[str]:

@@ -63,6 +63,8 @@ class Reporter(ExitStack):
         self.state = replace(self.state, step=event.step)
         loss = "none (nothing to count)" if math.isnan(event.loss) else f"{event.loss:.4g}"
         description = f"loss {loss}  lr {event.lr:.3g}"
+        if event.global_batch_size:
+            description += f"  batch {event.global_batch_size:,}"
         if event.tokens_per_second:
             description += f"  {event.tokens_per_second:,.0f} tokens/s"
         self._console.advance_bar(event.step, description)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from orchestrator.maths.batching import Batching
+from orchestrator.maths.batching import Batching, Stage
+from orchestrator.maths.scaling import ScalingRule
 
 Figures = dict[str, float | int | None]
 """`step`, and what an evaluation at that step measured. A figure that was not finite is None."""
@@ -12,8 +13,20 @@ Status = Literal["completed", "early_stopped", "interrupted", "failed"]
 
 
 @dataclass(frozen=True)
+class PlannedStage:
+    global_batch_size: int
+    until_examples: int | None
+    """None for the last stage."""
+    steps: int
+    lr: float
+
+
+@dataclass(frozen=True)
 class Plan:
-    """What a config means on these devices: each `auto` decided, each duration in steps."""
+    """What a config means on these devices: each `auto` decided, each duration in steps.
+
+    With stages, `global_batch_size`, `accumulation`, `lr` and `steps_per_epoch` are the last one's.
+    """
 
     workers: int
     device: Literal["cpu", "cuda"]
@@ -24,7 +37,7 @@ class Plan:
     accumulation: int
     evaluation_batch_size: int
     lr: float
-    scaling_rule: str | None
+    scaling_rule: ScalingRule | None
     warmup_steps: int
     decay_steps: int
     total_steps: int
@@ -37,15 +50,24 @@ class Plan:
     find_unused_parameters: bool
     explanation: list[str] = field(default_factory=list, repr=False)
     warnings: list[str] = field(default_factory=list)
+    stages: list[PlannedStage] = field(default_factory=list)
+    """Empty where the global batch has one size."""
 
     @property
     def batching(self) -> Batching:
-        return Batching(self.train_examples, self.global_batch_size)
+        ramp = tuple(Stage(one.global_batch_size, one.until_examples) for one in self.stages if one.until_examples)
+        return Batching(self.train_examples, self.global_batch_size, ramp)
 
     @property
     def full_batch_size(self) -> int:
         """The examples in a full step: the global batch, or the whole training set if that is smaller."""
         return min(self.global_batch_size, self.train_examples)
+
+    @property
+    def full_batch_sizes(self) -> list[int]:
+        """The same for each stage that the run reaches."""
+        sizes = [min(stage.global_batch_size, self.train_examples) for stage in self.stages if stage.steps]
+        return sizes or [self.full_batch_size]
 
     def __str__(self) -> str:
         return "\n".join([*self.explanation, *(f"Warning: {warning}" for warning in self.warnings)])

@@ -1,9 +1,14 @@
+import io
 import json
+from contextlib import ExitStack
 
 import pytest
 
+from orchestrator.commands import verify
 from orchestrator.commands.diagnosis import likely_cause, returns_a_mean
-from tests.support.runs import DIGITS, job_for, toy, written
+from orchestrator.config.loading import load_config
+from orchestrator.reporting.console import Console
+from tests.support.runs import DIGITS, column, job_for, toy, written
 
 
 @pytest.mark.ray
@@ -22,6 +27,31 @@ def test_an_unseeded_source_fails_and_is_named(command, tmp_path):
     run = command("verify", config).finish(1)
     assert "Likely cause: dataset() or collate() gives other examples each time" in run.stdout
     assert "unseeded" in run.stdout
+
+
+@pytest.mark.parametrize(("steps", "sizes"), [(2, [4, 9]), (5, [4, 9, 9, 16, 16])])
+def test_stages_are_shortened_so_that_their_boundaries_are_crossed(ranks, tmp_path, monkeypatch, steps, sizes):
+    trained = []
+
+    class OnRanks(ExitStack):
+        """Stands in for Ray's process."""
+
+        def start_private(self, devices):
+            pass
+
+        def train(self, job, report, signals):
+            result = ranks.train(job.config.model_dump(), job.plan.workers)
+            trained.append(column(job.config.output, "global_batch_size"))
+            return result
+
+    monkeypatch.setattr(verify, "RayProcess", lambda is_private: OnRanks())
+    stages = [{"size": 4, "until": "20%"}, {"size": 9, "until": "50 epochs"}, {"size": 16}]
+    training = {"duration": "100 epochs", "global_batch_size": stages}
+    config, _ = load_config(toy("Sentences", tmp_path, {"dropout": 0.5}, training=training))
+    verdict = verify.verify(config, [1, 3], steps, False, Console(said := io.StringIO()))
+    assert verdict.passed and verdict.largest_difference < 1e-12
+    assert trained == [sizes, sizes]
+    assert "with global batch 4 then 9" in said.getvalue()
 
 
 @pytest.mark.parametrize(

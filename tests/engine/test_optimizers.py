@@ -32,7 +32,7 @@ def test_an_optimizer_with_its_own_options_matches_torchs(ranks, tmp_path, name,
 def test_torchs_fused_kernels_are_used(tmp_path, name):
     config, _ = load_config(toy("Points", tmp_path, optimizer={"name": name}))
     task = OpenTask(config, source_folders(config))
-    assert build_optimizer(task, task.model(), config.optimizer, 0.1).defaults["fused"] is True
+    assert build_optimizer(task, task.model(), config, 0.1).defaults["fused"] is True
 
 
 @pytest.mark.parametrize("task", ["Grouped", "OwnOptimizer"])

@@ -1,9 +1,10 @@
+from fractions import Fraction
 from itertools import accumulate
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.maths.batching import Batching, auto_micro_batch_size, deal
+from orchestrator.maths.batching import Batching, Stage, Step, auto_micro_batch_size, deal
 
 sizes = st.integers(1, 70)
 
@@ -15,6 +16,21 @@ def test_a_budget_ends_at_the_first_step_that_reaches_it(examples, batch_size, b
     step = next(number for number, total in enumerate(seen, 1) if total >= budget)
     batching = Batching(examples, batch_size)
     assert (batching.first_step_reaching(budget), batching.examples_after(step)) == (step, seen[step - 1])
+
+
+@given(sizes, sizes, st.dictionaries(st.integers(1, 300), sizes, max_size=4))
+def test_stages_give_the_steps_of_a_walk_through_the_epochs(examples, last_size, size_until):
+    batching = Batching(examples, last_size, tuple(Stage(size, until) for until, size in sorted(size_until.items())))
+    epoch = start = seen = 0
+    assert batching.examples_after(0) == batching.first_step_reaching(0) == 0
+    for number in range(1, 320):
+        size = next((size for until, size in sorted(size_until.items()) if seen < until), last_size)
+        stop = min(start + size, examples)
+        assert (batching.step(number), batching.size_at(number)) == (Step(number, epoch, start, stop), size)
+        assert batching.first_step_reaching(seen + Fraction(1, 2)) == number
+        seen += stop - start
+        assert (batching.examples_after(number), batching.first_step_reaching(seen)) == (seen, number)
+        epoch, start = (epoch + 1, 0) if stop == examples else (epoch, stop)
 
 
 @given(sizes, sizes, st.integers(1, 9))
