@@ -47,8 +47,9 @@ def choose_objective(reader: Reader, name: str, findings: Findings) -> tuple[str
 
 def fit_classes(reader: Reader, name: str, findings: Findings) -> ClassColumn:
     """Every class keeps a training row, so the classes of the whole table are those of training."""
-    _refuse_empty_labels(reader, name)
     counts = reader.tally(name).commonest
+    if None in counts:
+        _refuse_empty_labels(reader, name)
     classes = [str(label) for label in counts]
     if len(classes) < 2:
         raise _nothing_to_learn(name, classes[0])
@@ -71,13 +72,16 @@ def read_target(reader: Reader, column: ClassColumn | NumberColumn) -> NDArray[A
     """Each row's class number, or its amount in the column's own units."""
     if isinstance(column, NumberColumn):
         return _amounts(reader, column.name)
-    _refuse_empty_labels(reader, column.name)
-    return reader.column(lambda piece: _class_numbers(piece, column), np.int64)
+    codes = reader.column(lambda piece: _class_numbers(piece, column), np.int64)
+    if codes.min() < 0:
+        _refuse_empty_labels(reader, column.name)
+    return codes
 
 
 def _class_numbers(table: Table, column: ClassColumn) -> Indices:
+    """-1 where there is no label."""
     labels = table.labels(column.name)
-    codes = labels.places_in(column.classes)
+    codes = labels.places_in([None, *column.classes])
     if (codes < 0).any():
         row = int(codes.argmin())
         label = str(labels.values[labels.codes[row]])
@@ -87,7 +91,7 @@ def _class_numbers(table: Table, column: ClassColumn) -> Indices:
             f"has the class {label!r}, which data.train lacks: it has {some_of(column.classes)}."
             f"{did_you_mean(label, column.classes)} Correct or remove the row, or train on that class too.",
         )
-    return codes
+    return codes - 1
 
 
 def _refuse_empty_labels(reader: Reader, name: str) -> None:

@@ -176,6 +176,11 @@ def test_a_class_that_train_lacks_is_named_with_its_row(any_size, write, split):
         open_task(write(x=X, label=PETS), **{split: held_out})
 
 
+def test_a_held_out_row_without_a_class_is_named(any_size, write):
+    with pytest.raises(InputError, match=r"other\.csv:3: column 'label' is the target and has no value"):
+        open_task(write(x=X, label=PETS), test=write("other.csv", x=[1, 2], label=["cat", ""]))
+
+
 @pytest.mark.parametrize("labels", [PETS, X[::-1]], ids=["classification", "regression"])
 def test_a_worker_gets_the_drivers_examples_from_what_was_fitted(any_size, write, labels):
     train = write(x=X, kind=["a", "b", "c"] * 20, label=labels)
