@@ -48,7 +48,7 @@ class Attention(nn.Module):
         self.heads, self.dropout = shape.heads, dropout
         self.c_attn = Projection(shape.width, 3 * shape.width)
         self.c_proj = Projection(shape.width, shape.width, output_deviation)
-        self.register_load_state_dict_pre_hook(_refuse_transposed)
+        self.register_load_state_dict_pre_hook(_refuse_transposed)  # type: ignore[no-untyped-call]
 
     def forward(self, hidden: Tensor, memory: Memory | None) -> Tensor:
         parts = self.c_attn(hidden).chunk(3, dim=-1)
