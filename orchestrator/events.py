@@ -34,6 +34,8 @@ class Stepped:
     tokens_per_second: float | None = None
     global_batch_size: int | None = None
     """The stage's, where there are stages."""
+    noise_scale: float | None = None
+    """In examples, as last measured. NaN while the measurements cannot tell."""
 
 
 @dataclass(frozen=True)

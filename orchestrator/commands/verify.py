@@ -108,6 +108,7 @@ def _short_trial(config: Config, most_workers: int, steps: int, as_configured: b
     changes: dict[str, object] = {
         "training.duration": f"{steps} steps",
         "training.log_every": "1 step",
+        "training.noise_scale": None,
         # At the peak rate from the first step, since a warm-up would shrink a fault below the tolerance.
         "optimizer.warmup": None,
         "optimizer.decay": None,

@@ -89,6 +89,7 @@ class TrainingConfig(Section):
     precision: Annotated[Precision, one_of(*_SHORT_PRECISIONS.values(), aliases=_SHORT_PRECISIONS)] = "float32"
     clip_grad_norm: Annotated[Real, Field(gt=0)] | None = None
     log_every: WorkOrShare = parse_duration("10 steps", ("steps",))
+    noise_scale: WorkOrShare | None = None
     find_unused_parameters: bool = True
     compile: bool = False
     loader_processes: Annotated[int | Literal["auto"], BeforeValidator(_loader_processes)] = "auto"
@@ -105,6 +106,13 @@ class TrainingConfig(Section):
         if isinstance(given, dict) and all(given.get(size) is None for size in sizes):
             return {**given, "global_batch_size": DEFAULT_GLOBAL_BATCH_SIZE}
         return given
+
+    @field_validator("noise_scale", mode="before")
+    @classmethod
+    def _is_an_interval(cls, interval: Any) -> Any:
+        if isinstance(interval, bool):
+            raise ValueError('say how often to measure it, as in "100 steps", or null for never.')
+        return interval
 
     @field_validator("per_worker_batch_size", mode="before")
     @classmethod

@@ -14,6 +14,7 @@ from orchestrator.data.seeding import seed_from
 from orchestrator.engine.buffers import Buffers
 from orchestrator.engine.losses import ONLY_TERM, as_scalar, has_terms, looks_like_a_mean, loss_terms
 from orchestrator.engine.micro_batches import Share
+from orchestrator.engine.noise import NoiseMeter
 from orchestrator.engine.precision import Precision
 from orchestrator.engine.tally import COUNT, SIZE, TOTAL, Tally
 from orchestrator.engine.votes import Votes
@@ -81,16 +82,23 @@ class Gradients:
         """What the first micro-batch's loss looked like."""
         return bool(self._objective.returns_a_mean)
 
-    def compute(self, step: Step, share: Share, multiplier: float | Tensor, cast_votes: Callable[[], Votes]) -> Tensor:
+    def compute(
+        self,
+        step: Step,
+        share: Share,
+        multiplier: float | Tensor,
+        cast_votes: Callable[[], Votes],
+        meter: NoiseMeter | None,
+    ) -> Tensor:
         """Leave the gradient of the summed loss, times `multiplier`, in the model, and return the tally."""
         for parameter in self._parameters:
             parameter.grad = None
         self.buffers.note_micro_batches(0 if share.is_idle else len(share.numbers))
         if share.is_idle:
             with self.buffers.restored():
-                self._accumulate(step, share, 0.0, None, cast_votes)
+                self._accumulate(step, share, 0.0, None, cast_votes, None)
         else:
-            self._accumulate(step, share, multiplier, Tally(), cast_votes)
+            self._accumulate(step, share, multiplier, Tally(), cast_votes, meter)
         assert self._objective.carrier.grad is not None
         return self._objective.carrier.grad
 
@@ -110,6 +118,7 @@ class Gradients:
         multiplier: float | Tensor,
         tally: Tally | None,
         cast_votes: Callable[[], Votes],
+        meter: NoiseMeter | None,
     ) -> None:
         """`tally` is None on an idle rank, whose loss and count must not be added."""
         batches: Iterable[Any] = map(self._precision.place, share.batches)
@@ -127,7 +136,8 @@ class Gradients:
                 roots = {total: _filled(total, multiplier)} if total.requires_grad else {}
                 if number == last:
                     roots[carrier] = (tally or Tally()).as_tensor(cast_votes(), like=carrier)
-                torch.autograd.backward(list(roots), list(roots.values()))
+                with meter.watching(number, count) if meter else nullcontext():
+                    torch.autograd.backward(list(roots), list(roots.values()))
 
     def _term_weights(self, batches: list[Any], tally: Tally | None) -> dict[str, Tensor]:
         """One over each term's global count. The terms then add up to a mean, so the step's count is 1."""

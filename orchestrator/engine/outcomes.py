@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from orchestrator.engine.tally import COUNT, FIRST_VOTE, TOTAL
+from orchestrator.engine.tally import COUNT, FIRST_VOTE, SIZE, TOTAL
 from orchestrator.engine.votes import Votes
+from orchestrator.maths.noise import GradientSums, Noise, estimate_noise
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Outcome:
     votes: Votes
     not_finite: str | None
     """Either "loss" or "gradient", where training cannot go on."""
+    noise: Noise | None = None
+    """This step's own estimate, where it made one."""
 
 
 class Outcomes:
@@ -52,5 +55,6 @@ def _read(step: int, tally: Tensor, is_unusable: Tensor | bool, copied: torch.cu
     numbers = tally.tolist()
     total, count = numbers[TOTAL], numbers[COUNT]
     not_finite = "loss" if not math.isfinite(total + count) else "gradient" if is_unusable else None
-    votes = Votes(*(share > 0 for share in numbers[FIRST_VOTE:]))
-    return Outcome(step, total / count if count else math.nan, votes, not_finite)
+    votes = Votes(*(share > 0 for share in numbers[FIRST_VOTE:SIZE]))
+    noise = estimate_noise(GradientSums(*numbers[SIZE:])) if numbers[SIZE:] else None
+    return Outcome(step, total / count if count else math.nan, votes, not_finite, noise)

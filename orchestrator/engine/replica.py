@@ -12,6 +12,7 @@ from orchestrator.engine.gradients import Gradients
 from orchestrator.engine.losses import MEAN_FOR_A_SUM, has_terms
 from orchestrator.engine.micro_batches import MicroBatches, feed_for
 from orchestrator.engine.modes import start_training
+from orchestrator.engine.noise import NoiseMeter
 from orchestrator.engine.optimizers import build_optimizer
 from orchestrator.engine.precision import LossScale, Precision
 from orchestrator.engine.starting import freeze, load_matching
@@ -21,6 +22,7 @@ from orchestrator.engine.world import World
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import Step
 from orchestrator.planning.origin import origin_weights
+from orchestrator.planning.timetable import NoiseSteps
 from orchestrator.planning.words import some
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.records import Plan
@@ -52,6 +54,7 @@ class Replica:
         self._gradients = Gradients(task, self.model, training, plan, precision, world)
         self._has_after_step = defines(task, "after_step")
         self._batching, self._has_terms = plan.batching, has_terms(task)
+        self._noise_steps = NoiseSteps(config, plan)
         self._undo_ddps_mean = _next_power_of_two(world.size)
         self.update = Update(
             optimizer,
@@ -64,13 +67,19 @@ class Replica:
     def step(
         self, step: Step, rate_factor: float, cast_votes: Callable[[], Votes]
     ) -> tuple[torch.Tensor, torch.Tensor | bool]:
-        """Take one optimizer step. Return its tally, and whether its gradient was unusable."""
+        """Take one optimizer step. Return its tally, and whether its gradient was unusable.
+
+        Where the step measures the noise scale, the tally is followed by the sums for that.
+        """
         loss_scale = self.update.loss_scale
         # In float16 the world size stays out of it, or more workers would overflow at other steps.
         multiplier = self._towards_mean(step) * (loss_scale.scale if loss_scale else self._undo_ddps_mean)
-        tally = self._gradients.compute(step, self._micro_batches.of(step), multiplier, cast_votes)
+        meter = self._noise_meter(step) if self._noise_steps.is_due(step.number) else None
+        tally = self._gradients.compute(step, self._micro_batches.of(step), multiplier, cast_votes, meter)
         if not self._plan.find_unused_parameters:
             self._check_all_used()
+        if meter:
+            tally = torch.cat([tally, meter.sums(multiplier).to(tally.dtype)])
         is_unusable = self.update.apply(tally, multiplier, rate_factor)
         if self._has_after_step:
             seed_from(self._config.training.seed, "after step", step.number, device=self._world.device)
@@ -128,6 +137,10 @@ class Replica:
         """
         expected_count = self._batching.size_at(step.number) * (self._plan.tokens_per_example or 1)
         return 1.0 if self._has_terms else 1 / _next_power_of_two(expected_count)
+
+    def _noise_meter(self, step: Step) -> NoiseMeter:
+        trained = [parameter for parameter in self.update.parameters if parameter.requires_grad]
+        return NoiseMeter(trained, step, self._plan.micro_batch_size, self._has_terms, self._world)
 
     def _examples(self, split: str, expected: int) -> Examples:
         examples = self._opened.examples(split)

@@ -24,7 +24,7 @@ class Update:
         self._optimizer: Any = optimizer
         self._max_norm, self.loss_scale = max_norm, loss_scale
         self._peak_rates = [float(group["lr"]) for group in optimizer.param_groups]
-        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._is_fused = takes_grad_scale(optimizer)
         self._decide = self._decide_on_device if self._is_fused and not may_wait else self._decide_on_host
 
@@ -32,7 +32,7 @@ class Update:
         """The gradients are those of the summed loss times `multiplier`. Return whether they were unusable."""
         for group, peak in zip(self._optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * rate_factor
-        gradients = [_dense_values(parameter) for parameter in self._parameters if parameter.grad is not None]
+        gradients = [_dense_values(parameter) for parameter in self.parameters if parameter.grad is not None]
         if not gradients:
             return False
         overflowed = self._decide(gradients, tally, multiplier)

@@ -31,6 +31,7 @@ def explained_plan(config: Config, survey: Survey, devices: Devices, earlier: Pl
         "Warm-up": [_length(plan, plan.warmup_steps) if plan.warmup_steps else "None."],
         "Total": [_length(plan, plan.total_steps)],
         "Evaluation": _evaluation(config, plan),
+        "Noise scale": _noise_scale(config, plan),
         f"On {other_workers} workers": _elsewhere(config, plan, other),
     }
     explanation = [
@@ -182,6 +183,16 @@ def _evaluation(config: Config, plan: Plan) -> list[str]:
         sentences.append(f"Stops on reaching {stopping.target:g}.")
     if stopping and stopping.time_limit:
         sentences.append(f"Stops after {stopping.time_limit} of training.")
+    return sentences
+
+
+def _noise_scale(config: Config, plan: Plan) -> list[str]:
+    training = config.training
+    if training.noise_scale is None:
+        return []
+    sentences = [f"Measured every {training.noise_scale}, as a hint at the largest global batch worth using."]
+    if training.micro_batch_size == "auto" and plan.workers == 1:
+        sentences.append("It compares micro-batches, so the automatic size splits each step even on one worker.")
     return sentences
 
 

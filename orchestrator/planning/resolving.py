@@ -14,7 +14,7 @@ from orchestrator.planning.devices import Devices
 from orchestrator.planning.stages import in_examples as in_examples
 from orchestrator.planning.stages import ramp_of
 from orchestrator.planning.survey import Survey
-from orchestrator.planning.timetable import Timetable, Units
+from orchestrator.planning.timetable import NoiseSteps, Timetable, Units
 from orchestrator.store.records import Plan, PlannedStage
 
 _WSD_DECAY = Duration(Fraction(20), PERCENT)
@@ -61,7 +61,9 @@ def resolve(config: Config, survey: Survey, devices: Devices, earlier: Plan | No
         find_unused_parameters=training.find_unused_parameters and not survey.uses_all_parameters,
         stages=_stages(batching, total_steps, lr, rule) if batching.ramp else [],
     )
-    Timetable(config, plan)  # refuses an interval in a unit that the task lacks
+    # These refuse an interval in a unit that the task lacks.
+    Timetable(config, plan)
+    NoiseSteps(config, plan)
     return plan
 
 
@@ -110,9 +112,10 @@ def _epoch_size(config: Config, survey: Survey, batching: Batching) -> int:
 def _micro_batch_size(config: Config, batch_size: int, workers: int, earlier: Plan | None) -> int:
     if config.training.micro_batch_size != "auto":
         return config.training.micro_batch_size
-    if earlier is not None and not idle_workers(batch_size, earlier.micro_batch_size, workers):
+    parts = max(workers, 2) if config.training.noise_scale else workers
+    if earlier is not None and not idle_workers(batch_size, earlier.micro_batch_size, parts):
         return earlier.micro_batch_size
-    return auto_micro_batch_size(batch_size, workers)
+    return auto_micro_batch_size(batch_size, parts)
 
 
 def _scaling_rule(config: Config, survey: Survey) -> ScalingRule | None:

@@ -62,6 +62,25 @@ class Units:
         return duration.amount / self.tokens_per_example
 
 
+class NoiseSteps:
+    """The steps that measure the noise scale, which takes at least two micro-batches."""
+
+    def __init__(self, config: Config, plan: Plan) -> None:
+        every = config.training.noise_scale
+        self._interval = Units.of(plan).interval(every, "training.noise_scale") if every else None
+        self._batching, self._micro_batch_size = plan.batching, plan.micro_batch_size
+
+    def is_due(self, step: int) -> bool:
+        if self._interval is None or not self._is_split(step):
+            return False
+        # An interval in epochs always falls on an epoch's short last batch, so the step before may stand in.
+        return self._interval.is_due(step) or (self._interval.is_due(step + 1) and not self._is_split(step + 1))
+
+    def _is_split(self, number: int) -> bool:
+        step = self._batching.step(number)
+        return step.stop - step.start > self._micro_batch_size
+
+
 class Timetable:
     """What is due at each step. Every rank works it out alone and gets the same answer."""
 

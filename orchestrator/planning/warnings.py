@@ -27,9 +27,10 @@ def plan_warnings(config: Config, plan: Plan, survey: Survey, earlier: Plan | No
             "workers stay idle. Use fewer workers, a smaller micro-batch or a larger global batch."
         )
     if earlier and earlier.micro_batch_size != plan.micro_batch_size:
+        why = "keep all workers busy" if plan.workers > 1 else "give the noise scale two to compare"
         warnings.append(
-            f"The micro-batch changes from {earlier.micro_batch_size:,} to {plan.micro_batch_size:,}, to keep all "
-            "workers busy. Dropout masks and BatchNorm's statistics change with it."
+            f"The micro-batch changes from {earlier.micro_batch_size:,} to {plan.micro_batch_size:,}, to {why}. "
+            "Dropout masks and BatchNorm's statistics change with it."
         )
     tuned = tuned_batch_size(config, survey) if optimizer.scale_lr and plan.scaling_rule else size
     if plan.scaling_rule and (far := [one for one in plan.full_batch_sizes if is_beyond_evidence(one, tuned)]):
@@ -46,7 +47,7 @@ def plan_warnings(config: Config, plan: Plan, survey: Survey, earlier: Plan | No
         warnings.append("The whole run is one epoch of the stream. To evaluate sooner, give evaluation.every in steps.")
     if plan.warmup_steps > plan.total_steps:
         warnings.append("The warm-up is longer than the run, so the rate never reaches its peak.")
-    warnings += _unreached_stages(plan)
+    warnings += _unreached_stages(plan) + _unmeasured_noise(config, plan)
     return warnings + (_per_worker_warnings(config, plan) if training.per_worker_batch_size else [])
 
 
@@ -61,6 +62,21 @@ def _unreached_stages(plan: Plan) -> list[str]:
             why = "the last step of an earlier stage already passes its end. Give it a later until"
         warnings.append(f"Stage {number} of training.global_batch_size is never reached: {why}, or remove it.")
     return warnings
+
+
+def _unmeasured_noise(config: Config, plan: Plan) -> list[str]:
+    every, smallest = config.training.noise_scale, min(plan.full_batch_sizes)
+    if every is None:
+        return []
+    if Units.of(plan).steps(every, "training.noise_scale") > plan.total_steps:
+        return [f"training.noise_scale is never measured, as the run is shorter than {every}."]
+    if smallest > plan.micro_batch_size:
+        return []
+    fix = f"Set training.micro_batch_size to {smallest // 2:,} or less" if smallest > 1 else "Use a larger global batch"
+    return [
+        f"training.noise_scale compares micro-batches, and a step of {counted(smallest, 'example')} has only one, so "
+        f"it is not measured there. {fix}."
+    ]
 
 
 def _per_worker_warnings(config: Config, plan: Plan) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.events import Evaluated, Event, Note, Printed, Started, Stepped
+from orchestrator.planning.words import counted
 from orchestrator.reporting.console import Console
 from orchestrator.store.records import Plan, Result, State
 
@@ -67,9 +68,17 @@ class Reporter(ExitStack):
             description += f"  batch {event.global_batch_size:,}"
         if event.tokens_per_second:
             description += f"  {event.tokens_per_second:,.0f} tokens/s"
+        if event.noise_scale is not None:
+            description += f"  noise scale {self._noise_scale(event.noise_scale)} (a hint)"
         self._console.advance_bar(event.step, description)
         if event.is_logged:
             (self.log if self._console.has_bar else self.say)(f"{self._step(event.step)}  {description}")
+
+    def _noise_scale(self, examples: float) -> str:
+        if math.isnan(examples):
+            return "too large to tell"
+        tokens = self._plan.tokens_per_example
+        return counted(examples, "example") + (f" = {counted(examples * tokens, 'token')}" if tokens else "")
 
     def _step(self, step: int) -> str:
         total = f"{self._plan.total_steps:,}"

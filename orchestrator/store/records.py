@@ -105,6 +105,9 @@ class State:
     """The monitored value when it last improved by more than `min_delta`."""
     bad_evaluations: int = 0
     stopped_because: str | None = None
+    noise_variance: float = 0.0
+    noise_signal: float = 0.0
+    """The noise scale's moving averages, as of the last checkpoint. Between checkpoints the journal has them."""
 
     @property
     def is_best(self) -> bool:
