@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two at a time, since much of starting Ray keeps only one core busy.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 .PHONY: setup models demo test test-quick test-gpu lint
 
@@ -7,7 +9,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,huggingface,images]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,huggingface,images,optuna]'
 	touch $@
 
 # The tests that need real weights read them from Hugging Face's cache, with no network.
@@ -29,10 +31,10 @@ lint: setup
 	$(BIN)/lint-imports --no-logo
 
 test: lint models
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-quick: models
-	$(BIN)/python -m pytest -m 'not ray and not gpu'
+	$(PYTEST) -m 'not ray and not gpu'
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from orchestrator.config.loading import ConfigSource
     from orchestrator.config.overrides import Overrides
     from orchestrator.store.records import Plan, Result
+    from orchestrator.store.trials import TuneResult
 
 
 def run(
@@ -43,6 +44,26 @@ def plan(config: ConfigSource, overrides: Overrides | None = None) -> Plan:
         from orchestrator.commands import plan as command
 
         return command.plan(checked)
+
+
+def tune(
+    config: ConfigSource,
+    overrides: Overrides | None = None,
+    *,
+    in_process: bool = False,
+    restart: bool = False,
+) -> TuneResult:
+    """Search for the batch size and rate, or over `tune.space`, and return what `tune.json` then holds.
+
+    An unfinished search in the config's `output` is resumed. It raises what `run` raises.
+    """
+    from orchestrator.commands import tune as command
+    from orchestrator.commands.run import Options
+    from orchestrator.config.loading import loaded
+    from orchestrator.reporting.console import Console
+
+    with loaded(config, overrides) as checked:
+        return command.tune(checked, Options(in_process, restart), Console(sys.stdout))
 
 
 def load_model(run: str | os.PathLike[str]) -> nn.Module:

@@ -66,6 +66,27 @@ def plan(config: str, overrides: tuple[str, ...], as_json: bool) -> None:
         answer(made)
 
 
+@main.command(context_settings=_PASS_ON_UNKNOWN)
+@_takes_a_config
+@click.option("--in-process", is_flag=True, help="Run the trials one after another, without Ray.")
+@click.option("--restart", is_flag=True, help="Move the earlier search in the output folder aside and start afresh.")
+def tune(config: str, overrides: tuple[str, ...], as_json: bool, in_process: bool, restart: bool) -> None:
+    """Measure which batch size and learning rate to use, or search tune.space.
+
+    \b
+    orchestrator tune config.yaml
+    orchestrator tune config.yaml tune.batch_sizes=[32,64,128] tune.target=0.15
+    """
+    from orchestrator.config.loading import loaded
+
+    with _exiting(as_json) as answer, loaded(config, overrides) as checked:
+        from orchestrator.commands import tune as command
+        from orchestrator.commands.run import Options
+        from orchestrator.reporting.console import Console
+
+        answer(command.tune(checked, Options(in_process, restart, owns_process=True), Console(sys.stdout)))
+
+
 def _worker_counts(_context: click.Context, _option: click.Parameter, text: str) -> list[int]:
     counts = text.replace(",", " ").split()
     if len(counts) < 2 or not all(count.isdecimal() and int(count) > 0 for count in counts):

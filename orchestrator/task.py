@@ -97,6 +97,10 @@ def stop_reason(task: Task) -> str | None:
     return vars(task).get(_STOP_REASON)
 
 
+def forget_stop_request(task: Task) -> None:
+    vars(task).pop(_STOP_REASON, None)
+
+
 def defines(task: Task, member: str) -> bool:
     """Whether the task has its own version of an optional member."""
     return getattr(type(task), member) is not getattr(Task, member)

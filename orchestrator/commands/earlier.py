@@ -27,10 +27,10 @@ class EarlierRun:
     def finished(self) -> Result | None:
         return self.result if self.result and self.result.is_finished else None
 
-    def reopen(self, config: Config) -> "OpenTask":
+    def reopen(self, config: Config, estimate: bool = False) -> "OpenTask":
         from orchestrator.tasks.opening import OpenTask  # only now, since it imports torch
 
-        return OpenTask(config, source_folders(config), self.fitted)
+        return OpenTask(config, source_folders(config), self.fitted, estimate=estimate)
 
     @property
     def warnings(self) -> list[str]:

@@ -17,7 +17,7 @@ def generate(run: SavedRun, prompt: str, sampling: Sampling, seed: int) -> str:
     with run.on_a_device("Generating") as (world, precision), precision.autocast():
         seed_generators(seed, world.device)
         for piece in task.generate(run.model, prompt, sampling):
-            sys.stdout.write(piece if pieces else prompt + piece)
+            sys.stdout.write(piece if pieces else prompt + task.after_prompt() + piece)
             sys.stdout.flush()
             pieces.append(piece)
     print("" if pieces else prompt)

@@ -24,6 +24,7 @@ from orchestrator.tasks.opening import OpenTask
 
 _FREE_FOR_A_TRAINED_MODEL = (
     *(f"data.{name}" for name in ("encoding", "delimiter", "decimal", "header_line", "missing", "cache")),
+    "task.options.max_new_tokens",
     "evaluation.batch_size",
     "training.precision",
     "training.loader_processes",

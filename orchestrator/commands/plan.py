@@ -22,7 +22,9 @@ def plan(config: Config) -> Plan:
         then = "has finished, so `run` would only print its result" if earlier.finished else "would be resumed"
         notes.append(f"The run in {config.output} {then}.")
     with keeping_generators():
-        survey = survey_task(earlier.reopen(config) if earlier else open_on_the_driver(config, estimate=True), config)
+        survey = survey_task(
+            earlier.reopen(config, estimate=True) if earlier else open_on_the_driver(config, estimate=True), config
+        )
     made = explained_plan(config, survey, _devices(config), earlier.plan if earlier else None)
     return replace(
         made, explanation=made.explanation + notes, warnings=made.warnings + (earlier.warnings if earlier else [])

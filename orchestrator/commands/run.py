@@ -83,8 +83,8 @@ def _prepare_in_process(config: Config, options: Options, earlier: EarlierRun | 
     from orchestrator.planning.explaining import explained_plan
     from orchestrator.planning.survey import open_on_the_driver, survey_task
 
-    alone = config.model_copy(update={"resources": config.resources.model_copy(update={"workers": 1, "address": None})})
-    devices = _local_devices(alone, options)
+    alone = on_one_worker(config)
+    devices = local_devices(alone, options)
     stack.enter_context(keeping_generators())
     task = earlier.reopen(config) if earlier else open_on_the_driver(config)
     survey = survey_task(task, config)
@@ -97,11 +97,9 @@ def _prepare_on_ray(config: Config, options: Options, earlier: EarlierRun | None
     from orchestrator.planning.explaining import explained_plan
     from orchestrator.planning.survey import open_on_the_driver, survey_task
 
-    if config.task.name.startswith("__main__:"):
-        message = "task.name: workers cannot import __main__. Put the class in a file, and name it file.py:Class."
-        raise InputError(message, key="task.name")
+    check_workers_can_import(config)
     address = config.resources.address
-    devices = None if address else _local_devices(config, options)
+    devices = None if address else local_devices(config, options)
     with keeping_generators(), unprinted():  # rank 0 is about to print the same
         survey = survey_task(earlier.reopen(config) if earlier else open_on_the_driver(config), config)
     devices = devices or choose_on_cluster(config.resources, ray.join(str(address)))
@@ -120,7 +118,17 @@ def _prepare_on_ray(config: Config, options: Options, earlier: EarlierRun | None
     return _Ready(plan, survey, train)
 
 
-def _local_devices(config: Config, options: Options) -> Devices:
+def check_workers_can_import(config: Config) -> None:
+    if config.task.name.startswith("__main__:"):
+        message = "task.name: workers cannot import __main__. Put the class in a file, and name it file.py:Class."
+        raise InputError(message, key="task.name")
+
+
+def on_one_worker(config: Config) -> Config:
+    return config.model_copy(update={"resources": config.resources.model_copy(update={"workers": 1, "address": None})})
+
+
+def local_devices(config: Config, options: Options) -> Devices:
     import torch
 
     devices = choose_local(config.resources, torch.backends.cuda.is_built())

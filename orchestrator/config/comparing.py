@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.config.loading import CLASS_KEYS, DATA_PATH_KEYS, PRETRAINED_KEYS, flatten
 from orchestrator.config.schema import Config
 
-_FREE_TO_CHANGE = (
+_ALWAYS_FREE = (
     "resources.",
     "checkpoints.",
     "training.log_every",
@@ -15,12 +15,14 @@ _FREE_TO_CHANGE = (
     "task.import_from",
     "data.cache",
     "output",
-    "tune.",
+    "training.noise_scale",
 )
-_MOVABLE = (*DATA_PATH_KEYS, *CLASS_KEYS, *PRETRAINED_KEYS, "task.init_from")
+FREE_IN_A_RUN = (*_ALWAYS_FREE, "tune.")
+FREE_IN_A_SEARCH = (*_ALWAYS_FREE, "tune.budget", "tune.concurrency", "tune.trial_workers")
+_MOVABLE = (*DATA_PATH_KEYS, *CLASS_KEYS, *PRETRAINED_KEYS, "task.init_from", "tune.start_from")
 
 
-def differences(stored: Config, given: Config) -> dict[str, tuple[str, str]]:
+def differences(stored: Config, given: Config, free: tuple[str, ...] = FREE_IN_A_RUN) -> dict[str, tuple[str, str]]:
     """The stored and the given value, in words, of each key that differs and that a resume may not change."""
     before, after = flatten(stored.model_dump()), flatten(given.model_dump())
 
@@ -37,7 +39,7 @@ def differences(stored: Config, given: Config) -> dict[str, tuple[str, str]]:
     return {
         key: (_in_words(before, key), _in_words(after, key))
         for key in before | after
-        if not key.startswith(_FREE_TO_CHANGE) and not is_same(key)
+        if not key.startswith(free) and not is_same(key)
     }
 
 

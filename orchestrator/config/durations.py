@@ -41,7 +41,10 @@ class Duration:
         return float(self.amount * SECONDS_IN[self.unit]) if self.unit in SECONDS_IN else None
 
     def __str__(self) -> str:
-        amount = str(self.amount if self.amount.denominator == 1 else float(self.amount))
+        return format(self)
+
+    def __format__(self, separator: str) -> str:
+        amount = format(int(self.amount) if self.amount.denominator == 1 else float(self.amount), separator)
         if self.unit == PERCENT:
             return amount + PERCENT
         return f"{amount} {self.unit.removesuffix('s') if self.amount == 1 else self.unit}"

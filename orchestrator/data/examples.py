@@ -1,5 +1,6 @@
 """Fetching the examples of one split as collated batches."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,13 @@ class Examples:
     @property
     def is_endless(self) -> bool:
         return self._size == ENDLESS
+
+    def cut_to(self, size: int) -> "Examples":
+        """So many, spread evenly over the split, or the first of a stream."""
+        cut = copy.copy(self)
+        cut._size, rows = size, np.arange(size, dtype=np.int64) * self._size // size
+        cut._rows = rows if self._rows is None else self._rows[rows]
+        return cut
 
     def batch(self, indices: Indices, epoch: int) -> Any:
         if self._stream:

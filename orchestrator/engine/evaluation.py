@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,31 @@ from orchestrator.maths.batching import deal
 from orchestrator.task import Task
 
 
+@dataclass
+class _Outputs:
+    """Each batch's outputs in one buffer. Small tensors kept between a model's large ones fragment the heap."""
+
+    buffer: bytearray = field(default_factory=bytearray)
+    places: list[tuple[int, str, slice, torch.dtype, torch.Size]] = field(default_factory=list)
+
+    def add(self, number: int, name: str, rows: torch.Tensor) -> None:
+        self.buffer += bytes(-len(self.buffer) % 16)  # aligned for any type
+        start = len(self.buffer)
+        self.buffer += rows.numpy().tobytes()
+        self.places.append((number, name, slice(start, len(self.buffer)), rows.dtype, rows.shape))
+
+    def batches(self) -> list[tuple[int, str, torch.Tensor]]:
+        whole = torch.from_numpy(np.frombuffer(self.buffer or bytearray(1), np.uint8))
+        return [(n, name, whole[span].view(dtype).reshape(shape)) for n, name, span, dtype, shape in self.places]
+
+
 @dataclass(frozen=True)
 class _Share:
     """One rank's part of a split."""
 
     sums: dict[str, list[float]]
     """Each term's total and count."""
-    outputs: dict[int, dict[str, torch.Tensor]]
-    """The outputs of each batch, by its number."""
+    outputs: _Outputs
 
 
 @dataclass(frozen=True)
@@ -48,7 +65,7 @@ class Evaluator:
     def _score_share(self, examples: Examples) -> _Share:
         device = self.world.device
         sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64, device=device))
-        outputs: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        outputs = _Outputs()
         parts = deal(len(examples), self.batch_size, self.world.rank, self.world.size)
         batches = self.feed.batches(examples, ((np.arange(part.start, part.stop), 0) for part in parts.values()))
         for number, batch in zip(parts, map(self.precision.place, batches), strict=True):
@@ -58,14 +75,14 @@ class Evaluator:
             for name, term in terms.items():
                 sums[name] += torch.stack([as_scalar(n, torch.float64, device) for n in (term.total, term.count)])
                 for key, rows in term.outputs.items():
-                    outputs[number][key] = self._on_host(rows)
-        return _Share({name: pair.tolist() for name, pair in sums.items()}, dict(outputs))
+                    outputs.add(number, key, self._on_host(rows))
+        return _Share({name: pair.tolist() for name, pair in sums.items()}, outputs)
 
     def _on_host(self, rows: Any) -> torch.Tensor:
-        # A copy, since a view would take its whole storage along; and not 16 bits, which NumPy may lack.
+        # Not 16 bits, which NumPy may lack.
         tensor: torch.Tensor = torch.atleast_1d(torch.as_tensor(rows).detach())
         is_half = tensor.dtype in (torch.bfloat16, torch.float16)
-        return tensor.to("cpu", torch.float32 if is_half else tensor.dtype, copy=True)
+        return tensor.to("cpu", torch.float32 if is_half else tensor.dtype)
 
     def _figures(self, shares: list[_Share]) -> dict[str, float]:
         means = {}
@@ -84,11 +101,10 @@ class Evaluator:
 
 
 def _in_order(shares: list[_Share]) -> dict[str, torch.Tensor]:
-    batches = {number: outputs for share in shares for number, outputs in share.outputs.items()}
+    batches = [batch for share in shares for batch in share.outputs.batches()]
     pieces = defaultdict(list)
-    for number in sorted(batches):
-        for name, rows in batches[number].items():
-            pieces[name].append(rows)
+    for _, name, rows in sorted(batches, key=lambda batch: batch[0]):
+        pieces[name].append(rows)
     for name, rows_of_batches in pieces.items():
         if len({rows.shape[1:] for rows in rows_of_batches}) > 1:
             raise ValueError(f"The output {name!r} has rows of differing shapes. Flatten it, or pad it to one shape.")

@@ -4,8 +4,10 @@ Every `if` below tests the step number or a value that was reduced over all rank
 branch alone, and none waits for another that has left.
 """
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 from orchestrator.config.schema import Config
 from orchestrator.engine.journal import Journal
@@ -19,24 +21,24 @@ from orchestrator.planning.timetable import Timetable
 from orchestrator.store.records import Plan, Result, State, Status, result_of
 from orchestrator.tasks.opening import OpenTask
 
-
-def fit(task: OpenTask, config: Config, plan: Plan, world: World, host: Host) -> Result:
-    replica, timetable = Replica(task, config, plan, world), Timetable(config, plan)
-    journal = Journal(replica, config, plan, timetable, world, host)
-    return train(task, replica, journal, timetable, config, plan, world, host)
+Score = Callable[[State, dict[str, float]], State]
 
 
-def train(
+def fit(
     task: OpenTask,
-    replica: Replica,
-    journal: Journal,
-    timetable: Timetable,
     config: Config,
     plan: Plan,
     world: World,
     host: Host,
+    timetable_class: type[Timetable] = Timetable,
+    journal_class: type[Journal] = Journal,
+    score: Score | None = None,
 ) -> Result:
-    with closing(replica), journal:
+    """The last three let a search's trial evaluate when it likes, keep nothing, and stop by rules of its own."""
+    replica, timetable = Replica(task, config, plan, world), timetable_class(config, plan)
+    score = score or partial(scored, config=config.evaluation)
+
+    with closing(replica), journal_class(replica, config, plan, timetable, world, host) as journal:
         state = journal.resume()
         voter, outcomes = Voter(config, task.task, host, state.seconds), Outcomes(world.may_wait)
 
@@ -60,9 +62,7 @@ def train(
             if evaluates or (reason and plan.validation_examples):
                 measured = replica.evaluate("validation")
                 check_monitor(config.evaluation.monitor, list(measured))
-                state = scored(
-                    replace(state, stopped_because=reason or replica.stop_reason()), measured, config.evaluation
-                )
+                state = score(replace(state, stopped_because=reason or replica.stop_reason()), measured)
                 journal.evaluated(state, measured)
             if saves or votes.save or votes.interrupt or state.stopped_because:
                 journal.save(state)
@@ -79,7 +79,7 @@ def train(
 
 def _finished(state: State, config: Config, plan: Plan) -> Result:
     status: Status = "completed" if state.step == plan.total_steps else "early_stopped"
-    reason = f"{config.training.duration} done" if status == "completed" else str(state.stopped_because)
+    reason = f"{config.training.duration:,} done" if status == "completed" else str(state.stopped_because)
     # With no finite validation value to go by, the last weights are the run's model.
     latest = state.latest or {"step": state.step}
     return result_of(status, reason, replace(state, latest=latest, best=state.best or latest), plan, config.output)

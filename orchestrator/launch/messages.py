@@ -1,13 +1,17 @@
 """What the driver, its Ray process and the workers send each other, beside the events of training."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, TrainingError
+from orchestrator.launch.asha import Asha
 from orchestrator.planning.devices import Devices
+from orchestrator.planning.probes import Probe
 from orchestrator.store.records import Plan
+from orchestrator.store.trials import Ending, TrialRecord
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,50 @@ class Job:
     folders: list[Path]
     fitted: dict[str, Any] | None
     working_folder: Path
+
+
+@dataclass(frozen=True)
+class Search:
+    """Start Tune, and answer each `Trial` from now on with its `TrialEnded`."""
+
+    folder: Path
+    slots: int
+    trial_workers: int
+    on_gpus: bool
+    maximises: bool
+    pruned_against: list[TrialRecord] | None
+    """The trials so far, or None where ASHA is not wanted."""
+
+    def asha(self) -> Asha | None:
+        if self.pruned_against is None:
+            return None
+        asha = Asha(self.maximises)
+        for trial in self.pruned_against:
+            for step, value in trial.ending.curve if trial.ending else ():
+                asha.prunes(trial.number, step / trial.total_steps, value)
+        return asha
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    job: Job
+    probe: Probe | None
+    """None for a whole run, with a folder of its own."""
+    seconds_left: float = math.inf
+
+
+@dataclass(frozen=True)
+class TrialEnded:
+    number: int
+    ending: Ending
+
+
+@dataclass(frozen=True)
+class TimeSteps:
+    """End the search, run these on the run's own workers, and answer with their endings."""
+
+    trials: list[Trial]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ _TIMEOUT = timedelta(hours=1)  # the other ranks wait in a collective while rank
 def join_world(device_kind: str) -> World:
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
-    device, device_name = _claim_device(device_kind)
+    device, device_name = claim_device(device_kind)
     node_address = ray.util.get_node_ip_address()
     # Left alone, gloo listens where the host's name points, which on Debian no other host can reach.
     for interface, addresses in psutil.net_if_addrs().items():
@@ -58,7 +58,7 @@ def _serve_store(address: str, size: int) -> TCPStore:
     return TCPStore(address, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def _claim_device(kind: str) -> tuple[torch.device, str]:
+def claim_device(kind: str) -> tuple[torch.device, str]:
     """Make this worker's GPU the current device before anything can open a context on another."""
     assigned = [str(gpu) for gpu in ray.get_gpu_ids()]
     if not assigned:

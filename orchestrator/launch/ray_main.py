@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from orchestrator.errors import InputError, TrainingError
-from orchestrator.launch.messages import Cancelled, Job, Join, StartPrivate, Stop
+from orchestrator.launch.messages import Cancelled, Job, Join, Search, StartPrivate, Stop, TimeSteps, Trial
 from orchestrator.launch.sessions import end_session
 from orchestrator.store.folder import RunFolder
 
@@ -22,7 +22,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 class _Server:
     def __init__(self, pipe: Connection, scratch: Path) -> None:
         self._pipe, self._scratch = pipe, scratch
-        self._requests: queue.SimpleQueue[tuple[StartPrivate | Join | Job, threading.Event]] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[tuple[object, threading.Event]] = queue.SimpleQueue()
         self._is_connected = False
         self._sending = threading.Lock()
 
@@ -60,6 +60,15 @@ class _Server:
                 case Job() as job:
                     self._log_to(RunFolder(job.config.output).ray_log)
                     trainer.train(job, has_private_gpus or job.plan.device == "cuda", self._send, stop)
+                case Search():
+                    from orchestrator.launch.tuner import RunningSearch
+
+                    self._log_to(RunFolder(request.folder).ray_log)
+                    search = RunningSearch(request, has_private_gpus or request.on_gpus, self._send)
+                case Trial():
+                    search.offer(request)
+                case TimeSteps(trials):
+                    search.time(trials)
             self._is_connected = True
 
     def report(self, error: Exception) -> None:

@@ -69,20 +69,20 @@ class RayProcess:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def start_private(self, devices: Devices) -> None:
-        self._send(StartPrivate(devices))
+        self.send(StartPrivate(devices))
 
     def join(self, address: str) -> Capacity:
-        self._send(Join(address))
+        self.send(Join(address))
         capacity: Capacity = self._receive()
         return capacity
 
     def train(self, job: Job, report: Callable[[Event], None], signals: StopSignals) -> Result:
-        self._send(job)
+        self.send(job)
         is_stopping = False
         while True:
             if signals.received and not is_stopping:
                 is_stopping = True
-                self._send(Stop())
+                self.send(Stop())
                 report(Note("Stopping after the next step and a checkpoint. Ask again to stop at once."))
             if not self._pipe.poll(_POLL_SECONDS):
                 continue
@@ -94,7 +94,14 @@ class RayProcess:
                 case event:
                     report(event)
 
-    def _send(self, message: object) -> None:
+    def wait(self, signals: StopSignals) -> Any:
+        """The next message. A signal ends the wait, and with it all that runs."""
+        while not signals.received:
+            if self._pipe.poll(_POLL_SECONDS):
+                return self._receive()
+        raise Interrupted(signals.received)
+
+    def send(self, message: object) -> None:
         with suppress(OSError):  # the next `_receive` says why the child is gone
             self._pipe.send(message)
 

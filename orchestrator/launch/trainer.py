@@ -5,6 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
@@ -30,27 +31,35 @@ def train(job: Job, use_gpu: bool, send: Callable[[object], None], stop: threadi
 
     A worker's own exception comes by the mailbox, and the driver ends the job before Ray can retry it.
     """
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    mailbox = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
+    mailbox = actor_here(Mailbox)
     if job.config.resources.address:
         _say_what_is_awaited(job.plan.workers, "GPU" if use_gpu else "CPU", send)
-    trainer = TorchTrainer(
-        lambda: work(job, mailbox),
+    storage, max_failures = RunFolder(job.config.output).launch, job.config.resources.max_failures
+    trainer = torch_trainer(lambda: work(job, mailbox), job.plan.workers, use_gpu, storage, max_failures)
+    with ThreadPoolExecutor(1) as pool:  # on the main thread, `fit` would take over SIGINT
+        _relay(pool.submit(trainer.fit), mailbox, job, send, stop)
+    ray.kill(mailbox)
+
+
+def actor_here(actor_class: type, *arguments: Any) -> Any:
+    """On the driver's node, which outlives the workers'."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(num_cpus=0, scheduling_strategy=here)(actor_class).remote(*arguments)
+
+
+def torch_trainer(loop: Callable[[], Any], workers: int, use_gpu: bool, storage: Path, max_failures: int) -> Any:
+    return TorchTrainer(
+        loop,
         torch_config=WorkersFormTheGroup(),
         scaling_config=ScalingConfig(
-            num_workers=job.plan.workers,
+            num_workers=workers,
             use_gpu=use_gpu,
             resources_per_worker={"CPU": 1} | ({"GPU": 1} if use_gpu else {}),
         ),
         run_config=RunConfig(
-            name=uuid4().hex,
-            storage_path=str(RunFolder(job.config.output).launch),
-            failure_config=FailureConfig(max_failures=job.config.resources.max_failures),
+            name=uuid4().hex, storage_path=str(storage), failure_config=FailureConfig(max_failures=max_failures)
         ),
     )
-    with ThreadPoolExecutor(1) as pool:  # on the main thread, `fit` would take over SIGINT
-        _relay(pool.submit(trainer.fit), mailbox, job, send, stop)
-    ray.kill(mailbox)
 
 
 def _relay(fit: Future[Any], mailbox: Any, job: Job, send: Callable[[object], None], stop: threading.Event) -> None:

@@ -33,7 +33,7 @@ def work(job: Job, mailbox: Any) -> None:
             if rank == 0:
                 stack.callback(host.start_posting().set)
                 stack.enter_context(printing_as_events(host.report))
-            _settle_in(job)
+            settle_in(job, sharing=job.plan.workers)
             world = join_world(job.plan.device)
             result = fit(OpenTask(job.config, job.folders, job.fitted), job.config, job.plan, world, host)
         if rank == 0:
@@ -44,8 +44,8 @@ def work(job: Job, mailbox: Any) -> None:
         host.post(describe_failure(error, rank))
 
 
-def _settle_in(job: Job) -> None:
-    """Give the task the surroundings in which the user started the run."""
+def settle_in(job: Job, sharing: int) -> None:
+    """Give the task the surroundings in which the user started the run. So many processes share the cores."""
     if not Path(job.config.output).is_dir():
         message = f"output: {socket.gethostname()} cannot see {job.config.output}. Use a folder that all nodes share."
         raise InputError(message, key="output")
@@ -54,7 +54,7 @@ def _settle_in(job: Job) -> None:
     if USERS_HOME in os.environ:  # a private Ray, whose workers have the machine to themselves
         os.environ["HOME"] = os.environ[USERS_HOME]
         if not os.environ[USERS_THREADS]:
-            torch.set_num_threads(max(core_count() // job.plan.workers, 1))
+            torch.set_num_threads(max(core_count() // sharing, 1))
 
 
 class _MailboxHost:

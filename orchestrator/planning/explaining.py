@@ -1,6 +1,5 @@
 """A plan in words."""
 
-import textwrap
 from dataclasses import replace
 
 from orchestrator.config.schema import Config
@@ -10,11 +9,8 @@ from orchestrator.planning.devices import Devices
 from orchestrator.planning.resolving import resolve, tuned_batch_size
 from orchestrator.planning.survey import Survey
 from orchestrator.planning.warnings import plan_warnings
-from orchestrator.planning.words import counted
+from orchestrator.planning.words import counted, labelled
 from orchestrator.store.records import Plan
-
-_LABEL_WIDTH = 15
-_LINE_WIDTH = 100
 
 
 def explained_plan(config: Config, survey: Survey, devices: Devices, earlier: Plan | None) -> Plan:
@@ -34,21 +30,8 @@ def explained_plan(config: Config, survey: Survey, devices: Devices, earlier: Pl
         "Noise scale": _noise_scale(config, plan),
         f"On {other_workers} workers": _elsewhere(config, plan, other),
     }
-    explanation = [
-        line
-        for label, sentences in topics.items()
-        if sentences
-        for line in textwrap.wrap(
-            " ".join(sentences),
-            _LINE_WIDTH,
-            initial_indent=f"{label} ".ljust(_LABEL_WIDTH),
-            subsequent_indent=" " * _LABEL_WIDTH,
-            break_on_hyphens=False,
-            break_long_words=False,
-        )
-    ]
     warnings = [*devices.warnings, *survey.warnings, *plan_warnings(config, plan, survey, earlier)]
-    return replace(plan, explanation=explanation, warnings=warnings)
+    return replace(plan, explanation=labelled(topics), warnings=warnings)
 
 
 def _data(plan: Plan) -> str:
@@ -173,7 +156,7 @@ def _evaluation(config: Config, plan: Plan) -> list[str]:
     evaluation, stopping = config.evaluation, config.evaluation.early_stopping
     if plan.validation_examples:
         best = "highest" if evaluation.maximises else "lowest"
-        sentences = [f"Every {evaluation.every}; the model with the {best} {evaluation.monitor} is kept."]
+        sentences = [f"Every {evaluation.every:,}; the model with the {best} {evaluation.monitor} is kept."]
     else:
         sentences = ["None, as there is no validation data; the last model is kept."]
     if stopping and stopping.patience:

@@ -73,7 +73,7 @@ def survey_task(opened: OpenTask, config: Config) -> Survey:
         uses_all_parameters=isinstance(task, BuiltInTask) and task.uses_all_parameters,
         tokens_per_example=task.tokens_per_example,
         is_sgd=issubclass(optimizer_class, torch.optim.SGD),
-        has_own_optimizer=defines(task, "optimizer"),
+        has_own_optimizer=defines(task, "optimizer") and not isinstance(task, BuiltInTask),
         description=task.describe() if isinstance(task, BuiltInTask) else [],
         warnings=task.warnings() if isinstance(task, BuiltInTask) else _own_task_warnings(task, config, samples),
         fitted=opened.fitted,

@@ -1,23 +1,21 @@
 """A run's events in words, on the console and in `train.log`."""
 
 import math
-import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.events import Evaluated, Event, Note, Printed, Started, Stepped
 from orchestrator.planning.words import counted
 from orchestrator.reporting.console import Console
+from orchestrator.reporting.log import Log
 from orchestrator.store.records import Plan, Result, State
 
 
-class Reporter(ExitStack):
+class Reporter(Log):
     def __init__(self, plan: Plan, log: Path, console: Console, on_start: Callable[[], None] | None = None) -> None:
-        super().__init__()
-        self._plan, self._console, self._on_start = plan, console, on_start
-        self._log = self.enter_context(log.open("a", encoding="utf-8", errors="replace", buffering=1))
+        super().__init__(log, console)
+        self._plan, self._on_start = plan, on_start
         self.callback(console.stop_bar)
         self._has_started = False
         self.state = State()
@@ -34,14 +32,6 @@ class Reporter(ExitStack):
                 self.say(f"{self._step(state.step)}  {describe_figures(measured)}{'  (best)' if state.is_best else ''}")
             case Note(text) | Printed(text):
                 self.say(text)
-
-    def say(self, text: str) -> None:
-        self.log(text)
-        self._console.say(text)
-
-    def log(self, text: str) -> None:
-        stamp = time.strftime("%Y-%m-%d %H:%M:%S")
-        self._log.writelines(f"{stamp}  {line}\n" for line in text.split("\n"))
 
     def _started(self, event: Started) -> None:
         self.state, size = event.state, len(event.seats)

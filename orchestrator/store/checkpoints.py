@@ -6,6 +6,7 @@ A checkpoint has no per-rank state, so any number of workers can resume from it.
 import shutil
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from pickle import UnpicklingError
@@ -73,14 +74,14 @@ class Checkpoints:
             _check_loadable(partial)
         files = {file.name: _fingerprint(file) for file in sorted(path.iterdir())}
         write_versioned(path / _MANIFEST, {"order_version": ORDER_VERSION, "state": asdict(state), "files": files})
-        for old in self._paths()[self._keep :]:
+        for old in _newest_first(self._folder)[self._keep :]:
             (old / _MANIFEST).unlink(missing_ok=True)
             shutil.rmtree(old)
 
     def rewind(self, say: Callable[[str], None]) -> Checkpoint | None:
         """Find the newest whole checkpoint, and put the run's model back to what it was then."""
         damaged: dict[Path, DamagedFile] = {}
-        for path in self._paths():
+        for path in _newest_first(self._folder):
             if not (path / _MANIFEST).exists():
                 say(f"Checkpoint {path.name} is incomplete, as its save was cut off. Going back to before it.")
                 shutil.rmtree(path)
@@ -112,8 +113,22 @@ class Checkpoints:
         self.close()
         self._best = self._folder.model.open("rb")
 
-    def _paths(self) -> list[Path]:
-        return sorted(self._folder.checkpoints.glob("step-" + "[0-9]" * 9), reverse=True)
+
+def newest_checkpoint(folder: RunFolder) -> Checkpoint:
+    """The newest that is whole. It leaves the folder as it is, for a run may be using it."""
+    for path in _newest_first(folder):
+        with suppress(DamagedFile, FileNotFoundError):
+            return _open(path)
+    raise InputError(f"{folder.path} has no whole checkpoint yet.")
+
+
+def copy_checkpoint(checkpoint: Checkpoint, target: Path) -> None:
+    shutil.rmtree(target, ignore_errors=True)
+    _open(shutil.copytree(checkpoint.path, target))
+
+
+def _newest_first(folder: RunFolder) -> list[Path]:
+    return sorted(folder.checkpoints.glob("step-" + "[0-9]" * 9), reverse=True)
 
 
 def _open(path: Path) -> Checkpoint:

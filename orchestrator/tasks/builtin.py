@@ -60,9 +60,9 @@ class BuiltInTask(Task):
         origin: Fitted | None = None,
         estimate: bool = False,
     ) -> None:
-        """The last two come only without `fitted`.
+        """`origin` comes only without `fitted`.
 
-        `origin` is what the run in `task.init_from` fitted, if it is of this task: its weights mean something
+        It is what the run in `task.init_from` fitted, if it is of this task: its weights mean something
         only with its vocabulary and classes. With `estimate`, only a plan is wanted, within seconds, so the
         splits of data that is slow to prepare need only be of about the right length.
         """
@@ -86,6 +86,10 @@ class BuiltInTask(Task):
     def inputs_at(self, location: str) -> Iterator[Inputs]:
         """The rows that `predict` is to be given, in order."""
         raise InputError("This task has no rows to predict for. Use generate or evaluate.")
+
+    def after_prompt(self) -> str:
+        """What `generate` shows between the prompt and the model's text."""
+        return ""
 
     def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
         """Yield the text that follows the prompt, piece by piece. The global generators are seeded."""

@@ -1,5 +1,6 @@
 """Building the task that a config names, the same way in every process."""
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from orchestrator.config.schema import Config
 from orchestrator.data.examples import GIVEN, Examples
 from orchestrator.data.seeding import seed_from, seed_generators
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.task import Task, defines
+from orchestrator.task import Task, defines, forget_stop_request
 from orchestrator.tasks.builtin import BuiltInTask, Fitted
 from orchestrator.tasks.importing import UserCode, blaming_user_code
 
@@ -61,6 +62,23 @@ class OpenTask:
             self._splits[split] = None if dataset is None else Examples(self.task, dataset, split, self._seed)
         return self._splits[split]
 
+    def for_another_run(self, config: Config) -> "OpenTask":
+        """With the data that is open already. The two configs must agree in `what_decides_the_task`."""
+        forget_stop_request(self.task)
+        other = copy.copy(self)
+        other._config = config
+        return other
+
+    def with_validation_cut_to(self, size: int) -> "OpenTask":
+        train, validation = self.examples("train"), self.examples("validation") if size else None
+        other = copy.copy(self)
+        is_larger = validation is not None and len(validation) > size
+        other._splits = {
+            "train": train,
+            "validation": validation.cut_to(size) if validation and is_larger else validation,
+        }
+        return other
+
     def examples_at(self, location: str) -> Examples:
         if not defines(self.task, "dataset_at"):
             raise InputError(
@@ -89,6 +107,10 @@ class OpenTask:
             message = f"optimizer.name: {self._config.optimizer.name} is not a torch.optim.Optimizer class."
             raise InputError(message, key="optimizer.name")
         return found
+
+
+def what_decides_the_task(config: Config) -> object:
+    return config.task, config.data, config.training.seed, config.optimizer.name
 
 
 def check_options(function: Callable[..., Any], options: dict[str, Any], key: str, supplied: int = 0) -> None:

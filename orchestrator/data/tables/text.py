@@ -10,6 +10,7 @@ from orchestrator.errors import InputError
 
 LONGEST_ROW = 1 << 27  # in bytes; without a limit, one stray quote would pull the rest of a file into memory
 
+_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _ADVICE = 'Save it as UTF-8, or set data.encoding: Excel writes cp1252, or utf-16 for "Unicode Text".'
 
 
@@ -27,9 +28,10 @@ class Block(NamedTuple):
 
 
 def read_blocks(file: File, encoding: str) -> Iterator[Block]:
-    decoder = codecs.getincrementaldecoder(encoding)()
-    rest = Block(1, b"")
-    for raw, is_last in _raw_blocks(file):
+    decoder, rest = codecs.getincrementaldecoder(encoding)(), Block(1, b"")
+    for number, (raw, is_last) in enumerate(_raw_blocks(file)):
+        if not number and codecs.lookup(encoding).name == "utf-16" and not raw.startswith(_MARKS):
+            raw = codecs.BOM_UTF16_LE + raw  # as `bytes.decode` takes it; a decoder would refuse it
         try:
             text = decoder.decode(raw, is_last)
         except UnicodeError as error:

@@ -129,6 +129,9 @@ class HuggingFaceTask(BuiltInTask):
         probabilities, numbers = class_logits(model, batch).softmax(dim=1).max(dim=1)
         return {"prediction": [self._classes[number] for number in numbers.tolist()], "probability": probabilities}
 
+    def after_prompt(self) -> str:
+        return "\n\n" if self._encoder.chat else ""
+
     def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
         if self._classes:
             return super().generate(model, prompt, sampling)

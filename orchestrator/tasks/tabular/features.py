@@ -10,8 +10,8 @@ from orchestrator.data.order import Indices
 from orchestrator.data.tables.scratch import Scratch, stretches
 from orchestrator.data.tables.tally import Tally
 from orchestrator.errors import InputError
-from orchestrator.tasks.tabular.columns import CategoryColumn, NumberColumn
-from orchestrator.tasks.tabular.findings import Findings, case_variants, some_of
+from orchestrator.tasks.findings import Findings, case_variants, some_of
+from orchestrator.tasks.tabular.columns import CategoryColumn, Columns, NumberColumn
 from orchestrator.tasks.tabular.reader import Reader
 
 _MOST_CATEGORIES = 1000
@@ -91,3 +91,13 @@ def _fit_category(name: str, seen: Tally, forced: bool, findings: Findings) -> C
             f"Categories of {name!r} that differ only in letter case are kept apart: {some_of(alike)}."
         )
     return CategoryColumn(name=name, categories=categories)
+
+
+def unknown_category_warnings(split: str, size: int, unknown: Indices, columns: Columns) -> list[str]:
+    """A few new categories are normal. Many suggest that the files spell them differently."""
+    return [
+        f"In {count:,} of {size:,} {split} rows, {column.name!r} has a category that the model does not know. "
+        f"It knows {some_of(column.categories)}."
+        for column, count in zip(columns.categories, unknown.tolist(), strict=True)
+        if count > size / 10
+    ]

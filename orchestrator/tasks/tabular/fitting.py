@@ -10,11 +10,11 @@ from orchestrator.data.order import Indices
 from orchestrator.data.tables import Table
 from orchestrator.data.tables.scratch import IN_MEMORY, Scratch
 from orchestrator.errors import InputError
+from orchestrator.tasks.findings import Findings, some_of
 from orchestrator.tasks.tabular.columns import ClassColumn, Columns, Fitted, NumberColumn
 from orchestrator.tasks.tabular.encoding import HELD_OUT, deal_rows, encode, shares_of
 from orchestrator.tasks.tabular.examples import Examples
-from orchestrator.tasks.tabular.features import fit_features
-from orchestrator.tasks.tabular.findings import Findings, some_of, unknown_category_warnings
+from orchestrator.tasks.tabular.features import fit_features, unknown_category_warnings
 from orchestrator.tasks.tabular.locations import Location, built
 from orchestrator.tasks.tabular.origin import kept_features, kept_target
 from orchestrator.tasks.tabular.reader import Reader

@@ -15,7 +15,7 @@ from orchestrator.errors import InputError
 from orchestrator.tasks.builtin import Inputs
 from orchestrator.tasks.tabular.columns import Columns
 from orchestrator.tasks.tabular.examples import Examples
-from orchestrator.tasks.tabular.findings import unknown_category_warnings
+from orchestrator.tasks.tabular.features import unknown_category_warnings
 
 
 def read_inputs(location: str, data: DataConfig, columns: Columns) -> Iterator[Inputs]:

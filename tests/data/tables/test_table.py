@@ -115,12 +115,13 @@ def test_other_formats_give_the_clean_table(read, name):
     ("content", "message", "setting"),
     [
         (CLEAN.encode("cp1252"), r"t\.csv:2: this is not UTF-8.*data\.encoding", {"encoding": "cp1252"}),
+        (CLEAN.encode("utf-16-le"), r"not UTF-8.*data\.encoding", {"encoding": "utf-16"}),
         (CLEAN.encode("utf-16"), r"not UTF-8.*data\.encoding", {"encoding": "utf-16"}),
         (CLEAN.replace("São Paulo", '"São Paulo"').replace(",", " "), r"data\.delimiter", {"delimiter": " "}),
         ("note\n" * 200 + CLEAN, r"data\.header_line", {"header_line": 201}),
         (CLEAN.replace("\n,", "\nunknown,"), r"t\.csv:4: .*data\.missing", {"missing": "unknown"}),
     ],
-    ids=["cp1252", "utf-16", "spaces", "long preamble", "own word for missing"],
+    ids=["cp1252", "utf-16 with no mark", "utf-16", "spaces", "long preamble", "own word for missing"],
 )
 def test_a_refusal_names_the_setting_that_then_reads_the_file(read, content, message, setting):
     with pytest.raises(InputError, match=message):

@@ -1,0 +1,126 @@
+"""What both kinds of search need while they run: their trials, their clock, their log and their stored state."""
+
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError, TrainingError
+from orchestrator.launch.messages import Job, Search, Trial
+from orchestrator.launch.pools import Pool
+from orchestrator.planning.devices import Devices
+from orchestrator.planning.probes import Probe
+from orchestrator.planning.resolving import resolve
+from orchestrator.planning.survey import Survey
+from orchestrator.planning.words import counted
+from orchestrator.reporting.console import Console
+from orchestrator.reporting.log import Log
+from orchestrator.search.budget import Budget
+from orchestrator.store.folder import RunFolder, copy_code
+from orchestrator.store.search import SearchFolder, SearchState
+from orchestrator.store.trials import TrialRecord
+
+_FAILURES_TO_GIVE_UP = 5
+
+
+class Searching(ExitStack):
+    pool: Pool
+    budget = Budget()
+
+    def __init__(
+        self,
+        config: Config,
+        devices: Devices,
+        search: Search,
+        earlier: SearchState | None,
+        restart: bool,
+        console: Console,
+        open_pool: Callable[[], Pool],
+    ) -> None:
+        super().__init__()
+        self.config, self.devices, self.slots, self.trial_workers = config, devices, search.slots, search.trial_workers
+        self.folder, self.state, self.is_resumed = SearchFolder(config.output), earlier or SearchState(), bool(earlier)
+        self._restart, self._console, self._open_pool = restart, console, open_pool
+        self._began = time.monotonic() - self.state.seconds
+
+    @property
+    def where(self) -> str:
+        device = "GPU" if self.devices.kind == "cuda" else "CPU worker"
+        how = f"{self.slots} side by side" if self.slots > 1 else "in turn"
+        return f"Trials run {how}, each on {counted(self.trial_workers, device)}."
+
+    @property
+    def seconds_left(self) -> float:
+        return self.budget.seconds - (time.monotonic() - self._began)
+
+    @property
+    def examples_spent(self) -> int:
+        return sum(trial.ending.examples for trial in self.state.trials + self.state.timings if trial.ending)
+
+    def begin(self, budget: Budget, introduction: list[str]) -> None:
+        """Call this once nothing more can be refused."""
+        if self._restart and self._holds_results():
+            self._console.say(f"The earlier search is now in {self.folder.move_aside()}")
+        if not self.is_resumed:
+            shutil.rmtree(self.folder.trial(0).parent, ignore_errors=True)  # of trials that all failed
+        self.budget = budget
+        self.folder.begin(self.config, self.state)
+        self._log = self.enter_context(Log(self.folder.log, self._console))
+        self.say("\n".join(introduction))
+        if ended := sum(trial.ending is not None for trial in self.state.trials):
+            self.say(f"Going on after {counted(ended, 'trial')}.")
+        self.pool = self._open_pool()
+
+    def say(self, text: str) -> None:
+        self._log.say(text)
+
+    def job(self, config: Config, survey: Survey, workers: int) -> Job:
+        folders = survey.folders
+        if config.resources.address:  # for nodes that share the search's folder but not the project's
+            if not (code := RunFolder(self.folder.path).launch / "code").exists():
+                copy_code(survey.code, code)
+            folders = [*folders, code]
+        plan = resolve(config, survey, replace(self.devices, workers=workers))
+        return Job(config, plan, folders, survey.fitted, Path.cwd())
+
+    def note(self, settings: dict[str, Any], total_steps: int) -> TrialRecord:
+        self.state.trials.append(TrialRecord(len(self.state.trials) + 1, settings, total_steps))
+        return self.state.trials[-1]
+
+    def start(self, number: int, job: Job, probe: Probe | None = None) -> None:
+        self.save()
+        self.pool.offer(Trial(number, job, probe, self.seconds_left))
+
+    def next_ended(self, describe: Callable[[TrialRecord], str]) -> TrialRecord:
+        ended = self.pool.next_ended()
+        return self.end(replace(self.state.trials[ended.number - 1], ending=ended.ending), describe)
+
+    def end(self, trial: TrialRecord, describe: Callable[[TrialRecord], str]) -> TrialRecord:
+        assert trial.ending is not None
+        self.state.trials[trial.number - 1] = trial
+        self.save()
+        error = trial.ending.error
+        self.say(f"trial {trial.number:>3}  {describe(trial)}" + (f": {error.splitlines()[-1]}" if error else ""))
+        if error and "\n" in error:
+            self._log.log(error)
+        self.give_up_if_all_failed(_FAILURES_TO_GIVE_UP)
+        return trial
+
+    def give_up_if_all_failed(self, after: float = 1) -> None:
+        endings = [trial.ending for trial in self.state.trials if trial.ending]
+        if len(endings) >= after and all(ending.status == "failed" for ending in endings):
+            raise TrainingError(f"Every trial so far has failed. The first:\n{endings[0].error}")
+
+    def save(self) -> None:
+        self.state.seconds = round(time.monotonic() - self._began, 3)
+        self.folder.save(self.state)
+
+    def _holds_results(self) -> bool:
+        try:
+            return self.folder.read() is not None
+        except InputError:
+            return True

@@ -1,0 +1,118 @@
+"""`tune`: check all that can be checked, set up where trials run, search, and record the answer."""
+
+import shutil
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from orchestrator.commands.run import Options, check_workers_can_import, local_devices, on_one_worker
+from orchestrator.config.comparing import FREE_IN_A_SEARCH, differences
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.launch.messages import Search
+from orchestrator.launch.ray_process import RayProcess
+from orchestrator.launch.signals import StopSignals
+from orchestrator.planning.devices import Devices, choose_on_cluster, core_count
+from orchestrator.reporting.console import Console
+from orchestrator.store.folder import RunFolder
+from orchestrator.store.lock import locked
+from orchestrator.store.search import SearchFolder, SearchState
+from orchestrator.store.trials import TuneResult
+
+if TYPE_CHECKING:
+    from orchestrator.commands.searching import Searching
+
+_MOST_CPU_SLOTS = 4  # each holds the data, and a round seldom has more trials
+
+
+def tune(config: Config, options: Options, console: Console) -> TuneResult:
+    folder = SearchFolder(config.output)
+    with locked(folder.path) as lock, ExitStack() as stack:
+        folder.check_nothing_foreign()
+        state = None if options.restart else _earlier_state(folder, config)
+        stack.callback(shutil.rmtree, RunFolder(folder.path).launch, ignore_errors=True)
+        ray = None
+        if not options.in_process:
+            check_workers_can_import(config)
+            ray = stack.enter_context(RayProcess(is_private=config.resources.address is None, lock=lock))
+        # Only now, so that torch's import overlaps with the Ray process's own.
+        from orchestrator.commands import tune_batch, tune_space
+        from orchestrator.data.seeding import keeping_generators
+
+        stack.enter_context(keeping_generators())
+        searching = _set_up(config, options, state, ray, console, stack)
+        search = tune_space.search if config.tune.space else tune_batch.search
+        try:
+            result, best = search(searching)
+        except KeyboardInterrupt:
+            console.say("The search was stopped. The same command resumes it, and repeats no trial that has ended.")
+            raise
+        folder.finish(result, best)
+        searching.say(str(result))
+        return result
+
+
+def _earlier_state(folder: SearchFolder, config: Config) -> SearchState | None:
+    if (earlier := folder.read()) is None:
+        return None
+    if changes := differences(earlier[0], config, FREE_IN_A_SEARCH):
+        lines = [f"  {key}: {was} there, {now} here" for key, (was, now) in changes.items()]
+        advice = "Choose another output, or add --restart to move that search aside and start afresh."
+        raise InputError("\n".join([f"{folder.output} holds a search with other settings:", *lines, advice]))
+    return earlier[1]
+
+
+def _set_up(
+    config: Config,
+    options: Options,
+    state: SearchState | None,
+    ray: RayProcess | None,
+    console: Console,
+    stack: ExitStack,
+) -> "Searching":
+    from orchestrator.commands.searching import Searching
+    from orchestrator.launch.pools import OwnProcessPool, Pool, TunePool
+
+    devices, room = _devices(config, options, ray)
+    trial_workers = 1 if ray is None else config.tune.trial_workers
+    if trial_workers > room.workers:
+        message = (
+            f"tune.trial_workers: a trial of {trial_workers} needs more than the {room.workers} in resources.workers."
+        )
+        raise InputError(message, key="tune.trial_workers")
+    slots = room.workers // trial_workers
+    if config.tune.concurrency != "auto":
+        slots = min(slots, config.tune.concurrency)
+    is_pruned = bool(config.tune.space) and config.tune.prune
+    search = Search(
+        folder=SearchFolder(config.output).path,
+        slots=slots,
+        trial_workers=trial_workers,
+        on_gpus=devices.kind == "cuda",
+        maximises=config.evaluation.maximises,
+        pruned_against=(list(state.trials) if state else []) if is_pruned else None,
+    )
+
+    def open_pool() -> Pool:
+        signals = stack.enter_context(StopSignals())
+        if ray is None:
+            return OwnProcessPool(search, devices, signals)
+        return TunePool(ray, search, lambda: None if config.resources.address else ray.start_private(room), signals)
+
+    return stack.enter_context(Searching(config, devices, search, state, options.restart, console, open_pool))
+
+
+def _devices(config: Config, options: Options, ray: RayProcess | None) -> tuple[Devices, Devices]:
+    """Those of the run itself, and those that trials may take."""
+    resources = config.resources
+    if ray is None:
+        devices = local_devices(on_one_worker(config), options)
+    elif resources.address:
+        devices = choose_on_cluster(resources, capacity := ray.join(resources.address))
+    else:
+        devices = local_devices(config, options)
+    if ray is None or devices.kind == "cuda" or resources.workers != "auto":
+        return devices, devices
+    cores = capacity.cpu_workers if resources.address else core_count()
+    wanted = _MOST_CPU_SLOTS if config.tune.concurrency == "auto" else config.tune.concurrency
+    return devices, replace(devices, workers=min(cores, wanted * config.tune.trial_workers))

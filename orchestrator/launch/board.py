@@ -1,0 +1,50 @@
+"""The actor from which a search's trials take their work, and to which they report.
+
+Tune ends an idle process, so one that waited for the next round would pay for its imports again. Instead
+Tune always has trials running, and each asks here what it is to try.
+"""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from orchestrator.launch.messages import Search, Trial, TrialEnded
+from orchestrator.store.trials import Ending
+
+
+class Board:
+    def __init__(self, search: Search) -> None:
+        self._asha = search.asha()
+        self._waiting: asyncio.Queue[Trial | None] = asyncio.Queue()
+        self._ended: asyncio.Queue[TrialEnded] = asyncio.Queue()
+        self._running: dict[str, tuple[int, float]] = {}
+        self._takers: dict[str, asyncio.Task[Trial | None]] = {}
+
+    async def offer(self, trial: Trial | None) -> None:
+        """None ends the search."""
+        self._waiting.put_nowait(trial)
+
+    async def take_trial(self, taker: str) -> Trial | None:
+        self._takers[taker] = asyncio.create_task(self._waiting.get())
+        trial = await self._takers[taker]
+        if trial is None:
+            self._waiting.put_nowait(None)
+        else:
+            self._running[taker] = trial.number, time.monotonic()
+        return trial
+
+    async def prunes(self, number: int, share_done: float, value: float | None) -> bool:
+        return self._asha is not None and self._asha.prunes(number, share_done, value)
+
+    async def end(self, taker: str, ending: Ending) -> bool:
+        """Return whether the taker had a trial. Only the first word counts: a failure's cause, not its echoes."""
+        if taker in self._takers:
+            self._takers.pop(taker).cancel()  # one that died while waiting must be given nothing
+        if taker not in self._running:
+            return False
+        number, began = self._running.pop(taker)
+        self._ended.put_nowait(TrialEnded(number, replace(ending, seconds=time.monotonic() - began)))
+        return True
+
+    async def take_ended(self) -> TrialEnded:
+        return await self._ended.get()

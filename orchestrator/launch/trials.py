@@ -1,0 +1,84 @@
+"""One rank's part in a trial, whether in a Tune actor, a Ray Train worker or the driver's own process."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from orchestrator.engine.loop import fit
+from orchestrator.engine.probe import measure
+from orchestrator.engine.stopping import scored
+from orchestrator.engine.world import World
+from orchestrator.events import Event
+from orchestrator.launch.messages import Job, Trial
+from orchestrator.store.folder import RunFolder
+from orchestrator.store.metrics import read_metrics
+from orchestrator.store.records import State
+from orchestrator.store.trials import Ending, TrialStatus
+from orchestrator.tasks.opening import OpenTask, what_decides_the_task
+
+Pruner = Callable[[int, float, float | None], bool]
+"""Given a trial's number, the share of it that is done and its value, whether it should stop."""
+
+_PRUNED = "the search pruned it"
+
+
+@dataclass(frozen=True)
+class _QuietHost:
+    deadline: float
+    is_interrupted: Callable[[], bool]
+
+    def report(self, event: Event) -> None:
+        pass
+
+    def stop_requested(self) -> bool:
+        return time.monotonic() > self.deadline or self.is_interrupted()
+
+
+class TrialRunner:
+    """Keeps the last task open, so that a reused process imports it and reads its data once."""
+
+    def __init__(self) -> None:
+        self._opened: tuple[object, OpenTask] | None = None
+
+    def run(self, trial: Trial, world: World, prunes: Pruner, is_interrupted: Callable[[], bool] = bool) -> Ending:
+        job, host = trial.job, _QuietHost(time.monotonic() + trial.seconds_left, is_interrupted)
+        try:
+            if trial.probe is not None:
+                return measure(self._task(job), job.config, job.plan, trial.probe, world, host)
+            return self._run_whole(trial, world, prunes, host)
+        finally:
+            if world.device.type == "cuda":
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    def _task(self, job: Job) -> OpenTask:
+        identity = what_decides_the_task(job.config)
+        if self._opened is None or self._opened[0] != identity:
+            self._opened = None  # first, or two datasets would be in memory
+            self._opened = identity, OpenTask(job.config, job.folders, job.fitted)
+        return self._opened[1].for_another_run(job.config)
+
+    def _run_whole(self, trial: Trial, world: World, prunes: Pruner, host: _QuietHost) -> Ending:
+        config, plan, monitor = trial.job.config, trial.job.plan, trial.job.config.evaluation.monitor
+
+        def score(state: State, measured: dict[str, float]) -> State:
+            state = scored(state, measured, config.evaluation)
+            is_pruned = world.is_first and prunes(trial.number, state.step / plan.total_steps, measured[monitor])
+            return replace(
+                state, stopped_because=state.stopped_because or (_PRUNED if world.first_ranks(is_pruned) else None)
+            )
+
+        result, folder = fit(self._task(trial.job), config, plan, world, host, score=score), RunFolder(config.output)
+        if world.is_first:
+            folder.finish(result)
+        status: dict[str, TrialStatus] = {"failed": "diverged", "interrupted": "stopped"}
+        return Ending(
+            status="pruned" if result.reason == _PRUNED else status.get(result.status, "completed"),
+            steps=result.steps,
+            examples=result.examples,
+            training_seconds=result.seconds,
+            curve=[(row["step"], row[monitor]) for row in read_metrics(folder.metrics) if monitor in row],
+        )

@@ -1,0 +1,72 @@
+"""What each of Tune's trials runs: a trial on its own device, or the TorchTrainer of one that needs several."""
+
+import functools
+from typing import Any
+
+import ray
+from ray import tune
+
+from orchestrator.engine.world import World
+from orchestrator.launch.failures import describe_failure, is_lost_peer
+from orchestrator.launch.messages import Search, Trial
+from orchestrator.launch.process_group import claim_device, join_world
+from orchestrator.launch.trainer import torch_trainer
+from orchestrator.launch.trials import Pruner, TrialRunner
+from orchestrator.launch.worker import settle_in
+from orchestrator.store.folder import RunFolder
+from orchestrator.store.trials import Ending
+
+
+def serve_one(search: Search, use_gpu: bool, board: Any) -> None:
+    runner, taker = _warm_runner(search.trial_workers), tune.get_context().get_trial_id()
+    trial: Trial | None = ray.get(board.take_trial.remote(taker))
+    if trial is None:
+        return
+    if search.trial_workers > 1:
+        (ending,) = train_together([trial], search, use_gpu, board)
+    else:
+        try:
+            settle_in(trial.job, sharing=search.slots)
+            ending = runner.run(trial, World(0, 1, *claim_device(trial.job.plan.device)), _pruner(board))
+        except (Exception, SystemExit) as error:
+            ending = Ending("failed", error=str(describe_failure(error, rank=0)))
+            if "CUDA error" in str(error):  # this process can use its GPU no more, and Tune replaces one that raises
+                ray.get(board.end.remote(taker, ending))
+                raise
+    ray.get(board.end.remote(taker, ending))
+
+
+@functools.cache
+def _warm_runner(trial_workers: int) -> TrialRunner:
+    if trial_workers == 1:
+        import torch._dynamo  # noqa: F401  # the first optimizer would, for seconds, inside a trial
+
+    return TrialRunner()
+
+
+def train_together(trials: list[Trial], search: Search, use_gpu: bool, board: Any) -> list[Ending]:
+    """Run the trials in turn on one group of workers, which has ended by the time this returns."""
+    job = trials[0].job
+    sharing = job.plan.workers * (search.slots if len(trials) == 1 else 1)
+
+    def work() -> list[Ending]:
+        try:
+            settle_in(job, sharing)
+            world, runner = join_world(job.plan.device), TrialRunner()
+            return [runner.run(trial, world, _pruner(board)) for trial in trials]
+        except (Exception, SystemExit) as error:
+            if is_lost_peer(error):
+                raise
+            raise describe_failure(error, ray.train.get_context().get_world_rank()) from None
+
+    try:
+        storage = RunFolder(search.folder).launch
+        endings: list[Ending] = torch_trainer(work, job.plan.workers, use_gpu, storage, 0).fit().return_value
+    except ray.train.TrainingFailedError as error:
+        causes = [cause for cause in getattr(error, "worker_failures", {}).values() if not is_lost_peer(cause)]
+        return [Ending("failed", error=str(causes[0] if causes else error))] * len(trials)
+    return endings
+
+
+def _pruner(board: Any) -> Pruner:
+    return lambda *figures: bool(ray.get(board.prunes.remote(*figures)))

@@ -1,0 +1,1 @@
+"""What a search tries next, and what it concludes. Nothing here trains."""

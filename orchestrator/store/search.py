@@ -1,0 +1,100 @@
+"""A search's files. Beside `tune.json` and `best.yaml` they lie in `search/`, so a run can share the folder."""
+
+import time
+from dataclasses import asdict, dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from orchestrator.config.document import dump_yaml
+from orchestrator.config.loading import load_config
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.store.files import FORMAT_VERSION, DamagedFile, read_versioned, write_text, write_versioned
+from orchestrator.store.lock import LOCK_FILE
+from orchestrator.store.trials import TrialRecord, TuneResult
+
+_ADVICE = "Restore it, or start afresh with --restart."
+
+
+@dataclass
+class SearchState:
+    """All that a resume needs. It is written whenever a trial starts or ends."""
+
+    design: dict[str, Any] = field(default_factory=dict)
+    trials: list[TrialRecord] = field(default_factory=list)
+    timings: list[TrialRecord] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+class SearchFolder:
+    def __init__(self, output: str | Path) -> None:
+        self.output = Path(output)
+        self.result = self.output / "tune.json"
+        self.best_config = self.output / "best.yaml"
+        self.best_run = self.output / "best"
+        self.path = self.output / "search"
+        self.log = self.path / "tune.log"
+        self.checkpoint = self.path / "start"
+        self._config = self.path / "config.yaml"
+        self._fitted = self.path / "task.json"
+        self._state = self.path / "search.json"
+
+    def trial(self, number: int) -> Path:
+        return self.path / "trials" / f"{number:03d}"
+
+    def check_nothing_foreign(self) -> None:
+        in_the_way = [path for path in (self.result, self.best_config, self.best_run) if path.exists()]
+        in_the_way += [path for path in self.path.iterdir() if not path.name.startswith(".")]
+        if in_the_way and not self._state.exists():
+            message = f"output: a search would replace {in_the_way[0]}, which is not a search's. Choose another folder."
+            raise InputError(message, key="output")
+
+    def read(self) -> tuple[Config, SearchState] | None:
+        """None where no trial has ended but by an error, so that there is nothing to lose."""
+        if not self._state.exists():
+            return None
+        try:
+            state = TypeAdapter(SearchState).validate_python(read_versioned(self._state))
+        except (ValidationError, DamagedFile):
+            raise InputError(f"{self._state} is damaged. {_ADVICE}") from None
+        is_begun = any(trial.ending and trial.ending.status != "failed" for trial in state.trials)
+        if not (is_begun or any(self.path.glob("trials/*/checkpoints/*"))):
+            return None
+        if not self._config.exists():
+            raise InputError(f"{self._config} is missing. {_ADVICE}")
+        return load_config(self._config)[0], state
+
+    def begin(self, config: Config, state: SearchState) -> None:
+        self.save(state)  # first, since it marks the folder as a search's
+        header = f"# The search's config, with its overrides and defaults. Format version {FORMAT_VERSION}.\n"
+        write_text(self._config, header + dump_yaml(config.model_dump()))
+
+    def save(self, state: SearchState) -> None:
+        write_versioned(self._state, asdict(state))
+
+    def keep_fitted(self, fitted: dict[str, Any] | None) -> None:
+        write_versioned(self._fitted, {"fitted": fitted})
+
+    def read_fitted(self) -> dict[str, Any] | None:
+        return read_versioned(self._fitted)["fitted"] if self._fitted.exists() else None
+
+    def finish(self, result: TuneResult, best: Config | None) -> None:
+        if best is not None:
+            values = best.model_dump(exclude_defaults=True, exclude={"tune"})
+            write_text(self.best_config, "# The config with what the search found.\n" + dump_yaml(values))
+        write_versioned(self.result, asdict(result))
+
+    def move_aside(self, *paths: Path) -> Path:
+        """Move these, or else all of the search and the run of its best config, into `earlier/`."""
+        stamp = time.strftime("%Y-%m-%d-%H%M%S")
+        places = (self.output / "earlier" / f"{stamp}{f'-{n}' if n else ''}-search" for n in count())
+        target = next(place for place in places if not place.exists())
+        inside = sorted((p for p in self.path.iterdir() if p.name != LOCK_FILE), key=lambda p: p == self._state)
+        for path in paths or (self.result, self.best_config, self.best_run, *inside):
+            if path.exists():
+                (moved := target / path.relative_to(self.output)).parent.mkdir(parents=True, exist_ok=True)
+                path.rename(moved)
+        return target

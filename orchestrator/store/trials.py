@@ -1,0 +1,78 @@
+"""The records that a search stores, and that `tune` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+TrialStatus = Literal["reached", "completed", "pruned", "diverged", "stopped", "failed"]
+"""`completed` is at its full length, `stopped` is by the time budget, and `failed` is by an error."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a trial went."""
+
+    status: TrialStatus
+    steps: int = 0
+    examples: int = 0
+    training_seconds: float = 0.0
+    curve: list[tuple[int, float | None]] = field(default_factory=list)
+    """The monitored value at each evaluation, or None where it was not finite."""
+    step_seconds: float | None = None
+    error: str | None = None
+    seconds: float = 0.0
+    """From being handed out to being heard of again."""
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    number: int
+    settings: dict[str, Any]
+    """By dotted key."""
+    total_steps: int
+    ending: Ending | None = None
+
+
+@dataclass(frozen=True)
+class BatchSizeRow:
+    global_batch_size: int
+    lr: float | None
+    steps_to_target: int | None
+    examples_to_target: int | None
+    seconds_per_step: float | None
+    trials: int
+    is_rate_bracketed: bool
+    """Whether a higher and a lower rate were both tried, and were worse."""
+
+
+@dataclass(frozen=True)
+class Best:
+    trial: int
+    settings: dict[str, Any]
+    value: float
+    run: str
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    """What a search found. Print it for the answer in words."""
+
+    trials: int
+    examples_spent: int
+    seconds: float
+    monitor: str
+    recommended: dict[str, Any] | None
+    """`global_batch_size` and `lr`."""
+    best_config: str | None
+    target: float | None = None
+    critical_batch_size: float | None = None
+    critical_batch_size_interval: tuple[float | None, float | None] = (None, None)
+    rate_exponent: float | None = None
+    cheapest: int | None = None
+    fastest: int | None = None
+    useful_workers: int | None = None
+    batch_sizes: list[BatchSizeRow] = field(default_factory=list)
+    best: Best | None = None
+    summary: list[str] = field(default_factory=list, repr=False)
+
+    def __str__(self) -> str:
+        return "\n".join(self.summary)

@@ -1,0 +1,119 @@
+"""The search over `tune.space`, with its trials in this process."""
+
+import json
+import math
+
+import pytest
+from scipy import stats
+
+import orchestrator
+from orchestrator import InputError
+from orchestrator.config.loading import load_config
+from orchestrator.search.sampling import next_settings
+from tests.support.bowl import bowl
+from tests.support.plain import largest_difference
+from tests.support.runs import weights
+
+
+def spaced(output, space, **tune):
+    sections = {"training": {"duration": "45 steps"}, "evaluation": {"every": "5 steps"}}
+    return bowl(output, {"examples": 2000}, {"space": space, **tune}, **sections)
+
+
+def search(config, *overrides):
+    return orchestrator.tune(config, overrides, in_process=True)
+
+
+def trials(output):
+    return json.loads((output / "search/search.json").read_text())["trials"]
+
+
+def test_a_grid_returns_the_config_and_the_model_that_plain_runs_find_best(tmp_path):
+    rates, sizes = [0.01, 0.3, 1.9], [8, 32]
+    space = {"optimizer": {"lr": {"grid": rates}}, "training.global_batch_size": {"grid": sizes}}
+    result = search(spaced(tmp_path / "search", space, prune=False))
+
+    def run(lr, size):
+        changes = {"optimizer.lr": lr, "training.global_batch_size": size, "training.duration": "1440 examples"}
+        config = spaced(tmp_path / f"{lr}-{size}", {})
+        return orchestrator.run(config, changes | {"evaluation.every": "160 examples"}, in_process=True)
+
+    runs = {(lr, size): run(lr, size) for lr in rates for size in sizes}
+    best = min(runs, key=lambda settings: runs[settings].best["val_loss"])
+    assert (result.trials, tuple(result.best.settings.values())) == (6, best)
+    assert largest_difference(weights(result.best.run), weights(runs[best].output)) == 0
+    assert orchestrator.load_model(result.best.run)["weights"].shape == (200,)
+    assert orchestrator.run(result.best_config, in_process=True).best == runs[best].best
+    assert len(list(tmp_path.glob("search/search/trials/*/model.safetensors"))) == 1
+
+
+def test_poor_and_nan_trials_are_pruned_and_a_failed_one_ends_nothing(tmp_path):
+    troubles = [None, "raise", "nan", "nan in validation"]
+    result = search(
+        spaced(tmp_path, {"optimizer.lr": {"grid": [0.5, 0.001]}, "task.options.trouble": {"grid": troubles}})
+    )
+    endings = [(trial["ending"]["status"], trial["ending"]["steps"]) for trial in trials(tmp_path)]
+    assert endings[:5] == [("completed", 45), ("failed", 0), ("diverged", 0), ("pruned", 5), ("pruned", 5)]
+    assert result.best.trial == 1
+    assert "a typo in the task" in (tmp_path / "search/tune.log").read_text()
+
+
+@pytest.mark.parametrize("method", ["random", "optuna"])
+def test_a_larger_budget_goes_on_as_one_search_would_have(tmp_path, method):
+    space = {"optimizer.lr": {"log_uniform": [1e-3, 1]}, "optimizer.options.momentum": {"choice": [0, 0.5]}}
+    whole = search(spaced(tmp_path / "whole", space, search=method, budget="13 trials"))
+    config = spaced(tmp_path / "parts", space, search=method)
+    assert search(config, "tune.budget=4000 examples").examples_spent <= 4000
+    assert search(config, "tune.budget=13 trials").best.settings == whole.best.settings
+    ours, theirs = ([(t["settings"], t["ending"]["steps"]) for t in trials(tmp_path / n)] for n in ("parts", "whole"))
+    assert ours == theirs
+
+
+def test_a_time_budget_stops_the_trial_that_is_running(tmp_path):
+    config = spaced(tmp_path, {"optimizer.lr": {"uniform": [0.1, 0.2]}}, budget="3 seconds")
+    result = search(config, "training.duration=1M steps")
+    assert [trial["ending"]["status"] for trial in trials(tmp_path)] == ["stopped"]
+    assert "No trial ran to its end" in str(result)
+
+
+def test_values_follow_their_distributions(tmp_path):
+    space = {
+        "optimizer.lr": {"log-uniform": [1e-5, 1e-1]},
+        "training.clip_grad_norm": {"uniform": [1, 3]},
+        "training.seed": {"uniform": [1, 3], "whole": True},
+    }
+    config, drawn = load_config(spaced(tmp_path, space))[0], []
+    for _ in range(300):
+        drawn.append((next_settings(config, drawn), None))
+    rates, norms, seeds = zip(*(settings.values() for settings, _ in drawn), strict=True)
+    assert stats.kstest([*map(math.log10, rates)], stats.uniform(-5, 4).cdf).pvalue > 0.01
+    assert stats.kstest(norms, stats.uniform(1, 2).cdf).pvalue > 0.01
+    assert stats.chisquare([seeds.count(seed) for seed in (1, 2, 3)]).pvalue > 0.01
+
+
+def test_optuna_closes_in_on_the_optimum(tmp_path):
+    config, drawn = load_config(spaced(tmp_path, {"optimizer.lr": {"log_uniform": [1e-6, 1]}}, search="optuna"))[0], []
+    for _ in range(40):
+        settings = next_settings(config, drawn)
+        drawn.append((settings, abs(math.log10(settings["optimizer.lr"]) + 2)))
+    assert sorted(value for _, value in drawn[20:])[10] < 0.75  # at random, the median is 1.5
+
+
+@pytest.mark.parametrize(
+    ("space", "words"),
+    [
+        ({"optimizer.learning_rate": {"choice": [0.1]}}, "Did you mean optimizer.lr"),
+        ({"optimizer.lr": [0.1, 0.2]}, "needs one of choice, grid"),
+        ({"optimizer.lr": {"unifrom": [0.1, 0.2]}}, "Did you mean uniform"),
+        ({"optimizer.lr": {"log_uniform": [0, 1]}}, "bounds above 0"),
+        ({"optimizer.lr": {"uniform": [2, 1]}}, "lowest, highest"),
+        ({"optimizer.lr": {"uniform": [-1, 1]}}, "optimizer.lr should be greater"),
+        ({"training.global_batch_size": {"uniform": [8, 64]}}, "Add whole: true"),
+        ({"task.options.dawdel": {"choice": [0]}}, "Did you mean dawdle"),
+        ({"resources.workers": {"choice": [1, 2]}}, "cannot be searched"),
+    ],
+)
+def test_a_space_that_cannot_work_is_refused_before_any_trial(tmp_path, space, words):
+    with pytest.raises(InputError, match=words):
+        search(spaced(tmp_path / "out", space))
+    assert not (tmp_path / "out").exists()
