@@ -15,7 +15,7 @@ from orchestrator.planning.devices import installed_gpus
 from orchestrator.tasks.opening import OpenTask
 from tests.support import plain
 from tests.support.plain import largest_difference
-from tests.support.runs import column, job_for, toy, weights, written
+from tests.support.runs import DIGITS, ROOT, column, job_for, toy, weights, written
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -75,3 +75,25 @@ def test_a_step_never_makes_the_host_wait(tmp_path, precision):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert outcomes.take(wait=True)[0].loss > 0
+
+
+@pytest.mark.parametrize("training", [{"compile": True}, {"loader_processes": 2}])
+def test_compiling_and_pinned_loaders_leave_the_losses_alone(tmp_path, training):
+    for name, changes in (("plain", {}), ("changed", training)):
+        orchestrator.run(toy("Sentences", tmp_path / name, training=changes, resources=GPUS), in_process=True)
+    assert column(tmp_path / "changed", "train_loss") == pytest.approx(column(tmp_path / "plain", "train_loss"), 1e-10)
+
+
+def test_gpt_2_compiled_in_bfloat16_follows_its_losses_on_a_cpu(tmp_path):
+    text = {"data.train": ROOT / "README.md", "training.duration": "10 steps", "training.log_every": "1 step"}
+    on_a_gpu = {"training.precision": "bfloat16", "training.compile": True}
+    for name, changes in (("cpu", {"resources.gpus": "none"}), ("gpu", on_a_gpu)):
+        overrides = text | changes | {"output": tmp_path / name}
+        orchestrator.run(ROOT / "examples/shakespeare/config.yaml", overrides, in_process=True)
+    assert column(tmp_path / "gpu", "train_loss") == pytest.approx(column(tmp_path / "cpu", "train_loss"), rel=0.02)
+
+
+@pytest.mark.ray
+def test_a_search_runs_a_trial_on_each_gpu(command, tmp_path):
+    run = command("tune", DIGITS, "output=out", "resources.workers=auto", "tune.budget=6 trials").finish(0)
+    assert "each on 1 GPU" in " ".join(run.stdout.split()) and "failed" not in run.stdout

@@ -37,8 +37,9 @@ def _steps(axes: Axes, sweep: Sweep, answer: Answer) -> bool:
         fine = [sizes[0] * (sizes[-1] / sizes[0]) ** (place / 50) for place in range(51)]
         axes.plot(fine, [fit.fewest_steps * (1 + fit.size / size) for size in fine], color=_FITTED, label="fit")
         axes.axvline(fit.size, color=_CHOSEN, label=f"critical batch size, {fit.size:,.0f}")
-        if fit.low and fit.high:
-            axes.axvspan(fit.low, fit.high, color=_CHOSEN, alpha=0.1, label="its 90% interval")
+        ends = min(sizes[0], fit.size) / 1.3, max(sizes[-1], fit.size) * 1.3
+        axes.axvspan(fit.low or ends[0], fit.high or ends[1], color=_CHOSEN, alpha=0.1, label="its 90% interval")
+        axes.set_xlim(*ends)
     axes.plot(sizes, steps, "o", color=_MEASURED, label="measured, at the best rate")
     axes.set_xticks(sizes)
     axes.set(title="Steps to the target", xlabel="global batch", ylabel="steps")

@@ -1,13 +1,13 @@
 """What a built-in task offers beyond a user's own."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
-from torch import nn
+from torch import Tensor, nn
 
 from orchestrator.config.data import DataConfig
 from orchestrator.errors import InputError
@@ -32,6 +32,15 @@ class Sampling:
     temperature: float
     """0 always takes the likeliest token."""
     top_k: int | None
+
+
+class Totals(Protocol):
+    """Metrics from sums, which take the same memory for any number of rows."""
+
+    def add(self, outputs: Mapping[str, Tensor]) -> None: ...
+
+    def metrics(self, others: Sequence[Any]) -> Mapping[str, float]:
+        """Together with the other ranks' totals."""
 
 
 class BuiltInTask(Task):
@@ -78,6 +87,10 @@ class BuiltInTask(Task):
     def warnings(self) -> list[str]:
         """Sentences for the plan about what looks wrong in the data but does not stop training."""
         return []
+
+    def totals(self, examples: int) -> Totals | None:
+        """What stands in for `metrics` on a split of this size, if its outputs are too many to keep."""
+        return None
 
     def blank_model(self) -> nn.Module:
         """The model for stored weights to be loaded into, so without fetching pretrained ones."""

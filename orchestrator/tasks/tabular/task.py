@@ -10,14 +10,16 @@ from orchestrator.config.data import DataConfig
 from orchestrator.config.tabular import TabularOptions
 from orchestrator.maths.metrics import accuracy, auroc, f1, mae, rmse
 from orchestrator.task import Loss
-from orchestrator.tasks.builtin import BuiltInTask, Inputs
+from orchestrator.tasks.builtin import BuiltInTask, Inputs, Totals
 from orchestrator.tasks.tabular.columns import ClassColumn, Fitted
 from orchestrator.tasks.tabular.encoding import examples_at, splits_of_train
 from orchestrator.tasks.tabular.examples import Batch, Examples
 from orchestrator.tasks.tabular.fitting import fit
 from orchestrator.tasks.tabular.model import TabularModel
 from orchestrator.tasks.tabular.predicting import read_inputs, typed_labels
+from orchestrator.tasks.tabular.totals import ClassTotals, ErrorTotals
 
+_MOST_ROWS_KEPT = 100_000
 _CLASSIFICATION_METRICS = {"accuracy": accuracy, "f1": f1, "auroc": auroc}
 _REGRESSION_METRICS = {"rmse": rmse, "mae": mae}
 
@@ -96,6 +98,12 @@ class TabularTask(BuiltInTask):
         # Both are standardised, so an error is in standard deviations.
         amounts = predicted[:, 0].numpy()
         return {name: metric(amounts, targets) * target.deviation for name, metric in _REGRESSION_METRICS.items()}
+
+    def totals(self, examples: int) -> Totals | None:
+        if examples <= _MOST_ROWS_KEPT:
+            return None
+        target = self._columns.target
+        return ClassTotals(len(target.classes)) if isinstance(target, ClassColumn) else ErrorTotals(target.deviation)
 
     def metric_names(self) -> list[str]:
         return list(_CLASSIFICATION_METRICS if self._classes else _REGRESSION_METRICS)
