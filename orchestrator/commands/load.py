@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from glob import iglob
 from pathlib import Path
 
 import torch
@@ -92,11 +93,15 @@ def _as_used_here(folder: RunFolder, overrides: Overrides) -> Config:
     except InputError:
         changes["resources.gpus"] = "auto"
     for key in DATA_PATH_KEYS:  # the whole project may have moved
-        if str(stored[key]).startswith("/") and not Path(stored[key]).exists():
-            moved = Path(os.path.normpath(folder.path / os.path.relpath(stored[key], config.output)))
-            changes |= {key: str(moved)} if moved.exists() else {}
+        if str(stored[key]).startswith("/") and not _is_there(stored[key]):
+            moved = os.path.normpath(folder.path / os.path.relpath(stored[key], config.output))
+            changes |= {key: moved} if _is_there(moved) else {}
     config = changed(config, changes)
     return load_config(config.model_dump(), overrides)[0] if overrides else config
+
+
+def _is_there(location: str) -> bool:
+    return Path(location).exists() or any(iglob(location, recursive=True))  # noqa: PTH207
 
 
 def _build(task: OpenTask) -> torch.nn.Module:

@@ -1,6 +1,7 @@
 """`predict`: one row of results for each row of input, in order, with only a stretch of them in memory."""
 
 from collections.abc import Iterator, Mapping
+from glob import glob
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -31,12 +32,17 @@ _ROWS_AT_ONCE = 8192
 def predict(run: SavedRun, location: str, out: Path, console: Console) -> None:
     check_destination(out)
     data = run.config.data
-    if any(out.resolve() == Path(str(path)).resolve() for path in (location, data.train, data.validation, data.test)):
-        raise InputError(f"--out: {out} is the data itself. Choose another file.")
+    if any(_is_among(out, str(place)) for place in (location, data.train, data.validation, data.test)):
+        raise InputError(f"--out: {out} is the data itself, or a part of it. Choose another file.")
     with run.on_a_device("Predicting") as (world, precision):
         feed = feed_for(run.opened.task, run.config.training, world)
         rows, notes = write_rows(out, _tables(run, location, feed, precision))
     console.say("\n".join([*notes, f"Wrote {counted(rows, 'prediction')} to {out}"]))
+
+
+def _is_among(file: Path, location: str) -> bool:
+    places = [Path(place).resolve() for place in (location, *glob(location, recursive=True))]  # noqa: PTH207
+    return file.resolve() in places or (file.exists() and any(map(file.resolve().is_relative_to, places)))
 
 
 def _tables(run: SavedRun, location: str, feed: Feed, precision: Precision) -> Iterator[pa.Table]:

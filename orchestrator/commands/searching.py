@@ -24,7 +24,7 @@ from orchestrator.store.folder import RunFolder, copy_code
 from orchestrator.store.search import SearchFolder, SearchState
 from orchestrator.store.trials import TrialRecord
 
-_FAILURES_TO_GIVE_UP = 5
+_FAILURES_TO_GIVE_UP, _FRUITLESS_IN_A_ROW = 5, 30
 
 
 class Searching(ExitStack):
@@ -50,8 +50,9 @@ class Searching(ExitStack):
     @property
     def where(self) -> str:
         device = "GPU" if self.devices.kind == "cuda" else "CPU worker"
+        waits = ", and wait while the cluster is busy" if self.config.resources.address else ""
         how = f"{self.slots} side by side" if self.slots > 1 else "in turn"
-        return f"Trials run {how}, each on {counted(self.trial_workers, device)}."
+        return f"Trials run {how}, each on {counted(self.trial_workers, device)}{waits}."
 
     @property
     def seconds_left(self) -> float:
@@ -93,7 +94,7 @@ class Searching(ExitStack):
 
     def start(self, number: int, job: Job, probe: Probe | None = None) -> None:
         self.save()
-        self.pool.offer(Trial(number, job, probe, self.seconds_left))
+        self.pool.offer(Trial(number, job, probe, time.time() + self.seconds_left))
 
     def next_ended(self, describe: Callable[[TrialRecord], str]) -> TrialRecord:
         ended = self.pool.next_ended()
@@ -108,12 +109,22 @@ class Searching(ExitStack):
         if error and "\n" in error:
             self._log.log(error)
         self.give_up_if_all_failed(_FAILURES_TO_GIVE_UP)
+        # These spend nothing, so a budget in examples would never end them.
+        latest = [t.ending for t in self.state.trials if t.ending][-_FRUITLESS_IN_A_ROW:]
+        if (
+            sum(ending.status in ("failed", "diverged") and ending.steps <= 1 for ending in latest)
+            == _FRUITLESS_IN_A_ROW
+        ):
+            raise TrainingError(
+                f"{_FRUITLESS_IN_A_ROW} trials in a row failed or diverged at once. See {self.folder.log}"
+            )
         return trial
 
     def give_up_if_all_failed(self, after: float = 1) -> None:
         endings = [trial.ending for trial in self.state.trials if trial.ending]
         if len(endings) >= after and all(ending.status == "failed" for ending in endings):
-            raise TrainingError(f"Every trial so far has failed. The first:\n{endings[0].error}")
+            kind = InputError if endings[0].is_bad_input else TrainingError
+            raise kind(f"Every trial so far has failed. The first:\n{endings[0].error}")
 
     def save(self) -> None:
         self.state.seconds = round(time.monotonic() - self._began, 3)

@@ -1,5 +1,6 @@
 """The search for a batch size and its rate."""
 
+import shutil
 from dataclasses import asdict, replace
 
 from orchestrator.commands.searching import Searching
@@ -33,7 +34,7 @@ _SHARE_FOR_TIMING = 0.06
 
 def search(searching: Searching) -> tuple[TuneResult, Config | None]:
     config, state, folder = searching.config, searching.state, searching.folder
-    start = _run_to_start_from(config)
+    start = None if searching.is_resumed else _run_to_start_from(config)
     # With what was fitted before, a built-in task notices data that has changed since.
     fitted = folder.read_fitted() if searching.is_resumed else start.read_fitted() if start else None
     with unprinted():
@@ -41,7 +42,7 @@ def search(searching: Searching) -> tuple[TuneResult, Config | None]:
         survey = survey_task(opened, config)
     plan, given = resolve(config, survey, searching.devices), config.tune.budget
     budget = Budget(examples=usual_examples(plan)) if isinstance(given, str) else Budget.of(given, plan)
-    checkpoint = newest_checkpoint(start) if start and not searching.is_resumed else None
+    checkpoint = newest_checkpoint(start) if start else None
     if searching.is_resumed:
         design = Design(**state.design)
         if design.epoch_examples != survey.sizes["train"]:
@@ -50,10 +51,14 @@ def search(searching: Searching) -> tuple[TuneResult, Config | None]:
         seen = start.read_plan().batching.examples_after(checkpoint.state.step) if start and checkpoint else 0
         design = design_search(config, survey, plan, budget, seen)
     state.design = asdict(design)
+    staged = folder.path / ".start"  # a restart is about to move the best run, which may be the one named
+    if checkpoint:
+        copy_checkpoint(checkpoint, staged)
     searching.begin(budget, words.introduction(config, plan, design, budget, searching.where))
     folder.keep_fitted(survey.fitted)
     if checkpoint:
-        copy_checkpoint(checkpoint, folder.checkpoint)
+        shutil.rmtree(folder.checkpoint, ignore_errors=True)
+        staged.rename(folder.checkpoint)
 
     trials = _Trials(searching, survey, plan, Sweep(design, config.tune.target, config.evaluation.maximises))
     trials.sweep_all()
@@ -70,13 +75,14 @@ class _Trials:
             if not has_said_target and self.sweep.target is not None:
                 has_said_target = True
                 searching.say(
-                    f"The target is {searching.config.evaluation.monitor} {self.sweep.sign * self.sweep.target:g}."
+                    f"The target is {searching.config.evaluation.monitor} {self.sweep.sign * self.sweep.target:.10g}."
                 )
             numbers = self._start_round(attempts)
             while any(number and not searching.state.trials[number - 1].ending for number in numbers):
                 searching.next_ended(self._describe)
             for attempt, number in zip(attempts, numbers, strict=True):
                 self.sweep.record(attempt, searching.state.trials[number - 1].ending if number else None)
+            searching.give_up_if_all_failed(after=3)
         searching.give_up_if_all_failed()
 
     def _start_round(self, attempts: list[Attempt]) -> list[int | None]:
@@ -132,7 +138,8 @@ class _Trials:
             )
 
         missing = [size for size in work if stored(size) is None]
-        if missing and searching.examples_spent + steps * sum(missing) <= searching.budget.examples:
+        is_affordable = searching.examples_spent + steps * sum(missing) <= searching.budget.examples
+        if missing and is_affordable and searching.seconds_left > 0:
             searching.say(f"Timing a step of each size on {counted(workers, 'worker')}.")
             endings = searching.pool.time_steps([Trial(0, *work[size]) for size in missing])
             for size, ending in zip(missing, endings, strict=True):
@@ -158,7 +165,15 @@ def _run_to_start_from(config: Config) -> RunFolder | None:
     run, key = RunFolder(config.tune.start_from), "tune.start_from"
     if not run.holds_a_run:
         raise InputError(f"{key}: {run.path} is not a run's folder.", key=key)
-    must_agree = ("task.", "data.", "optimizer.name", "training.seed", "training.shuffle", "training.precision")
+    must_agree = (
+        "task.",
+        "data.",
+        "optimizer.name",
+        "optimizer.options",
+        "training.seed",
+        "training.shuffle",
+        "training.precision",
+    )
     if changes := [name for name in differences(run.read_config(), config) if name.startswith(must_agree)]:
         raise InputError(
             f"{key}: that run has another {', '.join(changes)}, so its checkpoint does not apply.", key=key

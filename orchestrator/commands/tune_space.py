@@ -8,23 +8,16 @@ from dataclasses import replace
 from pydantic import ValidationError
 
 from orchestrator.commands.searching import Searching
-from orchestrator.config.comparing import differences
-from orchestrator.config.loading import changed, flatten, load_config
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, TrainingError
-from orchestrator.launch.messages import Job
-from orchestrator.planning.resolving import resolve
-from orchestrator.planning.survey import Survey, open_on_the_driver, survey_task
 from orchestrator.planning.timetable import Timetable
 from orchestrator.planning.words import counted, labelled, table
-from orchestrator.reporting.console import unprinted
 from orchestrator.search.budget import Budget, amount_of_work
-from orchestrator.search.configs import lengths_in_examples
-from orchestrator.search.sampling import Settings, checked_example, grid_size, next_settings
+from orchestrator.search.runs import TrialConfigs
+from orchestrator.search.sampling import grid_size, next_settings
 from orchestrator.store.folder import RunFolder
 from orchestrator.store.records import Plan
 from orchestrator.store.trials import Best, Ending, TrialRecord, TuneResult
-from orchestrator.tasks.opening import what_decides_the_task
 
 _USUAL_TRIALS, _TRIALS_SHOWN = 20, 10
 
@@ -40,7 +33,9 @@ def search(searching: Searching) -> tuple[TuneResult, Config | None]:
     if budget.examples < runs.plan.total_examples and "training.duration" not in config.tune.space:
         message = f"tune.budget is less than one trial, which is a whole run of {config.training.duration}. Raise it."
         raise InputError(message, key="tune.budget")
+    searching.state.design = runs.configs.design
     searching.begin(budget, _introduction(searching, runs.plan, budget))
+    searching.folder.keep_fitted(runs.configs.fitted)
     runs.run_all()
     searching.give_up_if_all_failed()
     return runs.concluded()
@@ -49,12 +44,10 @@ def search(searching: Searching) -> tuple[TuneResult, Config | None]:
 class _Runs:
     def __init__(self, searching: Searching) -> None:
         self._searching, self._config = searching, searching.config
-        self._surveyed: tuple[object, Survey] | None = None
         self._reserved: dict[int, int] = {}  # the examples that each running trial may still take
-        # The task may need an option that only the space gives, and so also refuses one that it lacks.
-        given, example = flatten(self._config.model_dump()), checked_example(self._config)
-        whole = changed(self._config, {key: value for key, value in example.items() if key not in given})
-        self.plan = resolve(whole, self._survey(whole), searching.devices)
+        fitted = searching.folder.read_fitted() if searching.is_resumed else None
+        self.configs = TrialConfigs(self._config, searching.devices, searching.state.design, fitted)
+        self.plan = self.configs.plan
 
     def run_all(self) -> None:
         searching = self._searching
@@ -74,19 +67,18 @@ class _Runs:
         searching, trials = self._searching, self._searching.state.trials
         if unfinished is None and len(trials) >= searching.budget.trials:
             return False
-        settings = (
-            unfinished.settings
-            if unfinished
-            else next_settings(self._config, [(t.settings, self._value(t)) for t in trials])
-        )
+        earlier = [(trial.settings, self._value(trial)) for trial in trials]
+        settings = unfinished.settings if unfinished else next_settings(self._config, earlier)
         if settings is None:
             return False
         number = unfinished.number if unfinished else len(trials) + 1
         try:
-            job = self._job(settings, number)
+            config = self.configs.of(settings, str(searching.folder.trial(number)))
+            job = searching.job(config, self.configs.survey(config), searching.trial_workers)
         except (InputError, ValidationError) as error:  # these values do not go together
             record = unfinished or searching.note(settings, 0)
-            searching.end(replace(record, ending=Ending("failed", error=" ".join(str(error).split()))), self._describe)
+            ending = Ending("failed", error=" ".join(str(error).split()), is_bad_input=True)
+            searching.end(replace(record, ending=ending), self._describe)
             return True
         committed = searching.examples_spent + sum(self._reserved.values())
         if unfinished is None and committed + job.plan.total_examples > searching.budget.examples:
@@ -94,33 +86,10 @@ class _Runs:
         record = unfinished or searching.note(settings, job.plan.total_steps)
         trials[number - 1] = replace(record, ending=None)
         (folder := RunFolder(job.config.output)).path.mkdir(parents=True, exist_ok=True)
-        folder.record(job.config, job.plan, job.fitted, self._survey(job.config).code)
+        folder.record(job.config, job.plan, job.fitted, self.configs.survey(config).code)
         self._reserved[number] = job.plan.total_examples
         searching.start(number, job)
         return True
-
-    def _job(self, settings: Settings, number: int) -> Job:
-        changes: dict[str, object] = {"output": str(self._searching.folder.trial(number)), "tune": {}}
-        # Whatever trial_workers is, a trial has the batch that the run itself would have.
-        if self._config.training.per_worker_batch_size and "training.per_worker_batch_size" not in settings:
-            changes |= {
-                "training.global_batch_size": self.plan.global_batch_size,
-                "training.per_worker_batch_size": None,
-            }
-        if any(key.endswith("batch_size") for key in settings):
-            changes |= lengths_in_examples(self._config, self.plan)
-        config = load_config(changed(self._config, changes | settings).model_dump())[0]
-        own = resolve(config, self._survey(config), self._searching.devices)
-        fixed: dict[str, object] = {"training.micro_batch_size": own.micro_batch_size}
-        if config.training.per_worker_batch_size:
-            fixed |= {"training.global_batch_size": own.global_batch_size, "training.per_worker_batch_size": None}
-        return self._searching.job(changed(config, fixed), self._survey(config), self._searching.trial_workers)
-
-    def _survey(self, config: Config) -> Survey:
-        if self._surveyed is None or self._surveyed[0] != what_decides_the_task(config):
-            with unprinted():
-                self._surveyed = what_decides_the_task(config), survey_task(open_on_the_driver(config), config)
-        return self._surveyed[1]
 
     def _value(self, trial: TrialRecord) -> float | None:
         values = [value for _, value in (trial.ending.curve if trial.ending else ()) if value is not None]
@@ -153,9 +122,8 @@ class _Runs:
             raise TrainingError(f"No trial gave a finite {monitor}. See {searching.folder.log}")
         (winner, value), folder, count = ranked[0], searching.folder, len(searching.state.trials)
         source = RunFolder(folder.trial(winner.number))
-        best = changed(source.read_config(), {"output": str(folder.best_run)})
-        best = best.model_copy(update={"resources": self._config.resources})
-        self._publish(source, best)
+        best = self.configs.of(winner.settings, str(folder.best_run))
+        folder.publish(source, best)
         header = ["trial", *self._config.tune.space, monitor, ""]
         rows = [
             [str(trial.number), *map(_shown, trial.settings.values()), f"{value:.4g}", _status(trial)]
@@ -181,21 +149,6 @@ class _Runs:
             best=Best(winner.number, winner.settings, value, str(folder.best_run)),
             summary=summary,
         ), best
-
-    def _publish(self, source: RunFolder, best: Config) -> None:
-        """Copy the winner's run to where `best.yaml` points, unless it is there from an earlier call."""
-        folder = self._searching.folder
-        if (target := RunFolder(folder.best_run)).holds_a_run:
-            if not differences(target.read_config(), best):
-                return
-            folder.move_aside(folder.best_run)
-        partial = folder.path / ".best"
-        shutil.rmtree(partial, ignore_errors=True)
-        copy = RunFolder(shutil.copytree(source.path, partial))
-        copy.record(best, source.read_plan(), None, {})
-        if result := source.read_result():
-            copy.finish(replace(result, output=best.output))
-        partial.rename(folder.best_run)
 
 
 def _introduction(searching: Searching, plan: Plan, budget: Budget) -> list[str]:

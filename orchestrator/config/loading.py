@@ -22,6 +22,8 @@ DATA_PATH_KEYS = ("data.train", "data.validation", "data.test")
 CLASS_KEYS = ("task.name", "optimizer.name")
 PRETRAINED_KEYS = ("task.options.model", "task.options.tokenizer")
 """Options of built-in tasks that hold a name or a folder."""
+_PRETRAINED_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_PATH_KEYS = (*DATA_PATH_KEYS, "data.cache", "output", "task.import_from", "task.init_from", "tune.start_from")
 _SECTIONS = [name for name in Config.model_fields if name != "output"]
 
 
@@ -143,26 +145,39 @@ def _plain(value: Any) -> Any:
 
 
 def _with_absolute_paths(config: Config, origins: Origins) -> Config:
-    def absolute(key: str, text: str) -> str:
-        return text if "://" in text else os.path.normpath(origins.folder(key) / os.path.expanduser(text))  # noqa: PTH111
+    def absolute(key: str, value: Any, folder: Path) -> Any:
+        if not isinstance(value, str):
+            return value
+        if key in CLASS_KEYS:
+            module, _, name = value.rpartition(":")
+            return f"{_joined(folder, module)}:{name}" if module.endswith(".py") else value
+        path = _joined(folder, value)
+        if key in PRETRAINED_KEYS and config.task.is_built_in:
+            is_folder = value[:1] in ".~" or any(Path(path, name).exists() for name in _PRETRAINED_FILES)
+            return path if is_folder else value
+        return path if key in _PATH_KEYS else value
 
     given = flatten(config.model_dump())
-    paths = {
-        key: absolute(key, given[key])
-        for key in (*DATA_PATH_KEYS, "data.cache", "output", "task.import_from", "task.init_from", "tune.start_from")
-        if isinstance(given[key], str)
+    keys = [key for key in (*_PATH_KEYS, *CLASS_KEYS, *PRETRAINED_KEYS) if key in given]
+    paths = {key: absolute(key, given[key], origins.folder(key)) for key in keys}
+    paths["tune.space"] = {
+        key: {
+            kind: [absolute(key, value, origins.folder(f"tune.space.{key}")) for value in values]
+            if kind != "whole"
+            else values
+            for kind, values in ranges.items()
+        }
+        for key, ranges in config.tune.space.items()
     }
-    for key in PRETRAINED_KEYS:
-        name = given.get(key) if config.task.is_built_in else None
-        if isinstance(name, str) and (name[:1] in ".~" or any(Path(absolute(key, name)).glob("*config.json"))):
-            paths[key] = absolute(key, name)
     for key in CLASS_KEYS:
-        module, _, name = given[key].rpartition(":")
-        if module.endswith(".py"):
-            paths[key] = f"{absolute(key, module)}:{name}"
-        elif module and (folder := _folder_holding(module, origins)):
-            paths.setdefault("task.import_from", str(folder))
+        module = given[key].rpartition(":")[0]
+        if module and not module.endswith(".py") and (folder := _folder_holding(module, origins)):
+            paths["task.import_from"] = paths["task.import_from"] or str(folder)
     return changed(config, paths)
+
+
+def _joined(folder: Path, text: str) -> str:
+    return text if "://" in text else os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111
 
 
 def _folder_holding(module: str, origins: Origins) -> Path | None:

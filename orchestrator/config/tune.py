@@ -50,22 +50,29 @@ def _kind(word: Any) -> str:
     return _SPELLINGS.get(word, word)
 
 
-def _ranges(given: Any, prefix: str = "") -> dict[str, dict[str, Any]]:
+def _ranges(given: Any, prefix: str = "") -> dict[str, dict[str, Any] | None]:
     """Keys may be dotted or nested, as an override makes them."""
     if not isinstance(given, Mapping):
         raise ValueError("expected settings with their ranges, as in optimizer.lr: {log_uniform: [1e-4, 1e-2]}.")
-    ranges = {}
+    ranges: dict[str, dict[str, Any] | None] = {}
     for name, value in given.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping) and any(_kind(word) in _KINDS for word in value):
             ranges[key] = _checked(key, {_kind(word): member for word, member in value.items()})
         elif isinstance(value, Mapping):
             ranges |= _ranges(value, f"{key}.")
-        elif value is not None:
+        elif value is None:
+            ranges[key] = None
+        else:
             raise ValueError(
                 f"{key} needs one of {', '.join(_KINDS)}, as in {{choice: [1, 2]}}.{did_you_mean(str(name), _KINDS)}"
             )
     return ranges
+
+
+def _space(given: Any) -> dict[str, dict[str, Any]]:
+    """An override of null takes a setting out."""
+    return {key: values for key, values in _ranges(given or {}).items() if values is not None}
 
 
 def _checked(key: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +93,7 @@ class TuneConfig(Section):
     target: Annotated[Real | None, BeforeValidator(_auto_is_null)] = None
     budget: Budget = "auto"
     start_from: Text | None = None
-    space: Annotated[dict[str, dict[str, Any]], BeforeValidator(lambda given: _ranges(given or {}))] = Field(default={})
+    space: Annotated[dict[str, dict[str, Any]], BeforeValidator(_space)] = Field(default={})
     search: Annotated[Literal["random", "optuna"], one_of("random", "optuna")] = "random"
     prune: bool = True
     trial_workers: Count = 1

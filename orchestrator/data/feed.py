@@ -1,6 +1,9 @@
 """Batches in the order in which they are asked for, fetched ahead by loader processes where there are any."""
 
 import os
+import pickle
+import signal
+import threading
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from orchestrator.data.contents import Contents
 from orchestrator.data.examples import Examples
 from orchestrator.data.order import Indices
 from orchestrator.errors import InputError
@@ -37,8 +41,7 @@ class Feed:
             prefetch_factor=_BATCHES_AHEAD,
             pin_memory=self.pins_memory,
             multiprocessing_context="fork",  # so that they share the dataset, which need not pickle
-            # Outside our process group, they survive the signal that asks the run for one more step.
-            worker_init_fn=lambda _: os.setpgid(0, 0),
+            worker_init_fn=_heed_only_the_parent,
             generator=torch.Generator(),
         )
         for batch in loader:
@@ -53,6 +56,36 @@ class _Fetcher(Dataset[Any]):
 
     def __getitem__(self, request: Request) -> Any:
         try:
-            return self._examples.batch(*request)
+            return _shared(self._examples.batch(*request))
         except InputError as error:  # raised here, it would arrive wrapped in a traceback
             return error
+
+
+def _shared(batch: Any) -> Any:
+    """torch does this later, in a thread that drops a batch on failure, and the run would then wait for ever."""
+    contents, way_out = Contents(), "or set training.loader_processes to 0."
+    try:
+        contents.dump(batch)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InputError(f"A batch cannot leave its loader process ({error}). Collate plain data, {way_out}") from None
+    try:
+        for tensor in contents.tensors:
+            if tensor.layout == torch.strided:
+                tensor.share_memory_()
+    except RuntimeError as error:
+        message = f"A batch does not fit in /dev/shm ({error}). Enlarge it, as with Docker's --shm-size, {way_out}"
+        raise InputError(message) from None
+    return batch
+
+
+def _heed_only_the_parent(_: int) -> None:
+    """A terminal or a scheduler signals every process, and the run then needs one more batch to save."""
+    endings = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    signal.pthread_sigmask(signal.SIG_BLOCK, endings)
+
+    def wait() -> None:
+        while signal.sigwaitinfo(endings).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()

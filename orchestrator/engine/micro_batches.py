@@ -1,17 +1,18 @@
 """The micro-batches that one rank gets in each step."""
 
 import os
+import pickle
 import zlib
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils._pytree import tree_leaves
 
 from orchestrator.config.schema import TrainingConfig
+from orchestrator.data.contents import Contents
 from orchestrator.data.examples import Examples
 from orchestrator.data.feed import Feed, Request
 from orchestrator.data.order import Order
@@ -74,8 +75,11 @@ def feed_for(task: Task, training: TrainingConfig, world: World) -> Feed:
 
 def _check_same_stream(examples: Examples, world: World) -> None:
     """A stream that shards itself would be shared out twice, and most of it never be seen."""
-    tensors = [leaf for leaf in tree_leaves(examples.batch(np.arange(1), epoch=0)) if torch.is_tensor(leaf)]
-    if len(set(world.everyones(zlib.crc32(repr([tensor.tolist() for tensor in tensors]).encode())))) > 1:
+    contents = Contents()
+    with suppress(pickle.PicklingError, TypeError, AttributeError):  # what was found until then will do
+        contents.dump(examples.batch(np.arange(1), epoch=0))
+    values = [part.tolist() for part in contents.numbers] or sorted(map(repr, contents.plain))
+    if len(set(world.everyones(zlib.crc32(repr(values).encode())))) > 1:
         raise InputError(
             "The training stream starts with other examples on each worker. It must be the same in every process, "
             "as it is shared out for you: do not split it by rank, and shuffle it with the global generators."

@@ -32,6 +32,12 @@ def load_matching(model: nn.Module, path: Path) -> list[str]:
                 f"The file has {some(stored)}; the model has {some(own)}.",
                 key="task.init_from",
             )
+        if any(".lora_" in key for key in stored.keys() - fitting.values()):
+            raise InputError(
+                f"task.init_from: {path} has LoRA adapters that this model has no place for, so all that they learnt "
+                "would be lost. Merge them with the export command, and start from that folder.",
+                key="task.init_from",
+            )
         model.load_state_dict({key: file.get_tensor(source) for key, source in fitting.items()}, strict=False)
 
     distinct = [key for key in own if key not in tied]

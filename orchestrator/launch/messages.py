@@ -67,7 +67,8 @@ class Trial:
     job: Job
     probe: Probe | None
     """None for a whole run, with a folder of its own."""
-    seconds_left: float = math.inf
+    deadline: float = math.inf
+    """By the wall clock, since a trial may wait, and then run on another machine."""
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class OwnProcessPool:
             with torch.cuda.device(-1 if device.index is None else device), torch.enable_grad(), unprinted():
                 ending = self._runner.run(trial, self._world, prunes, lambda: self._signals.received is not None)
         except (Exception, SystemExit) as error:
-            ending = Ending("failed", error=str(describe_failure(error, rank=0)))
+            ending = Ending.of_failure(describe_failure(error, rank=0))
         if self._signals.received:
             raise Interrupted(self._signals.received)
         return replace(ending, seconds=time.monotonic() - began)

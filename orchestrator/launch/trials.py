@@ -34,7 +34,7 @@ class _QuietHost:
         pass
 
     def stop_requested(self) -> bool:
-        return time.monotonic() > self.deadline or self.is_interrupted()
+        return time.time() > self.deadline or self.is_interrupted()
 
 
 class TrialRunner:
@@ -44,7 +44,9 @@ class TrialRunner:
         self._opened: tuple[object, OpenTask] | None = None
 
     def run(self, trial: Trial, world: World, prunes: Pruner, is_interrupted: Callable[[], bool] = bool) -> Ending:
-        job, host = trial.job, _QuietHost(time.monotonic() + trial.seconds_left, is_interrupted)
+        job, host = trial.job, _QuietHost(trial.deadline, is_interrupted)
+        if host.stop_requested():
+            return Ending("stopped")
         try:
             if trial.probe is not None:
                 return measure(self._task(job), job.config, job.plan, trial.probe, world, host)

@@ -7,8 +7,9 @@ import ray
 from ray import tune
 
 from orchestrator.engine.world import World
+from orchestrator.launch.board import LOST
 from orchestrator.launch.failures import describe_failure, is_lost_peer
-from orchestrator.launch.messages import Search, Trial
+from orchestrator.launch.messages import Failure, Search, Trial
 from orchestrator.launch.process_group import claim_device, join_world
 from orchestrator.launch.trainer import torch_trainer
 from orchestrator.launch.trials import Pruner, TrialRunner
@@ -29,7 +30,7 @@ def serve_one(search: Search, use_gpu: bool, board: Any) -> None:
             settle_in(trial.job, sharing=search.slots)
             ending = runner.run(trial, World(0, 1, *claim_device(trial.job.plan.device)), _pruner(board))
         except (Exception, SystemExit) as error:
-            ending = Ending("failed", error=str(describe_failure(error, rank=0)))
+            ending = Ending.of_failure(describe_failure(error, rank=0))
             if "CUDA error" in str(error):  # this process can use its GPU no more, and Tune replaces one that raises
                 ray.get(board.end.remote(taker, ending))
                 raise
@@ -51,6 +52,7 @@ def train_together(trials: list[Trial], search: Search, use_gpu: bool, board: An
 
     def work() -> list[Ending]:
         try:
+            board.note_group.remote(trials[0].number, ray.util.get_current_placement_group())
             settle_in(job, sharing)
             world, runner = join_world(job.plan.device), TrialRunner()
             return [runner.run(trial, world, _pruner(board)) for trial in trials]
@@ -63,8 +65,8 @@ def train_together(trials: list[Trial], search: Search, use_gpu: bool, board: An
         storage = RunFolder(search.folder).launch
         endings: list[Ending] = torch_trainer(work, job.plan.workers, use_gpu, storage, 0).fit().return_value
     except ray.train.TrainingFailedError as error:
-        causes = [cause for cause in getattr(error, "worker_failures", {}).values() if not is_lost_peer(cause)]
-        return [Ending("failed", error=str(causes[0] if causes else error))] * len(trials)
+        causes = [cause for cause in getattr(error, "worker_failures", {}).values() if isinstance(cause, Failure)]
+        return [Ending.of_failure(causes[0]) if causes else LOST] * len(trials)
     return endings
 
 

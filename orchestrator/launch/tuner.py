@@ -10,15 +10,13 @@ import ray
 from ray import tune
 
 from orchestrator.errors import TrainingError
-from orchestrator.launch.board import Board
+from orchestrator.launch.board import LOST, Board
 from orchestrator.launch.messages import Search, Trial
 from orchestrator.launch.trainer import actor_here
 from orchestrator.launch.tune_worker import serve_one, train_together
 from orchestrator.store.folder import RunFolder
-from orchestrator.store.trials import Ending
 
 _MOST_FAILED_STARTS = 5
-_CRASHED = "Its process was killed or crashed, perhaps for want of memory."
 
 
 class RunningSearch(tune.Callback, tune.Stopper):  # type: ignore[misc]
@@ -64,7 +62,7 @@ class RunningSearch(tune.Callback, tune.Stopper):  # type: ignore[misc]
             self._send(ray.get(self._board.take_ended.remote()))
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        had_work = ray.get(self._board.end.remote(trial.trial_id, Ending("failed", error=_CRASHED)))
+        had_work = ray.get(self._board.end.remote(trial.trial_id, LOST))
         self._failed_starts = 0 if had_work else self._failed_starts + 1
         if self._failed_starts == _MOST_FAILED_STARTS + self._search.slots:
             self._send(TrainingError(f"The trials' processes cannot start: {trial.get_error()}"))

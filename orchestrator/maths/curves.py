@@ -72,4 +72,9 @@ def easy_target(curve: Curve) -> float:
     ]
     noise = median(bends) / 0.83 if bends else 0.0
     earlier = min((value for step, value in smooth if step <= 0.7 * curve[-1][0]), default=smooth[0][1])
-    return max(earlier, best_value(curve) + 2 * noise)
+    target = max(earlier, best_value(curve) + 2 * noise)
+    # Rounded to the easier side, and by little beside the curve's fall.
+    fall = max(value for _, value in curve if math.isfinite(value)) - target
+    scale = min((abs(size) for size in (fall, target) if size and math.isfinite(size)), default=1)
+    digits = 2 - math.floor(math.log10(scale))
+    return round(math.ceil(target * 10**digits) / 10**digits, digits) if math.isfinite(target) else best_value(curve)

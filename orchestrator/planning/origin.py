@@ -1,10 +1,12 @@
 """The earlier run or weights file that `task.init_from` names."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from orchestrator.config.huggingface import LoraOptions
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.store.folder import RunFolder
@@ -29,5 +31,32 @@ def origin_fitted(config: Config) -> dict[str, Any] | None:
     if config.task.init_from is None:
         return None
     folder = RunFolder(origin_weights(config).parent)
-    is_alike = folder.holds_a_run and folder.read_config().task.name == config.task.name
-    return folder.read_fitted() if is_alike else None
+    if not folder.holds_a_run or (earlier := folder.read_config()).task.name != config.task.name:
+        return None
+    if config.task.name == "huggingface":
+        was, now = ((one.task.options["lora"] or LoraOptions().model_dump())["alpha"] for one in (earlier, config))
+        if was != now and earlier.task.options["method"] == "lora":
+            message = (
+                f"task.init_from: that run's adapters were learnt with lora.alpha {was:g}. Keep it, or export them."
+            )
+            raise InputError(message, key="task.init_from")
+    return folder.read_fitted()
+
+
+def check_same_heads(config: Config, fitted: dict[str, Any] | None) -> None:
+    """GPT-2's weights fit a model with any number of heads, and mean something with only one."""
+    if config.task.init_from is None or (ours := _heads(fitted or {})) is None:
+        return
+    folder = RunFolder(origin_weights(config).parent)
+    exported = folder.path / "config.json"
+    stored = {"config": {exported.name: exported.read_text(encoding="utf-8")}} if exported.exists() else {}
+    if (theirs := _heads(folder.read_fitted() or stored)) not in (None, ours):
+        message = f"task.init_from: those weights are for {theirs} attention heads, and this model has {ours}."
+        raise InputError(f"{message} Give it {theirs}.", key="task.init_from")
+
+
+def _heads(fitted: dict[str, Any]) -> Any:
+    """Of the language-model task's model, or of a Hugging Face GPT-2."""
+    if "shape" in fitted:
+        return fitted["shape"].get("heads")
+    return json.loads((fitted.get("config") or {}).get("config.json", "{}")).get("n_head")

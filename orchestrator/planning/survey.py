@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.planning.origin import origin_fitted
+from orchestrator.planning.origin import check_same_heads, origin_fitted
 from orchestrator.task import Task, defines
 from orchestrator.tasks.builtin import BuiltInTask
 from orchestrator.tasks.importing import blaming_user_code, import_root_of
@@ -47,7 +47,9 @@ class Survey:
 
 def open_on_the_driver(config: Config, estimate: bool = False) -> OpenTask:
     """For a run that starts afresh. Only `plan` can make do with an `estimate` of the data."""
-    return OpenTask(config, source_folders(config), origin=origin_fitted(config), estimate=estimate)
+    opened = OpenTask(config, source_folders(config), origin=origin_fitted(config), estimate=estimate)
+    check_same_heads(config, opened.fitted)
+    return opened
 
 
 def survey_task(opened: OpenTask, config: Config) -> Survey:

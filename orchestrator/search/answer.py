@@ -62,6 +62,7 @@ def seconds(row: BatchSizeRow) -> float:
 
 def _row(sweep: Sweep, size: int, timing: Timing | None) -> BatchSizeRow:
     tried, best = sweep.at(size), sweep.best(size)
+    rates = [one.lr for one in tried if one.ending.status not in ("failed", "stopped")]
     steps = round(taken) if (taken := sweep.steps(best)) else None
     return BatchSizeRow(
         global_batch_size=size,
@@ -70,5 +71,5 @@ def _row(sweep: Sweep, size: int, timing: Timing | None) -> BatchSizeRow:
         examples_to_target=sweep.design.batching(size).examples_after(steps) if steps else None,
         seconds_per_step=timing.seconds if timing else None,
         trials=len(tried),
-        is_rate_bracketed=best is not None and tried[0].lr < best.lr < tried[-1].lr,
+        is_rate_bracketed=best is not None and bool(rates) and rates[0] < best.lr < rates[-1],
     )

@@ -33,13 +33,19 @@ def checked_example(config: Config) -> Settings:
     for key, given in ranges.items():
         for value in given.values or [_at(given, share) for share in (0, 0.37, 1)]:
             try:
-                changed(config, usual | {key: value})
+                with_settings(config, usual | {key: value})
             except ValidationError as error:
                 culprit, problem = next(describe_problems(error, config.task.name))
                 whole = " Add whole: true for whole numbers." if isinstance(usual.get(culprit), float) else ""
                 hint = whole if "integer" in problem or "whole number" in problem else ""
                 raise InputError(f"tune.space: {problem}{hint}", key=f"tune.space.{culprit}") from None
     return usual
+
+
+def with_settings(config: Config, settings: Settings) -> Config:
+    """A batch size of either kind takes the place of the other."""
+    kinds = ("training.global_batch_size", "training.per_worker_batch_size")
+    return changed(config, (dict.fromkeys(kinds) if any(kind in settings for kind in kinds) else {}) | settings)
 
 
 def grid_size(config: Config) -> int:

@@ -50,7 +50,7 @@ class Sweep:
         while self.target is None and (attempts := self._new(self._pilots())):
             yield attempts
         if self.target is None and (best := self.best(self.design.reference)) and best_value(best.curve) < math.inf:
-            self.target = float(f"{easy_target(best.curve):.4g}")
+            self.target = easy_target(best.curve)
         while self.target is not None:
             if attempts := self._new([attempt for size in self.sizes for attempt in self._next_at(size)]):
                 yield attempts

@@ -71,7 +71,7 @@ def conclusion(config: Config, plan: Plan, sweep: Sweep, answer: Answer, timed_o
     if answer.exponent is not None:
         rule = f"{sweep.design.exponent:g}"
         sentences.append(f"The best rate goes with the batch to the power {answer.exponent:z.2f}; the rule has {rule}.")
-    title = f"To reach {monitor} {sweep.sign * sweep.target:g}:"
+    title = f"To reach {monitor} {sweep.sign * sweep.target:.10g}:"
     return [title, *table(header, rows), "", *_wrapped(sentences + _doubts(plan, sweep, answer))]
 
 

@@ -1,19 +1,21 @@
 """A search's files. Beside `tune.json` and `best.yaml` they lie in `search/`, so a run can share the folder."""
 
+import shutil
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from orchestrator.config.comparing import differences
 from orchestrator.config.document import dump_yaml
 from orchestrator.config.loading import load_config
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.store.files import FORMAT_VERSION, DamagedFile, read_versioned, write_text, write_versioned
-from orchestrator.store.lock import LOCK_FILE
+from orchestrator.store.folder import RunFolder
 from orchestrator.store.trials import TrialRecord, TuneResult
 
 _ADVICE = "Restore it, or start afresh with --restart."
@@ -84,15 +86,34 @@ class SearchFolder:
     def finish(self, result: TuneResult, best: Config | None) -> None:
         if best is not None:
             values = best.model_dump(exclude_defaults=True, exclude={"tune"})
-            write_text(self.best_config, "# The config with what the search found.\n" + dump_yaml(values))
+            text = "# The config with what the search found.\n" + dump_yaml(values)
+            if self.best_config.exists() and self.best_config.read_bytes() != text.encode():
+                self.move_aside(self.best_config)  # the user may have edited it
+            write_text(self.best_config, text)
         write_versioned(self.result, asdict(result))
+
+    def publish(self, source: RunFolder, best: Config) -> None:
+        """Copy a trial's run to where `best.yaml` points, unless that run is there and has come as far."""
+        result = source.read_result()
+        if (target := RunFolder(self.best_run)).holds_a_run:
+            there = target.read_result()
+            if not differences(target.read_config(), best) and there and result and there.steps >= result.steps:
+                return
+            self.move_aside(self.best_run)
+        partial = self.path / ".best"
+        shutil.rmtree(partial, ignore_errors=True)
+        copy = RunFolder(shutil.copytree(source.path, partial))
+        copy.record(best, source.read_plan(), None, {})
+        if result:
+            copy.finish(replace(result, output=best.output))
+        partial.rename(self.best_run)
 
     def move_aside(self, *paths: Path) -> Path:
         """Move these, or else all of the search and the run of its best config, into `earlier/`."""
         stamp = time.strftime("%Y-%m-%d-%H%M%S")
         places = (self.output / "earlier" / f"{stamp}{f'-{n}' if n else ''}-search" for n in count())
         target = next(place for place in places if not place.exists())
-        inside = sorted((p for p in self.path.iterdir() if p.name != LOCK_FILE), key=lambda p: p == self._state)
+        inside = sorted((p for p in self.path.iterdir() if not p.name.startswith(".")), key=lambda p: p == self._state)
         for path in paths or (self.result, self.best_config, self.best_run, *inside):
             if path.exists():
                 (moved := target / path.relative_to(self.output)).parent.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from orchestrator.errors import InputError
+
 TrialStatus = Literal["reached", "completed", "pruned", "diverged", "stopped", "failed"]
 """`completed` is at its full length, `stopped` is by the time budget, and `failed` is by an error."""
 
@@ -19,8 +21,13 @@ class Ending:
     """The monitored value at each evaluation, or None where it was not finite."""
     step_seconds: float | None = None
     error: str | None = None
+    is_bad_input: bool = False
     seconds: float = 0.0
     """From being handed out to being heard of again."""
+
+    @classmethod
+    def of_failure(cls, failure: BaseException) -> "Ending":
+        return cls("failed", error=str(failure), is_bad_input=isinstance(failure, InputError))
 
 
 @dataclass(frozen=True)

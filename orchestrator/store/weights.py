@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from orchestrator.errors import InputError
@@ -27,7 +28,10 @@ def save_weights(model: torch.nn.Module, path: Path, step: int) -> None:
 
 
 def load_weights(model: torch.nn.Module, path: Path) -> None:
-    tensors = load_file(path)
+    try:
+        tensors = load_file(path)
+    except SafetensorError:
+        raise InputError(f"{path} is cut short or damaged. Restore it, or copy it from checkpoints/.") from None
     tensors |= {key: tensors[first] for key, first in aliases(model).items() if first in tensors}
     try:
         model.load_state_dict(tensors)

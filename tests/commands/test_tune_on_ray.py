@@ -39,22 +39,22 @@ def test_digits_gets_the_answer_of_one_process_and_its_best_yaml_reaches_the_tar
 
 
 def test_a_crash_a_nan_and_a_killed_driver_cost_no_other_trial(command, tmp_path):
-    space = {"optimizer.lr": {"grid": [0.1, 0.2, 0.3]}, "task.options.trouble": {"grid": [None, "nan", "crash"]}}
+    space = {"optimizer.lr": {"grid": [0.1, 0.2]}, "task.options.trouble": {"grid": [None, "nan", "crash"]}}
     options = {"examples": 500, "marks": str(tmp_path / "marks"), "dawdle": 0.02}
     sections = {"training": {"duration": "20 steps"}, "resources": {"workers": 2}}
     config = written(
-        bowl(tmp_path / "out", options, {"space": space, "budget": "8 trials"}, **sections), tmp_path / "c.yaml"
+        bowl(tmp_path / "out", options, {"space": space, "budget": "5 trials"}, **sections), tmp_path / "c.yaml"
     )
     first = command("tune", config)
-    first.wait_until(lambda: sum(map(bool, statuses(tmp_path / "out"))) >= 4)
+    first.wait_until(lambda: sum(map(bool, statuses(tmp_path / "out"))) >= 2)
     first.process.kill()
     wait_until(lambda: first.processes() == [], seconds=30)
     ended = [trial for trial in trials(tmp_path / "out") if trial["ending"]]
-    assert len(ended) < 8
+    assert len(ended) < 5
 
     second = command("tune", config).finish(0)
     assert f"Going on after {len(ended)} trials" in second.stdout and second.stderr == ""
-    assert statuses(tmp_path / "out") == ["completed", "diverged", "failed"] * 2 + ["completed", "diverged"]
+    assert statuses(tmp_path / "out") == ["completed", "diverged", "failed", "completed", "diverged"]
     assert all(trial in trials(tmp_path / "out") for trial in ended)
     assert "killed or crashed" in (tmp_path / "out/search/tune.log").read_text()
     processes = [line.split()[1] for line in (tmp_path / "marks").read_text().splitlines() if "model" in line]

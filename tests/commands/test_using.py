@@ -99,3 +99,16 @@ def test_what_cannot_be_done_is_refused_and_leaves_nothing(cli, tmp_path, argume
     orchestrator.run(toy("Points", tmp_path / "run"), in_process=True)
     assert words in cli(*arguments, status=2).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_a_moved_project_finds_its_globbed_data_and_predict_spares_it(cli, tmp_path):
+    (tmp_path / "old/parts").mkdir(parents=True)
+    shutil.copy(ROOT / "examples/digits/digits.csv", tmp_path / "old/parts/1.csv")
+    changes = {"data.train": "old/parts/*.csv", "output": "old/run", "training.duration": "1 step"}
+    best = orchestrator.run(ROOT / "examples/digits/config.yaml", changes, in_process=True).best
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert json.loads(cli("evaluate", "new/run", "--json").stdout)["accuracy"] == best["val_accuracy"]
+    for location in ("new/parts", "new/*/*.csv"):
+        assert "a part of it" in cli("predict", "new/run", location, "--out", "new/parts/1.csv", status=2).stderr
+    (tmp_path / "new/run/model.safetensors").write_bytes(b"cut")
+    assert "cut short or damaged" in cli("evaluate", "new/run", status=2).stderr

@@ -1,10 +1,17 @@
+import resource
+
+import numpy as np
 import psutil
 import pytest
+import torch
 
 import orchestrator
 from orchestrator import InputError
+from orchestrator.data.examples import Examples
+from orchestrator.data.feed import Feed
 from tests.support.plain import largest_difference
 from tests.support.runs import column, result, toy, weights, written
+from tests.support.toys import Points
 
 
 def loaded(tmp_path, name, processes, **options):
@@ -35,12 +42,28 @@ def test_bad_input_in_a_loader_process_is_one_line_and_leaves_no_process(tmp_pat
     assert readers(tmp_path) and not any(map(psutil.pid_exists, readers(tmp_path)))
 
 
-def test_ctrl_c_reaches_no_loader_process_so_the_run_saves(command, tmp_path):
+def test_a_signal_to_every_process_spares_the_loaders_so_the_run_saves(command, tmp_path):
     config = loaded(tmp_path, "run", 1)
     config["training"]["duration"] = "1M steps"
     run = command("run", written(config, tmp_path / "config.yaml"), "--in-process", "evaluation.every=100%")
     run.wait_until(lambda: "  lr " in run.stdout)
-    run.press_ctrl_c()
-    run.finish(130)
+    for process in reversed(run.processes()):
+        process.terminate()
+    run.finish(143)
     assert result(tmp_path / "run")["reason"] == "a signal asked it to stop"
     assert not run.processes()
+
+
+def with_no_room():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))  # shared memory is a file
+    return torch.zeros(10_000)
+
+
+@pytest.mark.parametrize(("batch", "words"), [(with_no_room, "--shm-size"), (lambda: lambda: 0, "cannot leave")])
+def test_a_batch_that_cannot_be_handed_over_is_an_error_and_no_hang(batch, words):
+    class Collating(Points):
+        def collate(self, examples):
+            return batch()
+
+    with pytest.raises(InputError, match=words):
+        next(Feed(processes=1).batches(Examples(Collating(), [0], "train", 0), [(np.arange(1), 0)]))

@@ -77,3 +77,8 @@ def test_a_validation_stream_with_no_end_is_refused():
 
     with pytest.raises(InputError, match="goes on past 1,000,000"):
         Stream(Endless(), "dataset", "validation", 0)
+
+
+def test_a_split_by_rank_is_found_inside_any_kind_of_batch(ranks, tmp_path):
+    with pytest.raises(InputError, match="do not split it by rank"):
+        ranks.train(toy("StreamedAsObjects", tmp_path, {"by_rank": True}), 2)

@@ -2,12 +2,13 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import orchestrator
 from orchestrator import InputError
 from orchestrator.events import Note
 from tests.support import plain
-from tests.support.runs import column, toy, weights
+from tests.support.runs import ROOT, column, toy, weights
 from tests.support.toys import Layers, points
 
 
@@ -90,3 +91,16 @@ def test_a_run_cannot_restart_from_its_own_weights(tmp_path):
     origin = orchestrator.run(layers(tmp_path), in_process=True).output
     with pytest.raises(InputError, match="this run's own folder"):
         orchestrator.run(layers(origin, init_from=origin), in_process=True, restart=True)
+
+
+def test_adapters_are_never_left_behind(tmp_path, origin):
+    save_file(weights(origin) | {"head.lora_A.default.weight": torch.ones(1, 8)}, tmp_path / "lora.safetensors")
+    with pytest.raises(InputError, match="Merge them with the export command"):
+        orchestrator.run(layers(tmp_path / "run", init_from=f"{tmp_path}/lora.safetensors"), in_process=True)
+
+
+def test_weights_for_another_number_of_heads_are_refused(tmp_path, origin):
+    (tmp_path / "origin/config.json").write_text('{"n_head": 2}')
+    changes = {"data.train": __file__, "task.init_from": origin, "output": tmp_path / "run"}
+    with pytest.raises(InputError, match="for 2 attention heads, and this model has 4"):
+        orchestrator.plan(ROOT / "examples/shakespeare/config.yaml", changes)

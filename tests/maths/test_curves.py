@@ -40,3 +40,8 @@ def test_the_automatic_target_stays_clear_of_a_noisy_plateau():
     plateaus = [[(step, 1 + 5 / step**2 + 0.05 * generator.normal()) for step in steps] for _ in range(50)]
     assert np.mean([easy_target(curve) > 1 for curve in plateaus]) >= 0.85
     assert 1 / math.sqrt(700) <= easy_target(falling(steps)) <= 1 / math.sqrt(550)
+
+
+def test_the_automatic_target_can_be_reached_however_large_the_values_are():
+    curve = [(step, 1000 + value) for step, value in falling(evaluation_steps(600, 1000))]
+    assert 500 < steps_to(curve, easy_target(curve)) <= 700

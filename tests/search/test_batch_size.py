@@ -126,6 +126,9 @@ def test_a_search_from_a_checkpoint_starts_at_its_loss(tmp_path):
     assert "holds from 3,200 examples on" in str(result)
     with pytest.raises(InputError, match=r"that run has another training\.seed"):
         search(config, *changes, "training.seed=1", restart=True)
+    orchestrator.run(result.best_config, in_process=True)
+    again = search(config, f"tune.start_from={tmp_path}/best", "tune.budget=1 trial", restart=True)
+    assert again.trials == 1 and trials(tmp_path)[0]["ending"]["curve"][0][1] < CURVATURES.sum() / 20
 
 
 def test_a_long_run_gets_a_few_percent_and_a_warning_before_anything_trains(tmp_path, capsys, monkeypatch):

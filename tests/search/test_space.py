@@ -1,18 +1,22 @@
 """The search over `tune.space`, with its trials in this process."""
 
+import itertools
 import json
 import math
+import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 from scipy import stats
 
 import orchestrator
-from orchestrator import InputError
+from orchestrator import InputError, TrainingError
 from orchestrator.config.loading import load_config
 from orchestrator.search.sampling import next_settings
 from tests.support.bowl import bowl
 from tests.support.plain import largest_difference
-from tests.support.runs import weights
+from tests.support.runs import DIGITS, weights, written
 
 
 def spaced(output, space, **tune):
@@ -69,11 +73,16 @@ def test_a_larger_budget_goes_on_as_one_search_would_have(tmp_path, method):
     assert ours == theirs
 
 
-def test_a_time_budget_stops_the_trial_that_is_running(tmp_path):
-    config = spaced(tmp_path, {"optimizer.lr": {"uniform": [0.1, 0.2]}}, budget="3 seconds")
-    result = search(config, "training.duration=1M steps")
+def test_a_time_budget_stops_the_trial_that_is_running_and_more_time_finishes_it(tmp_path, monkeypatch):
+    config, clock = spaced(tmp_path, {"optimizer.lr": {"choice": [0.1]}}, budget="20 minutes"), itertools.count(0, 100)
+    monkeypatch.setattr("orchestrator.launch.trials.time", SimpleNamespace(time=lambda: time.time() + next(clock)))
+    result = search(config)
     assert [trial["ending"]["status"] for trial in trials(tmp_path)] == ["stopped"]
     assert "No trial ran to its end" in str(result)
+    monkeypatch.undo()
+    result = search(config, "tune.budget=auto")
+    assert json.loads((tmp_path / "best/result.json").read_text())["best"]["val_loss"] == result.best.value
+    assert (result.trials, result.examples_spent) == (1, 45 * 32)
 
 
 def test_values_follow_their_distributions(tmp_path):
@@ -117,3 +126,42 @@ def test_a_space_that_cannot_work_is_refused_before_any_trial(tmp_path, space, w
     with pytest.raises(InputError, match=words):
         search(spaced(tmp_path / "out", space))
     assert not (tmp_path / "out").exists()
+
+
+def test_trials_that_spend_nothing_do_not_go_on_for_ever(tmp_path):
+    with pytest.raises(TrainingError, match="30 trials in a row"):
+        search(spaced(tmp_path, {"optimizer.lr": {"uniform": [0, 1]}}, budget="300%"), "task.options.trouble=nan")
+
+
+def test_a_monitor_that_the_task_lacks_is_bad_input(tmp_path):
+    with pytest.raises(InputError, match="does not report val_f1"):
+        search(spaced(tmp_path, {"optimizer.lr": {"choice": [0.1]}}), "evaluation.monitor=val_f1")
+
+
+def test_paths_start_from_the_config_and_an_edited_best_yaml_and_changed_data_are_noticed(tmp_path):
+    shutil.copy(DIGITS.with_suffix(".csv").with_stem("digits"), tmp_path / "a.csv")
+    space = {
+        "data.train": {"grid": ["a.csv"]},
+        "training.per_worker_batch_size": {"grid": [8]},
+        "optimizer.lr": {"grid": [1, 2]},
+    }
+    data, training = {"train": "a.csv", "target": "label"}, {"duration": "64 examples"}
+    values = {
+        "task": {"name": "tabular"},
+        "data": data,
+        "training": training,
+        "tune": {"space": space},
+        "output": "out",
+    }
+    config, without_rates = written(values, tmp_path / "c.yaml"), "tune.space.optimizer.lr=null"
+    assert search(config, without_rates).best.settings == {
+        "data.train": f"{tmp_path}/a.csv",
+        "training.per_worker_batch_size": 8,
+    }
+
+    (tmp_path / "out/best.yaml").write_text("edited")
+    search(config, without_rates)
+    assert next(tmp_path.glob("out/earlier/*/best.yaml")).read_text() == "edited"
+    (tmp_path / "a.csv").write_text("".join((tmp_path / "a.csv").read_text().splitlines(keepends=True)[:-1]))
+    with pytest.raises(InputError, match="changed since"):
+        search(config, without_rates)

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -484,3 +485,8 @@ class Compiled(Points):
     def loss(self, model, batch):
         assert torch.compiler.is_compiling() or not model.training
         return super().loss(model, batch)
+
+
+class StreamedAsObjects(Streamed):
+    def collate(self, examples):
+        return types.SimpleNamespace(tensors=super().collate(examples))

@@ -71,8 +71,10 @@ class Writer:
 
     def _tokens(self, model: Any, prompt: Tensor, sampling: Sampling) -> Iterator[int]:
         streamer = _Streamer()
+        kind = prompt.device.type  # autocast belongs to a thread
+        autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         with ThreadPoolExecutor(1) as pool:
-            job = pool.submit(self._write, model, [prompt], sampling, streamer=streamer)
+            job = pool.submit(autocast(self._write), model, [prompt], sampling, streamer=streamer)
             job.add_done_callback(lambda _: streamer.tokens.put(None))
             try:
                 yield from iter(streamer.tokens.get, None)
