@@ -118,7 +118,6 @@ def main():
         ratio = statistics.geometric_mean(own / best for own, best in zip(costs[name], costs["grid"], strict=True))
         cells = " | ".join(f"{examples:,.0f}" for examples in costs[name])
         print(f"| {name} | {spent[name]:,.0f} | {spent[name] / spent['grid']:.2f} | {cells} | {ratio:.2f} |")
-    print(found)
 
 
 if __name__ == "__main__":

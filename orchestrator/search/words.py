@@ -114,6 +114,8 @@ def _doubts(plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
     doubts = []
     if sweep.unaffordable:
         doubts.append("The budget ran out first. Run this again with a larger tune.budget to go on.")
+    elif answer.fastest is None:
+        doubts.append("No step was timed. Run this again, with a larger tune.budget if it is used up.")
     if open_ended := [f"{row.global_batch_size:,}" for row in answer.reached if not row.is_rate_bracketed]:
         doubts.append(f"At batch {', '.join(open_ended)} the best rate is the highest or lowest that was tried.")
     if answer.recommended and (answer.recommended.steps_to_target or 0) < _FEW_STEPS:

@@ -62,7 +62,8 @@ class ImagesTask(BuiltInTask):
 
     def model(self) -> Classifier:
         if self._backbone:
-            return self._classifier(backbone.pretrained(self._backbone, self._classes))
+            here = self._backbone.model_copy(update={"name": self._options.model})  # its folder may have moved
+            return self._classifier(backbone.pretrained(here, self._classes))
         return self._classifier(cnn(self._framing, len(self._classes), self._options.dropout))
 
     def blank_model(self) -> Classifier:

@@ -1,0 +1,13 @@
+# The config with what the search found.
+task:
+  name: /tmp/project/task.py:Curve
+training:
+  duration: 2 epochs
+  global_batch_size: 2
+  micro_batch_size: 2
+  precision: float64
+optimizer:
+  lr: 0.07385
+resources:
+  gpus: none
+output: /tmp/project/space/best
