@@ -15,7 +15,7 @@ from orchestrator.store.records import Plan
 _PILOTS_IN_A_BUDGET = 30  # what a search costs, in trials of the pilot's length
 _FEWEST_PILOT_STEPS = 64  # so that four times its batch still takes steps enough to count
 _SMALLEST_PILOT = 16
-_VALIDATION_EXAMPLES, _VALIDATION_TOKENS = 2048, 131_072  # the least that a large split is cut to
+_VALIDATION_EXAMPLES, _VALIDATION_TOKENS = 2048, 32_768  # the least that a large split is cut to
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def design_search(config: Config, survey: Survey, plan: Plan, budget: Budget, st
         exponent=exponent,
         pilot_examples=pilot,
         warmup_examples=0 if start_examples else min(plan.batching.examples_after(plan.warmup_steps), typical // 10),
-        validation_examples=min(plan.validation_examples, max(typical // 6, least_validation, 1)),
+        validation_examples=min(plan.validation_examples, max(typical // 12, least_validation, 1)),
         epoch_examples=survey.sizes["train"],
         start_examples=start_examples,
     )

@@ -61,12 +61,11 @@ def conclusion(config: Config, plan: Plan, sweep: Sweep, answer: Answer, timed_o
         f"Use global batch {recommended.global_batch_size:,} with rate {recommended.lr:g}: it is the largest that "
         "costs at most 20% more than the cheapest."
     )
-    if answer.useful_workers:
-        kind = "GPU" if plan.device == "cuda" else "worker"
-        sentences.append(
-            f"At that batch, it is worth using up to {counted(answer.useful_workers, kind)}: "
-            "more would be idle, or spend over half of a step on overhead."
-        )
+    kind, why = "GPU" if plan.device == "cuda" else "worker", "be idle, or spend over half of a step on overhead"
+    if answer.useful_workers == 1:
+        sentences.append(f"At that batch, a second {kind} is not worth using: it would {why}.")
+    elif answer.useful_workers:
+        sentences.append(f"At that batch, up to {answer.useful_workers:,} {kind}s are worth using: more would {why}.")
     sentences.append(_critical(answer))
     if answer.exponent is not None:
         rule = f"{sweep.design.exponent:g}"
@@ -100,11 +99,12 @@ def _critical(answer: Answer) -> str:
         return "The trials scatter too much to tell the critical batch size. Try a harder tune.target or more sizes."
     low, high = (None if bound is None else f"{max(bound, 1):,.0f}" for bound in (fit.low, fit.high))
     interval = f"{low} to {high}" if low and high else f"above {low}" if low else f"below {high}"
-    if fit.size is None:
+    is_bracketed = fit.size is not None and sizes[0] <= fit.size <= sizes[-1]
+    if fit.size is None or not (is_bracketed or (low and high)):
         found = f"Of the critical batch size, these trials can tell only that it is {interval}."
     else:
         found = f"The critical batch size is about {max(fit.size, 1):,.0f} (90% interval: {interval})."
-    if fit.size is not None and sizes[0] <= fit.size <= sizes[-1]:
+    if is_bracketed:
         return f"{found} There, a run takes twice the fewest steps and twice the fewest examples."
     is_above = fit.size > sizes[-1] if fit.size is not None else fit.low is not None
     return f"{found} The sizes tried do not bracket it: add {'larger' if is_above else 'smaller'} tune.batch_sizes."
