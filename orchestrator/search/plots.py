@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
 
 from orchestrator.search.answer import Answer, cost, seconds
 from orchestrator.search.sweep import Sweep
@@ -51,11 +51,12 @@ def _time(axes: Axes, sweep: Sweep, answer: Answer) -> bool:
     rows = [row for row in answer.reached if row.seconds_per_step]
     axes.plot([*map(cost, rows)], [*map(seconds, rows)], "o-", color=_MEASURED)
     for row in rows:
-        is_chosen = row is answer.recommended
-        text = f"{row.global_batch_size:,}" + ", recommended" * is_chosen
-        colour = _CHOSEN if is_chosen else "black"
-        axes.annotate(text, (cost(row), seconds(row)), (6, 6), textcoords="offset points", color=colour)
+        axes.annotate(f"{row.global_batch_size:,}", (cost(row), seconds(row)), (6, 6), textcoords="offset points")
+        if row is answer.recommended:
+            axes.plot(cost(row), seconds(row), "o", color=_CHOSEN, markersize=9, label="recommended")
+            axes.legend()
     axes.set(xscale="linear", yscale="linear", xlim=(0, None), ylim=(0, None))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_xlim(0, 1.2 * axes.get_xlim()[1])
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     axes.set(title="Time against compute, by batch size", xlabel="examples to the target", ylabel="seconds")
