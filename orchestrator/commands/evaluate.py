@@ -5,9 +5,9 @@ from orchestrator.data.examples import Examples
 from orchestrator.engine.evaluation import Evaluator
 from orchestrator.engine.micro_batches import feed_for
 from orchestrator.errors import InputError
-from orchestrator.planning.words import counted
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.reporter import describe_figures
+from orchestrator.words import counted
 
 
 def evaluate(run: SavedRun, location: str | None, split: str | None, console: Console) -> dict[str, float]:

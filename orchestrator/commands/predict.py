@@ -19,12 +19,12 @@ from orchestrator.engine.micro_batches import feed_for
 from orchestrator.engine.precision import Precision
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import ceil_divide
-from orchestrator.planning.words import counted
 from orchestrator.reporting.console import Console
 from orchestrator.store.predictions import check_destination, write_rows
 from orchestrator.task import defines
 from orchestrator.tasks.builtin import BuiltInTask
 from orchestrator.tasks.opening import SPLITS
+from orchestrator.words import counted
 
 _ROWS_AT_ONCE = 8192
 

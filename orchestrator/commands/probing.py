@@ -7,12 +7,12 @@ from orchestrator.launch.messages import Job, Trial
 from orchestrator.maths.batching import deal
 from orchestrator.planning.probes import Probe
 from orchestrator.planning.survey import Survey
-from orchestrator.planning.words import counted
 from orchestrator.search.answer import Timing
 from orchestrator.search.configs import first_step, probe_config
 from orchestrator.search.sweep import Attempt, Sweep
 from orchestrator.store.records import Plan
 from orchestrator.store.trials import TrialRecord
+from orchestrator.words import counted
 
 _SIZE, _RATE, _WORKERS = "training.global_batch_size", "optimizer.lr", "resources.workers"
 _FEWEST_TIMED_STEPS, _MOST_TIMED_STEPS = 8, 30

@@ -16,13 +16,13 @@ from orchestrator.planning.devices import Devices
 from orchestrator.planning.probes import Probe
 from orchestrator.planning.resolving import resolve
 from orchestrator.planning.survey import Survey
-from orchestrator.planning.words import counted
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.log import Log
 from orchestrator.search.budget import Budget
 from orchestrator.store.folder import RunFolder, copy_code
 from orchestrator.store.search import SearchFolder, SearchState
 from orchestrator.store.trials import TrialRecord
+from orchestrator.words import counted
 
 _FAILURES_TO_GIVE_UP, _FRUITLESS_IN_A_ROW = 5, 30
 

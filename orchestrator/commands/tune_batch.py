@@ -11,7 +11,6 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.planning.resolving import resolve
 from orchestrator.planning.survey import open_on_the_driver, survey_task
-from orchestrator.planning.words import counted
 from orchestrator.reporting.console import unprinted
 from orchestrator.search import words
 from orchestrator.search.answer import Timing, answer_of
@@ -24,6 +23,7 @@ from orchestrator.store.folder import RunFolder
 from orchestrator.store.records import Plan
 from orchestrator.store.trials import TuneResult
 from orchestrator.tasks.opening import OpenTask
+from orchestrator.words import counted
 
 _DECIDES_A_CHECKPOINT = (
     *("task.", "data.", "optimizer.name", "optimizer.options"),

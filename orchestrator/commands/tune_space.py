@@ -11,13 +11,13 @@ from orchestrator.commands.searching import Searching
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, TrainingError
 from orchestrator.planning.timetable import Timetable
-from orchestrator.planning.words import counted, labelled, table
 from orchestrator.search.budget import Budget, amount_of_work
 from orchestrator.search.runs import TrialConfigs
 from orchestrator.search.sampling import grid_size, next_settings
 from orchestrator.store.folder import RunFolder
 from orchestrator.store.records import Plan
 from orchestrator.store.trials import Best, Ending, TrialRecord, TuneResult
+from orchestrator.words import counted, labelled, table
 
 _USUAL_TRIALS, _TRIALS_SHOWN = 20, 10
 

@@ -22,12 +22,12 @@ from orchestrator.maths.batching import Batching, Stage, auto_micro_batch_size
 from orchestrator.planning.devices import Devices, check_memory, choose_local
 from orchestrator.planning.resolving import resolve
 from orchestrator.planning.survey import Survey, open_on_the_driver, survey_task
-from orchestrator.planning.words import counted
 from orchestrator.reporting.console import Console, unprinted
 from orchestrator.store.folder import RunFolder
 from orchestrator.store.metrics import read_metrics
 from orchestrator.store.records import Plan
 from orchestrator.tasks.importing import blaming_user_code
+from orchestrator.words import counted
 
 # Adam turns the rounding in a gradient that should be 0 into a step of lr × rounding / eps.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "bfloat16": 1e-2, "float16": 1e-2}

@@ -23,12 +23,12 @@ from orchestrator.errors import InputError
 from orchestrator.maths.batching import Step
 from orchestrator.planning.origin import origin_weights
 from orchestrator.planning.timetable import NoiseSteps
-from orchestrator.planning.words import some
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.records import Plan
 from orchestrator.store.weights import check_storable
 from orchestrator.task import defines, stop_reason
 from orchestrator.tasks.opening import OpenTask
+from orchestrator.words import some_of
 
 
 class Replica:
@@ -96,7 +96,9 @@ class Replica:
         """What the user should know about the task, once a step has been taken."""
         remarks = [f"Warning: {MEAN_FOR_A_SUM}"] if self._gradients.returns_a_mean else []
         if self._resting_parts:
-            remarks.append(f"These parts stay in evaluation mode, as the task left them: {some(self._resting_parts)}")
+            remarks.append(
+                f"These parts stay in evaluation mode, as the task left them: {some_of(self._resting_parts)}"
+            )
         return remarks
 
     def evaluate(self, split: str) -> dict[str, float]:

@@ -9,8 +9,8 @@ from safetensors import safe_open
 from torch import nn
 
 from orchestrator.errors import InputError
-from orchestrator.planning.words import counted, some
 from orchestrator.store.weights import aliases
+from orchestrator.words import counted, some_of
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -29,7 +29,7 @@ def load_matching(model: nn.Module, path: Path) -> list[str]:
         if not fitting:
             raise InputError(
                 f"task.init_from: nothing in {path} fits the model by name and shape. "
-                f"The file has {some(stored)}; the model has {some(own)}.",
+                f"The file has {some_of(stored)}; the model has {some_of(own)}.",
                 key="task.init_from",
             )
         if any(".lora_" in key for key in stored.keys() - fitting.values()):
@@ -54,7 +54,7 @@ def load_matching(model: nn.Module, path: Path) -> list[str]:
     summary = (
         f"Starting from {path}: {len(loaded):,} of the model's {counted(len(distinct), 'tensor')} loaded{renaming}."
     )
-    return [summary, *(f"  {label} ({len(keys):,}): {some(keys)}" for label, keys in rest.items() if keys)]
+    return [summary, *(f"  {label} ({len(keys):,}): {some_of(keys)}" for label, keys in rest.items() if keys)]
 
 
 def _best_pairs(own: Shapes, stored: Shapes) -> tuple[dict[str, str], str]:
@@ -84,7 +84,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
         names = [name for name in parameters if _is_named(name, pattern)]
         if not names:
-            message = f"task.freeze: {pattern!r} matches no parameter. The model has {some(parameters)}."
+            message = f"task.freeze: {pattern!r} matches no parameter. The model has {some_of(parameters)}."
             raise InputError(message, key="task.freeze")
         for name in names:
             parameters[name].requires_grad_(False)

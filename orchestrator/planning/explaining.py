@@ -9,8 +9,8 @@ from orchestrator.planning.devices import Devices
 from orchestrator.planning.resolving import resolve, tuned_batch_size
 from orchestrator.planning.survey import Survey
 from orchestrator.planning.warnings import plan_warnings
-from orchestrator.planning.words import counted, labelled
 from orchestrator.store.records import Plan
+from orchestrator.words import counted, labelled
 
 
 def explained_plan(config: Config, survey: Survey, devices: Devices, earlier: Plan | None) -> Plan:

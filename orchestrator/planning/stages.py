@@ -10,7 +10,7 @@ from orchestrator.errors import InputError
 from orchestrator.maths.batching import Batching, Stage
 from orchestrator.planning.survey import Survey
 from orchestrator.planning.timetable import Units
-from orchestrator.planning.words import counted
+from orchestrator.words import counted
 
 KEY = "training.global_batch_size"
 

@@ -7,8 +7,8 @@ from orchestrator.maths.scaling import LARGEST_TESTED_BATCH, LARGEST_TESTED_RATI
 from orchestrator.planning.resolving import tuned_batch_size
 from orchestrator.planning.survey import Survey
 from orchestrator.planning.timetable import Units
-from orchestrator.planning.words import counted
 from orchestrator.store.records import Plan
+from orchestrator.words import counted
 
 
 def plan_warnings(config: Config, plan: Plan, survey: Survey, earlier: Plan | None) -> list[str]:

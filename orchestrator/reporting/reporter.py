@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.events import Evaluated, Event, Note, Printed, Started, Stepped
-from orchestrator.planning.words import counted
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.log import Log
 from orchestrator.store.records import Plan, Result, State
+from orchestrator.words import counted
 
 
 class Reporter(Log):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from orchestrator.config.durations import PERCENT, Duration
 from orchestrator.planning.timetable import Units
-from orchestrator.planning.words import counted
 from orchestrator.store.records import Plan
+from orchestrator.words import counted
 
 _SHARE_OF_A_LONG_RUN = 0.04
 # Thirty trials cannot be had for a few percent of a short run. It gets several times itself, up to these.

@@ -5,13 +5,13 @@ import textwrap
 
 from orchestrator.config.schema import Config
 from orchestrator.maths.curves import best_value
-from orchestrator.planning.words import counted, labelled, table
 from orchestrator.search.answer import Answer, cost, seconds
 from orchestrator.search.budget import Budget, amount_of_work
 from orchestrator.search.design import Design
 from orchestrator.search.sweep import Sweep
 from orchestrator.store.records import Plan
 from orchestrator.store.trials import BatchSizeRow
+from orchestrator.words import counted, labelled, table
 
 _EARLY_SHARE = 0.05
 _FEW_STEPS = 10

@@ -15,8 +15,3 @@ def case_variants(labels: Sequence[str | None]) -> list[str]:
     """The labels that differ from another only in letter case."""
     spellings = Counter(label.casefold() for label in labels if label)
     return [label for label in labels if label and spellings[label.casefold()] > 1]
-
-
-def some_of(names: Sequence[object], shown: int = 6) -> str:
-    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join("(no value)" if name is None else str(name) for name in names[:shown]) + rest

@@ -3,10 +3,11 @@
 import numpy as np
 
 from orchestrator.config.huggingface import HuggingFaceOptions
-from orchestrator.tasks.findings import Findings, case_variants, some_of
+from orchestrator.tasks.findings import Findings, case_variants
 from orchestrator.tasks.huggingface.fitted import Columns, Reading
 from orchestrator.tasks.huggingface.rows import Rows
 from orchestrator.tasks.huggingface.source import Source
+from orchestrator.words import some_of
 
 
 def tell_of_objective(columns: Columns, findings: Findings) -> None:

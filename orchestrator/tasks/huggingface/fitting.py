@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.config.data import DataConfig
 from orchestrator.config.huggingface import HuggingFaceOptions
 from orchestrator.errors import InputError
-from orchestrator.tasks.findings import Findings, some_of
+from orchestrator.tasks.findings import Findings
 from orchestrator.tasks.huggingface import account
 from orchestrator.tasks.huggingface.base import KEY, Base
 from orchestrator.tasks.huggingface.classes import check_classes, classes_of_head, in_order, places
@@ -18,6 +18,7 @@ from orchestrator.tasks.huggingface.reading import choose_reading
 from orchestrator.tasks.huggingface.rows import Rows, Split, Summary
 from orchestrator.tasks.huggingface.source import Source, deal_rows, locations_of, shares_of
 from orchestrator.tasks.pretrained import as_files
+from orchestrator.words import some_of
 
 
 def fit(

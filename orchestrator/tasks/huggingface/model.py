@@ -8,11 +8,11 @@ from torch import nn
 
 from orchestrator.config.huggingface import HuggingFaceOptions
 from orchestrator.errors import InputError
-from orchestrator.tasks.findings import some_of
 from orchestrator.tasks.huggingface.attention import assume_right_padding
 from orchestrator.tasks.huggingface.base import KEY, Base, library
 from orchestrator.tasks.huggingface.float64 import enable_checkpointing
 from orchestrator.tasks.huggingface.lora import add_adapters
+from orchestrator.words import some_of
 
 # Known to use every parameter in every pass. Others may skip experts, layers or a pooler.
 DENSE_MODEL_TYPES = (

@@ -15,11 +15,11 @@ from orchestrator.data.splits import split_rows
 from orchestrator.data.tables import IN_FOLDERS, Table, read_pieces, read_schema
 from orchestrator.data.tables.files import find_files
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.tasks.findings import some_of
 from orchestrator.tasks.huggingface.classes import places
 from orchestrator.tasks.huggingface.encoding import Encoder
 from orchestrator.tasks.huggingface.estimating import estimate_rows
 from orchestrator.tasks.huggingface.rows import LAYOUT_VERSION, Rows, Split, write_rows
+from orchestrator.words import some_of
 
 HELD_OUT = ("validation", "test")
 SAMPLE_ROWS = 2000

@@ -12,8 +12,9 @@ from orchestrator.errors import InputError
 from orchestrator.tasks.images.fitted import Backbone
 from orchestrator.tasks.images.framing import Framing
 from orchestrator.tasks.images.preprocessor import at_size, check_agreement, framing_of, processor_for
-from orchestrator.tasks.images.source import Label, some_of
+from orchestrator.tasks.images.source import Label
 from orchestrator.tasks.pretrained import as_files, fetching, from_files, import_transformers
+from orchestrator.words import some_of
 
 _KEY = "task.options.model"
 _HEADS = ("classifier", "head", "dist_head")

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.tasks.images.source import UNLABELLED, Label, Labels, some_of
+from orchestrator.tasks.images.source import UNLABELLED, Label, Labels
+from orchestrator.words import some_of
 
 _IMAGE_KEY, _LABEL_KEY = "task.options.image_column", "data.target"
 

@@ -13,7 +13,8 @@ from orchestrator.errors import InputError, did_you_mean
 from orchestrator.tasks.images.checking import Checked, unreadable
 from orchestrator.tasks.images.decoding import BadImage
 from orchestrator.tasks.images.framing import Pixels
-from orchestrator.tasks.images.source import UNLABELLED, Label, Labels, Source, Stretch, some_of
+from orchestrator.tasks.images.source import UNLABELLED, Label, Labels, Source, Stretch
+from orchestrator.words import some_of
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from orchestrator.tasks.images.fitted import Backbone, Fitted
 from orchestrator.tasks.images.framing import Framing
 from orchestrator.tasks.images.locating import locate
 from orchestrator.tasks.images.mixed_splits import HELD_OUT
-from orchestrator.tasks.images.source import UNLABELLED, Label, Labels, some_of
+from orchestrator.tasks.images.source import UNLABELLED, Label, Labels
+from orchestrator.words import some_of
 
 
 @dataclass

@@ -14,8 +14,9 @@ import pyarrow as pa
 from orchestrator.errors import InputError
 from orchestrator.tasks.images.decoding import EXTENSIONS, BadImage
 from orchestrator.tasks.images.mixed_splits import refuse_mixed_folders
-from orchestrator.tasks.images.source import UNLABELLED, Label, Labels, Source, Stretch, some_of
+from orchestrator.tasks.images.source import UNLABELLED, Label, Labels, Source, Stretch
 from orchestrator.tasks.images.walking import fixed_part, in_one_spelling, printable, walk
+from orchestrator.words import some_of
 
 PARQUET = (".parquet", ".pq")
 _STRETCH = 8192

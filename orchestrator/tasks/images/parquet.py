@@ -15,7 +15,8 @@ from orchestrator.errors import InputError
 from orchestrator.tasks.images.columns import image_column, label_column, read_labels
 from orchestrator.tasks.images.decoding import BadImage
 from orchestrator.tasks.images.mixed_splits import refuse_mixed_files
-from orchestrator.tasks.images.source import Labels, Source, Stretch, some_of
+from orchestrator.tasks.images.source import Labels, Source, Stretch
+from orchestrator.words import some_of
 
 _ROWS_READ = 64
 _STRETCH_ROWS, _STRETCH_BYTES = 8192, 32 << 20

@@ -77,7 +77,3 @@ class Source(ABC):
 
     def check_for_training(self, labels: Labels) -> None:  # noqa: B027
         """Refuse a layout that would give the wrong classes."""
-
-
-def some_of(names: Sequence[object], shown: int = 6) -> str:
-    return ", ".join(map(str, names[:shown])) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")

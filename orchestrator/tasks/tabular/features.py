@@ -10,9 +10,10 @@ from orchestrator.data.order import Indices
 from orchestrator.data.tables.scratch import Scratch, stretches
 from orchestrator.data.tables.tally import Tally
 from orchestrator.errors import InputError
-from orchestrator.tasks.findings import Findings, case_variants, some_of
+from orchestrator.tasks.findings import Findings, case_variants
 from orchestrator.tasks.tabular.columns import CategoryColumn, Columns, NumberColumn
 from orchestrator.tasks.tabular.reader import Reader
+from orchestrator.words import some_of
 
 _MOST_CATEGORIES = 1000
 _FEW_VALUES = 20  # among so few, it means nothing that they all differ

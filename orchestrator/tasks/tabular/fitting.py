@@ -10,7 +10,7 @@ from orchestrator.data.order import Indices
 from orchestrator.data.tables import Table
 from orchestrator.data.tables.scratch import IN_MEMORY, Scratch
 from orchestrator.errors import InputError
-from orchestrator.tasks.findings import Findings, some_of
+from orchestrator.tasks.findings import Findings
 from orchestrator.tasks.tabular.columns import ClassColumn, Columns, Fitted, NumberColumn
 from orchestrator.tasks.tabular.encoding import HELD_OUT, deal_rows, encode, shares_of
 from orchestrator.tasks.tabular.examples import Examples
@@ -19,6 +19,7 @@ from orchestrator.tasks.tabular.locations import Location, built
 from orchestrator.tasks.tabular.origin import kept_features, kept_target
 from orchestrator.tasks.tabular.reader import Reader
 from orchestrator.tasks.tabular.target import choose_objective, fit_amount, fit_classes
+from orchestrator.words import some_of
 
 
 def fit(

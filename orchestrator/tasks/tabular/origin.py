@@ -4,8 +4,9 @@ from orchestrator.config.tabular import TabularOptions
 from orchestrator.data.tables import Table
 from orchestrator.data.tables.sheet import matching
 from orchestrator.errors import InputError
-from orchestrator.tasks.findings import Findings, some_of
+from orchestrator.tasks.findings import Findings
 from orchestrator.tasks.tabular.columns import CategoryColumn, ClassColumn, Columns, NumberColumn
+from orchestrator.words import some_of
 
 _ORIGIN = "the run in task.init_from"
 

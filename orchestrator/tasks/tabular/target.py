@@ -9,9 +9,10 @@ from orchestrator.data.order import Indices
 from orchestrator.data.tables import Table
 from orchestrator.data.tables.scratch import stretches
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.tasks.findings import Findings, case_variants, some_of
+from orchestrator.tasks.findings import Findings, case_variants
 from orchestrator.tasks.tabular.columns import ClassColumn, NumberColumn
 from orchestrator.tasks.tabular.reader import Reader
+from orchestrator.words import some_of
 
 _MOST_NUMBERED_CLASSES = 20
 _OBJECTIVE = "task.options.objective"

@@ -12,9 +12,10 @@ def counted(number: float, noun: str) -> str:
     return f"{shown} {noun}{'' if shown == '1' else 'es' if noun.endswith('tch') else 's'}"
 
 
-def some(names: Collection[str], most: int = 6) -> str:
+def some_of(names: Collection[object], shown: int = 6) -> str:
     """The first few of them, and how many more there are."""
-    return ", ".join(islice(names, most)) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join("(no value)" if name is None else str(name) for name in islice(names, shown)) + rest
 
 
 def labelled(topics: Mapping[str, Sequence[str]]) -> list[str]:
