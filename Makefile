@@ -9,7 +9,9 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,huggingface,images,optuna]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,huggingface,images,optuna]'
+	@# On all cores, where pip would use one. A few files that packages ship are not meant to compile.
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 # The tests that need real weights read them from Hugging Face's cache, with no network.
