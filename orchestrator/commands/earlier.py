@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.config.comparing import differences
+from orchestrator.config.comparing import differences, refusal
 from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
@@ -53,9 +53,7 @@ def earlier_run(config: Config) -> EarlierRun | None:
         return None
     plan = folder.read_plan()  # first, since a newer format may have settings that we lack
     if changes := differences(folder.read_config(), config):
-        lines = [f"  {key}: {was} there, {now} here" for key, (was, now) in changes.items()]
-        advice = "Choose another output, or add --restart to move that run aside and start afresh."
-        raise DifferentRun("\n".join([f"{folder.path} holds a run with other settings:", *lines, advice]))
+        raise DifferentRun(refusal(folder.path, "run", changes))
     result, changed_files = folder.read_result(), folder.changed_code(config)
     if result and result.is_finished:  # a resume checks the data itself
         data = [Path(path) for path in (config.data.train, config.data.validation) if isinstance(path, str)]

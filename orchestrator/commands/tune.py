@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from orchestrator.commands.run import Options, check_workers_can_import, local_devices, on_one_worker
-from orchestrator.config.comparing import FREE_IN_A_SEARCH, differences
+from orchestrator.config.comparing import FREE_IN_A_SEARCH, differences, refusal
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.launch.messages import Search
@@ -56,9 +56,7 @@ def _earlier_state(folder: SearchFolder, config: Config) -> SearchState | None:
     if (earlier := folder.read()) is None:
         return None
     if changes := differences(earlier[0], config, FREE_IN_A_SEARCH):
-        lines = [f"  {key}: {was} there, {now} here" for key, (was, now) in changes.items()]
-        advice = "Choose another output, or add --restart to move that search aside and start afresh."
-        raise InputError("\n".join([f"{folder.output} holds a search with other settings:", *lines, advice]))
+        raise InputError(refusal(folder.output, "search", changes))
     return earlier[1]
 
 

@@ -43,5 +43,12 @@ def differences(stored: Config, given: Config, free: tuple[str, ...] = FREE_IN_A
     }
 
 
+def refusal(folder: object, kind: str, changes: dict[str, tuple[str, str]]) -> str:
+    """What to say where the run or search in a folder has these `differences`."""
+    lines = [f"  {key}: {was} there, {now} here" for key, (was, now) in changes.items()]
+    advice = f"Choose another output, or add --restart to move that {kind} aside and start afresh."
+    return "\n".join([f"{folder} holds a {kind} with other settings:", *lines, advice])
+
+
 def _in_words(settings: dict[str, Any], key: str) -> str:
     return json.dumps(settings[key], ensure_ascii=False) if key in settings else "not set"

@@ -15,7 +15,7 @@ from orchestrator.planning.probes import Probe
 from orchestrator.planning.timetable import Timetable
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.records import Plan, State
-from orchestrator.store.trials import Ending, TrialStatus
+from orchestrator.store.trials import OF_A_RUNS_STATUS, Ending, TrialStatus
 from orchestrator.tasks.opening import OpenTask
 
 _COLD_STEPS = 3  # allocating, compiling and DDP's rebuilding of its buckets
@@ -58,10 +58,9 @@ def measure(task: OpenTask, config: Config, plan: Plan, probe: Probe, world: Wor
     result = fit(task, config, plan, world, host, ProbeTimetable, ProbeJournal, score)
 
     ends = step_ends[_COLD_STEPS - 1 : -1]  # on a GPU, the last two are read together
-    status: dict[str, TrialStatus] = {"failed": "diverged", "interrupted": "stopped"}
     steps = result.steps + (result.status == "failed")
     return Ending(
-        status=verdict or status.get(result.status, "completed"),
+        status=verdict or OF_A_RUNS_STATUS.get(result.status, "completed"),
         steps=steps - probe.first_step,
         examples=plan.batching.examples_after(steps) - plan.batching.examples_after(probe.first_step),
         training_seconds=result.seconds,

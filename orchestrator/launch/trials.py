@@ -16,7 +16,7 @@ from orchestrator.launch.messages import Job, Trial
 from orchestrator.store.folder import RunFolder
 from orchestrator.store.metrics import read_metrics
 from orchestrator.store.records import State
-from orchestrator.store.trials import Ending, TrialStatus
+from orchestrator.store.trials import OF_A_RUNS_STATUS, Ending
 from orchestrator.tasks.opening import OpenTask, what_decides_the_task
 
 Pruner = Callable[[int, float, float | None], bool]
@@ -76,9 +76,8 @@ class TrialRunner:
         result, folder = fit(self._task(trial.job), config, plan, world, host, score=score), RunFolder(config.output)
         if world.is_first:
             folder.finish(result)
-        status: dict[str, TrialStatus] = {"failed": "diverged", "interrupted": "stopped"}
         return Ending(
-            status="pruned" if result.reason == _PRUNED else status.get(result.status, "completed"),
+            status="pruned" if result.reason == _PRUNED else OF_A_RUNS_STATUS.get(result.status, "completed"),
             steps=result.steps,
             examples=result.examples,
             training_seconds=result.seconds,

@@ -66,19 +66,22 @@ class RunFolder:
         write_versioned(self.plan, asdict(plan))
         header = f"# The run's config, with its overrides and defaults. Format version {FORMAT_VERSION}.\n"
         if self.has_progress and self.changed_code(config):
-            shutil.copytree(self.code, self._new_place_aside("-code"))
+            shutil.copytree(self.code, self.new_place_aside("-code"))
         copy_code(code, self.code)
         for path in (self._config_as_run, self.config):
             write_text(path, header + dump_yaml(config.model_dump()))
         if fitted is not None:
-            write_versioned(self.fitted, {"fitted": fitted})
+            self.keep_fitted(fitted)
+
+    def keep_fitted(self, fitted: dict[str, Any] | None) -> None:
+        write_versioned(self.fitted, {"fitted": fitted})
 
     def finish(self, result: Result) -> None:
         write_versioned(self.result, asdict(result))
 
     def move_aside(self) -> Path:
         """Move the run's own files, and no others, into a new folder under `earlier/`."""
-        target = self._new_place_aside()
+        target = self.new_place_aside()
         target.mkdir(parents=True)
         for entry in reversed(self._entries()):
             if entry.exists():
@@ -105,7 +108,7 @@ class RunFolder:
     def read_fitted(self) -> dict[str, Any] | None:
         return read_versioned(self.fitted)["fitted"] if self.fitted.exists() else None
 
-    def _new_place_aside(self, suffix: str = "") -> Path:
+    def new_place_aside(self, suffix: str = "") -> Path:
         stamp = time.strftime("%Y-%m-%d-%H%M%S")
         places = (self.path / "earlier" / f"{stamp}{f'-{n}' if n else ''}{suffix}" for n in count())
         return next(place for place in places if not place.exists())

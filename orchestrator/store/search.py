@@ -1,9 +1,7 @@
 """A search's files. Beside `tune.json` and `best.yaml` they lie in `search/`, so a run can share the folder."""
 
 import shutil
-import time
 from dataclasses import asdict, dataclass, field, replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +39,6 @@ class SearchFolder:
         self.log = self.path / "tune.log"
         self.checkpoint = self.path / "start"
         self._config = self.path / "config.yaml"
-        self._fitted = self.path / "task.json"
         self._state = self.path / "search.json"
 
     def trial(self, number: int) -> Path:
@@ -78,10 +75,10 @@ class SearchFolder:
         write_versioned(self._state, asdict(state))
 
     def keep_fitted(self, fitted: dict[str, Any] | None) -> None:
-        write_versioned(self._fitted, {"fitted": fitted})
+        RunFolder(self.path).keep_fitted(fitted)
 
     def read_fitted(self) -> dict[str, Any] | None:
-        return read_versioned(self._fitted)["fitted"] if self._fitted.exists() else None
+        return RunFolder(self.path).read_fitted()
 
     def finish(self, result: TuneResult, best: Config | None) -> None:
         if best is not None:
@@ -110,9 +107,7 @@ class SearchFolder:
 
     def move_aside(self, *paths: Path) -> Path:
         """Move these, or else all of the search and the run of its best config, into `earlier/`."""
-        stamp = time.strftime("%Y-%m-%d-%H%M%S")
-        places = (self.output / "earlier" / f"{stamp}{f'-{n}' if n else ''}-search" for n in count())
-        target = next(place for place in places if not place.exists())
+        target = RunFolder(self.output).new_place_aside("-search")
         inside = sorted((p for p in self.path.iterdir() if not p.name.startswith(".")), key=lambda p: p == self._state)
         for path in paths or (self.result, self.best_config, self.best_run, *inside):
             if path.exists():

@@ -8,6 +8,9 @@ from orchestrator.errors import InputError
 TrialStatus = Literal["reached", "completed", "pruned", "diverged", "stopped", "failed"]
 """`completed` is at its full length, `stopped` is by the time budget, and `failed` is by an error."""
 
+OF_A_RUNS_STATUS: dict[str, TrialStatus] = {"failed": "diverged", "interrupted": "stopped"}
+"""Any other run counts as completed."""
+
 
 @dataclass(frozen=True)
 class Ending:
