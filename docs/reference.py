@@ -7,9 +7,9 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from orchestrator.config.durations import Duration
-from orchestrator.config.fields import Section
-from orchestrator.config.schema import BUILT_IN_OPTIONS, Config
-from orchestrator.config.settings import settings_of
+from orchestrator.config.fields import Section, settings_of
+from orchestrator.config.schema import Config
+from orchestrator.registry import task_options
 
 PAGE = Path(__file__).with_name("config.md")
 # A comment names the sections, or the built-in task, whose table follows it.
@@ -23,11 +23,11 @@ def rewritten(page: str) -> str:
 def _table(names: list[str]) -> str:
     rows = [("key", "default", "meaning"), ("---", "---", "---")]
     for name in names:
-        if name in BUILT_IN_OPTIONS:
-            settings = dict(settings_of(BUILT_IN_OPTIONS[name]))
+        if name in task_options():
+            settings = dict(settings_of(task_options()[name]))
         else:
             settings = {key: field for key, field in settings_of(Config) if key.partition(".")[0] == name}
-        is_section = name not in BUILT_IN_OPTIONS and len(settings) > 1
+        is_section = name not in task_options() and len(settings) > 1
         rows += [(f"`{key}`", _default(field), str(field.description)) for key, field in settings.items()][is_section:]
     return "".join(f"| {' | '.join(row)} |\n".replace("|  |", "| |") for row in rows)
 

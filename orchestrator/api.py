@@ -10,10 +10,9 @@ if TYPE_CHECKING:
 
     from torch import nn
 
-    from orchestrator.commands.run import Options
-    from orchestrator.config.loading import ConfigSource
-    from orchestrator.config.overrides import Overrides
+    from orchestrator.config.loading import ConfigSource, Overrides
     from orchestrator.config.schema import Config
+    from orchestrator.launch.job import Options
     from orchestrator.reporting.console import Console
     from orchestrator.store.records import Plan, Result
     from orchestrator.store.trials import TuneResult
@@ -39,17 +38,17 @@ def run(
     Raises `InputError`, `TrainingError`, or `KeyboardInterrupt` once a stopped run has saved.
     Under `srun`, every task makes the same call, and gets the same answer from one run on them all.
     """
-    from orchestrator.commands import slurm
-    from orchestrator.commands.run import Options
+    from orchestrator.commands import dispatch
+    from orchestrator.launch.job import Options
 
-    return _once(slurm.run, config, overrides, Options(in_process, restart, extend=extend, profile=profile))
+    return _once(dispatch.run, config, overrides, Options(in_process, restart, extend=extend, profile=profile))
 
 
 def plan(config: ConfigSource, overrides: Overrides | None = None) -> Plan:
     """Return what `run` would do, without starting Ray. Print it for the reasons."""
-    from orchestrator.commands.calling import loaded_with_classes
+    from orchestrator.tasks.notebook.classes import load_with_classes
 
-    with loaded_with_classes(config, overrides, for_workers=False) as checked:
+    with load_with_classes(config, overrides, for_workers=False) as checked:
         from orchestrator.commands import plan as command
 
         return command.plan(checked)
@@ -66,10 +65,10 @@ def tune(
 
     An unfinished search in the config's `output` is resumed. It raises what `run` raises.
     """
-    from orchestrator.commands import slurm
-    from orchestrator.commands.run import Options
+    from orchestrator.commands import dispatch
+    from orchestrator.launch.job import Options
 
-    return _once(slurm.tune, config, overrides, Options(in_process, restart))
+    return _once(dispatch.tune, config, overrides, Options(in_process, restart))
 
 
 def load_model(run: str | os.PathLike[str]) -> nn.Module:
@@ -77,7 +76,7 @@ def load_model(run: str | os.PathLike[str]) -> nn.Module:
 
     This runs the task code that is stored in the folder, so load only folders that you trust.
     """
-    from orchestrator.commands import load as command
+    from orchestrator.commands import inference as command
 
     return command.load_model(run)
 
@@ -98,13 +97,13 @@ def _once(
     overrides: Overrides | None,
     options: Options,
 ) -> Answer:
-    from orchestrator.commands.calling import loaded_with_classes
-    from orchestrator.launch.slurm.together import once_for_all_tasks
-    from orchestrator.reporting.notebook import callers_console
+    from orchestrator.commands.dispatch import once
+    from orchestrator.reporting.console import callers_console
+    from orchestrator.tasks.notebook.classes import load_with_classes
 
-    def work() -> Answer:
+    def work(options: Options) -> Answer:
         console = callers_console()
-        with loaded_with_classes(config, overrides, not options.in_process, console.say) as checked:
+        with load_with_classes(config, overrides, not options.in_process, console.log) as checked:
             return command(checked, options, console)
 
-    return once_for_all_tasks(work, call=(command.__name__, config, overrides, options))
+    return once(work, options, call=(command.__name__, config, overrides, options))

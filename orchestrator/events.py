@@ -7,7 +7,7 @@ from orchestrator.store.records import Plan, State, Usage
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerInfo:
     """Where one rank runs."""
 
     rank: int
@@ -18,7 +18,7 @@ class Seat:
 
 @dataclass(frozen=True)
 class Started:
-    seats: list[Seat]
+    workers: list[WorkerInfo]
     group: str
     """The backend and the master's address and port."""
     state: State

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from orchestrator import InputError
-from orchestrator.extras import require
+from orchestrator.installation import require
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):

@@ -8,13 +8,12 @@ import pytest
 import torch
 
 import orchestrator
-from orchestrator.engine.outcomes import Outcomes
-from orchestrator.engine.replica import Replica
-from orchestrator.engine.votes import Votes
-from orchestrator.engine.world import World
+from orchestrator.engine.distributed import World
+from orchestrator.engine.step_stats import Outcomes, Votes
+from orchestrator.engine.train_module import TrainModule
 from orchestrator.maths.batching import Step
 from orchestrator.planning.devices import installed_gpus
-from orchestrator.tasks.opening import OpenTask
+from orchestrator.tasks.loading import LoadedTask
 from tests.support import plain
 from tests.support.plain import largest_difference
 from tests.support.runs import DIGITS, ROOT, column, job_for, toy, weights, written
@@ -69,7 +68,7 @@ def test_a_step_never_makes_the_host_wait(tmp_path, precision):
     training = {"precision": precision, "micro_batch_size": 4, "clip_grad_norm": 1}
     job = job_for(toy("Sentences", tmp_path, training=training, optimizer={"name": "adamw"}), 1, "cuda")
     world = World(0, 1, torch.device("cuda", 0))
-    replica, outcomes = Replica(OpenTask(job.config, job.folders), job.config, job.plan, world), Outcomes(False)
+    replica, outcomes = TrainModule(LoadedTask(job.config, job.folders), job.config, job.plan, world), Outcomes(False)
     replica.step(Step(1, 0, 0, 8), 1.0, Votes)
     torch.cuda.set_sync_debug_mode("error")
     try:

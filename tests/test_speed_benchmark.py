@@ -16,7 +16,7 @@ from benchmarks.speed.workloads.gpt import Gpt
 from benchmarks.speed.workloads.images import Images
 from benchmarks.speed.workloads.mlp import Mlp
 from orchestrator.config.loading import load_config
-from orchestrator.planning.survey import open_on_the_driver
+from orchestrator.planning.task_info import load_new_task
 from tests.support.command import wait_until
 
 
@@ -36,7 +36,7 @@ def options(tmp_path):
 )
 def test_the_peers_get_our_tasks_loss_from_the_same_examples(workload_class, settings, options, tmp_path):
     workload = workload_class(tmp_path, options, "cpu", 2, **settings)
-    opened = open_on_the_driver(load_config(workload.config(), ["training.duration=1 step"])[0])
+    opened = load_new_task(load_config(workload.config(), ["training.duration=1 step"])[0])
     ours, theirs = opened.model().eval(), workload.model().eval()
     for parameter in ours.parameters():  # large, so that a wrong example or mask shows in the loss
         torch.nn.init.normal_(parameter, std=0.3)

@@ -21,7 +21,7 @@ from statistics import median
 import orchestrator
 from benchmarks.chaos import faults, hosts
 from benchmarks.chaos.victim import Victim, config_for
-from orchestrator.reporting.console import unprinted
+from orchestrator.reporting.console import suppress_stdout
 from tests.support.command import wait_until
 from tests.support.plain import largest_difference
 from tests.support.runs import result, rows, weights
@@ -45,7 +45,7 @@ def main():
     random, reports = Random(options.seed), []
     with tempfile.TemporaryDirectory() as scratch:
         undisturbed = Path(scratch, "undisturbed")
-        with unprinted():
+        with suppress_stdout():
             orchestrator.run(config_for(scratch, undisturbed, options.steps), in_process=True)
         schedule = [faults.ON_ONE_MACHINE] * options.machine_runs + [faults.ON_A_CLUSTER] * options.cluster_runs
         for number, group in enumerate(schedule, 1):

@@ -14,14 +14,11 @@ from statistics import median
 import torch
 from torch import nn
 
-from orchestrator.buckets.places import locate, size_of
-from orchestrator.store.background import Background
+from orchestrator.storage.paths import StoragePath
+from orchestrator.store.checkpoint_writer import BackgroundWriter, CheckpointWriter
 from orchestrator.store.checkpoints import newest_checkpoint
-from orchestrator.store.files import remove
-from orchestrator.store.folder import RunFolder
 from orchestrator.store.records import State
-from orchestrator.store.saving import Saver
-from orchestrator.store.writer import Writer
+from orchestrator.store.run_folder import RunFolder, WriteFence
 
 VOCABULARY, POSITIONS, TOKENS = 50257, 1024, 16
 
@@ -69,12 +66,12 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.set_num_threads(max(torch.get_num_threads() - 1, 1))  # a core for the write, as beside any GPU
     training = Training(options.layers, options.width, device)
-    folder = RunFolder(locate(options.output) / f"saving-benchmark-{time.time_ns()}")
+    folder = RunFolder(StoragePath.of(options.output) / f"saving-benchmark-{time.time_ns()}")
     folder.path.mkdir(parents=True)
     try:
-        with Background(print) as background:
-            (writer := Writer(folder)).claim()
-            saver = Saver(folder, 1, background, writer.check)
+        with BackgroundWriter(print) as background:
+            (writer := WriteFence(folder.path)).claim()
+            saver = CheckpointWriter(writer.folder, 1, background)
             saver.keep_best(training.model, step=0)
             background.make_way("model")
             first = stall(training, saver, background, waits=False)
@@ -82,9 +79,9 @@ def main():
                 [stall(training, saver, background, waits) for waits in (True, False)] for _ in range(options.repeats)
             ]
         checkpoint = newest_checkpoint(folder)
-        megabytes = sum(size_of(checkpoint.path / name) for name in checkpoint.files) / 1e6
+        megabytes = sum((checkpoint.path / name).size() for name in checkpoint.files) / 1e6
     finally:
-        remove(folder.path)
+        folder.path.remove()
 
     parameters = sum(parameter.numel() for parameter in training.model.parameters())
     print(f"{parameters / 1e6:.1f}M parameters on {device}, {megabytes:,.0f} MB a checkpoint, in {options.output}")

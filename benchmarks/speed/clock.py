@@ -10,14 +10,14 @@ import time
 import numpy as np
 
 PATH = "SPEED_CLOCK"
-_MOST_RANKS = 8
+_MAX_RANKS = 8
 _LAYOUT = np.dtype(
     [
         ("timed_from", "i8"),
         ("granted", "i8"),
         ("seconds", "f8"),
         ("process", "i8"),
-        ("waiting_at", "i8", _MOST_RANKS),
+        ("waiting_at", "i8", _MAX_RANKS),
     ]
 )
 

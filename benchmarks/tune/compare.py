@@ -27,7 +27,7 @@ from orchestrator.launch.environment import private_environment
 SIZES = [32, 64, 128, 256, 512]
 RATES = [1.25e-4 * 2**power for power in range(9)]
 TARGET = 0.42
-MOST_EXAMPLES = 5 * TRAIN  # for one trial
+MAX_EXAMPLES = 5 * TRAIN  # for one trial
 HERE = Path(__file__).parent
 
 
@@ -37,13 +37,13 @@ def losses(folder, size, lr, seed):
     torch.manual_seed(seed)
     model, (images, labels), held_out = network(), split(folder, "train"), split(folder, "validation")
     optimizer, seen, due = torch.optim.AdamW(model.parameters(), lr, fused=True), 0, 10_000
-    for rows in itertools.chain.from_iterable(torch.randperm(TRAIN).split(size) for _ in range(MOST_EXAMPLES // TRAIN)):
+    for rows in itertools.chain.from_iterable(torch.randperm(TRAIN).split(size) for _ in range(MAX_EXAMPLES // TRAIN)):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
         optimizer.step()
         seen += size
         if seen >= due:
-            due = min(1.12 * seen, MOST_EXAMPLES)
+            due = min(1.12 * seen, MAX_EXAMPLES)
             with torch.no_grad():
                 loss = torch.nn.functional.cross_entropy(model(held_out[0]), held_out[1]).item()
             yield seen, loss
@@ -109,7 +109,7 @@ def main():
     def mean_cost(choices, size):
         """A miss, or a size with no choice, counts as a trial's whole budget."""
         runs = judged[size, choices[size]] if choices.get(size) else []
-        return statistics.fmean([run.result()[0] or MOST_EXAMPLES for run in runs] or [MOST_EXAMPLES])
+        return statistics.fmean([run.result()[0] or MAX_EXAMPLES for run in runs] or [MAX_EXAMPLES])
 
     print(f"\n| method | examples spent | against the grid | {' | '.join(map(str, SIZES))} | cost against the grid's |")
     costs = {name: [statistics.fmean(mean_cost(c, size) for c, _ in found[name]) for size in SIZES] for name in found}

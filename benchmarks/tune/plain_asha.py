@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import ray
-from compare import MOST_EXAMPLES, RATES, SIZES, losses, reached
+from compare import MAX_EXAMPLES, RATES, SIZES, losses, reached
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
@@ -35,7 +35,7 @@ class Budget(tune.Stopper):
 
 ray.init(address="local", include_dashboard=False, _temp_dir=scratch, object_store_memory=2**28)
 np.random.seed(seed)
-scheduler = ASHAScheduler("examples", "loss", "min", max_t=MOST_EXAMPLES, grace_period=10_000, reduction_factor=3)
+scheduler = ASHAScheduler("examples", "loss", "min", max_t=MAX_EXAMPLES, grace_period=10_000, reduction_factor=3)
 tune.Tuner(
     trial,
     param_space={"size": tune.choice(SIZES), "lr": tune.loguniform(RATES[0], RATES[-1])},

@@ -2,15 +2,15 @@
 
 import click
 
-from orchestrator.cli import jobs, planning, report, results, slurm, starting, training
-from orchestrator.version import __version__
+from orchestrator.cli import jobs, project, results, training
+from orchestrator.installation import __version__
 
 _TOPICS: dict[str, list[click.Command]] = {
-    "Start": [starting.init, starting.doctor],
-    "Train": [training.run, planning.plan, training.tune, training.verify],
-    "Use a run": [report.report, results.evaluate, results.predict, results.generate, results.export],
-    "On a cluster": [slurm.slurm, jobs.submit, jobs.jobs, planning.cluster],
-    "For your editor and shell": [starting.schema, starting.completion],
+    "Start": [project.init, project.doctor],
+    "Train": [training.run, training.plan, training.tune, training.verify],
+    "Use a run": [results.report, results.evaluate, results.predict, results.generate, results.export],
+    "On a cluster": [training.slurm, jobs.submit, jobs.jobs, training.cluster],
+    "For your editor and shell": [project.schema, project.completion],
 }
 
 

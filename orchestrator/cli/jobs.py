@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from orchestrator.cli.conventions import PASS_ON_UNKNOWN, PATH, exiting, json_flag, takes_a_config
+from orchestrator.cli.options import PASS_ON_UNKNOWN, PATH, exiting, json_flag, takes_a_config
 
 if TYPE_CHECKING:
-    from orchestrator.launch.jobs.dashboard import Dashboard
+    from orchestrator.launch.jobs.client import Dashboard
     from orchestrator.reporting.console import Console
 
 _address = click.option("--address", metavar="URL", help="The dashboard, as http://HEAD:8265. Default: RAY_ADDRESS.")
@@ -17,10 +17,10 @@ _job = click.argument("job")
 
 
 def _connect(address: str | None) -> "tuple[Dashboard, Console]":
-    from orchestrator.launch.jobs.address import dashboard_address
+    from orchestrator.launch.jobs.client import dashboard_address
 
     url = dashboard_address(address)  # before the seconds that importing Ray takes
-    from orchestrator.launch.jobs.dashboard import Dashboard
+    from orchestrator.launch.jobs.client import Dashboard
     from orchestrator.reporting.console import Console
 
     return Dashboard(url), Console(sys.stdout)
@@ -56,15 +56,15 @@ def submit(config: str, as_json: bool, address: str | None, detach: bool, **opti
     with exiting(as_json) as answer:
         checked, origins = load_config(config, options["overrides"])
         dashboard, console = _connect(address)
+        from orchestrator.commands import jobs as command
         from orchestrator.commands import jobs as looking
-        from orchestrator.commands import submit as command
 
         try:
             job = command.submit(checked, origins, command.Options(**options), dashboard, console)
         except InputError as error:
             raise InputError(f"{origins.place(error.key)}: {error}" if error.key else str(error)) from None
         if detach:
-            console.say(looking.how_to_go_on(dashboard, job.id))
+            console.log(looking.how_to_go_on(dashboard, job.id))
             answer({"job": job.id, "output": job.output})
             return
         job, result = looking.follow(dashboard, job.id, console)
@@ -154,7 +154,7 @@ def stop(job: str, address: str | None, as_json: bool) -> None:
 def carry_out() -> None:
     """A submitted job's entrypoint. Its JSON reaches `submit` through the log."""
     with exiting(as_json=True) as answer:
-        from orchestrator.commands import submitted as command
+        from orchestrator.commands import job_entrypoint as command
         from orchestrator.reporting.console import Console
 
         answer(command.carry_out(Path.cwd(), Console(sys.stdout)))

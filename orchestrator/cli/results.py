@@ -1,4 +1,7 @@
-"""The commands that use a trained model."""
+"""The commands that use a trained model.
+
+The command that shows runs.
+"""
 
 import sys
 from pathlib import Path
@@ -6,7 +9,7 @@ from typing import Any
 
 import click
 
-from orchestrator.cli.conventions import PATH, exiting, json_flag, on_this_machine, overrides_argument
+from orchestrator.cli.options import PATH, exiting, json_flag, on_this_machine, overrides_argument
 
 _run_folder = click.argument("folder", metavar="RUN", type=PATH)
 
@@ -26,8 +29,8 @@ def evaluate(folder: str, overrides: tuple[str, ...], data: str | None, split: s
     if data and split:
         raise click.UsageError("Give --data or --split, not both.")
     with exiting(as_json) as answer:
-        from orchestrator.commands import evaluate as command
-        from orchestrator.commands.load import open_run
+        from orchestrator.commands import inference as command
+        from orchestrator.commands.inference import open_run
         from orchestrator.reporting.console import Console
 
         answer(command.evaluate(open_run(folder, overrides), data, split, Console(sys.stdout)))
@@ -52,8 +55,8 @@ def predict(folder: str, path: str, overrides: tuple[str, ...], out: Path) -> No
     orchestrator predict runs/digits new.csv --out predictions.csv
     """
     with exiting(as_json=False):
-        from orchestrator.commands import predict as command
-        from orchestrator.commands.load import open_run
+        from orchestrator.commands import inference as command
+        from orchestrator.commands.inference import open_run
         from orchestrator.reporting.console import Console
 
         command.predict(open_run(folder, overrides), path, out, Console(sys.stdout))
@@ -75,8 +78,8 @@ def generate(folder: str, overrides: tuple[str, ...], prompt: str, seed: int, as
     orchestrator generate runs/shakespeare --prompt "ROMEO:"
     """
     with exiting(as_json) as answer:
-        from orchestrator.commands import generate as command
-        from orchestrator.commands.load import open_run
+        from orchestrator.commands import inference as command
+        from orchestrator.commands.inference import open_run
         from orchestrator.tasks.builtin import Sampling
 
         completion = command.generate(open_run(folder, overrides), prompt, Sampling(**sampling), seed)
@@ -93,9 +96,33 @@ def export(folder: str, out: Path) -> None:
     orchestrator export runs/gpt2 --out my-gpt2
     """
     with exiting(as_json=False):
-        from orchestrator.commands import export as command
-        from orchestrator.commands.load import open_run
+        from orchestrator.commands import inference as command
+        from orchestrator.commands.inference import open_run
 
-        command.check_destination(out)
+        command.check_export_folder(out)
         command.export(open_run(folder), out)
         click.echo(f"Wrote the model to {out}")
+
+
+@click.command()
+@click.argument("folders", nargs=-1, required=True, metavar="RUN...", type=PATH)
+@click.option(
+    "--out", type=PATH, metavar="FILE", help="The .html file to write, instead of report.html in the first folder."
+)
+@json_flag
+def report(folders: tuple[str, ...], out: str | None, as_json: bool) -> None:
+    """Write one HTML page about runs and searches, which works offline.
+
+    A run may be finished, failed or still going. Several are overlaid, with the settings in which they differ.
+
+    \b
+    orchestrator report runs/digits
+    orchestrator report runs/lr-* --out rates.html
+    orchestrator report s3://bucket/runs/gpt2 --out gpt2.html
+    """
+    with exiting(as_json) as answer:
+        from orchestrator.commands import report as command
+
+        page = command.report(folders, out)
+        click.echo(f"Wrote {click.format_filename(str(page))}")
+        answer({"report": str(page)})

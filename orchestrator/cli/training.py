@@ -1,16 +1,21 @@
-"""The commands that train."""
+"""The commands that train, plan for training, or write a SLURM script for it."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from orchestrator.cli.conventions import PASS_ON_UNKNOWN, exiting, takes_a_config
+from orchestrator import api
+from orchestrator.cli.options import PASS_ON_UNKNOWN, PATH, exiting, json_flag, takes_a_config
+from orchestrator.commands import dispatch
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
+    from orchestrator.launch.job import Options
     from orchestrator.reporting.console import Console
 
 
@@ -20,7 +25,7 @@ if TYPE_CHECKING:
 @click.option("--restart", is_flag=True, help="Move the earlier run in the output folder aside and start afresh.")
 @click.option("--extend", is_flag=True, help="Go on with a finished run, to a longer training.duration.")
 @click.option("--profile", is_flag=True, help="Write a torch profiler trace of five steps into the run's folder.")
-def run(config: str, overrides: tuple[str, ...], as_json: bool, **options: bool) -> None:
+def run(config: str, overrides: tuple[str, ...], as_json: bool, **flags: bool) -> None:
     """Train, or resume an unfinished run.
 
     \b
@@ -33,13 +38,7 @@ def run(config: str, overrides: tuple[str, ...], as_json: bool, **options: bool)
     orchestrator run config.yaml resources.address=auto
     """
 
-    def train(checked: "Config", console: "Console") -> object:
-        from orchestrator.commands import slurm
-        from orchestrator.commands.run import Options
-
-        return slurm.run(checked, Options(owns_process=True, **options), console)
-
-    _once(train, config, overrides, as_json)
+    _once(dispatch.run, config, overrides, as_json, **flags)
 
 
 @click.command(context_settings=PASS_ON_UNKNOWN)
@@ -54,13 +53,7 @@ def tune(config: str, overrides: tuple[str, ...], as_json: bool, in_process: boo
     orchestrator tune config.yaml tune.batch_sizes=[32,64,128] tune.target=0.15
     """
 
-    def search(checked: "Config", console: "Console") -> object:
-        from orchestrator.commands import slurm
-        from orchestrator.commands.run import Options
-
-        return slurm.tune(checked, Options(in_process, restart, owns_process=True), console)
-
-    _once(search, config, overrides, as_json)
+    _once(dispatch.tune, config, overrides, as_json, in_process=in_process, restart=restart)
 
 
 def _worker_counts(_context: click.Context, _option: click.Parameter, text: str) -> list[int]:
@@ -89,7 +82,7 @@ def verify(
     orchestrator verify config.yaml --workers 1,2,3
     """
 
-    def compare(checked: "Config", console: "Console") -> object:
+    def compare(checked: "Config", _: "Options", console: "Console") -> object:
         from orchestrator.commands import verify as command
 
         return asdict(command.verify(checked, workers, steps, as_configured, console))
@@ -98,19 +91,123 @@ def verify(
 
 
 def _once(
-    command: Callable[["Config", "Console"], object], config: str, overrides: Sequence[str], as_json: bool
+    command: Callable[["Config", "Options", "Console"], object],
+    config: str,
+    overrides: Sequence[str],
+    as_json: bool,
+    **flags: Any,
 ) -> Any:
-    """Under `srun`, task 0 does the work and the printing, and every task exits as it does."""
+    """Load the config and run the command. Under `srun`, task 0 prints, and every task exits as it does."""
     from orchestrator.config.loading import loaded
-    from orchestrator.launch.slurm.together import once_for_all_tasks
+    from orchestrator.launch.job import Options
 
-    def work() -> object:
+    def work(options: Options) -> object:
         with loaded(config, overrides) as checked:
             from orchestrator.reporting.console import Console
 
-            return command(checked, Console(sys.stdout))
+            return command(checked, options, Console(sys.stdout))
 
     with exiting(as_json) as answer:
-        outcome = once_for_all_tasks(work, call=sys.argv[1:], owns_process=True)
+        outcome = dispatch.once(work, Options(owns_process=True, **flags), call=sys.argv[1:])
         answer(outcome)
     return outcome
+
+
+@click.command(context_settings=PASS_ON_UNKNOWN)
+@takes_a_config
+@click.option(
+    "--cluster", "cluster_file", type=PATH, metavar="FILE", help="Plan for the cluster that this file describes."
+)
+def plan(config: str, overrides: tuple[str, ...], as_json: bool, cluster_file: str | None) -> None:
+    """Say which batch, rate and schedule a run would use, and why.
+
+    \b
+    orchestrator plan config.yaml resources.workers=8
+    orchestrator plan config.yaml resources.workers=8 --cluster cluster/aws.yaml
+    """
+    from orchestrator.launch.slurm.allocation import current_step
+
+    with exiting(as_json) as answer:
+        if (step := current_step()) and step.task:  # under srun, the first task speaks for all
+            return
+        if cluster_file is None:
+            made = api.plan(config, overrides)
+            print(made)
+            answer(made)
+        else:
+            from orchestrator.commands.cluster import plan_on
+            from orchestrator.config.loading import loaded
+
+            with loaded(config, overrides) as checked:
+                text, record = plan_on(Path(cluster_file), checked)
+            print(text)
+            answer(record)
+
+
+@click.group()
+def cluster() -> None:
+    """Check a file that describes a Ray cluster.
+
+    \b
+    orchestrator cluster check cluster/aws.yaml
+    """
+
+
+@cluster.command()
+@click.argument("file", type=PATH)
+@json_flag
+def check(file: str, as_json: bool) -> None:
+    """Validate a `ray up` or KubeRay file offline, and list its nodes and GPUs.
+
+    \b
+    orchestrator cluster check cluster/aws.yaml
+    """
+    with exiting(as_json) as answer:
+        from orchestrator.commands import cluster as command
+
+        text, record = command.check(Path(file))
+        print(text)
+        answer(record)
+
+
+@click.command(context_settings=PASS_ON_UNKNOWN)
+@takes_a_config
+@click.option("--nodes", default=1, show_default=True, type=click.IntRange(min=1), help="How many nodes.")
+@click.option("--gpus-per-node", metavar="[TYPE:]N", help="GPUs on each node, each with a worker. Default: CPUs.")
+@click.option("--time", metavar="H:MM:SS", help="The time limit. The job saves before it, and is requeued.")
+@click.option("--partition", metavar="NAME", help="The partition.")
+@click.option("--sbatch", "others", multiple=True, metavar="OPTION", help="Another of sbatch's: --sbatch=--mem=64G.")
+@click.option("--tune", "searches", is_flag=True, help="Run the search, and not the training.")
+@click.option("--submit", "submits", is_flag=True, help="Submit the script, in place of printing it.")
+def slurm(
+    config: str,
+    overrides: tuple[str, ...],
+    as_json: bool,
+    nodes: int,
+    gpus_per_node: str | None,
+    time: str | None,
+    partition: str | None,
+    others: tuple[str, ...],
+    searches: bool,
+    submits: bool,
+) -> None:
+    """Print a SLURM batch script that runs the config, or submit it.
+
+    \b
+    orchestrator slurm config.yaml --nodes 2 --gpus-per-node 4 --time 8:00:00 > job.sh
+    orchestrator slurm config.yaml --gpus-per-node 8 --partition gpu --submit
+    """
+    from orchestrator.config.loading import loaded
+
+    with exiting(as_json) as answer, loaded(config, overrides) as checked:
+        from orchestrator.commands import slurm as command
+        from orchestrator.launch.slurm.sbatch import Request, submit
+
+        request = Request(nodes, gpus_per_node, time, partition, others)
+        script = command.script(checked, config, overrides, request, searches)
+        job = submit(script) if submits else None
+        if submits:
+            click.echo(f"Submitted batch job {job}")
+        elif not as_json:
+            click.echo(os.fsencode(script), nl=False)
+        answer({"script": script, "job_id": job})

@@ -1,14 +1,66 @@
-"""`cluster check` and `plan --cluster`: what a cluster file would start, and how a run would sit on it."""
+"""`cluster check` and `plan --cluster`: what a cluster file would start, and how a run would sit on it.
 
+From a file's path to the cluster that it describes.
+"""
+
+import io
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.schema import Config
-from orchestrator.launch.cluster_files.cluster import UNLIMITED, Cluster, NodeType
-from orchestrator.launch.cluster_files.fitting import Fit, Used, fit_on
-from orchestrator.launch.cluster_files.reading import read_cluster
-from orchestrator.words import counted, labelled, table
+from orchestrator.config.yaml_io import read_trees
+from orchestrator.errors import InputError
+from orchestrator.formatting import counted, labelled, table
+from orchestrator.launch.cluster_files.checks import Review
+from orchestrator.launch.cluster_files.cluster import UNLIMITED, Cluster, Fit, NodeType, Used, fit_on
+
+_YAML_VERSION = (1, 1)  # as Ray and kubectl read it: `yes` is true
+_KUBERAY_KINDS = ("RayCluster", "RayJob")
+
+
+def read_cluster(path: Path) -> Cluster:
+    """Raise one `InputError` that lists what is wrong. Ray is imported only for a file that could be a cluster's."""
+    trees = [tree for tree in read_trees(path, "cluster file", _YAML_VERSION) if isinstance(tree.values, dict)]
+    found = [tree for tree in trees if tree.values.get("kind") in _KUBERAY_KINDS]
+    if len(found) > 1:
+        raise InputError(f"{path}:{found[1].lines[()]}: this is a second cluster. Give each a file of its own.")
+    if found:
+        from orchestrator.launch.cluster_files.kuberay import read_kuberay as read
+    elif len(found := trees) == 1 and {"provider", "cluster_name"} & set(trees[0].values):
+        from orchestrator.launch.cluster_files.launcher import read_launcher as read
+    else:
+        raise InputError(
+            f"{path} describes no cluster. Expected a file for `ray up`, with cluster_name and provider, or one for "
+            "KubeRay, with kind: RayCluster or kind: RayJob."
+        )
+    review = Review(path, found[0])
+    with _ray_kept_quiet():
+        cluster = read(_with_text_keys(found[0].values), review)
+    review.raise_any()
+    return replace(cluster, warnings=review.warnings, placeholders=review.placeholders)
+
+
+@contextmanager
+def _ray_kept_quiet() -> Iterator[None]:
+    """Its remarks have no line or key, and are about a launch that is not taking place."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        with redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _with_text_keys(value: Any) -> Any:
+    """A JSON schema takes no others."""
+    if isinstance(value, dict):
+        return {str(key): _with_text_keys(member) for key, member in value.items()}
+    return [_with_text_keys(member) for member in value] if isinstance(value, list) else value
 
 
 def check(path: Path) -> tuple[str, dict[str, Any]]:
@@ -57,20 +109,20 @@ def plan_on(path: Path, config: Config) -> tuple[str, dict[str, Any]]:
             "file": str(path),
             "nodes": sum(one.nodes for one in fit.used),
             "node_types": used,
-            "max_workers": fit.most_workers if fit.most_workers < UNLIMITED else None,
+            "max_workers": fit.max_workers if fit.max_workers < UNLIMITED else None,
         }
     }
 
 
 def _fit_in_words(fit: Fit, config: Config, path: Path) -> list[str]:
     resources, workers = config.resources, fit.devices.workers
-    most = counted(fit.most_workers, "worker") if fit.most_workers < UNLIMITED else "any number of workers"
+    most = counted(fit.max_workers, "worker") if fit.max_workers < UNLIMITED else "any number of workers"
     sentences = [f"It fits {path}: {_placing(fit.used)}.", f"The cluster can hold {most}."]
     if fit.used_by_fewest != fit.used:
         sentences.append(f"The run can go on with {_placing(fit.used_by_fewest)}.")
-    if resources.workers == "auto" and fit.devices.kind == "cuda" and workers < fit.most_workers:
+    if resources.workers == "auto" and fit.devices.kind == "cuda" and workers < fit.max_workers:
         sentences.append("resources.workers is auto, which counts only the GPUs that are up. Set it to use more.")
-    if any(one.node_type.is_spot for one in fit.used) and resources.fewest_workers == resources.most_workers:
+    if any(one.node_type.is_spot for one in fit.used) and resources.min_workers == resources.max_workers:
         sentences.append("Spot nodes come and go: give resources.workers a min and a max to train on what is there.")
     return sentences
 

@@ -1,5 +1,9 @@
-"""`init`: a folder with a config that runs at once."""
+"""`init`: a folder with a config that runs at once.
 
+A config as YAML with comments.
+"""
+
+import io
 import os
 import re
 from collections.abc import Mapping
@@ -7,26 +11,66 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.commands.starters import huggingface, images, language_model, own, tabular
-from orchestrator.commands.starters.starter import Settings, Starter, Wish
-from orchestrator.commands.starters.writing import SCHEMA_FILE, commented_yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
 from orchestrator.config.json_schema import json_schema_text
-from orchestrator.config.loading import flatten, load_config
-from orchestrator.config.overrides import with_override
+from orchestrator.config.loading import flatten, load_config, with_override
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
+from orchestrator.registry import task_spec
+from orchestrator.tasks.starter import Settings, Starter, Wish, own_task_starter
+
+SCHEMA_FILE = "config.schema.json"
+
+_HEADER = f"""\
+# yaml-language-server: $schema={SCHEMA_FILE}
+#
+#     orchestrator run config.yaml                         trains, or resumes
+#     orchestrator plan config.yaml resources.workers=8    says what would happen; any setting can follow like this
+"""
+_COMMENT_COLUMN = 30
 
 CONFIG_FILE = "config.yaml"
 
-_STARTERS = {
-    "tabular": tabular,
-    "images": images,
-    "language-model": language_model,
-    "huggingface": huggingface,
-    "own": own,
-}
 _FLAGS = {"data.train": "--data", "data.target": "--target"}
 _ANOTHER_SETTING = re.compile(r"\b(data\.(?!train|target)|task\.options\.)\w+")
+
+
+class _SpellingNull(RoundTripRepresenter):
+    """Its parent leaves a blank."""
+
+
+_SpellingNull.add_representer(type(None), SafeRepresenter.represent_none)
+
+
+def commented_yaml(values: Mapping[str, Any], comments: Mapping[str, str]) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.Representer, yaml.width = _SpellingNull, 1 << 20
+    yaml.brace_single_entry_mapping_in_flow_sequence = True
+    text.write(_HEADER)
+    for section, settings in values.items():
+        text.write("\n")
+        yaml.dump(_node({section: settings}, comments, ""), text)
+    return text.getvalue()
+
+
+def _node(value: Any, comments: Mapping[str, str], prefix: str) -> Any:
+    if isinstance(value, Mapping):
+        mapping = CommentedMap()
+        for name, member in value.items():
+            mapping[_node(name, {}, "")] = _node(member, comments, f"{prefix}{name}.")
+            if (comment := comments.get(f"{prefix}{name}")) and not isinstance(member, Mapping):
+                mapping.yaml_add_eol_comment(comment, name, _COMMENT_COLUMN)
+        return mapping
+    if isinstance(value, list):
+        sequence = CommentedSeq(_node(member, {}, "") for member in value)
+        sequence.fa.set_flow_style()
+        return sequence
+    # Only between double quotes does every line break and control character come back as it was.
+    return DoubleQuotedScalarString(value) if isinstance(value, str) and not value.isprintable() else value
 
 
 @dataclass(frozen=True)
@@ -49,7 +93,9 @@ def init(folder: Path, task: str, given: Mapping[str, Any]) -> Project:
         raise InputError("Choose the task with --task, not with task.name.")
     if "data.target" in wish.given and not wish.has_data:
         raise InputError("--target names a column of your own data, so it needs --data.")
-    starter: Starter = _STARTERS[task].starter(wish)
+    if (make_starter := spec.starter if (spec := task_spec(task)) else own_task_starter) is None:
+        raise InputError(f"init has no first config for the {task} task. Write one, or choose another --task.")
+    starter = make_starter(wish)
     settings, findings = starter.sized(starter.sample_examples or 1) | starter.settings, list[str]()
     config = _checked(settings, given)
     if config.data.validation is None:
@@ -87,13 +133,13 @@ def _checked(settings: Settings, given: Mapping[str, Any]) -> Config:
 
 def _fitted(starter: Starter, config: Config) -> tuple[Settings, list[str]]:
     """Read the data as `plan` does."""
-    from orchestrator.data.seeding import keeping_generators
-    from orchestrator.planning.survey import open_on_the_driver, survey_task
+    from orchestrator.data.seeding import preserve_rng_state
+    from orchestrator.planning.task_info import inspect_task, load_new_task
     from orchestrator.tasks.builtin import BuiltInTask
 
     try:
-        with keeping_generators():
-            survey = survey_task(opened := open_on_the_driver(config, estimate=True), config)
+        with preserve_rng_state():
+            survey = inspect_task(opened := load_new_task(config, estimate=True), config)
     except InputError as error:
         flag = f"{_FLAGS[error.key]}: " if error.key in _FLAGS else ""
         named = _ANOTHER_SETTING.search(str(error))

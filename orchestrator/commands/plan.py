@@ -4,28 +4,28 @@ from dataclasses import replace
 
 import torch
 
-from orchestrator.commands.earlier import DifferentRun, earlier_run
+from orchestrator.commands.resume import DifferentRun, find_stored_run
 from orchestrator.config.schema import Config
-from orchestrator.data.seeding import keeping_generators
-from orchestrator.launch.slurm.foreseeing import foreseen_devices
+from orchestrator.data.seeding import preserve_rng_state
+from orchestrator.launch.environment import in_slurm_job
 from orchestrator.planning.devices import Devices, choose_local
-from orchestrator.planning.explaining import explained_plan
-from orchestrator.planning.survey import open_on_the_driver, survey_task
+from orchestrator.planning.explanation import explained_plan
+from orchestrator.planning.task_info import inspect_task, load_new_task
 from orchestrator.store.records import Plan
 
 
 def plan(config: Config, devices: Devices | None = None) -> Plan:
     """`devices` stands in for those of this machine, or of `resources.address`."""
     try:
-        earlier, notes = earlier_run(config), []
+        earlier, notes = find_stored_run(config), []
     except DifferentRun:
         earlier, notes = None, [f"{config.output} holds a run with other settings, so this needs --restart."]
     if earlier:
         then = "has finished, so `run` would only print its result" if earlier.finished else "would be resumed"
         notes.append(f"The run in {config.output} {then}.")
-    with keeping_generators():
-        survey = survey_task(
-            earlier.reopen(config, estimate=True) if earlier else open_on_the_driver(config, estimate=True), config
+    with preserve_rng_state():
+        survey = inspect_task(
+            earlier.reopen(config, estimate=True) if earlier else load_new_task(config, estimate=True), config
         )
     made = explained_plan(config, survey, devices or _devices(config), earlier.plan if earlier else None)
     return replace(
@@ -35,11 +35,14 @@ def plan(config: Config, devices: Devices | None = None) -> Plan:
 
 def _devices(config: Config) -> Devices:
     resources = config.resources
-    if devices := foreseen_devices(resources, torch.backends.cuda.is_built()):
-        return devices
+    if in_slurm_job():
+        from orchestrator.launch.slurm.allocation import foreseen_devices
+
+        if devices := foreseen_devices(resources, torch.backends.cuda.is_built()):
+            return devices
     if resources.address is None:
         return choose_local(resources, torch.backends.cuda.is_built())
-    workers = resources.most_workers or 1
+    workers = resources.max_workers or 1
     if resources.gpus == "none":
         return Devices(workers, "cpu")
     assumed = "has GPUs" if resources.workers != "auto" else "has 1 GPU; `run` starts one worker for each that it has"

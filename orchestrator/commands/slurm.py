@@ -4,22 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.buckets.places import reach
 from orchestrator.commands import run as running
 from orchestrator.commands import tune as tuning
-from orchestrator.commands.run import Options
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, Interrupted
-from orchestrator.launch.slurm.meeting import ON_ITS_OWN
-from orchestrator.launch.slurm.requeueing import requeue, was_warned
-from orchestrator.launch.slurm.restarting import JobsRestart
-from orchestrator.launch.slurm.script import Request, batch_script
-from orchestrator.launch.slurm.step import current_step, is_in_a_job, requeues
+from orchestrator.launch.job import Options
+from orchestrator.launch.slurm.allocation import current_step, requeues
+from orchestrator.launch.slurm.rendezvous import ON_ITS_OWN
+from orchestrator.launch.slurm.sbatch import JobsRestart, Request, batch_script, requeue, was_warned
 from orchestrator.reporting.console import Console
-from orchestrator.reporting.trackers.destinations import check_trackers
-from orchestrator.store.folder import RunFolder
+from orchestrator.reporting.trackers.tracker import check_trackers
+from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Result
-from orchestrator.store.search import SearchFolder
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.search_folder import SearchFolder
 from orchestrator.store.trials import TuneResult
 
 
@@ -37,28 +35,28 @@ def run(config: Config, options: Options, console: Console) -> Result:
         if was_warned():
             # A run that has begun to train takes a step before it stops, and one that has not reports step 0.
             stopped = interruption.result
-            console.say(requeue(has_advanced=isinstance(stopped, Result) and stopped.steps > 0))
+            console.log(requeue(has_advanced=isinstance(stopped, Result) and stopped.steps > 0))
         raise
 
 
 def tune(config: Config, options: Options, console: Console) -> TuneResult:
     restart = _restart(config, options, searches=True)
     options = _in_a_job(options, restart, console)
-    before = _ended_trials(config) if is_in_a_job() and not options.restart else 0
+    before = _ended_trials(config) if not options.restart else 0
     try:
         return tuning.tune(config, options, console)
     except Interrupted:
         if was_warned():
             is_ours = restart is None or restart.is_done  # and not the earlier search, still in its place
-            console.say(requeue(has_advanced=is_ours and _ended_trials(config) > before))
+            console.log(requeue(has_advanced=is_ours and _ended_trials(config) > before))
         raise
 
 
 def _restart(config: Config, options: Options, searches: bool) -> JobsRestart | None:
-    if not (options.restart and is_in_a_job()):
+    if not options.restart:
         return None
-    output = reach(config.output, "output", "output")
-    return JobsRestart(output, SearchFolder(output).path / "search.json" if searches else RunFolder(output).plan)
+    output = StoragePath.from_user(config.output, "output", "output")
+    return JobsRestart(output, SearchFolder(output).state if searches else RunFolder(output).plan)
 
 
 def _in_a_job(options: Options, restart: JobsRestart | None, console: Console) -> Options:
@@ -68,7 +66,7 @@ def _in_a_job(options: Options, restart: JobsRestart | None, console: Console) -
             f"one task. {ON_ITS_OWN}"
         )
     if restart and requeues() and restart.is_done:
-        console.say("This job was requeued, so it goes on where it stopped: it has done its --restart already.")
+        console.log("This job was requeued, so it goes on where it stopped: it has done its --restart already.")
         return replace(options, restart=False)
     if restart:
         restart.note_as_due()

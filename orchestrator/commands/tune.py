@@ -1,63 +1,64 @@
 """`tune`: check all that can be checked, set up where trials run, search, and record the answer."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from orchestrator.buckets.places import reach
-from orchestrator.commands.run import Options, check_workers_can_import, on_one_worker
-from orchestrator.config.comparing import FREE_IN_A_SEARCH, differences, refusal
+from orchestrator.commands.run import check_workers_can_import, on_one_worker
+from orchestrator.config.differences import FREE_IN_A_SEARCH, differences, refusal
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.launch.messages import Search
+from orchestrator.launch.job import Options
+from orchestrator.launch.ray_backend.messages import Search
 from orchestrator.launch.signals import StopSignals
-from orchestrator.launch.sites import Site, local_devices, site_for
+from orchestrator.launch.sites import Site, local_devices, open_site
 from orchestrator.planning.devices import Devices
 from orchestrator.reporting.console import Console
-from orchestrator.reporting.trackers.destinations import check_trackers
-from orchestrator.store.folder import RunFolder
-from orchestrator.store.growing import Mirror
-from orchestrator.store.lock import Lock, locked
-from orchestrator.store.search import SearchFolder, SearchState
+from orchestrator.reporting.trackers.tracker import check_trackers
+from orchestrator.storage.logs import Mirror
+from orchestrator.storage.paths import StoragePath
+from orchestrator.store.run_folder import lock_output
+from orchestrator.store.search_folder import SearchFolder, SearchState
 from orchestrator.store.trials import TuneResult
 
 if TYPE_CHECKING:
-    from orchestrator.commands.searching import Searching
+    from orchestrator.search.driver import SearchDriver
 
-_MOST_CPU_SLOTS = 4  # each holds the data, and a round seldom has more trials
+_MAX_CPU_SLOTS = 4  # each holds the data, and a round seldom has more trials
 
 
 def tune(config: Config, options: Options, console: Console) -> TuneResult:
-    folder = SearchFolder(reach(config.output, "output", "output"))
+    folder = SearchFolder(StoragePath.from_user(config.output, "output", "output"))
     check_trackers(config.tracking)
-    with locked(folder.path, console.say) as lock, ExitStack() as stack:
+    with lock_output(folder.path, console.log) as lock, ExitStack() as stack:
+        folder = SearchFolder(folder.output.with_fence(lock.folder.fence))
         folder.check_nothing_foreign()
         state = None if options.restart else _earlier_state(folder, config)
         site = None
         if not options.in_process:
             check_workers_can_import(config)
-            site = site_for(config.resources, options.owns_process, lock.descriptor)
+            site = (options.open_site or open_site)(config.resources, options.owns_process, lock.descriptor)
             stack.enter_context(site.ray)
         # Only now, so that torch's import overlaps with the Ray process's own.
-        from orchestrator.commands import tune_batch, tune_space
-        from orchestrator.data.seeding import keeping_generators
+        from orchestrator.data.seeding import preserve_rng_state
+        from orchestrator.search import batch_size, space
 
-        stack.enter_context(keeping_generators())
-        searching = _set_up(config, options, state, site, lock, console, stack)
-        search = tune_space.search if config.tune.space else tune_batch.search
+        stack.enter_context(preserve_rng_state())
+        searching = _set_up(config, options, state, site, folder, console, stack)
+        search = space.search if config.tune.space else batch_size.search
         try:
             result, best = search(searching)
         except KeyboardInterrupt:
-            console.say("The search was stopped. The same command resumes it, and repeats no trial that has ended.")
+            console.log("The search was stopped. The same command resumes it, and repeats no trial that has ended.")
             raise
-        folder.finish(result, best)
-        searching.say(str(result))
+        folder.write_result(result, best)
+        searching.log(str(result))
         return result
 
 
 def check_same_search(config: Config) -> None:
     """Refuse an output that holds a search with other settings."""
-    _earlier_state(SearchFolder(reach(config.output, "output", "output")), config)
+    _earlier_state(SearchFolder(StoragePath.from_user(config.output, "output", "output")), config)
 
 
 def _earlier_state(folder: SearchFolder, config: Config) -> SearchState | None:
@@ -73,12 +74,12 @@ def _set_up(
     options: Options,
     state: SearchState | None,
     site: Site | None,
-    lock: Lock,
+    folder: SearchFolder,
     console: Console,
     stack: ExitStack,
-) -> "Searching":
-    from orchestrator.commands.searching import Searching
-    from orchestrator.launch.pools import OwnProcessPool, Pool, TunePool
+) -> "SearchDriver":
+    from orchestrator.search.driver import SearchDriver
+    from orchestrator.search.pools import OwnProcessPool, Pool, TunePool
 
     devices, room = _devices(config, options, site)
     trial_workers = 1 if site is None else config.tune.trial_workers
@@ -103,11 +104,11 @@ def _set_up(
         signals = stack.enter_context(StopSignals())
         if site is None:
             return OwnProcessPool(search, devices, signals)
-        ray_log = stack.enter_context(Mirror(RunFolder(SearchFolder(config.output).path).ray_log, lock.check))
+        ray_log = stack.enter_context(closing(Mirror(folder.shared.ray_log)))
         return TunePool(site.ray, search, lambda: site.start(room, ray_log.path), signals)
 
     return stack.enter_context(
-        Searching(config, lock, site, devices, search, state, options.restart, console, open_pool)
+        SearchDriver(config, folder, site, devices, search, state, options.restart, console, open_pool)
     )
 
 
@@ -119,6 +120,6 @@ def _devices(config: Config, options: Options, site: Site | None) -> tuple[Devic
     devices = site.devices()
     if devices.kind == "cuda" or config.resources.workers != "auto":
         return devices, devices
-    wanted = _MOST_CPU_SLOTS if config.tune.concurrency == "auto" else config.tune.concurrency
+    wanted = _MAX_CPU_SLOTS if config.tune.concurrency == "auto" else config.tune.concurrency
     room = min(site.cpu_slots(), wanted * config.tune.trial_workers)
     return devices, replace(devices, workers=max(devices.workers, room))  # under srun, every task has a worker

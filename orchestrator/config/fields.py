@@ -1,14 +1,18 @@
-"""Building blocks of the schema, which read values as people type them."""
+"""Building blocks of the schema, which read values as people type them.
+
+The schema as a flat list, for the reference and the shell's completion.
+"""
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic.fields import FieldInfo
 
 from orchestrator.errors import did_you_mean
 
@@ -127,3 +131,12 @@ Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 Auto = written_as(word("auto"))
 
 auto_or_count = BeforeValidator(read_auto_or_count, Count | Auto)
+
+
+def settings_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key of a section with its field, its subsections' included."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for member in (field.annotation, *get_args(field.annotation)):
+            if isinstance(member, type) and issubclass(member, Section):
+                yield from settings_of(member, f"{prefix}{name}.")

@@ -9,7 +9,8 @@ from pydantic_core import core_schema
 
 from orchestrator.config.durations import Duration
 from orchestrator.config.fields import Section, any_case, word
-from orchestrator.config.schema import BUILT_IN_OPTIONS, Config
+from orchestrator.config.schema import Config
+from orchestrator.registry import task_options
 
 _BOOLEAN_WORDS = any_case(["true", "false", "yes", "no", "on", "off", "y", "n", "t", "f", "0", "1"])
 
@@ -53,7 +54,7 @@ def plain_text(description: str) -> str:
 
 
 def json_schema() -> dict[str, Any]:
-    models: list[type[Section]] = [Config, *BUILT_IN_OPTIONS.values()]
+    models: list[type[Section]] = [Config, *task_options().values()]
     _, schema = models_json_schema(
         [(model, "validation") for model in models],
         ref_template="#/definitions/{model}",
@@ -79,7 +80,7 @@ def json_schema() -> dict[str, Any]:
             "if": {"properties": {"name": word(task), "options": {"type": "object"}}, "required": ["name"]},
             "then": {"properties": {"options": {"$ref": f"#/definitions/{options.__name__}"}}},
         }
-        for task, options in BUILT_IN_OPTIONS.items()
+        for task, options in task_options().items()
     ]
     root = definitions.pop("Config") | {"title": "orchestrator config"}
     return {"$schema": "http://json-schema.org/draft-07/schema#", **root, "definitions": definitions}

@@ -1,23 +1,30 @@
-"""From a file or dict, with overrides, to a checked `Config` whose paths are absolute."""
+"""From a file or dict, with overrides, to a checked `Config` whose paths are absolute.
+
+Where each setting was given, for messages and for relative paths.
+
+`key.path=value` settings that follow a config on the command line.
+"""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import date
 from pathlib import Path, PurePath
 from typing import Any
 
 from pydantic import ValidationError
+from ruamel.yaml.error import YAMLError
 
-from orchestrator.buckets.addresses import check_no_credentials, is_uri
-from orchestrator.buckets.places import Place, local_copy, reach
-from orchestrator.buckets.uri import Uri
-from orchestrator.config.document import Document, read_document
-from orchestrator.config.origins import Origins
-from orchestrator.config.overrides import Overrides, parse_overrides, with_override
 from orchestrator.config.problems import describe_problems
 from orchestrator.config.schema import Config
+from orchestrator.config.yaml_io import Document, Unusable, check_size, parse_yaml, read_document, stays_text
 from orchestrator.errors import InputError
+from orchestrator.storage.buckets import check_no_credentials, is_uri
+from orchestrator.storage.paths import StoragePath
+
+Overrides = Iterable[str] | Mapping[str, Any]
+_KEY_SHOWN = 80
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -27,6 +34,93 @@ PRETRAINED_KEYS = ("task.options.model", "task.options.tokenizer")
 """Options of built-in tasks that hold a name or a folder."""
 _PRETRAINED_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _PATH_KEYS = (*DATA_PATH_KEYS, "data.cache", "output", "task.import_from", "task.init_from", "tune.start_from")
+
+
+@dataclass(frozen=True)
+class Origins:
+    path: Path | None
+    lines: Mapping[str, int]
+    overridden: tuple[str, ...]
+    uri: str | None = None
+    """Where the file lies in a bucket, and so has no folder for relative paths to start from."""
+
+    def place(self, key: str) -> str:
+        if self._is_overridden(key):
+            return "override"
+        line = self.line(key)
+        return f"{self.uri or self.path or 'config'}" + (f":{line}" if line else "")
+
+    def line(self, key: str) -> int:
+        """The key's line, or else its nearest section's, or else 0."""
+        while key and key not in self.lines:
+            key = key.rpartition(".")[0]
+        return self.lines.get(key, 0)
+
+    def folder(self, key: str) -> Path:
+        """The folder that a relative path in this setting starts from."""
+        return Path.cwd() if self.path is None or self.uri or self._is_overridden(key) else self.path.resolve().parent
+
+    def _is_overridden(self, key: str) -> bool:
+        return any(
+            f"{key}.".startswith(f"{given}.") or (given.startswith(f"{key}.") and key not in self.lines)
+            for given in self.overridden
+        )
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    """Map each dotted key to its value. The text after `=` is read as YAML."""
+    parsed = dict(overrides) if isinstance(overrides, Mapping) else _from_texts(overrides)
+    for key, value in parsed.items():
+        check_size(value, f"The override {key[:_KEY_SHOWN]}", depth=key.count(".") + 1)
+    return parsed
+
+
+def _from_texts(overrides: Iterable[str]) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if key.startswith("-"):
+            raise InputError(
+                f"There is no option {key}. Settings follow the config without dashes, as in resources.workers=2; "
+                "--help lists the options."
+            )
+        if not (key and equals):
+            raise InputError(
+                f"{override!r} is not an override. Write key.path=value, and quote a value with "
+                'spaces, as in training.duration="5 epochs".'
+            )
+        parsed.pop(key, None)  # the last one wins, also over a section given in between
+        check_size(text, f"The override {key[:_KEY_SHOWN]}")
+        parsed[key] = _value(key, text, override)
+    return parsed
+
+
+def _value(key: str, text: str, override: str) -> Any:
+    is_structured, is_text = text.startswith(("[", "{", '"', "'")), stays_text(key, text)
+    try:
+        value = parse_yaml(text)
+    except Unusable as error:
+        if is_structured:
+            raise InputError(f"override: {key[:_KEY_SHOWN]}: {error}") from None
+        return text
+    except (YAMLError, ValueError, KeyError):
+        if is_structured:
+            raise InputError(f"{override!r}: a bracket or quote is not closed.") from None
+        return text
+    # A bare path or name stays as typed, though YAML would see a comment, an alias or a mapping in it.
+    is_plain = (isinstance(value, bool | int | float) and not is_text) or text.lower() in ("", "null", "~")
+    return value if is_structured or (is_plain and "#" not in text) else text
+
+
+def with_override(values: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A copy of `values` with one dotted key set."""
+    name, _, rest = key.partition(".")
+    if not rest:
+        return {**values, name: value}
+    section = values.get(name)
+    return {**values, name: with_override(section if isinstance(section, dict) else {}, rest, value)}
+
+
 _SECTIONS = [name for name in Config.model_fields if name != "output"]
 
 
@@ -47,12 +141,12 @@ def load_config(source: ConfigSource, overrides: Overrides | None = None) -> tup
     if isinstance(source, Mapping):
         path, document = None, Document(dict(source))
     else:
-        path = reach(source, "CONFIG")
+        path = StoragePath.from_user(source, "CONFIG")
         if path.name.startswith("--"):
             raise InputError(f"There is no option {path}. --help lists the options.")
         document = _read(path)
     changes = parse_overrides(overrides or ())
-    uri = str(path) if isinstance(path, Uri) else None
+    uri = str(path) if path and path.bucket else None
     origins = Origins(Path(str(path)) if path else None, document.lines, tuple(changes), uri)
     values = {"output": f"runs/{PurePath(path.name).stem if path else 'run'}", **document.values}
     for key, value in (document.texts | changes).items():
@@ -75,9 +169,9 @@ def load_config(source: ConfigSource, overrides: Overrides | None = None) -> tup
     return _with_absolute_paths(config, origins), origins
 
 
-def _read(path: Place) -> Document:
+def _read(path: StoragePath) -> Document:
     try:
-        with local_copy(path) as file:
+        with path.local_copy() as file:
             try:
                 return read_document(file)
             except InputError as error:
@@ -127,7 +221,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def changed(config: Config, changes: Mapping[str, Any]) -> Config:
+def replace_settings(config: Config, changes: Mapping[str, Any]) -> Config:
     """A checked copy of `config` with these dotted keys set."""
     values = config.model_dump()
     for key, value in changes.items():
@@ -179,7 +273,7 @@ def _with_absolute_paths(config: Config, origins: Origins) -> Config:
         module = given[key].rpartition(":")[0]
         if module and not module.endswith(".py") and (folder := _folder_holding(module, origins)):
             paths["task.import_from"] = paths["task.import_from"] or str(folder)
-    return changed(config, paths)
+    return replace_settings(config, paths)
 
 
 def _joined(folder: Path, text: str) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.config.schema import BUILT_IN_OPTIONS, Config
-from orchestrator.config.settings import settings_of
+from orchestrator.config.fields import settings_of
+from orchestrator.config.schema import Config
+from orchestrator.registry import task_options
 
 # What other trainers call our settings.
 _KNOWN_AS = {
@@ -33,7 +34,7 @@ _KNOWN_AS = {
     "data.target": ("label",),
     "output": ("output_dir", "out_dir", "out"),
 }
-_MOST_PROBLEMS = 50
+_MAX_PROBLEMS = 50
 _EXAMPLES = {
     "task.name": "tabular, or file.py:Class",
     "training.duration": "20 epochs",
@@ -43,7 +44,7 @@ _EXAMPLES = {
 
 def describe_problems(error: ValidationError, task_name: str) -> Iterator[tuple[str, str]]:
     """Yield the dotted key and a sentence for each thing that is wrong."""
-    details, options = error.errors()[:_MOST_PROBLEMS], BUILT_IN_OPTIONS.get(task_name)
+    details, options = error.errors()[:_MAX_PROBLEMS], task_options().get(task_name)
     keys = [key for key, _ in (*settings_of(Config), *(settings_of(options, "task.options.") if options else ()))]
     meant = {_likely_key(_key_of(detail, keys), keys) for detail in details if detail["type"] == "extra_forbidden"}
     for detail in details:

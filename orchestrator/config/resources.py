@@ -90,18 +90,18 @@ class ResourcesConfig(Section):
 
     @property
     def is_elastic(self) -> bool:
-        return self.fewest_workers != self.most_workers
+        return self.min_workers != self.max_workers
 
     @property
-    def most_workers(self) -> int | None:
+    def max_workers(self) -> int | None:
         """None for auto."""
         if isinstance(self.workers, WorkerRange):
             return self.workers.max
         return None if self.workers == "auto" else self.workers
 
     @property
-    def fewest_workers(self) -> int | None:
-        return self.workers.min if isinstance(self.workers, WorkerRange) else self.most_workers
+    def min_workers(self) -> int | None:
+        return self.workers.min if isinstance(self.workers, WorkerRange) else self.max_workers
 
     @field_validator("placement")
     @classmethod

@@ -14,31 +14,31 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.buckets.addresses import is_uri, parse
 from orchestrator.config.data import DataConfig, Texts
-from orchestrator.config.durations import AnyDuration, BatchSize, Phase, Time, Work, WorkOrShare, parse_duration
+from orchestrator.config.durations import (
+    AnyDuration,
+    BatchSize,
+    Phase,
+    SizeOrStages,
+    StageConfig,
+    Time,
+    Work,
+    WorkOrShare,
+    parse_duration,
+)
 from orchestrator.config.fields import Auto, Count, Real, Section, Text, Whole, auto_or_count, one_of, word, written_as
-from orchestrator.config.huggingface import HuggingFaceOptions
-from orchestrator.config.images import ImagesOptions
-from orchestrator.config.language_model import LanguageModelOptions
 from orchestrator.config.resources import ResourcesConfig as ResourcesConfig
-from orchestrator.config.stages import SizeOrStages, StageConfig
-from orchestrator.config.tabular import TabularOptions
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.tune import TuneConfig
 from orchestrator.errors import did_you_mean
 from orchestrator.maths.schedules import Shape
+from orchestrator.registry import BUILT_IN_TASKS, task_spec
+from orchestrator.storage.buckets import is_uri, parse_uri
 
-BUILT_IN_OPTIONS: dict[str, type[Section]] = {
-    "tabular": TabularOptions,
-    "images": ImagesOptions,
-    "language-model": LanguageModelOptions,
-    "huggingface": HuggingFaceOptions,
-}
 OPTIMIZERS = {"sgd": "torch.optim:SGD", "adam": "torch.optim:Adam", "adamw": "torch.optim:AdamW"}
 DEFAULT_GLOBAL_BATCH_SIZE = 64
 
-_MOST_LOADER_PROCESSES = 256
+_MAX_LOADER_PROCESSES = 256
 _CLASS_NAME = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 _MODES: dict[str, Literal["min", "max"]] = {
     "val_loss": "min",
@@ -71,12 +71,12 @@ def _built_in_or_class(built_in: list[str], forms: str) -> WrapValidator:
 
 def _check_place(text: str) -> str:
     if is_uri(text):
-        parse(text)
+        parse_uri(text)
     return text
 
 
 class TaskConfig(Section):
-    name: Annotated[Text, _built_in_or_class([*BUILT_IN_OPTIONS], "file.py:Class or package.module:Class")] = Field(
+    name: Annotated[Text, _built_in_or_class([*BUILT_IN_TASKS], "file.py:Class or package.module:Class")] = Field(
         description="[`tabular`](tabular.md), [`images`](images.md), [`language-model`](language-model.md), "
         "[`huggingface`](huggingface.md), or [your own](tasks.md) as `file.py:Class` or "
         "`package.module:Class`"
@@ -98,19 +98,19 @@ class TaskConfig(Section):
 
     @property
     def is_built_in(self) -> bool:
-        return self.name in BUILT_IN_OPTIONS
+        return self.name in BUILT_IN_TASKS
 
     @field_validator("options")
     @classmethod
     def _check_built_in_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        schema = BUILT_IN_OPTIONS.get(info.data.get("name", ""))
-        return schema.model_validate(options).model_dump(mode="json") if schema else options
+        spec = task_spec(info.data.get("name", ""))
+        return spec.options.model_validate(options).model_dump(mode="json") if spec else options
 
 
 def _loader_processes(value: Any) -> int | str:
     text = str(value).strip().lower()
-    if text != "auto" and not (text.isdecimal() and int(text) <= _MOST_LOADER_PROCESSES):
-        raise ValueError(f"expected auto or a whole number from 0 to {_MOST_LOADER_PROCESSES}, not {value!r}.")
+    if text != "auto" and not (text.isdecimal() and int(text) <= _MAX_LOADER_PROCESSES):
+        raise ValueError(f"expected auto or a whole number from 0 to {_MAX_LOADER_PROCESSES}, not {value!r}.")
     return text if text == "auto" else int(text)
 
 
@@ -403,7 +403,6 @@ class Config(Section):
     @classmethod
     def _built_in_tasks_need_data(cls, data: DataConfig, info: ValidationInfo) -> DataConfig:
         task = info.data.get("task")
-        # A language model can be planned before its corpus is at hand.
-        if task is not None and task.is_built_in and task.name != "language-model" and data.train is None:
+        if task is not None and (spec := task_spec(task.name)) and not spec.plans_without_data and data.train is None:
             raise ValueError(f"the {task.name} task needs data.train: a file, folder or glob.")
         return data

@@ -10,7 +10,7 @@ from orchestrator.config.durations import BatchSize, Budget
 from orchestrator.config.fields import Auto, Count, Real, Section, Text, auto_or_count, one_of, written_as
 from orchestrator.errors import did_you_mean
 
-MOST_BATCH_SIZES = 16
+MAX_BATCH_SIZES = 16
 _KINDS = ("choice", "grid", "uniform", "log_uniform")
 _SPELLINGS = {"loguniform": "log_uniform", "choices": "choice", "grid_search": "grid"}
 _MappingOrEmpty = written_as({"maxLength": 0, "maxItems": 0, "maximum": 0})
@@ -147,8 +147,8 @@ class TuneConfig(Section):
     @field_validator("batch_sizes")
     @classmethod
     def _a_few(cls, sizes: list[Any] | None) -> list[Any] | None:
-        if sizes is not None and not 1 <= len(sizes) <= MOST_BATCH_SIZES:
-            raise ValueError(f"give from 1 to {MOST_BATCH_SIZES} sizes, or auto.")
+        if sizes is not None and not 1 <= len(sizes) <= MAX_BATCH_SIZES:
+            raise ValueError(f"give from 1 to {MAX_BATCH_SIZES} sizes, or auto.")
         return sizes
 
     @model_validator(mode="after")

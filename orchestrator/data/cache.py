@@ -1,20 +1,51 @@
-"""Data that is prepared once, and then memory-mapped by every run and worker of a machine."""
+"""Data that is prepared once, and then memory-mapped by every run and worker of a machine.
 
-import fcntl
+Signs of life from work on data, which is silent while it is quick.
+
+Arrays with an entry for every row of a table that may be bigger than memory.
+"""
+
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
 from orchestrator.config.data import DataConfig
-from orchestrator.data.progress import say
-from orchestrator.data.tables.files import File, reading
+from orchestrator.data.files import reading
 from orchestrator.errors import InputError
+from orchestrator.storage.locks import file_lock
+from orchestrator.storage.paths import StoragePath
+
+_SECONDS_BETWEEN = 10
 
 _SAMPLE_BYTES = 1 << 16
+
+STRETCH = 1 << 18
+
+
+def log(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class Progress:
+    def __init__(self, doing: str, unit: str) -> None:
+        self._doing, self._unit, self._done, self._last = doing, unit, 0, time.monotonic()
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if time.monotonic() - self._last >= _SECONDS_BETWEEN:
+            self._last = time.monotonic()
+            log(f"{self._doing}: {self._done:,} {self._unit} so far")
 
 
 class CacheEntry:
@@ -43,12 +74,8 @@ class CacheEntry:
 
     def _build_once(self, build: Callable[[Path], None]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.with_suffix(".lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                say(f"Waiting for another process, which is preparing {self.path}")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        waiting = f"Waiting for another process, which is preparing {self.path}"
+        with file_lock(self.path.with_suffix(".lock"), on_wait=lambda: log(waiting)):
             if not self.exists:
                 self._build(build)
 
@@ -71,7 +98,7 @@ def cache_folder(data: DataConfig) -> Path:
     return Path(data.cache or os.environ.get("ORCHESTRATOR_CACHE") or usual)
 
 
-def fingerprint(files: Iterable[File]) -> str:
+def fingerprint(files: Iterable[StoragePath]) -> str:
     """Changes when a file is edited, renamed or touched. It reads only the two ends of each."""
     digest = hashlib.blake2b(digest_size=16)
     for file in files:
@@ -81,3 +108,42 @@ def fingerprint(files: Iterable[File]) -> str:
             for start in sorted({0, max(info.size - _SAMPLE_BYTES, 0)}):
                 digest.update(stream.read_at(_SAMPLE_BYTES, start))
     return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Makes arrays in memory or, given a folder, in files that the system pages in and out."""
+
+    folder: Path | None = None
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike, name: str | None = None) -> NDArray[Any]:
+        """With a name, the array stays in the folder as a .npy file. Without, its file goes when it does."""
+        if self.folder is None:
+            return np.empty(shape, dtype)
+        shape = shape if isinstance(shape, tuple) else (shape,)
+        if name is not None:
+            return _mapped(self.folder / f"{name}.npy", shape, dtype)
+        with tempfile.NamedTemporaryFile(dir=self.folder) as file:
+            return _mapped(Path(file.name), shape, dtype)
+
+    def sorted(self, values: NDArray[Any]) -> NDArray[Any]:
+        copy = self.empty(len(values), values.dtype)
+        copy[:] = values
+        copy.sort()
+        return copy
+
+
+IN_MEMORY = Scratch()
+
+
+def stretches(values: NDArray[Any], overlap: int = 0) -> Iterator[NDArray[Any]]:
+    """Views that are short enough to work on. Each also holds the first `overlap` values of the next."""
+    return (values[start : start + STRETCH + overlap] for start in range(0, len(values) - overlap, STRETCH))
+
+
+def _mapped(path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    array = np.lib.format.open_memmap(path, "w+", dtype, shape)
+    if hasattr(os, "posix_fallocate"):  # on a full disk, a write to a sparse mapping kills the process
+        with path.open("r+b") as file:
+            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+    return np.asarray(array)

@@ -1,21 +1,89 @@
-"""Fetching the examples of one split as collated batches."""
+"""Fetching the examples of one split as collated batches.
+
+An `IterableDataset`, read by position like any other data.
+
+Every worker reads the whole stream and keeps its own micro-batches, so the result is the same on any number
+of workers. The price is that reading does not get quicker with more of them, and that a resume reads again
+up to where it stopped.
+"""
 
 import copy
+import os
+import sys
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
-from orchestrator.data.order import Indices
-from orchestrator.data.seeding import generator_positions, seed_from
-from orchestrator.data.streams import ENDLESS, Stream
+from orchestrator.data.sampler import Indices
+from orchestrator.data.seeding import RngState, rng_positions, seed_from
 from orchestrator.errors import InputError
 from orchestrator.task import Task, defines
 
+ENDLESS = sys.maxsize
+"""The size of a training stream that has no length. It starts again whenever it runs out."""
+
+_MAX_COUNTED = 1_000_000
+_END = object()
+
 GIVEN = "given"
 """Stands for the split, for data that a command was given."""
+
+
+class Stream:
+    def __init__(self, dataset: Any, call: str, split: str, seed: int) -> None:
+        self._dataset, self._call, self._split, self._seed = dataset, call, split, seed
+        self._reading: tuple[int, int] | None = None  # the process too, since a forked one shares open files
+        self._items: Iterator[Any] = iter(())
+        self._position, self._generators = 0, RngState.now()
+        try:
+            self.size = len(dataset)
+        except TypeError:
+            self.size = ENDLESS if split == "train" else self._count()
+
+    def examples(self, positions: Indices, epoch: int) -> list[Any]:
+        wanted = sorted(set(positions.tolist()))
+        if self._reading != (os.getpid(), epoch) or wanted[0] < self._position:
+            self._start(epoch)
+        self._generators.restore()  # the stream must not notice what training drew meanwhile
+        found = {}
+        for position in wanted:
+            found[position] = next(islice(self._items, position - self._position, None), _END)
+            self._position = position + 1
+            if found[position] is _END:
+                raise InputError(f"{self._call} ended before the {self.size:,} examples that it should have.")
+        self._generators = RngState.now()
+        return [found[position] for position in positions.tolist()]
+
+    def _start(self, epoch: int) -> None:
+        self._reading, self._position = (os.getpid(), epoch), 0
+        self._items = self._passes() if self.size == ENDLESS else self._pass(epoch)
+        self._generators = RngState.now()
+
+    def _pass(self, number: int) -> Iterator[Any]:
+        seed_from(self._seed, self._split, "stream", number)
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(number)
+        yield from self._dataset
+
+    def _passes(self) -> Iterator[Any]:
+        for number in range(ENDLESS):
+            items = self._pass(number)
+            if (first := next(items, _END)) is _END:
+                cause = " when it is read again. Open its source in __iter__" if number else ""
+                raise InputError(f"{self._call} has no examples{cause}.")
+            yield first
+            yield from items
+
+    def _count(self) -> int:
+        count = sum(1 for _ in islice(self._pass(0), _MAX_COUNTED + 1))
+        if count > _MAX_COUNTED:
+            raise InputError(f"{self._call} goes on past {_MAX_COUNTED:,} examples. End it, or give it a __len__.")
+        return count
 
 
 class Examples:
@@ -81,10 +149,10 @@ class Examples:
             ]
         if self._fetches_whole:
             seed_from(self._seed, self._split, epoch, int(indices[-1]))
-            before = generator_positions()
+            before = rng_positions()
             fetched = self._dataset.__getitems__(rows.tolist())
             is_rows = isinstance(fetched, list) and len(fetched) == len(rows)
-            if not is_rows or generator_positions() == before:
+            if not is_rows or rng_positions() == before:
                 return self._task.collate(fetched)
             self._fetches_whole = False  # it augments, so each example needs its own seed
         examples = []

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 
-from orchestrator.data.order import derive_seed
+from orchestrator.data.sampler import derive_seed
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
@@ -24,13 +24,13 @@ def seed_from(*parts: int | str, device: torch.device | None = None) -> None:
     seed_generators(derive_seed(*parts), device)
 
 
-def generator_positions() -> tuple[object, ...]:
+def rng_positions() -> tuple[object, ...]:
     """Changes whenever one of the CPU's generators is drawn from."""
     _, numpy_words, numpy_position, *_ = np.random.get_state()
     return torch.get_rng_state().numpy().tobytes(), bytes(cast(Any, numpy_words)), numpy_position, random.getstate()
 
 
-class Generators(NamedTuple):
+class RngState(NamedTuple):
     """The states of the CPU's generators."""
 
     torch_state: torch.Tensor
@@ -38,7 +38,7 @@ class Generators(NamedTuple):
     python_state: Any
 
     @classmethod
-    def now(cls) -> "Generators":
+    def now(cls) -> "RngState":
         return cls(torch.get_rng_state(), np.random.get_state(), random.getstate())
 
     def restore(self) -> None:
@@ -48,9 +48,9 @@ class Generators(NamedTuple):
 
 
 @contextmanager
-def keeping_generators() -> Iterator[None]:
+def preserve_rng_state() -> Iterator[None]:
     """Hand the calling program its generators back as they were."""
-    before = Generators.now()
+    before = RngState.now()
     try:
         yield
     finally:

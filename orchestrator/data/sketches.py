@@ -1,22 +1,44 @@
 """A few numbers that stand for a batch, and stay alike when only its last bits differ.
 
 Run folders hold them, so what is computed here changes only together with `planning.samples.FORMAT_VERSION`.
+
+What a batch holds, whatever it is made of.
 """
 
 import hashlib
+import io
+import pickle
 from typing import Any
 
 import numpy as np
 import torch
 
-from orchestrator.data.contents import Contents
-
 Sketch = list[list[Any]]
 """For each tensor: what must be equal, how far apart the rest may be, and the rest."""
 
-_MOST_TENSORS, _MOST_NUMBERS, _PROJECTIONS = 16, 1 << 18, 4
+_MAX_TENSORS, _MAX_NUMBERS, _PROJECTIONS = 16, 1 << 18, 4
 _FINE, _COARSE = 1e-3, 0.05
 _PIXELS = 256  # from so many numbers up it may be an image, which two decoders give a level or two apart
+
+
+class Contents(pickle.Pickler):
+    """Pickling finds the way into any container, a user's own too. It raises where that cannot be done."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.tensors: list[torch.Tensor] = []
+        self.numbers: list[torch.Tensor | np.ndarray] = []
+        self.plain: list[str | bytes | int | float] = []
+
+    def persistent_id(self, member: Any) -> int | None:
+        if isinstance(member, torch.Tensor):
+            self.tensors.append(member)
+        if isinstance(member, torch.Tensor) or (isinstance(member, np.ndarray) and not member.dtype.hasobject):
+            self.numbers.append(member)
+            return 0
+        if isinstance(member, str | bytes | int | float):
+            self.plain.append(member)
+        return None
 
 
 def sketch_of(batch: Any) -> Sketch:
@@ -26,7 +48,7 @@ def sketch_of(batch: Any) -> Sketch:
     texts = sorted(text for text in contents.plain if isinstance(text, str) and "/" not in text)
     numbers = [torch.as_tensor(one) for one in contents.numbers if not isinstance(one, np.ndarray) or _is_real(one)]
     plain = [one for one in numbers if one.layout == torch.strided and not one.is_complex()]
-    return [[_digest(ascii(texts).encode()), 0], *map(_of_tensor, plain[:_MOST_TENSORS])]
+    return [[_digest(ascii(texts).encode()), 0], *map(_of_tensor, plain[:_MAX_TENSORS])]
 
 
 def are_alike(first: Sketch, second: Sketch) -> bool:
@@ -42,7 +64,7 @@ def _of_tensor(tensor: torch.Tensor) -> list[Any]:
     may_be_pixels = len(flat) >= _PIXELS and (flat.is_floating_point() or flat.dtype == torch.uint8)
     if not (flat.is_floating_point() or may_be_pixels):
         return [f"{shape} {_digest(flat.numpy().astype('<i8').tobytes())}", 0]
-    values = flat[:: len(flat) // _MOST_NUMBERS + 1].double().nan_to_num(0, 0, 0).clamp(-1e100, 1e100).numpy()
+    values = flat[:: len(flat) // _MAX_NUMBERS + 1].double().nan_to_num(0, 0, 0).clamp(-1e100, 1e100).numpy()
     share = _COARSE if may_be_pixels or flat.element_size() <= 2 else _FINE
     floor = 1 if flat.dtype == torch.uint8 else 1e-5
     # A random sum of signs moves by about the length of the change, wherever in the tensor that is.

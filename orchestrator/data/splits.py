@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.order import Indices, derive_seed, scramble
-from orchestrator.data.tables.scratch import IN_MEMORY, Scratch, stretches
+from orchestrator.data.cache import IN_MEMORY, Scratch, stretches
+from orchestrator.data.sampler import Indices, derive_seed, scramble
 from orchestrator.errors import InputError
 
 HELD_OUT = ("validation", "test")

@@ -1,22 +1,81 @@
-"""Exact evaluation: every example once, with no padding, whatever the batch size and the workers."""
+"""Exact evaluation: every example once, with no padding, whatever the batch size and the workers.
+
+The `Loss.outputs` that one rank has seen in an evaluation.
+"""
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from orchestrator.data.examples import Examples
-from orchestrator.data.feed import Feed
+from orchestrator.data.loader import BatchLoader
 from orchestrator.data.seeding import seed_from
+from orchestrator.engine.distributed import World
 from orchestrator.engine.losses import ONLY_TERM, as_scalar, loss_terms
-from orchestrator.engine.modes import evaluating
-from orchestrator.engine.outputs import Outputs
+from orchestrator.engine.model_init import evaluating
 from orchestrator.engine.precision import Precision
-from orchestrator.engine.world import World
 from orchestrator.maths.batching import ceil_divide
 from orchestrator.task import Task
+from orchestrator.tasks.builtin import BuiltInTask
+
+_MAX_HELD_BYTES, _MAX_HELD_PIECES = 1 << 18, 1024  # before they are added to the totals
+
+
+class Outputs:
+    """They lie in one buffer, since small tensors kept between a model's large ones fragment the heap."""
+
+    def __init__(self, task: Task, examples: int) -> None:
+        self._totals = task.totals(examples) if isinstance(task, BuiltInTask) else None
+        self._buffer = bytearray()
+        self._places: list[tuple[int, str, slice, torch.dtype, torch.Size]] = []
+
+    def add(self, batch_number: int, outputs: Mapping[str, Any]) -> None:
+        for name, given in outputs.items():
+            rows = torch.atleast_1d(torch.as_tensor(given).detach()).cpu()
+            rows = rows.float() if rows.dtype in (torch.bfloat16, torch.float16) else rows  # NumPy may lack these
+            self._buffer += bytes(-len(self._buffer) % 16)  # aligned for any type
+            start = len(self._buffer)
+            self._buffer += rows.numpy(force=True).tobytes()
+            self._places.append((batch_number, name, slice(start, len(self._buffer)), rows.dtype, rows.shape))
+        if len(self._buffer) > _MAX_HELD_BYTES or len(self._places) > _MAX_HELD_PIECES:
+            self._add_to_totals()
+
+    @staticmethod
+    def metrics(task: Task, of_all_ranks: Sequence["Outputs"]) -> Mapping[str, float]:
+        first, *others = of_all_ranks
+        if first._totals is None:
+            return task.metrics(Outputs._in_order(of_all_ranks))
+        for outputs in of_all_ranks:
+            outputs._add_to_totals()
+        return first._totals.metrics([outputs._totals for outputs in others])
+
+    def _add_to_totals(self) -> None:
+        if self._totals is not None and self._places:
+            self._totals.add(Outputs._in_order([self]))
+            self._buffer, self._places = bytearray(), []
+
+    @staticmethod
+    def _in_order(of_ranks: Sequence["Outputs"]) -> dict[str, torch.Tensor]:
+        batches = []
+        for outputs in of_ranks:
+            whole = torch.from_numpy(np.frombuffer(outputs._buffer or bytearray(16), np.uint8))
+            batches += [
+                (n, name, whole[span].view(kind).reshape(shape)) for n, name, span, kind, shape in outputs._places
+            ]
+        pieces = defaultdict(list)
+        for _, name, rows in sorted(batches, key=lambda batch: batch[0]):
+            pieces[name].append(rows)
+        for name, rows_of_batches in pieces.items():
+            if len({rows.shape[1:] for rows in rows_of_batches}) > 1:
+                raise ValueError(
+                    f"The output {name!r} has rows of differing shapes. Flatten it, or pad it to one shape."
+                )
+        return {name: torch.cat(rows_of_batches) for name, rows_of_batches in pieces.items()}
 
 
 @dataclass(frozen=True)
@@ -35,18 +94,18 @@ class Evaluator:
     batch_size: int
     seed: int
     precision: Precision
-    feed: Feed
+    feed: BatchLoader
     world: World
 
     def evaluate(self, examples: Examples) -> dict[str, float]:
         """The same figures on every rank: rank 0 works them out, so that no rank can see others."""
         with evaluating(self.model), torch.no_grad():  # not inference mode, under which a loss could not take gradients
-            self.world.pulse.is_evaluating = True
+            self.world.heartbeat.is_evaluating = True
             shares = self.world.gather(self._score_share(examples))
-            self.world.pulse.is_evaluating = False
-            with self.world.pulse.excused("working out the metrics"):
-                figures = self._figures(shares) if self.world.is_first else {}
-            return self.world.first_ranks(figures)
+            self.world.heartbeat.is_evaluating = False
+            with self.world.heartbeat.excused("working out the metrics"):
+                figures = self._figures(shares) if self.world.is_rank_zero else {}
+            return self.world.broadcast_object(figures)
 
     def with_a_bad_loss(self, examples: Examples, indices: list[int], epoch: int) -> list[int]:
         """Those examples whose loss is not finite, each taken by itself."""
@@ -67,7 +126,7 @@ class Evaluator:
         for number, batch in zip(
             numbers, map(self.precision.place, self.feed.batches(examples, requests)), strict=True
         ):
-            self.world.pulse.beat()
+            self.world.heartbeat.beat()
             seed_from(self.seed, "evaluation", number, device=device)
             with self.precision.autocast():
                 terms = loss_terms(self.task, self.model, batch)

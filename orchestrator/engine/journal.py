@@ -2,32 +2,26 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 
 from torch.profiler import profile
 
 from orchestrator.config.schema import Config
-from orchestrator.engine.buffers import stored_buffers
-from orchestrator.engine.outcomes import Outcome
-from orchestrator.engine.replica import Replica
-from orchestrator.engine.throughput import Throughput
-from orchestrator.engine.tracing import tracer
-from orchestrator.engine.usage import reading_of, usage_of
-from orchestrator.engine.world import Host, World
+from orchestrator.engine.ddp import stored_buffers
+from orchestrator.engine.distributed import DriverLink, World
+from orchestrator.engine.noise_scale import Noise
+from orchestrator.engine.profiling import Throughput, reading_of, tracer, usage_of
+from orchestrator.engine.step_stats import Outcome
+from orchestrator.engine.train_module import TrainModule
 from orchestrator.events import Evaluated, Note, Started, Stepped
-from orchestrator.maths.noise import Noise
-from orchestrator.planning.timetable import Timetable
-from orchestrator.store.background import Background
-from orchestrator.store.checkpoints import Checkpoint, rewind
-from orchestrator.store.files import Check
-from orchestrator.store.folder import RunFolder
-from orchestrator.store.metrics import MetricsFile
+from orchestrator.planning.schedule import Schedule
+from orchestrator.storage.paths import Fence, StoragePath
+from orchestrator.storage.retry import retry_io
+from orchestrator.store.checkpoint_writer import BackgroundWriter, CheckpointWriter
+from orchestrator.store.checkpoints import Checkpoint, put_weights, rewind
 from orchestrator.store.records import Plan, State, Usage
-from orchestrator.store.retrying import patiently
-from orchestrator.store.saving import Saver
-from orchestrator.store.weights import put_weights
-from orchestrator.store.writer import Writer
+from orchestrator.store.run_folder import MetricsFile, WriteFence
 
 _PROGRESS_SECONDS = 0.5
 _STEPS_TO_A_FIRST_LOOK = 100  # for a bottleneck, which should not have to wait for a checkpoint
@@ -36,27 +30,28 @@ _STEPS_TO_A_FIRST_LOOK = 100  # for a bottleneck, which should not have to wait 
 class Journal(ExitStack):
     def __init__(
         self,
-        replica: Replica,
+        replica: TrainModule,
         config: Config,
         plan: Plan,
-        timetable: Timetable,
+        timetable: Schedule,
         world: World,
-        host: Host,
-        check_lock: Check = bool,
+        host: DriverLink,
+        fence: Fence | None = None,
         traces: bool = False,
     ) -> None:
         """It leaves the folder alone if `check_lock` finds, at the start, that its command has lost it."""
         super().__init__()
-        self._check_lock, self._traces = check_lock, traces
+        self._keep, self._traces = config.checkpoints.keep, traces
         self._resumed = State()
         self._tracer: profile | None = None
         self._replica, self._plan, self._timetable = replica, plan, timetable
         self._world, self._host = world, host
-        self._folder = RunFolder(config.output)
-        self._writer, self._background = Writer(self._folder), Background(self._say)
-        self._saver = Saver(
-            self._folder, config.checkpoints.keep, self._background, self._writer.check, self._sync_metrics
+        self._writer, self._background = (
+            WriteFence(StoragePath.of(config.output).with_fence(fence)),
+            BackgroundWriter(self._log),
         )
+        self._folder = self._writer.folder
+        self._saver = CheckpointWriter(self._folder, self._keep, self._background)
         self._metrics: MetricsFile | None = None
         self._last_progress: float | None = None
         self._token_rate: float | None = None
@@ -65,23 +60,23 @@ class Journal(ExitStack):
 
     def resume(self) -> State:
         """Go back to the newest whole checkpoint, or to the start."""
-        if self._world.is_first:
+        if self._world.is_rank_zero:
             self.callback(self._writer.release)
         doing = f"resume in {self._folder.path}"
-        checkpoint = self._world.first_ranks(
-            patiently(doing, self._take_over, self._say) if self._world.is_first else None
+        checkpoint = self._world.broadcast_object(
+            retry_io(doing, self._take_over, self._log) if self._world.is_rank_zero else None
         )
-        account = patiently(doing, lambda: self._replica.begin(checkpoint)) if checkpoint else self._replica.begin(None)
+        account = retry_io(doing, lambda: self._replica.begin(checkpoint)) if checkpoint else self._replica.begin(None)
         state = self._resumed = checkpoint.state if checkpoint else State()
         self._noise = Noise(state.noise_variance, state.noise_signal)
-        seats = self._world.gather(self._world.seat)
-        if self._world.is_first:
-            patiently(doing, lambda: self._start_writing(checkpoint, state), self._say)
-            self._host.report(Started(seats, self._world.group, state, list(stored_buffers(self._replica.model))))
+        workers = self._world.gather(self._world.worker)
+        if self._world.is_rank_zero:
+            retry_io(doing, lambda: self._start_writing(checkpoint, state), self._log)
+            self._host.report(Started(workers, self._world.group, state, list(stored_buffers(self._replica.model))))
             for line in account:
                 self._host.report(Note(line))
             if self._traces and (steps_left := self._plan.total_steps - state.step):
-                self._tracer = self.enter_context(tracer(self._folder.trace, steps_left, self._writer.check, self._say))
+                self._tracer = self.enter_context(tracer(self._folder.trace, steps_left, self._log))
         self._start = time.monotonic() - state.seconds
         self._throughput = Throughput(self._timetable.batching.examples_after(state.step))
         return state
@@ -149,36 +144,37 @@ class Journal(ExitStack):
 
     def load_best(self) -> None:
         """From rank 0's memory, since the file may still be on its way."""
-        with self._world.pulse.excused("loading the best model"):
+        with self._world.heartbeat.excused("loading the best model"):
             if self._saver.best is not None:
                 put_weights(self._replica.model, self._saver.best.weights, self._folder.model)
             for tensor in self._replica.model.state_dict().values():
-                tensor.copy_(self._world.copy_first_ranks(tensor.contiguous()))
+                tensor.copy_(self._world.broadcast(tensor.contiguous()))
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
-        with self._world.pulse.excused("saving"):
+        with self._world.heartbeat.excused("saving"):
             yield
             self._world.any()  # or the others would put their wait for rank 0 down to the next step
         self._replica.stopwatch.lap("saving")
         self._throughput.note_pause()
 
     def _take_over(self) -> Checkpoint | None:
-        self._writer.claim(self._check_lock)
-        return rewind(self._folder, self._say, self._writer.check)
+        self._writer.claim()
+        return rewind(self._folder, self._log)
 
     def _start_writing(self, checkpoint: Checkpoint | None, state: State) -> None:
         if self._metrics is None:
-            self._metrics = self.enter_context(MetricsFile(self._folder.metrics, state.step, self._writer.check))
+            self._metrics = self.enter_context(closing(MetricsFile(self._folder.metrics, state.step)))
+            self._saver = CheckpointWriter(self._folder, self._keep, self._background, self._metrics)
             self.push(self._background)
         if checkpoint:
-            self._saver.go_on_from(checkpoint)
+            self._saver.resume_from(checkpoint)
 
     def _sync_metrics(self) -> None:
         if self._metrics is not None:
             self._metrics.sync()
 
-    def _say(self, text: str) -> None:
+    def _log(self, text: str) -> None:
         self._host.report(Note(text))
 
     def _noise_figures(self) -> dict[str, float]:

@@ -10,41 +10,40 @@ from dataclasses import replace
 from functools import partial
 
 from orchestrator.config.schema import Config
-from orchestrator.engine.bad_numbers import BadNumbers
+from orchestrator.engine.distributed import DriverLink, World
 from orchestrator.engine.journal import Journal
-from orchestrator.engine.outcomes import Outcomes
+from orchestrator.engine.non_finite import NonFiniteGuard
 from orchestrator.engine.precision import allowing_tf32
-from orchestrator.engine.replica import Replica
+from orchestrator.engine.step_stats import Outcomes, Voter, Votes
 from orchestrator.engine.stopping import as_figures, scored
-from orchestrator.engine.votes import Voter, Votes
-from orchestrator.engine.world import Host, World
-from orchestrator.planning.survey import check_monitor
-from orchestrator.planning.timetable import Timetable
+from orchestrator.engine.train_module import TrainModule
+from orchestrator.planning.schedule import Schedule
+from orchestrator.planning.task_info import check_monitor
 from orchestrator.store.records import Plan, Result, State, Status, result_of
-from orchestrator.tasks.opening import OpenTask
+from orchestrator.tasks.loading import LoadedTask
 
 Score = Callable[[State, dict[str, float]], State]
 
 
 def fit(
-    task: OpenTask,
+    task: LoadedTask,
     config: Config,
     plan: Plan,
     world: World,
-    host: Host,
-    timetable_class: type[Timetable] = Timetable,
+    host: DriverLink,
+    timetable_class: type[Schedule] = Schedule,
     journal_class: Callable[..., Journal] = Journal,
     score: Score | None = None,
 ) -> Result:
     """The last three let a search's trial evaluate when it likes, keep nothing, and stop by rules of its own."""
-    replica, timetable = Replica(task, config, plan, world), timetable_class(config, plan)
+    replica, timetable = TrainModule(task, config, plan, world), timetable_class(config, plan)
     score = score or partial(scored, config=config.evaluation)
     journal = journal_class(replica, config, plan, timetable, world, host)
 
-    with closing(replica), journal, world.pulse, allowing_tf32(config.training.tf32):
+    with closing(replica), journal, world.heartbeat, allowing_tf32(config.training.tf32):
         state = journal.resume()
         voter, outcomes = Voter(config, task.task, host, state.seconds), Outcomes(world.may_wait)
-        bad_numbers = BadNumbers(replica, config, plan, world, host)
+        bad_numbers = NonFiniteGuard(replica, config, plan, world, host)
 
         for step in range(state.step + 1, plan.total_steps + 1):
             if state.stopped_because:

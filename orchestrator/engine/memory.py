@@ -9,17 +9,15 @@ import numpy as np
 import torch
 
 from orchestrator.config.schema import Config
+from orchestrator.engine.distributed import Heartbeat, World
 from orchestrator.engine.losses import loss_terms
-from orchestrator.engine.modes import start_training
-from orchestrator.engine.optimizers import build_optimizer
+from orchestrator.engine.model_init import freeze, start_training
+from orchestrator.engine.optimizer import build_optimizer
 from orchestrator.engine.precision import Precision
-from orchestrator.engine.pulse import Pulse
-from orchestrator.engine.starting import freeze
-from orchestrator.engine.world import World
 from orchestrator.maths.batching import ceil_divide, largest_even_part
-from orchestrator.planning.resizing import resized
+from orchestrator.planning.plan import resize_plan
 from orchestrator.store.records import Plan
-from orchestrator.tasks.opening import OpenTask
+from orchestrator.tasks.loading import LoadedTask
 
 _HEADROOM = 0.1  # of the GPU's free memory: for longer examples, fragmentation, NCCL and batches fetched ahead
 _REFUSALS = ("DefaultCPUAllocator", "CUDA error: out of memory", "_ALLOC_FAILED")
@@ -30,7 +28,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_a_refusal or isinstance(error, torch.OutOfMemoryError)
 
 
-def fitted_to_memory(opened: OpenTask, config: Config, plan: Plan, world: World) -> Plan:
+def fitted_to_memory(opened: LoadedTask, config: Config, plan: Plan, world: World) -> Plan:
     """The same plan on every rank. CPUs are not probed: the kernel would kill the process rather than refuse."""
     if config.training.micro_batch_size != "auto" or world.device.type != "cuda":
         return plan
@@ -38,7 +36,7 @@ def fitted_to_memory(opened: OpenTask, config: Config, plan: Plan, world: World)
     return probed(opened, config, plan, world, int(_HEADROOM * free_bytes))
 
 
-def probed(opened: OpenTask, config: Config, plan: Plan, world: World, headroom_bytes: int) -> Plan:
+def probed(opened: LoadedTask, config: Config, plan: Plan, world: World, headroom_bytes: int) -> Plan:
     try:
         fits = _trial(opened, config, world)
         size = largest_even_part(plan.micro_batch_size, partial(fits, headroom_bytes))
@@ -47,19 +45,19 @@ def probed(opened: OpenTask, config: Config, plan: Plan, world: World, headroom_
         del fits
     finally:
         release_memory()
-    return resized(config, plan, micro_batch_size=min(world.everyones(size)))
+    return resize_plan(config, plan, micro_batch_size=min(world.all_gather_object(size)))
 
 
-def after_running_out(config: Config, plan: Plan, pulse: Pulse) -> Plan | None:
+def after_running_out(config: Config, plan: Plan, heartbeat: Heartbeat) -> Plan | None:
     """A plan that needs less. None where the config has fixed the size, or it is one example already."""
-    if not pulse.ended_on_a_batch:
+    if not heartbeat.ended_on_a_batch:
         return None
-    if pulse.is_evaluating:
+    if heartbeat.is_evaluating:
         size, is_free = plan.evaluation_batch_size, config.evaluation.batch_size == "auto"
         return replace(plan, evaluation_batch_size=ceil_divide(size, 2)) if is_free and size > 1 else None
     if config.training.micro_batch_size != "auto" or plan.micro_batch_size == 1:
         return None
-    return resized(config, plan, micro_batch_size=ceil_divide(plan.micro_batch_size, 2))
+    return resize_plan(config, plan, micro_batch_size=ceil_divide(plan.micro_batch_size, 2))
 
 
 def release_memory() -> None:
@@ -67,7 +65,7 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _trial(opened: OpenTask, config: Config, world: World) -> Callable[[int, int], bool]:
+def _trial(opened: LoadedTask, config: Config, world: World) -> Callable[[int, int], bool]:
     """Whether some headroom and a size fit, tried on a model and an optimizer that are then thrown away."""
     examples, model = opened.examples("train"), opened.model().to(world.device)
     assert examples is not None

@@ -12,26 +12,25 @@ from typing import Any, cast
 import numpy as np
 
 from orchestrator.config.schema import Config, TrainingConfig
-from orchestrator.data.contents import Contents
 from orchestrator.data.examples import Examples
-from orchestrator.data.feed import Feed, Request
-from orchestrator.data.order import Indices, Order
-from orchestrator.engine.world import World
+from orchestrator.data.loader import BatchLoader, Request
+from orchestrator.data.sampler import Indices, Sampler, assign_by_length
+from orchestrator.data.sketches import Contents
+from orchestrator.engine.distributed import World
 from orchestrator.errors import InputError
-from orchestrator.maths.batching import Step, deal
-from orchestrator.maths.grouping import deal_by_length
+from orchestrator.maths.batching import Step, assign_micro_batches
 from orchestrator.planning.devices import core_count
-from orchestrator.planning.timetable import NoiseSteps
+from orchestrator.planning.schedule import NoiseSteps
 from orchestrator.store.records import Plan
 from orchestrator.task import Task
 from orchestrator.tasks.builtin import BuiltInTask
 
-_MOST_LOADERS = 8
+_MAX_LOADERS = 8
 _LARGE_BATCH = 4096  # from which a rank is quicker to work out only its own part of the order
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatches:
     numbers: list[int]
     batches: Iterator[Any]
     is_idle: bool
@@ -41,24 +40,24 @@ class Share:
 class MicroBatches:
     """Steps must be asked for in order, from any first one."""
 
-    def __init__(self, examples: Examples, config: Config, plan: Plan, feed: Feed, world: World) -> None:
+    def __init__(self, examples: Examples, config: Config, plan: Plan, feed: BatchLoader, world: World) -> None:
         self._examples, self._plan, self._feed, self._world = examples, plan, feed, world
         self._lengths = examples.lengths if plan.groups_by_length else None
         training, self._noise_steps = config.training, NoiseSteps(config, plan)
         self.taken = 0
-        self._order = Order(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
+        self._order = Sampler(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
         self._batches: Generator[Any] | None = None
         if examples.is_stream:
             _check_same_stream(examples, world)
 
-    def of(self, step: Step) -> Share:
+    def of(self, step: Step) -> RankBatches:
         if self._batches is None:
             self._batches = self._feed.batches(self._examples, self._requests(step.number))
             if not self._examples.is_stream:  # which must first be read up to this step, however long that takes
-                self._world.pulse.beat()
+                self._world.heartbeat.beat()
         numbers = list(self._dealt(step))
         self.taken += len(numbers)
-        return Share(numbers or [0], islice(self._batches, len(numbers) or 1), is_idle=not numbers)
+        return RankBatches(numbers or [0], islice(self._batches, len(numbers) or 1), is_idle=not numbers)
 
     def indices_of(self, step: Step) -> Indices:
         """Of the whole global batch."""
@@ -73,8 +72,8 @@ class MicroBatches:
         size, micro_batch_size, world = step.stop - step.start, self._plan.micro_batch_size, self._world
         # The noise scale compares micro-batches that are random samples.
         if self._lengths is None or size <= micro_batch_size or self._noise_steps.is_due(step.number):
-            return deal(size, micro_batch_size, world.rank, world.size)
-        return deal_by_length(self._lengths[self.indices_of(step)], micro_batch_size, world.rank, world.size)
+            return assign_micro_batches(size, micro_batch_size, world.rank, world.size)
+        return assign_by_length(self._lengths[self.indices_of(step)], micro_batch_size, world.rank, world.size)
 
     def _requests(self, first: int) -> Iterator[Request]:
         for step in map(self._plan.batching.step, range(first, self._plan.total_steps + 1)):
@@ -91,13 +90,13 @@ class MicroBatches:
         return np.split(own, np.cumsum([len(span) for span in spans[:-1]], dtype=int))
 
 
-def feed_for(task: Task, training: TrainingConfig, world: World) -> Feed:
+def feed_for(task: Task, training: TrainingConfig, world: World) -> BatchLoader:
     processes = training.loader_processes
     if processes == "auto":
         spare_cores = core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) - 1
-        wanted = 1 if world.device.type == "cpu" else min(max(spare_cores, 1), _MOST_LOADERS)
+        wanted = 1 if world.device.type == "cpu" else min(max(spare_cores, 1), _MAX_LOADERS)
         processes = wanted if isinstance(task, BuiltInTask) and task.decodes else 0
-    return Feed(processes, pins_memory=world.device.type == "cuda")
+    return BatchLoader(processes, pins_memory=world.device.type == "cuda")
 
 
 def _check_same_stream(examples: Examples, world: World) -> None:
@@ -106,7 +105,7 @@ def _check_same_stream(examples: Examples, world: World) -> None:
     with suppress(pickle.PicklingError, TypeError, AttributeError):  # what was found until then will do
         contents.dump(examples.batch(np.arange(1), epoch=0))
     values = [part.tolist() for part in contents.numbers] or sorted(map(repr, contents.plain))
-    if len(set(world.everyones(zlib.crc32(repr(values).encode())))) > 1:
+    if len(set(world.all_gather_object(zlib.crc32(repr(values).encode())))) > 1:
         raise InputError(
             "The training stream starts with other examples on each worker. It must be the same in every process, "
             "as it is shared out for you: do not split it by rank, and shuffle it with the global generators."

@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 
 from orchestrator.config.schema import EvaluationConfig
-from orchestrator.store.records import Figures, State
+from orchestrator.store.records import Metrics, State
 
 
-def as_figures(step: int, measured: dict[str, float]) -> Figures:
+def as_figures(step: int, measured: dict[str, float]) -> Metrics:
     return {"step": step} | {name: value if math.isfinite(value) else None for name, value in measured.items()}
 
 

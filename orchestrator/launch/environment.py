@@ -1,10 +1,17 @@
-"""The environment of our Ray process. Ray reads most of it once, when it is imported."""
+"""The environment variables that we read to tell where we run, and those that we set for our Ray process.
 
+Ray reads most of its variables once, when it is imported.
+"""
+
+import gc
+import importlib
 import os
 import secrets
 import site
 import socket
 from pathlib import Path
+
+from orchestrator.installation import PACKAGE_FOLDER
 
 USERS_HOME = "ORCHESTRATOR_USERS_HOME"
 USERS_THREADS = "ORCHESTRATOR_USERS_THREADS"
@@ -33,19 +40,28 @@ _NO_TELEMETRY = {
 }
 
 
+def in_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def in_slurm_job() -> bool:
+    # A Ray cluster that was started under SLURM hands these variables down to jobs that are not SLURM's.
+    return "SLURM_JOB_ID" in os.environ and not in_ray_job()
+
+
 def cluster_environment() -> dict[str, str]:
-    """For joining the user's cluster, with the user's own token."""
+    """The variables for joining the user's cluster, with the user's own token."""
     # One thread, as Ray gives a worker. A fork would hear of it too late.
     environment = dict(os.environ) | _QUIET_TRAIN | {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or "1"}
     paths = [str(Path(path).absolute()) for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path]
-    package_root = str(Path(__file__).parents[2])
+    package_root = str(PACKAGE_FOLDER.parent)
     if package_root not in (*site.getsitepackages(), site.getusersitepackages()):
         paths.insert(0, package_root)
     return environment | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def private_environment(scratch: Path) -> dict[str, str]:
-    """For a Ray that listens on loopback only, admits only us, and reaches out to nothing."""
+    """The variables for a Ray that listens on loopback only, admits only us, and reaches out to nothing."""
     # A Ray head asks the clouds' metadata addresses where it runs, unless its home folder has this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     loopback = socket.if_indextoname(1)
@@ -70,3 +86,15 @@ def private_environment(scratch: Path) -> dict[str, str]:
             "NCCL_SOCKET_IFNAME": loopback,
         }
     )
+
+
+def preload(*modules: str) -> None:
+    """Import large modules with the garbage collector off. Only for a process that is ours."""
+    # The collector would take a fifth of their time, find nothing, and go through it all again at the exit.
+    gc.disable()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()

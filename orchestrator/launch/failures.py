@@ -9,10 +9,10 @@ import torch
 
 from orchestrator.engine.memory import is_out_of_memory
 from orchestrator.errors import InputError, TrainingError
-from orchestrator.launch.messages import Failure
-from orchestrator.store.retrying import StorageFailure
+from orchestrator.installation import PACKAGE_FOLDER
+from orchestrator.launch.ray_backend.messages import Failure
+from orchestrator.storage.retry import StorageFailure
 
-_OUR_FOLDER = Path(__file__).parents[1]
 _PEER_LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer")
 
 
@@ -28,8 +28,8 @@ def is_lost_loader(error: BaseException) -> bool:
 def from_the_tasks_code(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     """From where the loop calls the task, or from the loop itself where the task is not on the stack."""
     paths = [Path(frame.filename) for frame in stack]
-    ours = next((depth for depth, path in enumerate(paths) if path.is_relative_to(_OUR_FOLDER)), 0)
-    libraries = (_OUR_FOLDER, Path(torch.__file__).parent)
+    ours = next((depth for depth, path in enumerate(paths) if path.is_relative_to(PACKAGE_FOLDER)), 0)
+    libraries = (PACKAGE_FOLDER, Path(torch.__file__).parent)
     theirs = (
         depth for depth, path in enumerate(paths) if depth > ours and not any(map(path.is_relative_to, libraries))
     )

@@ -7,18 +7,18 @@ from functools import partial
 
 import torch
 
-from orchestrator.config.schema import Config
+from orchestrator.engine.distributed import World
 from orchestrator.engine.journal import Journal
 from orchestrator.engine.loop import fit
 from orchestrator.engine.memory import after_running_out, fitted_to_memory, is_out_of_memory, release_memory
-from orchestrator.engine.world import World
 from orchestrator.errors import InputError
 from orchestrator.events import Event, Replanned, Restarting
 from orchestrator.launch.failures import describe_failure
+from orchestrator.launch.job import Job
 from orchestrator.launch.signals import StopSignals
 from orchestrator.planning.devices import Devices, Gpu
-from orchestrator.store.records import Plan, Result
-from orchestrator.tasks.opening import OpenTask
+from orchestrator.store.records import Result
+from orchestrator.tasks.loading import LoadedTask
 
 
 @dataclass
@@ -31,15 +31,14 @@ class _DirectHost:
 
 
 def train_in_process(
-    task: OpenTask,
-    config: Config,
-    plan: Plan,
+    job: Job,
+    task: LoadedTask,
     devices: Devices,
     report: Callable[[Event], None],
     signals: StopSignals,
-    traces: bool,
 ) -> Result:
-    host, journal = _DirectHost(report, signals), partial(Journal, traces=traces)
+    config, plan = job.config, job.plan
+    host, journal = _DirectHost(report, signals), partial(Journal, traces=job.profile, fence=job.fence)
     while True:
         world = world_of_one(devices)
         try:
@@ -48,7 +47,7 @@ def train_in_process(
                     report(Replanned(plan := fitted))
                 return fit(task, config, plan, world, host, journal_class=journal)
         except (Exception, SystemExit) as error:
-            smaller = after_running_out(config, plan, world.pulse) if is_out_of_memory(error) else None
+            smaller = after_running_out(config, plan, world.heartbeat) if is_out_of_memory(error) else None
             if smaller is None:
                 raise describe_failure(error, rank=0) from error
         release_memory()  # only now that the traceback no longer holds the model

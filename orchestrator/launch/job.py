@@ -1,21 +1,42 @@
-"""What a worker is given to train."""
+"""How a command is to run, and what a worker is given to train."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from orchestrator.buckets.places import Place
+from orchestrator.config.resources import ResourcesConfig
 from orchestrator.config.schema import Config
-from orchestrator.store.files import Check
+from orchestrator.storage.paths import Fence, StoragePath
 from orchestrator.store.records import Plan
+
+if TYPE_CHECKING:
+    from orchestrator.launch.sites import Site
+
+OpenSite = Callable[[ResourcesConfig, bool, int | None], "Site"]
+"""Takes what `sites.open_site` takes."""
 
 
 @dataclass(frozen=True)
-class DriversView:
+class Options:
+    """The flags of `run` and `tune`."""
+
+    in_process: bool = False
+    restart: bool = False
+    owns_process: bool = False
+    """Whether the GPUs that were not chosen may be hidden from this process for good."""
+    extend: bool = False
+    profile: bool = False
+    open_site: OpenSite | None = None
+    """Under `srun`, opens the tasks' devices in place of those that the config names."""
+
+
+@dataclass(frozen=True)
+class DriverFingerprint:
     """What a worker on another host must see too, and what it may lack."""
 
     host: str
-    mark: Place
+    mark: StoragePath
     """A file that the driver has just put in the output."""
     data: dict[str, str]
     """A digest of the files, by setting."""
@@ -26,17 +47,21 @@ class DriversView:
 
 @dataclass(frozen=True)
 class Job:
-    """Train, and answer with events and then a `Result`."""
+    """One run, as the driver sends it to each worker."""
 
     config: Config
     plan: Plan
     folders: list[Path]
     fitted: dict[str, Any] | None
     working_folder: Path
-    drivers_view: DriversView | None = None
+    fingerprint: DriverFingerprint | None = None
     """None where all workers are on the driver's host."""
-    check_lock: Check = bool
-    """Raises where another command has taken the output over."""
+    fence: Fence | None = None
+    """That of the command's lock on the output."""
     may_fork: bool = True
     """Whether its workers may come from the fork server."""
-    traces: bool = False
+    profile: bool = False
+
+    @property
+    def output(self) -> StoragePath:
+        return StoragePath.of(self.config.output).with_fence(self.fence)

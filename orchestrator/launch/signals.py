@@ -1,6 +1,13 @@
-"""Ctrl-C and SIGTERM: the first asks the run to save and stop, and the second ends it at once."""
+"""Ctrl-C and SIGTERM: the first asks the run to save and stop, and the second ends it at once.
 
+Letting a task end the processes that it starts, in a worker that is shielded from SLURM's signals.
+"""
+
+import ctypes
+import functools
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -9,12 +16,14 @@ from types import FrameType
 from typing import Self
 
 from orchestrator.errors import Interrupted
-from orchestrator.launch.slurm.step import is_in_a_job
+from orchestrator.launch.environment import in_slurm_job
 
 _ECHO_SECONDS = 0.05  # `timeout` and other wrappers deliver one signal twice
 
-heard: list[int] = []
+received_signals: list[int] = []
 """Every signal that was handled here, whichever part of the command was listening."""
+
+_forking = threading.local()
 
 
 class StopSignals(ExitStack):
@@ -24,12 +33,12 @@ class StopSignals(ExitStack):
         self._received_at = 0.0
 
     def __enter__(self) -> Self:
-        self.enter_context(handling(self._handle))
+        self.enter_context(handle_stop_signals(self._handle))
         return self
 
     def _handle(self, number: int) -> None:
         # SLURM may follow its warning with SIGTERM in the middle of the save, and has SIGKILL for when it means it.
-        insists = number == signal.SIGINT or (number == signal.SIGTERM and not is_in_a_job())
+        insists = number == signal.SIGINT or (number == signal.SIGTERM and not in_slurm_job())
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
         elif insists and time.monotonic() - self._received_at > _ECHO_SECONDS:
@@ -37,11 +46,11 @@ class StopSignals(ExitStack):
 
 
 @contextmanager
-def handling(handler: Callable[[int], None]) -> Iterator[None]:
+def handle_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
     """Give it the signals that ask for a stop. Only the main thread can."""
 
     def handle(number: int, _: FrameType | None) -> None:
-        heard.append(number)
+        received_signals.append(number)
         handler(number)
 
     is_main = threading.current_thread() is threading.main_thread()
@@ -54,12 +63,12 @@ def handling(handler: Callable[[int], None]) -> Iterator[None]:
 
 
 @contextmanager
-def shielding_children() -> Iterator[None]:
+def shield_children() -> Iterator[None]:
     """SLURM may signal every process of a job. Those started in here, and theirs, leave the answer to us.
 
     Ray sets handlers of its own, so the signals are blocked and not ignored.
     """
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _stop_numbers() if is_in_a_job() else [])
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _stop_numbers() if in_slurm_job() else [])
     try:
         yield
     finally:
@@ -70,4 +79,44 @@ def _stop_numbers() -> list[signal.Signals]:
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
         numbers.append(signal.SIGHUP)
-    return [*numbers, signal.SIGUSR1] if is_in_a_job() else numbers
+    return [*numbers, signal.SIGUSR1] if in_slurm_job() else numbers
+
+
+def let_children_be_terminated() -> None:
+    """A blocked SIGTERM is inherited, and `Pool.terminate` would wait for ever. Call this in the task's thread."""
+    if signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, []):
+        return
+    # A new program loses a handler, though it keeps a mask or SIG_IGN. Python sets one only from the main thread.
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGTERM, libc.getpid)
+    _watch_forks()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+@functools.cache
+def _watch_forks() -> None:
+    os.register_at_fork(before=_block, after_in_parent=_restore, after_in_child=_heed_only_the_parent)
+
+
+def _block() -> None:
+    """Or the inherited handler would swallow a SIGTERM that comes right after the fork."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _restore() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _heed_only_the_parent() -> None:
+    if sys._getframe(1).f_globals.get("__name__") == "subprocess":  # with a preexec_fn, and about to be a new program
+        _restore()
+    else:
+        threading.Thread(target=_await_the_parent, args=[ctypes.CDLL(None).signal], daemon=True).start()
+
+
+def _await_the_parent(set_handler: Callable[[int, None], int]) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        pass
+    set_handler(signal.SIGTERM, None)  # the default, so that the parent sees a signal's status and no success
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    signal.raise_signal(signal.SIGTERM)

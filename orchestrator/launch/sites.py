@@ -5,14 +5,20 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from orchestrator.config.resources import ResourcesConfig
-from orchestrator.launch.ray_process import RayProcess
-from orchestrator.launch.slurm.team import Team
-from orchestrator.planning.capacity import Capacity, choose_on_cluster, cluster_address
-from orchestrator.planning.devices import Devices, check_memory, choose_local, core_count
+from orchestrator.launch.ray_backend.process import RayProcess
+from orchestrator.planning.devices import (
+    Capacity,
+    Devices,
+    check_memory,
+    choose_local,
+    choose_on_cluster,
+    cluster_address,
+    core_count,
+)
 
 
 class Site(ABC):
-    """Creating one starts its Ray process, which the caller enters. Nothing of Ray's runs before `start`."""
+    """A place for workers. Creating one starts its Ray process, which the caller enters; Ray waits for `start`."""
 
     ray: RayProcess
     has_other_hosts: bool
@@ -22,14 +28,14 @@ class Site(ABC):
 
     @abstractmethod
     def devices(self) -> Devices:
-        """Those that the config means here. It refuses a config that cannot fit."""
+        """The devices that the config means here. A config that cannot fit is refused."""
 
     @abstractmethod
     def cpu_slots(self) -> int:
         """How many CPU workers could run side by side. Ask for `devices` first."""
 
     def start(self, devices: Devices, log: Path) -> None:
-        """Have Ray ready to run workers on these, with its own messages going to `log`."""
+        """Make Ray ready to run workers on these devices, with its own messages going to `log`."""
         self.ray.log_to(log)
 
 
@@ -67,12 +73,11 @@ class RunningCluster(Site):
         return self._capacity.workers_ever(self._resources, on_gpus=False)
 
 
-def site_for(resources: ResourcesConfig, owns_process: bool, lock: int | None) -> Site:
-    """`owns_process` lets unchosen GPUs be hidden from this process for good. Ray's process inherits `lock`."""
-    if Team.current:
-        from orchestrator.launch.slurm.site import SlurmTasks  # which imports this module
+def open_site(resources: ResourcesConfig, owns_process: bool, lock: int | None) -> Site:
+    """The site that the config names.
 
-        return SlurmTasks(Team.current, resources, owns_process, lock)
+    `owns_process` lets unchosen GPUs be hidden from this process for good. Ray's process inherits `lock`.
+    """
     if address := cluster_address(resources):
         return RunningCluster(resources, address, lock)
     return ThisMachine(resources, owns_process, lock)

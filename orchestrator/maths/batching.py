@@ -106,7 +106,7 @@ def ceil_divide(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
-def deal(size: int, micro_batch_size: int, rank: int, workers: int) -> dict[int, slice]:
+def assign_micro_batches(size: int, micro_batch_size: int, rank: int, workers: int) -> dict[int, slice]:
     """Cut `size` positions into numbered micro-batches, and return those dealt round-robin to `rank`."""
     return {
         number: slice(number * micro_batch_size, min((number + 1) * micro_batch_size, size))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from orchestrator.buckets.places import Place
-from orchestrator.maths.curves import Curve, is_hopeless, steps_to
+from orchestrator.search.curves import Curve, is_hopeless, steps_to
+from orchestrator.storage.paths import StoragePath
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Probe:
     """The curve to keep up with."""
     steps_to_beat: float | None = None
     validation_examples: int = 0
-    checkpoint: Place | None = None
+    checkpoint: StoragePath | None = None
     first_step: int = 0
     """Where in the data order the checkpoint stood."""
 

@@ -23,19 +23,19 @@ from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
 from orchestrator.data.sketches import Sketch, are_alike, sketch_of
 from orchestrator.errors import InputError
-from orchestrator.tasks.opening import OpenTask
-from orchestrator.words import some_of
+from orchestrator.formatting import abbreviated_list
+from orchestrator.tasks.loading import LoadedTask
 
 FORMAT_VERSION = 1
 _SPLITS = ("train", "validation")
 _SAMPLE_SIZE, _SECONDS_A_SPLIT = 64, 2.0
-_FETCHES_TO_CONFIRM, _MOST_CONFIRMED, _SECONDS_TO_CONFIRM = 8, 4, 600
+_FETCHES_TO_CONFIRM, _MAX_CONFIRMED, _SECONDS_TO_CONFIRM = 8, 4, 600
 
 Samples = dict[str, dict[str, Sketch]]
 """By split, and then by the example's number."""
 
 
-def sampled(opened: OpenTask, config: Config, code: Mapping[Path, Path]) -> tuple[dict[str, Any], list[str]]:
+def sampled(opened: LoadedTask, config: Config, code: Mapping[Path, Path]) -> tuple[dict[str, Any], list[str]]:
     """Return what the run is to store, and warnings. Refuse data that is not what the run stored before."""
     sizes = {split: len(opened.examples(split) or ()) for split in _SPLITS}
     earlier, warnings = opened.earlier_fitted or {}, []
@@ -86,7 +86,7 @@ def _steady_sketch(examples: Examples | None, number: int, fetches: int) -> Sket
     return first if all(are_alike(first, other) for other in others) else None
 
 
-def _compared(opened: OpenTask, earlier: Samples) -> tuple[Samples, dict[str, list[int]]]:
+def _compared(opened: LoadedTask, earlier: Samples) -> tuple[Samples, dict[str, list[int]]]:
     """The sample as it is now, and the first few examples that are, time after time, not what they were."""
     now: Samples = {}
     differing: dict[str, list[int]] = {}
@@ -96,7 +96,7 @@ def _compared(opened: OpenTask, earlier: Samples) -> tuple[Samples, dict[str, li
             if (sketch := _steady_sketch(examples, int(number), fetches=1)) is None:
                 continue
             now[split][number] = sketch
-            if not are_alike(sketch, was) and len(differing.get(split, ())) < _MOST_CONFIRMED:
+            if not are_alike(sketch, was) and len(differing.get(split, ())) < _MAX_CONFIRMED:
                 again = _steady_sketch(examples, int(number), _FETCHES_TO_CONFIRM)
                 if again and are_alike(again, sketch):
                     differing.setdefault(split, []).append(int(number))
@@ -120,7 +120,7 @@ def _are_the_same_in_a_new_process(config: Config, folders: Sequence[Path], samp
 
 def _answer() -> None:
     values, folders, samples, answer = pickle.load(sys.stdin.buffer)
-    opened = OpenTask(Config.model_validate(values), folders)
+    opened = LoadedTask(Config.model_validate(values), folders)
     for split, sample in samples.items():
         for number, sketch in sample.items():
             if not are_alike(_steady_sketch(opened.examples(split), int(number), fetches=1) or [], sketch):
@@ -141,5 +141,6 @@ def _circumstances(config: Config, code: Mapping[Path, Path]) -> str:
 
 def _named(numbers: dict[str, list[int]]) -> str:
     return ", and ".join(
-        f"{split} example{'s' * (len(sample) > 1)} {some_of(sorted(sample))}" for split, sample in numbers.items()
+        f"{split} example{'s' * (len(sample) > 1)} {abbreviated_list(sorted(sample))}"
+        for split, sample in numbers.items()
     )

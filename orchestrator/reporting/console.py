@@ -1,18 +1,32 @@
-"""Lines and a progress bar for whoever is watching."""
+"""Lines and a progress bar for whoever is watching.
+
+Lines for the console and, with their time, for a log file.
+
+Progress in a notebook: one display that is redrawn, where a line a step would flood the cell.
+"""
 
 import io
 import os
 import sys
+import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout, suppress
+from html import escape
 from typing import Any, TextIO
 
 from rich import progress
 from rich.console import Console as RichConsole
 from rich.text import Text
 
+from orchestrator.storage.logs import Appender, Mirror
+from orchestrator.storage.paths import StoragePath
 
-def unprinted() -> AbstractContextManager[object]:
+_REDRAW_SECONDS = 0.5
+_EVALUATIONS_SHOWN = 8
+
+
+def suppress_stdout() -> AbstractContextManager[object]:
     """Swallow what is printed, with a stream that has all that `sys.stdout` has."""
     return redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding="utf-8"))
 
@@ -28,7 +42,7 @@ class Console:
     def has_bar(self) -> bool:
         return self._bar is not None
 
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
         with self._surviving_closure():
             if self._bar is not None:
                 self._bar.console.print(Text.from_ansi(text), soft_wrap=True)
@@ -88,3 +102,75 @@ class Console:
             # Later writes, and Python's own flush at exit, go nowhere instead of failing again.
             with suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
                 os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+class LogFile:
+    """A command's log file, whose lines also go to the console."""
+
+    def __init__(self, path: StoragePath, console: Console) -> None:
+        self._console, self._mirror = console, Mirror(path)
+        self._file = Appender(self._mirror.path)
+
+    def log(self, text: str) -> None:
+        self.write(text)
+        self._console.log(text)
+
+    def write(self, text: str) -> None:
+        """Add lines to the file alone."""
+        stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+        self._file.append("".join(f"{stamp}  {line}\n" for line in text.split("\n")))
+
+    def close(self) -> None:
+        self._file.close()
+        self._mirror.close()
+
+
+def callers_console() -> Console:
+    ipython = sys.modules.get("IPython")
+    return NotebookConsole() if ipython and hasattr(ipython.get_ipython(), "kernel") else Console(sys.stdout)
+
+
+class NotebookConsole(Console):
+    def __init__(self) -> None:
+        super().__init__(sys.stdout)
+        self._display: Any = None
+        self._is_running, self._drawn_at = False, 0.0
+        self._step, self._total_steps, self._description = 0, 0, ""
+        self._evaluations: deque[str] = deque(maxlen=_EVALUATIONS_SHOWN)
+
+    @property
+    def has_bar(self) -> bool:
+        return self._is_running
+
+    def log(self, text: str) -> None:
+        if self._is_running and text.startswith("step ") and " val_" in text:
+            self._evaluations.append(text)
+            self._draw(at_once=False)
+        else:
+            super().log(text)
+
+    def start_bar(self, step: int, total_steps: int) -> None:
+        self._is_running, self._step, self._total_steps = True, step, total_steps
+        self._draw(at_once=True)
+
+    def advance_bar(self, step: int, description: str) -> None:
+        self._step, self._description = step, description
+        self._draw(at_once=step == self._total_steps)
+
+    def stop_bar(self) -> None:
+        self._draw(at_once=True)
+        self._is_running = False
+
+    def _draw(self, at_once: bool) -> None:
+        if not self._is_running or not (at_once or time.monotonic() > self._drawn_at + _REDRAW_SECONDS):
+            return
+        from IPython.display import display
+
+        lines = "\n".join([*self._evaluations, f"{self._step:,}/{self._total_steps:,}  {self._description}"])
+        bar = f'<progress value="{self._step}" max="{self._total_steps}" style="width: 30em"></progress>'
+        bundle = {"text/plain": lines, "text/html": f"<pre>{escape(lines)}</pre>{bar}"}
+        if self._display is None:
+            self._display = display(bundle, raw=True, display_id=True)
+        else:
+            self._display.update(bundle, raw=True)
+        self._drawn_at = time.monotonic()

@@ -1,4 +1,7 @@
-"""Finding out what a run runs on. It reads no environment variable and no remote, where secrets live."""
+"""Finding out what a run runs on. It reads no environment variable and no remote, where secrets live.
+
+`environment.json`: the software, the commit and the hardware of each start.
+"""
 
 import platform
 import re
@@ -8,21 +11,78 @@ import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
+from pydantic import TypeAdapter, ValidationError
 
-from orchestrator.buckets.addresses import is_uri
 from orchestrator.config.schema import Config
 from orchestrator.events import Event, Started
 from orchestrator.planning.devices import core_count, memory_bytes
-from orchestrator.store.environment import Commit, Machine, Start, Worker, add_start
-from orchestrator.store.folder import RunFolder
+from orchestrator.storage.buckets import is_uri
+from orchestrator.storage.paths import StoragePath
+from orchestrator.store.formats import DamagedFile, read_versioned, write_versioned
+from orchestrator.store.run_folder import RunFolder
 
 _HEADLINE_PACKAGES = ("orchestrator", "torch", "ray", "numpy", "pyarrow", "transformers", "peft")
 _GIT_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Of the user's project."""
+
+    commit: str
+    branch: str | None
+    is_dirty: bool
+    """Whether a tracked file differs from the commit, or some of the task's code is not tracked."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The one that ran the command."""
+
+    host: str
+    system: str
+    processor: str
+    cores: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class WorkerRecord:
+    rank: int
+    host: str
+    device: str
+
+
+@dataclass(frozen=True)
+class StartRecord:
+    """One time that workers began to train: at first, on a resume, or after a fault."""
+
+    time: str
+    """ISO 8601, in UTC."""
+    step: int
+    versions: dict[str, str]
+    """Of Python and the few packages that matter most."""
+    git: Commit | None
+    machine: Machine
+    workers: list[WorkerRecord]
+    packages: dict[str, str] = field(default_factory=dict, repr=False)
+    """All that are installed."""
+
+
+def read_starts(file: StoragePath) -> list[StartRecord]:
+    """Oldest first. A run from before this file existed has none."""
+    with suppress(DamagedFile, ValidationError):
+        return TypeAdapter(list[StartRecord]).validate_python(read_versioned(file).get("starts"))
+    return []
+
+
+def add_start(file: StoragePath, start: StartRecord) -> None:
+    write_versioned(file, {"starts": [asdict(one) for one in (*read_starts(file), start)]})
 
 
 class EnvironmentLog(ExitStack):
@@ -36,19 +96,19 @@ class EnvironmentLog(ExitStack):
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started):
-            self.note(self._folder, event.state.step, [Worker(s.rank, s.host, s.device) for s in event.seats])
+            self.note(self._folder, event.state.step, [WorkerRecord(s.rank, s.host, s.device) for s in event.workers])
 
-    def note(self, folder: RunFolder, step: int = 0, workers: Sequence[Worker] = ()) -> None:
+    def note(self, folder: RunFolder, step: int = 0, workers: Sequence[WorkerRecord] = ()) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
 
         def write() -> None:
             start = replace(self._found.result(), time=now, step=step, workers=list(workers))
-            add_start(folder.environment, start, folder.check)
+            add_start(folder.environment, start)
 
         self._thread.submit(write)  # a failure stays in the future, as the record is not worth the run
 
 
-def _survey(config: Config, code: list[Path]) -> Start:
+def _survey(config: Config, code: list[Path]) -> StartRecord:
     packages = installed_packages()
     versions = {"python": platform.python_version()}
     versions |= {name: packages[name] for name in _HEADLINE_PACKAGES if name in packages}
@@ -62,7 +122,7 @@ def _survey(config: Config, code: list[Path]) -> Start:
         socket.gethostname(), system, processor[1] if processor else platform.machine(), core_count(), memory_bytes()
     )
     commits = (commit_of(folder, code) for folder in _likely_projects(config, code))
-    return Start("", 0, versions, next(filter(None, commits), None), machine, [], packages)
+    return StartRecord("", 0, versions, next(filter(None, commits), None), machine, [], packages)
 
 
 def installed_packages() -> dict[str, str]:

@@ -1,44 +1,66 @@
-"""A run's events in words, on the console and in `train.log`."""
+"""A run's events in words, on the console and in `train.log`.
+
+A run's use of its hardware, in words.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
-from orchestrator.buckets.places import locate
 from orchestrator.events import Evaluated, Event, Note, Printed, Replanned, Restarting, Started, Stepped
-from orchestrator.reporting.console import Console
-from orchestrator.reporting.log import Log
-from orchestrator.reporting.usage import describe_usage
+from orchestrator.formatting import counted
+from orchestrator.reporting.console import Console, LogFile
+from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Plan, Restart, Result, State, Usage
-from orchestrator.words import counted
+from orchestrator.store.run_folder import RunFolder
 
-_MOST_RANKS_SHOWN = 32
+_NAMES = {"starting": "the first step", "waiting": "waiting for other ranks"}
+
+_MAX_RANKS_SHOWN = 32
 
 
-class Reporter(Log):
+def describe_usage(usage: Usage) -> list[str]:
+    total = sum(usage.seconds.values())
+    by_size = sorted(usage.seconds.items(), key=lambda pair: -pair[1])
+    shares = [f"{_NAMES.get(name, name)} {seconds / total:.0%}" for name, seconds in by_size if seconds > total / 200]
+    speed = [f"{usage.examples_per_second:,.{0 if usage.examples_per_second >= 100 else 1}f} examples/s"]
+    if usage.flops_utilization:
+        speed.append(f"{usage.flops_utilization:.0%} of the GPUs' peak FLOPs")
+    memory = [f"{usage.peak_memory_bytes / 2**30:.2f} GiB"]
+    if usage.peak_gpu_memory_bytes:
+        memory.append(f"{usage.peak_gpu_memory_bytes / 2**30:.2f} GiB on its GPU")
+    lines = [f"Time: {_clock(total)}; {', '.join(shares)}."]
+    pace = f"Speed: {', '.join(speed)}. " if usage.examples_per_second else ""
+    return [*lines, f"{pace}A worker's peak memory: {', and '.join(memory)}.", *filter(None, [usage.bottleneck])]
+
+
+def _clock(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+class Reporter(LogFile):
+    """Receives a run's events on the driver: logs them, records what has changed, and passes them to `listeners`."""
+
     def __init__(
-        self,
-        plan: Plan,
-        log: Path,
-        console: Console,
-        on_start: Callable[[], None] | None = None,
-        on_change: Callable[[Plan, list[Restart]], None] | None = None,
+        self, plan: Plan, folder: RunFolder, console: Console, on_start: Callable[[], None] | None = None
     ) -> None:
-        """`on_change` is called once workers have started again, or with another plan."""
-        super().__init__(log, console)
-        self.plan, self._recorded_plan, self._on_start, self._on_change = plan, plan, on_start, on_change
-        self.callback(console.stop_bar)
+        super().__init__(folder.log, console)
+        self.plan, self._recorded_plan, self._folder, self._on_start = plan, plan, folder, on_start
         self.restarts: list[Restart] = []
         self._is_restarting = False
         self.usage: Usage | None = None
-        self.on_usage: Callable[[Usage], None] | None = None
         self._has_named_a_bottleneck = False
         self.listeners: list[Callable[[Event], None]] = []
         self.state = State()
         """The last that was heard, for the result of a run that ends without one."""
+
+    def close(self) -> None:
+        self._console.stop_bar()
+        super().close()
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -48,16 +70,19 @@ class Reporter(Log):
                 self._stepped(event)
             case Evaluated(state, measured):
                 self.state = state
-                self.say(f"{self._step(state.step)}  {describe_figures(measured)}{'  (best)' if state.is_best else ''}")
+                self.log(f"{self._step(state.step)}  {describe_metrics(measured)}{'  (best)' if state.is_best else ''}")
             case Note(text) | Printed(text):
-                self.say(text)
+                self.log(text)
             case Usage():
                 self._note_usage(event)
             case Replanned(plan):
                 self._replanned(plan)
             case Restarting(cause, detail):
+                # New workers would take the folder back from a command that has taken it over.
+                with suppress(OSError):  # the workers wait out an outage
+                    self._folder.path.check_fence()
                 self._console.stop_bar()
-                self.say(f"{detail}\nStarting the workers again.")
+                self.log(f"{detail}\nStarting the workers again.")
                 self.restarts.append(
                     Restart(self.state.step, cause, detail, self.plan.workers, self.plan.micro_batch_size)
                 )
@@ -67,12 +92,11 @@ class Reporter(Log):
 
     def _note_usage(self, usage: Usage) -> None:
         self.usage = usage
-        if self.on_usage:
-            with suppress(OSError):  # not worth the run
-                self.on_usage(usage)
+        with suppress(OSError):  # not worth the run
+            self._folder.write_usage(usage)
         if usage.bottleneck and not self._has_named_a_bottleneck and self.state.step < self.plan.total_steps:
             self._has_named_a_bottleneck = True
-            self.say(usage.bottleneck)
+            self.log(usage.bottleneck)
 
     def _replanned(self, plan: Plan) -> None:
         before, lines = self.plan, []
@@ -87,30 +111,32 @@ class Reporter(Log):
             lines.append(f"The evaluation batch is now {plan.evaluation_batch_size:,}, to fit in memory.")
         change = " ".join([*lines, f"The global batch stays {plan.global_batch_size:,}, with its rate and schedule."])
         self.plan = replace(plan, explanation=[*before.explanation, change])
-        self.say(change)
+        self.log(change)
 
     def _started(self, event: Started) -> None:
-        self.state, size = event.state, len(event.seats)
+        self.state, size = event.state, len(event.workers)
         if self._on_start:
             self._on_start()
         if self._is_restarting:
             self.restarts[-1] = replace(
                 self.restarts[-1], step=event.state.step, workers=size, micro_batch_size=self.plan.micro_batch_size
             )
-        if self._on_change and (self._is_restarting or self.plan != self._recorded_plan):
-            self._on_change(self.plan, self.restarts)
+        if self._is_restarting or self.plan != self._recorded_plan:
+            with suppress(OSError):  # not worth the run: a resume would find the same sizes again
+                self._folder.write_plan(self.plan)
+                self._folder.write_restarts(self.restarts)
         self._on_start, self._recorded_plan, self._is_restarting = None, self.plan, False
-        self.say(
+        self.log(
             f"Training on {size} device{'s' * (size > 1)} with dtype {self.plan.precision}: "
             f"world size {size}, {event.group}."
         )
-        for seat in event.seats:
-            tell = self.say if seat.rank < _MOST_RANKS_SHOWN else self.log
-            tell(f"  rank {seat.rank}: host {seat.host}, process {seat.process_id}, {seat.device}")
-        if size > _MOST_RANKS_SHOWN:
-            self._console.say("  The other ranks are in train.log.")
+        for worker in event.workers:
+            tell = self.log if worker.rank < _MAX_RANKS_SHOWN else self.write
+            tell(f"  rank {worker.rank}: host {worker.host}, process {worker.process_id}, {worker.device}")
+        if size > _MAX_RANKS_SHOWN:
+            self._console.log("  The other ranks are in train.log.")
         if event.state.step:
-            self.say(f"Resuming from the checkpoint at step {event.state.step:,}.")
+            self.log(f"Resuming from the checkpoint at step {event.state.step:,}.")
         self._console.start_bar(event.state.step, self.plan.total_steps)
 
     def _stepped(self, event: Stepped) -> None:
@@ -125,7 +151,7 @@ class Reporter(Log):
             description += f"  noise scale {self._noise_scale(event.noise_scale)} (a hint)"
         self._console.advance_bar(event.step, description)
         if event.is_logged:
-            (self.log if self._console.has_bar else self.say)(f"{self._step(event.step)}  {description}")
+            (self.write if self._console.has_bar else self.log)(f"{self._step(event.step)}  {description}")
 
     def _noise_scale(self, examples: float) -> str:
         if math.isnan(examples):
@@ -152,11 +178,11 @@ def describe_result(result: Result) -> str:
     for label, figures in (("Best", result.best), ("Test", result.test)):
         if figures and len(figures) > 1:
             measured = {name: value for name, value in figures.items() if name != "step"}
-            lines.append(f"{label}, with the model of step {figures['step']:,}: {describe_figures(measured)}")
+            lines.append(f"{label}, with the model of step {figures['step']:,}: {describe_metrics(measured)}")
     if result.is_finished:
-        return "\n".join([*lines, f"The model is {locate(result.output) / 'model.safetensors'}"])
+        return "\n".join([*lines, f"The model is {StoragePath.of(result.output) / 'model.safetensors'}"])
     return "\n".join([*lines, "The same command resumes it."])
 
 
-def describe_figures(measured: Mapping[str, float | None]) -> str:
+def describe_metrics(measured: Mapping[str, float | None]) -> str:
     return "  ".join(f"{name} {math.nan if value is None else value:.4g}" for name, value in measured.items())

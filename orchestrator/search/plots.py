@@ -5,15 +5,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
 
-from orchestrator.buckets.places import Place
-from orchestrator.search.answer import Answer, cost, seconds
+from orchestrator.search.summary import Answer, cost, seconds
 from orchestrator.search.sweep import Sweep
-from orchestrator.store.files import replacing
+from orchestrator.storage.paths import StoragePath
 
 _MEASURED, _FITTED, _CHOSEN = "#1f5fa8", "#666666", "#d1495b"
 
 
-def draw_all(sweep: Sweep, answer: Answer, folder: Place) -> None:
+def draw_all(sweep: Sweep, answer: Answer, folder: StoragePath) -> None:
     for name, draw in {"steps": _steps, "time": _time, "rates": _rates}.items():
         figure = Figure(figsize=(5.4, 3.8), layout="constrained")
         axes = figure.subplots()
@@ -24,7 +23,7 @@ def draw_all(sweep: Sweep, answer: Answer, folder: Place) -> None:
             axis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.25)
         if draw(axes, sweep, answer):
-            with replacing(folder / f"{name}.png") as partial:
+            with (folder / f"{name}.png").atomic_write() as partial:
                 figure.savefig(partial, format="png", dpi=130)
 
 

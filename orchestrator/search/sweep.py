@@ -2,20 +2,122 @@
 
 Trials come in rounds, and each round depends only on the results of those before it. So the answer is the
 same however many run side by side, and a resume only has to replay the stored results.
+
+The choices of a search for a batch size, made before it starts and kept for a resume.
+
+The configs of a search's trials, and the one that it recommends.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from orchestrator.maths.critical import exponent
-from orchestrator.maths.curves import Curve, best_value, easy_target, evaluation_steps, lag, steps_to
+from orchestrator.config.loading import flatten, replace_settings
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.maths.batching import Batching, auto_micro_batch_size
+from orchestrator.maths.schedules import EXPONENTS
+from orchestrator.planning.plan import in_examples
 from orchestrator.planning.probes import Probe
-from orchestrator.search.design import Design
-from orchestrator.store.trials import Ending
+from orchestrator.planning.task_info import TaskInfo
+from orchestrator.search.curves import Curve, best_value, easy_target, evaluation_steps, exponent, lag, steps_to
+from orchestrator.search.driver import Budget, usual_examples
+from orchestrator.store.records import Plan
+from orchestrator.store.search_folder import SearchFolder
+from orchestrator.store.trials import TrialOutcome
 
-_MOST_RATES, _MOST_MISSES, _MOST_PILOTS, _MOST_SIZES = 12, 4, 8, 9
-_FEWEST_STEPS_TO_DOUBLE = 16
+_PILOTS_IN_A_BUDGET = 30  # what a search costs, in trials of the pilot's length
+_MIN_PILOT_STEPS = 64  # so that four times its batch still takes steps enough to count
+_SMALLEST_PILOT = 16
+_VALIDATION_EXAMPLES, _VALIDATION_TOKENS = 2048, 32_768  # the least that a large split is cut to
+
+_MAX_RATES, _MAX_MISSES, _MAX_PILOTS, _MAX_SIZES = 12, 4, 8, 9
+_MIN_STEPS_TO_DOUBLE = 16
+
+_LENGTHS = ("training.duration", "optimizer.warmup", "optimizer.decay", "evaluation.every")
+
+
+@dataclass(frozen=True)
+class Design:
+    sizes: list[int]
+    may_add_sizes: bool
+    reference: int
+    """The size that is tried first, and from which the others' rates are predicted."""
+    lr: float
+    """The first guess there."""
+    exponent: float
+    pilot_examples: int
+    warmup_examples: int
+    validation_examples: int
+    epoch_examples: int
+    start_examples: int
+    """What the checkpoint to start from has seen."""
+
+    def batching(self, size: int) -> Batching:
+        return Batching(self.epoch_examples, size)
+
+    @property
+    def pilot_steps(self) -> int:
+        return self.batching(self.reference).first_step_reaching(self.pilot_examples)
+
+
+def design_search(config: Config, survey: TaskInfo, plan: Plan, budget: Budget, start_examples: int) -> Design:
+    if not plan.validation_examples:
+        raise InputError(f"A search compares {config.evaluation.monitor}, but the task has no validation data.")
+    if not plan.lr:
+        raise InputError("optimizer.lr is 0. Give a first guess for the search to start from.", key="optimizer.lr")
+    examples = int(budget.examples) if math.isfinite(budget.examples) else usual_examples(plan)
+    typical = examples // _PILOTS_IN_A_BUDGET
+    pilot = min(typical, plan.total_examples)
+    if pilot < _SMALLEST_PILOT:
+        key = "training.duration" if config.tune.budget == "auto" or pilot == plan.total_examples else "tune.budget"
+        raise InputError(
+            f"{key} leaves only {pilot} examples for a trial, too few to tell anything. Raise it.", key=key
+        )
+
+    reference = plan.full_batch_size
+    while reference > 1 and pilot < _MIN_PILOT_STEPS * reference:
+        reference //= 2
+    sizes = _sizes(config, survey, reference)
+    reference = min(sizes, key=lambda size: abs(math.log(size / reference)))
+    if config.tune.target is not None:  # the first trial goes on until it is reached
+        pilot = max(pilot, min(plan.total_examples, examples // 4))
+    elif pilot < 4 * reference:
+        message = (
+            f"tune.budget leaves {pilot:,} examples for a trial, which is under 4 steps of {reference:,}. Raise it."
+        )
+        raise InputError(message, key="tune.budget")
+
+    is_linear = plan.scaling_rule == "linear" if plan.scaling_rule else survey.is_sgd
+    exponent = EXPONENTS["linear" if is_linear else "sqrt"]
+    least_validation = (
+        _VALIDATION_TOKENS // plan.tokens_per_example if plan.tokens_per_example else _VALIDATION_EXAMPLES
+    )
+    return Design(
+        sizes=sizes,
+        may_add_sizes=config.tune.batch_sizes is None,
+        reference=reference,
+        lr=plan.lr * (reference / plan.full_batch_size) ** exponent,
+        exponent=exponent,
+        pilot_examples=pilot,
+        warmup_examples=0 if start_examples else min(plan.batching.examples_after(plan.warmup_steps), typical // 10),
+        validation_examples=min(plan.validation_examples, max(typical // 12, least_validation, 1)),
+        epoch_examples=survey.sizes["train"],
+        start_examples=start_examples,
+    )
+
+
+def _sizes(config: Config, survey: TaskInfo, reference: int) -> list[int]:
+    most = survey.sizes["train"]
+    if config.tune.batch_sizes is None:
+        smallest = max(min(reference, most // 4) // 4, 1)
+        return [size for power in range(5) if (size := smallest << power) <= most]
+    sizes = sorted({in_examples(size, survey, "tune.batch_sizes") for size in config.tune.batch_sizes})
+    if sizes[-1] > most:
+        message = f"tune.batch_sizes: {sizes[-1]:,} is more than the {most:,} training examples. Remove it."
+        raise InputError(message, key="tune.batch_sizes")
+    return sizes
 
 
 @dataclass(frozen=True)
@@ -32,7 +134,7 @@ class Tried:
     size: int
     lr: float
     curve: Curve
-    ending: Ending
+    ending: TrialOutcome
 
 
 class Sweep:
@@ -57,7 +159,7 @@ class Sweep:
             elif not self._add_size():
                 return
 
-    def record(self, attempt: Attempt, ending: Ending | None) -> None:
+    def record(self, attempt: Attempt, ending: TrialOutcome | None) -> None:
         """None says that the budget had no room for it."""
         if ending is None:
             self.unaffordable.add((attempt.size, attempt.lr))
@@ -88,7 +190,7 @@ class Sweep:
         limit = self.design.pilot_steps
         rates = self._rates_around(best, 4) if best else [self.design.lr * factor for factor in (1, 4, 1 / 4)]
         probe = Probe(evaluation_steps(0.6 * limit, limit), leader=best.curve if best else ())
-        return [_attempt(size, lr, probe) for lr in rates if len(self.tried) < _MOST_PILOTS]
+        return [_attempt(size, lr, probe) for lr in rates if len(self.tried) < _MAX_PILOTS]
 
     def _next_at(self, size: int) -> list[Attempt]:
         best, count = self.best(size), len(self.at(size))
@@ -97,12 +199,12 @@ class Sweep:
             limit = max(math.ceil(steps * 1.25), math.ceil(steps) + 1)
             probe = Probe(evaluation_steps(steps, limit), self.target, best.curve, steps)
             rates = self._rates_around(best, 2) or self._finer_rate(best)
-            return [_attempt(size, lr, probe) for lr in rates if count < _MOST_RATES]
+            return [_attempt(size, lr, probe) for lr in rates if count < _MAX_RATES]
         if size == self.design.reference:
             probe = Probe(evaluation_steps(None, self.design.pilot_steps), self.target, best.curve if best else ())
             rates = self._rates_around(best, 4) if best else [self.design.lr]
-            return [_attempt(size, lr, probe) for lr in rates if count < _MOST_PILOTS]
-        if (anchor := self._anchor(size)) is None or count >= _MOST_MISSES:
+            return [_attempt(size, lr, probe) for lr in rates if count < _MAX_PILOTS]
+        if (anchor := self._anchor(size)) is None or count >= _MAX_MISSES:
             return []
         return [_attempt(size, lr, self._probe_from(*anchor, size)) for lr in self._guesses(anchor[0], size, best)]
 
@@ -147,11 +249,11 @@ class Sweep:
     def _add_size(self) -> bool:
         """Go on up while doubling is still cheap, and down while halving still saves."""
         won = self.winners()
-        if not self.design.may_add_sizes or self.unaffordable or len(won) < 2 or len(self.sizes) >= _MOST_SIZES:
+        if not self.design.may_add_sizes or self.unaffordable or len(won) < 2 or len(self.sizes) >= _MAX_SIZES:
             return False
         costs = [one.size * steps for one, steps in won]
         smallest, largest = won[0][0].size, won[-1][0].size
-        can_double = won[-1][1] >= _FEWEST_STEPS_TO_DOUBLE and 2 * largest <= self.design.epoch_examples
+        can_double = won[-1][1] >= _MIN_STEPS_TO_DOUBLE and 2 * largest <= self.design.epoch_examples
         if largest == self.sizes[-1] and can_double and costs[-1] < 2 * min(costs):
             self.sizes.append(2 * largest)
         elif smallest == self.sizes[0] > 1 and costs[0] < 0.7 * min(costs[1:]):
@@ -163,3 +265,53 @@ class Sweep:
 
 def _attempt(size: int, lr: float, probe: Probe) -> Attempt:
     return Attempt(size, float(f"{lr:.3g}"), probe.evaluations[-1], probe)
+
+
+def probe_config(config: Config, plan: Plan, design: Design, size: int, lr: float, steps: int, workers: int) -> Config:
+    """At a constant rate, since a decay would favour whichever trial happens to reach the target near its end."""
+    changes = _batch(config, plan, size, workers) | {
+        "training.duration": f"{first_step(design, size) + steps} steps",
+        "training.noise_scale": None,
+        "optimizer.lr": lr,
+        "optimizer.scale_lr": None,
+        "optimizer.warmup": f"{design.warmup_examples} examples",
+        "optimizer.schedule": "constant",
+        "optimizer.decay": None,
+        "evaluation.early_stopping": None,
+        "checkpoints.every": "100%",
+        "output": str(SearchFolder(config.output).path),
+    }
+    if config.evaluation.batch_size == "auto":  # or a small batch would spend its time evaluating
+        has_room = plan.device == "cpu" and not plan.tokens_per_example
+        changes["evaluation.batch_size"] = plan.evaluation_batch_size * (8 if has_room else 1)
+    if design.start_examples:
+        changes["task.init_from"] = None
+    return replace_settings(config, changes)
+
+
+def first_step(design: Design, size: int) -> int:
+    """A trial from a checkpoint goes on with the examples that come next."""
+    return design.batching(size).first_step_reaching(design.start_examples)
+
+
+def recommended_config(config: Config, plan: Plan, size: int, lr: float) -> Config:
+    changes = _batch(config, plan, size, plan.workers) | lengths_in_examples(config, plan)
+    if config.optimizer.scale_lr and config.optimizer.scale_lr.from_batch_size:
+        changes["optimizer.scale_lr.from_batch_size"] = size
+    return replace_settings(config, changes | {"optimizer.lr": lr, "output": str(SearchFolder(config.output).best_run)})
+
+
+def lengths_in_examples(config: Config, plan: Plan) -> dict[str, Any]:
+    """What is given in steps, as the examples that it means at the config's own batch size."""
+    given = flatten(config.model_dump())
+    steps = {key: given[key].split()[0] for key in _LENGTHS if "step" in str(given[key])}
+    return {key: f"{plan.batching.examples_after(int(count))} examples" for key, count in steps.items()}
+
+
+def _batch(config: Config, plan: Plan, size: int, workers: int) -> dict[str, Any]:
+    changes: dict[str, Any] = {"training.global_batch_size": size, "training.per_worker_batch_size": None}
+    # The config's own micro-batch is the only one known to fit a GPU.
+    is_larger = auto_micro_batch_size(size, workers) > plan.micro_batch_size
+    if config.training.micro_batch_size == "auto" and plan.device == "cuda" and is_larger:
+        changes["training.micro_batch_size"] = plan.micro_batch_size
+    return changes

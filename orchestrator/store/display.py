@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
-from orchestrator.words import counted
+from orchestrator.formatting import counted
 
 if TYPE_CHECKING:
     from orchestrator.store.records import Plan, Result

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from orchestrator.maths.batching import Batching, Stage
-from orchestrator.maths.scaling import ScalingRule
+from orchestrator.maths.schedules import ScalingRule
 from orchestrator.store.display import plan_html, result_html
 
-Figures = dict[str, float | int | None]
+Metrics = dict[str, float | int | None]
 """`step`, and what an evaluation at that step measured. A figure that was not finite is None."""
 
 Status = Literal["completed", "early_stopped", "interrupted", "failed"]
@@ -116,9 +116,9 @@ class Result:
     examples: int
     workers: int
     seconds: float
-    best: Figures | None
-    final: Figures | None
-    test: Figures | None
+    best: Metrics | None
+    final: Metrics | None
+    test: Metrics | None
     output: str
     restarts: list[Restart] = field(default_factory=list)
     skipped_steps: int = 0
@@ -138,8 +138,8 @@ class State:
 
     step: int = 0
     seconds: float = 0.0
-    best: Figures | None = None
-    latest: Figures | None = None
+    best: Metrics | None = None
+    latest: Metrics | None = None
     value_to_beat: float | None = None
     """The monitored value when it last improved by more than `min_delta`."""
     bad_evaluations: int = 0

@@ -9,12 +9,12 @@ from orchestrator.store.display import search_html
 TrialStatus = Literal["reached", "completed", "pruned", "diverged", "stopped", "failed"]
 """`completed` is at its full length, `stopped` is by the time budget, and `failed` is by an error."""
 
-OF_A_RUNS_STATUS: dict[str, TrialStatus] = {"failed": "diverged", "interrupted": "stopped"}
+TRIAL_STATUS_OF_RUN: dict[str, TrialStatus] = {"failed": "diverged", "interrupted": "stopped"}
 """Any other run counts as completed."""
 
 
 @dataclass(frozen=True)
-class Ending:
+class TrialOutcome:
     """How a trial went."""
 
     status: TrialStatus
@@ -30,7 +30,7 @@ class Ending:
     """From being handed out to being heard of again."""
 
     @classmethod
-    def of_failure(cls, failure: BaseException) -> "Ending":
+    def of_failure(cls, failure: BaseException) -> "TrialOutcome":
         return cls("failed", error=str(failure), is_bad_input=isinstance(failure, InputError))
 
 
@@ -40,7 +40,7 @@ class TrialRecord:
     settings: dict[str, Any]
     """By dotted key."""
     total_steps: int
-    ending: Ending | None = None
+    ending: TrialOutcome | None = None
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,14 @@
-"""What a built-in task offers beyond a user's own."""
+"""What a built-in task offers beyond a user's own.
+
+What the user is told about how their data was read.
+
+The format of what a built-in task stores in a run.
+"""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,18 +16,18 @@ import pyarrow as pa
 from torch import Tensor, nn
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.tables.files import File
 from orchestrator.errors import InputError
+from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Task
 
-Fitted = dict[str, Any]
-WAY_OUT = "Put the earlier ones back, or start afresh with --restart."
+DataState = dict[str, Any]
+CHANGED_DATA_ADVICE = "Put the earlier ones back, or start afresh with --restart."
 
 
 class ChangedData(InputError):
     def __init__(self, things: str, location: str, split: str) -> None:
         self.finding = f"The {things} in {location} have changed since this run started"
-        super().__init__(f"{self.finding}. {WAY_OUT}", key=f"data.{split}")
+        super().__init__(f"{self.finding}. {CHANGED_DATA_ADVICE}", key=f"data.{split}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As a plain `InputError`, which another process can build again from its message."""
@@ -64,7 +70,7 @@ class BuiltInTask(Task):
     but `model` and `dataset` work without the training data, the cache and the network.
     """
 
-    fitted: Fitted
+    fitted: DataState
     uses_all_parameters = True
     """Whether every micro-batch gives every trainable parameter a gradient."""
     decodes = False
@@ -76,9 +82,9 @@ class BuiltInTask(Task):
         data: DataConfig,
         options: dict[str, Any],
         seed: int,
-        fitted: Fitted | None,
+        fitted: DataState | None,
         *,
-        origin: Fitted | None = None,
+        origin: DataState | None = None,
         estimate: bool = False,
     ) -> None:
         """`origin` comes only without `fitted`.
@@ -97,7 +103,7 @@ class BuiltInTask(Task):
         """Sentences for the plan that say how the data was read, so that a misreading is seen."""
 
     @abstractmethod
-    def files_at(self, location: str) -> Iterable[File]:
+    def files_at(self, location: str) -> Iterable[StoragePath]:
         """Those that a split there is read from."""
 
     def check_unchanged(self, split: str) -> None:
@@ -152,3 +158,23 @@ def decaying_only_matrices(model: nn.Module) -> list[dict[str, Any]]:
         {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
+
+
+@dataclass
+class Findings:
+    description: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def case_variants(labels: Sequence[str | None]) -> list[str]:
+    """The labels that differ from another only in letter case."""
+    spellings = Counter(label.casefold() for label in labels if label)
+    return [label for label in labels if label and spellings[label.casefold()] > 1]
+
+
+def check_readable(stored: Mapping[str, Any], newest: int, run: str = "This run") -> None:
+    if (version := stored["format_version"]) > newest:
+        raise InputError(
+            f"{run} stores its task in format {version}, from a newer version of orchestrator. This one reads up to "
+            f"{newest}. Upgrade to use it."
+        )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError
-from orchestrator.extras import require
+from orchestrator.installation import require
 
 Files = dict[str, str]
 """The text of each file that `save_pretrained` wrote, by its path. A run stores these, so it needs no hub."""

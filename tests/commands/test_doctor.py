@@ -8,10 +8,8 @@ import torch
 from click.testing import CliRunner
 
 from orchestrator.cli import main
-from orchestrator.commands.checks import versions
-from orchestrator.commands.checks.all_reduce import check_all_reduce
-from orchestrator.commands.checks.ray_imports import check_ray
-from orchestrator.commands.checks.storage import check_place, check_shared_memory
+from orchestrator.commands import doctor
+from orchestrator.commands.doctor import check_all_reduce, check_place, check_ray, check_shared_memory
 from orchestrator.planning.devices import Devices, Gpu
 from tests.support.runs import DIGITS
 
@@ -61,8 +59,8 @@ def test_a_rank_that_fails_gives_its_reason():
 
 
 def test_a_missing_or_old_package_gives_the_install_command(monkeypatch):
-    monkeypatch.setattr(versions, "ALWAYS", ("torch>=999", "no-such-package>=1", "click>=1"))
-    finding = next(versions.check_versions(None))
+    monkeypatch.setattr(doctor, "ALWAYS", ("torch>=999", "no-such-package>=1", "click>=1"))
+    finding = next(doctor.check_versions(None))
     assert (finding.status, finding.fix) == ("failed", "Run: pip install 'torch>=999' 'no-such-package>=1'")
     assert f"{torch.__version__} is installed" in finding.detail
 

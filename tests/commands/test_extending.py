@@ -7,10 +7,10 @@ import torch
 
 import orchestrator
 from orchestrator import InputError
-from orchestrator.commands.extending import extend
+from orchestrator.commands.resume import extend
 from orchestrator.config.loading import load_config
 from orchestrator.reporting.console import Console
-from orchestrator.store.folder import RunFolder
+from orchestrator.store.run_folder import RunFolder
 from tests.support import plain
 from tests.support.runs import TOYS, column, result, toy, weights
 

@@ -14,10 +14,10 @@ from jsonschema import validate
 
 import orchestrator
 from orchestrator.cli import main
-from orchestrator.commands.starters.starter import Starter
-from orchestrator.commands.starters.writing import commented_yaml
-from orchestrator.config.document import parse_yaml
+from orchestrator.commands.init import commented_yaml
 from orchestrator.config.loading import load_config
+from orchestrator.config.yaml_io import parse_yaml
+from orchestrator.tasks.starter import Starter
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 import orchestrator
-from orchestrator.cli.report import report
-from orchestrator.store.lock import locked
+from orchestrator.cli.results import report
+from orchestrator.storage.locks import lock_folder
 from tests.support.runs import ROOT
 
 
@@ -70,7 +70,7 @@ def test_only_its_own_page_is_replaced_unasked(project):
 
 
 def test_a_run_that_is_not_yet_recorded_is_told_from_a_wrong_folder(project):
-    with locked(project / "new"):
+    with lock_folder(project / "new"):
         assert "is still being prepared" in invoke("new", status=2).stderr
 
 

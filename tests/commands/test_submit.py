@@ -12,18 +12,15 @@ from zipfile import ZipFile
 import pytest
 
 import orchestrator
-from orchestrator.commands import submitted
-from orchestrator.commands.evaluate import evaluate
-from orchestrator.commands.load import open_run
-from orchestrator.commands.submit import Departure, Options, describe
-from orchestrator.commands.submitted import carry_out
+from orchestrator.commands import job_entrypoint
+from orchestrator.commands.inference import evaluate, open_run
+from orchestrator.commands.job_entrypoint import carry_out
+from orchestrator.commands.jobs import Departure, Options, describe
 from orchestrator.config.loading import load_config
 from orchestrator.errors import InputError
-from orchestrator.launch.jobs import scout
-from orchestrator.launch.jobs.bundle import write_bundle
-from orchestrator.launch.jobs.head import Head
-from orchestrator.launch.jobs.keeping import Given
-from orchestrator.launch.jobs.unpacking import unpack, unpack_here
+from orchestrator.launch.jobs import head_probe
+from orchestrator.launch.jobs.bundle import Given, unpack, unpack_here, write_bundle
+from orchestrator.launch.jobs.paths import Head
 from orchestrator.reporting.console import Console
 from tests.support.plain import largest_difference
 from tests.support.runs import weights
@@ -82,8 +79,8 @@ class Trip:
         with chdir(self.project):
             departure = Departure(*load_config(file, overrides), Options(overrides, **options))
             with self.on_the_cluster():
-                sizes = {path: scout.size_at(path) for path in departure.paths_to_ask_about}
-                listings = {path: scout.listing_of(path) for path in departure.paths_to_compare}
+                sizes = {path: head_probe.size_at(path) for path in departure.paths_to_ask_about}
+                listings = {path: head_probe.listing_of(path) for path in departure.paths_to_compare}
             head = Head("python", "3.11.0", "x86_64", str(self.home), {}, {}, sizes, listings)
             self.order, packed = departure.pack(head)
             self.said = "\n".join(describe(packed, 0))
@@ -369,12 +366,12 @@ def test_in_a_bucket_a_file_of_the_same_name_is_another_unless_the_project_moved
         return load_config(trip.pack("tabular.yaml", f"data.train={path}", "output=s3://b/run").values)[0]
 
     trip.write({"v1/train.csv": "", "v2/train.csv": ""})
-    monkeypatch.setattr(submitted, "earlier_inputs", lambda _, folder=str(trip.project): Given({}, folder))
+    monkeypatch.setattr(job_entrypoint, "earlier_inputs", lambda _, folder=str(trip.project): Given({}, folder))
     stored, bucket = sent("v1/train.csv"), SimpleNamespace()
     with pytest.raises(InputError, match=r"data.train: .*v1/train.csv there, .*v2/train.csv here"):
-        submitted._check_same_paths(stored, sent("v2/train.csv"), trip.order, bucket)
+        job_entrypoint._check_same_paths(stored, sent("v2/train.csv"), trip.order, bucket)
     trip.project = trip.project.rename(trip.laptop / "moved")
-    submitted._check_same_paths(stored, sent("v1/train.csv"), trip.order, bucket)
+    job_entrypoint._check_same_paths(stored, sent("v1/train.csv"), trip.order, bucket)
 
 
 def test_a_submission_is_the_same_only_with_the_same_inputs_and_setting(trip):

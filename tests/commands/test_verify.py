@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from orchestrator.commands import verify
-from orchestrator.commands.diagnosis import likely_cause, returns_a_mean
+from orchestrator.commands.verify import likely_cause, returns_a_mean
 from orchestrator.config.loading import load_config
 from orchestrator.reporting.console import Console
 from tests.support.runs import DIGITS, column, job_for, toy, written

@@ -5,17 +5,17 @@ from jsonschema import Draft7Validator
 from pydantic import ValidationError
 
 from docs import reference
-from orchestrator.config.document import parse_yaml
+from orchestrator.config.fields import settings_of
 from orchestrator.config.json_schema import json_schema
-from orchestrator.config.loading import load_config
-from orchestrator.config.overrides import with_override
-from orchestrator.config.schema import BUILT_IN_OPTIONS, Config
-from orchestrator.config.settings import settings_of
+from orchestrator.config.loading import load_config, with_override
+from orchestrator.config.schema import Config
+from orchestrator.config.yaml_io import parse_yaml
+from orchestrator.registry import task_options
 from tests.support.runs import ROOT
 
 EDITOR = Draft7Validator(json_schema())
 KEYS = [("tabular", key) for key, _ in settings_of(Config)] + [
-    (task, key) for task, options in BUILT_IN_OPTIONS.items() for key, _ in settings_of(options, "task.options.")
+    (task, key) for task, options in task_options().items() for key, _ in settings_of(options, "task.options.")
 ]
 SPELLINGS = parse_yaml(r"""[
     null, None, none, NONE, auto, " Auto", true, "yes", "Off", 0, 1, 7, 0.5, 0.0, 15e9, "0", "64", "1,024", "1 024",

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from orchestrator.config.document import dump_yaml, parse_yaml
 from orchestrator.config.loading import load_config
+from orchestrator.config.yaml_io import dump_yaml, parse_yaml
 from orchestrator.errors import InputError
 
 START = "task:\n  name: task.py:Mine\n  options:\n"

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from orchestrator import InputError
-from orchestrator.config.comparing import differences
-from orchestrator.config.document import dump_yaml
+from orchestrator.config.differences import differences
+from orchestrator.config.fields import settings_of
 from orchestrator.config.loading import flatten, load_config
 from orchestrator.config.schema import Config
-from orchestrator.config.settings import settings_of
+from orchestrator.config.yaml_io import dump_yaml
 from tests.support.runs import DIGITS, ROOT
 
 MINIMAL = "task:\n  name: task.py:Mine\ntraining:\n  duration: 1 epoch\n"

@@ -1,9 +1,9 @@
 import pytest
 
 from orchestrator import InputError
-from orchestrator.config.comparing import differences
-from orchestrator.config.document import dump_yaml
+from orchestrator.config.differences import differences
 from orchestrator.config.loading import load_config
+from orchestrator.config.yaml_io import dump_yaml
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from orchestrator import InputError
 from orchestrator.config.data import DataConfig
 from orchestrator.data.cache import CacheEntry, fingerprint
-from orchestrator.data.tables.files import find_files
+from orchestrator.data.files import find_files
 
 
 def in_processes(work, count):

@@ -10,7 +10,7 @@ import torch
 import orchestrator
 from orchestrator import InputError
 from orchestrator.data.examples import Examples
-from orchestrator.data.feed import Feed
+from orchestrator.data.loader import BatchLoader
 from tests.support.plain import largest_difference
 from tests.support.runs import column, result, toy, weights, written
 from tests.support.toys import Points
@@ -68,7 +68,7 @@ def test_a_batch_that_cannot_be_handed_over_is_an_error_and_no_hang(batch, words
             return batch()
 
     with pytest.raises(InputError, match=words):
-        next(Feed(processes=1).batches(Examples(Collating(), [0], "train", 0), [(np.arange(1), 0)]))
+        next(BatchLoader(processes=1).batches(Examples(Collating(), [0], "train", 0), [(np.arange(1), 0)]))
 
 
 def test_a_loader_process_never_frees_its_parents_garbage(tmp_path):
@@ -87,7 +87,7 @@ def test_a_loader_process_never_frees_its_parents_garbage(tmp_path):
         garbage.itself = garbage
         del garbage
         examples = Examples(Points(), Collecting([0]), "train", seed=0)
-        assert len(list(Feed(processes=1).batches(examples, [(np.arange(1), 0)]))) == 1
+        assert len(list(BatchLoader(processes=1).batches(examples, [(np.arange(1), 0)]))) == 1
     finally:
         gc.enable()
     gc.collect()

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.data.order import derive_seed, scramble
+from orchestrator.data import cache
+from orchestrator.data.sampler import derive_seed, scramble
 from orchestrator.data.splits import split_rows
-from orchestrator.data.tables import scratch
 from orchestrator.errors import InputError
 
 
@@ -48,7 +48,7 @@ def test_shares_come_off_the_front_of_the_classes_interleaved(monkeypatch, some,
     order = [row for *_, row in sorted(spare)]
     first, second = (max(1, int(share * len(classes) + 0.5)) for share in (test, validation))
 
-    monkeypatch.setattr(scratch, "STRETCH", 11)
+    monkeypatch.setattr(cache, "STRETCH", 11)
     splits = split_rows(np.array(classes), {"validation": validation, "test": test}, seed)
     assert splits["test"].tolist() == sorted(order[:first])
     assert splits["validation"].tolist() == sorted(order[first : first + second])

@@ -6,7 +6,7 @@ from torch.utils.data import IterableDataset
 
 import orchestrator
 from orchestrator import InputError
-from orchestrator.data.streams import Stream
+from orchestrator.data.examples import Stream
 from tests.support import plain
 from tests.support.runs import column, toy, weights
 from tests.support.toys import Points, points

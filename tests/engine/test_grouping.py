@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import orchestrator
 from orchestrator import InputError
-from orchestrator.maths.grouping import deal_by_length, share_saved
+from orchestrator.data.sampler import assign_by_length, fraction_saved
 from tests.support import plain, toys
 from tests.support.plain import largest_difference
 from tests.support.runs import column, toy, weights
@@ -19,7 +19,7 @@ TASK, TRAINING = "paced.py:Measured", {"global_batch_size": 16, "micro_batch_siz
 @given(st.lists(st.integers(0, 50), min_size=1, max_size=40), st.integers(1, 9), st.integers(1, 5))
 def test_every_example_is_dealt_once_and_to_the_same_micro_batch_on_any_workers(lengths, size, workers):
     lengths = np.array(lengths)
-    shares = [deal_by_length(lengths, size, rank, workers) for rank in range(workers)]
+    shares = [assign_by_length(lengths, size, rank, workers) for rank in range(workers)]
     dealt = {number: part.tolist() for share in shares for number, part in share.items()}
     in_order = sorted(range(len(lengths)), key=lambda position: lengths[position])
     assert dealt == dict(enumerate(in_order[start : start + size] for start in range(0, len(lengths), size)))
@@ -29,7 +29,7 @@ def test_every_example_is_dealt_once_and_to_the_same_micro_batch_on_any_workers(
 
 def test_one_long_micro_batch_is_balanced_by_all_the_short_ones():
     lengths = np.array([10, 90, 20, 30, 10, 90, 20, 30])
-    shares = [deal_by_length(lengths, 2, rank, 2) for rank in range(2)]
+    shares = [assign_by_length(lengths, 2, rank, 2) for rank in range(2)]
     assert [[lengths[part].tolist() for part in share.values()] for share in shares] == [
         [[90, 90]],
         [[30, 30], [20, 20], [10, 10]],
@@ -37,7 +37,7 @@ def test_one_long_micro_batch_is_balanced_by_all_the_short_ones():
 
 
 def test_the_share_saved_is_that_of_the_padded_size():
-    assert share_saved(np.array([1, 9, 1, 9, 5, 5]), 4, 2) == pytest.approx(1 - (2 + 18 + 10) / (18 + 18 + 10))
+    assert fraction_saved(np.array([1, 9, 1, 9, 5, 5]), 4, 2) == pytest.approx(1 - (2 + 18 + 10) / (18 + 18 + 10))
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import orchestrator
+from orchestrator.engine.distributed import World
 from orchestrator.engine.memory import probed
-from orchestrator.engine.world import World
 from orchestrator.maths.batching import largest_even_part
-from orchestrator.tasks.opening import OpenTask
+from orchestrator.tasks.loading import LoadedTask
 from tests.support import plain
 from tests.support.runs import column, job_for, result, toy, weights
 
@@ -30,7 +30,7 @@ def test_a_share_is_cut_into_the_fewest_equal_parts_that_fit(size, room, expecte
 @pytest.mark.parametrize("headroom", [1000, 2**60], ids=["with headroom", "where there is none to be had"])
 def test_probing_shrinks_the_micro_batch_and_nothing_else(tmp_path, headroom):
     job = job_for(cramped(tmp_path, room=5), 1)
-    plan = probed(OpenTask(job.config, job.folders), job.config, job.plan, World(0, 1, torch.device("cpu")), headroom)
+    plan = probed(LoadedTask(job.config, job.folders), job.config, job.plan, World(0, 1, torch.device("cpu")), headroom)
     changed = {name: value for name, value in vars(plan).items() if value != getattr(job.plan, name)}
     assert changed == {"micro_batch_size": 4, "evaluation_batch_size": 4, "accumulation": 3}
 

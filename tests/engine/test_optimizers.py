@@ -3,8 +3,8 @@ import torch
 from torch.optim import lr_scheduler
 
 from orchestrator.config.loading import load_config, source_folders
-from orchestrator.engine.optimizers import build_optimizer
-from orchestrator.tasks.opening import OpenTask
+from orchestrator.engine.optimizer import build_optimizer
+from orchestrator.tasks.loading import LoadedTask
 from tests.support import plain, toys
 from tests.support.plain import largest_difference
 from tests.support.runs import column, toy, weights
@@ -31,7 +31,7 @@ def test_an_optimizer_with_its_own_options_matches_torchs(ranks, tmp_path, name,
 @pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "torch.optim:Adagrad"])
 def test_torchs_fused_kernels_are_used(tmp_path, name):
     config, _ = load_config(toy("Points", tmp_path, optimizer={"name": name}))
-    task = OpenTask(config, source_folders(config))
+    task = LoadedTask(config, source_folders(config))
     assert build_optimizer(task, task.model(), config, 0.1).defaults["fused"] is True
 
 

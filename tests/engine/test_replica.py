@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from orchestrator import InputError
-from orchestrator.engine.modes import start_training
+from orchestrator.engine.model_init import start_training
 from orchestrator.events import Note
 from tests.support import plain, toys
 from tests.support.runs import toy, weights

@@ -6,9 +6,9 @@ import tempfile
 import psutil
 import pytest
 
-from orchestrator.launch.fork_client import SOCKET
-from orchestrator.launch.fork_server import PY_EXECUTABLE
-from orchestrator.launch.sessions import end_session
+from orchestrator.launch.ray_backend.fork_client import SOCKET
+from orchestrator.launch.ray_backend.fork_server import PY_EXECUTABLE
+from orchestrator.launch.ray_backend.process import end_session
 from tests.support.command import wait_until
 from tests.support.runs import ROOT
 

@@ -3,7 +3,7 @@ from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2.api.exceptions import WorkerGroupError
 from torch.distributed import DistBackendError
 
-from orchestrator.launch.losses import Lost, meaning_of
+from orchestrator.launch.ray_backend.trainer import Lost, meaning_of
 
 PEER = RuntimeError("Connection closed by peer")
 DEAD = WorkerHealthCheckFailedError("A worker health check failed.", OSError())

@@ -1,6 +1,6 @@
 import sys
 
-from orchestrator.launch.prints import printing_as_events
+from orchestrator.launch.ray_backend.worker import printing_as_events
 
 
 def test_whole_lines_and_the_last_state_of_a_bar_become_events():

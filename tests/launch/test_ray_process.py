@@ -7,7 +7,7 @@ import torch
 
 from orchestrator.config.schema import ResourcesConfig
 from orchestrator.events import Replanned, Restarting, Started
-from orchestrator.launch.ray_process import RayProcess
+from orchestrator.launch.ray_backend.process import RayProcess
 from orchestrator.launch.signals import StopSignals
 from orchestrator.planning.devices import Devices, choose_local
 from tests.support import plain
@@ -35,7 +35,7 @@ def test_ray_workers_match_a_plain_single_batch_loop(ray, tmp_path, workers):
     assert plain.largest_difference(weights(tmp_path), expected) < 1e-12
     assert column(tmp_path, "train_loss") == pytest.approx(losses, abs=1e-12)
     (started,) = (event for event in events if isinstance(event, Started))
-    assert len({seat.process_id for seat in started.seats}) == workers
+    assert len({worker.process_id for worker in started.workers}) == workers
 
 
 def test_a_rank_that_runs_out_of_memory_restarts_all_with_a_smaller_micro_batch(ray, tmp_path):
@@ -63,7 +63,7 @@ def test_workers_get_exactly_the_chosen_gpus_and_each_is_named(tmp_path, machine
         ray.train(job_for(toy("Surroundings", tmp_path, {"folder": str(tmp_path)}), 2), events.append, StopSignals())
 
     (started,) = (event for event in events if isinstance(event, Started))
-    assert sorted(seat.device for seat in started.seats) == [
+    assert sorted(worker.device for worker in started.workers) == [
         "GPU 4 (Test Card, GPU-44444444-aaaa), which is cuda:0 under CUDA_VISIBLE_DEVICES=4,6",
         "GPU 6 (Test Card, GPU-66666666-aaaa), which is cuda:1 under CUDA_VISIBLE_DEVICES=4,6",
     ]

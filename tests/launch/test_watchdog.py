@@ -3,12 +3,11 @@ import threading
 import pytest
 import torch
 
+from orchestrator.engine.distributed import Heartbeat, World
 from orchestrator.engine.loop import fit
-from orchestrator.engine.pulse import Pulse
-from orchestrator.engine.world import World
-from orchestrator.launch.signs import sign_of
-from orchestrator.launch.watchdog import Sign, Watchdog
-from orchestrator.tasks.opening import OpenTask
+from orchestrator.launch.ray_backend.watchdog import HeartbeatReport, Watchdog
+from orchestrator.launch.ray_backend.worker import sign_of
+from orchestrator.tasks.loading import LoadedTask
 from tests.support.ranks import Host
 from tests.support.runs import job_for, toy
 
@@ -21,7 +20,7 @@ def first_hang(*ranks, seconds=20 * LIMIT):
     for now in range(0, seconds, LIMIT // 5):
         for rank, state_at in enumerate(ranks):
             if state := state_at(now):
-                watchdog.hear(Sign(rank, f"host{rank}", 1, *state, stack=f"stack of {rank}"), now)
+                watchdog.hear(HeartbeatReport(rank, f"host{rank}", 1, *state, stack=f"stack of {rank}"), now)
         if hang := watchdog.hang(now):
             return now, hang
     return None
@@ -60,40 +59,40 @@ def test_waiting_for_a_rank_that_is_at_work_is_no_hang(slow):
 
 def test_a_rank_that_has_finished_is_not_missed_while_rank_0_saves():
     watchdog = Watchdog(LIMIT, now=0)
-    watchdog.hear(Sign(1, "host", 9, 9, None, 9, ""), now=0)
+    watchdog.hear(HeartbeatReport(1, "host", 9, 9, None, 9, ""), now=0)
     watchdog.forget(1)
-    watchdog.hear(Sign(1, "host", 9, 9, None, 9, ""), now=1)
-    watchdog.hear(Sign(0, "host", 9, 9, "saving", 9, ""), now=9 * LIMIT)
+    watchdog.hear(HeartbeatReport(1, "host", 9, 9, None, 9, ""), now=1)
+    watchdog.hear(HeartbeatReport(0, "host", 9, 9, "saving", 9, ""), now=9 * LIMIT)
     assert watchdog.hang(now=9 * LIMIT) is None
 
 
 @pytest.mark.parametrize(("limit", "away", "is_hung"), [(LIMIT, 0, True), (LIMIT, LIMIT + 1, False), (None, 0, False)])
 def test_silence_is_no_hang_while_no_one_listened_or_without_a_limit(limit, away, is_hung):
     watchdog = Watchdog(limit, now=0)
-    watchdog.hear(Sign(0, "host", 9, 9, None, 9, ""), now=0)
+    watchdog.hear(HeartbeatReport(0, "host", 9, 9, None, 9, ""), now=0)
     watchdog.disregard(away)
     assert bool(watchdog.hang(now=LIMIT + 2)) == is_hung
 
 
 def test_a_compilation_is_seen_on_the_stack():
-    pulse, signs = Pulse(), []
-    pulse.beat()
+    heartbeat, signs = Heartbeat(), []
+    heartbeat.beat()
 
     def backend(graph, inputs):
-        signs.append(sign_of(0, pulse, threading.get_ident()))
+        signs.append(sign_of(0, heartbeat, threading.get_ident()))
         return graph
 
     torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
-    assert (signs[0].excuse, sign_of(0, pulse, threading.get_ident()).excuse) == ("compiling", None)
+    assert (signs[0].excuse, sign_of(0, heartbeat, threading.get_ident()).excuse) == ("compiling", None)
 
 
 def test_each_batch_is_a_beat_and_only_opening_data_and_metrics_are_excused(tmp_path, monkeypatch):
     job = job_for(toy("Ranked", tmp_path, training={"duration": "1 step", "micro_batch_size": 4}), 1)
-    opened, world, seen = OpenTask(job.config, job.folders), World(0, 1, torch.device("cpu")), []
+    opened, world, seen = LoadedTask(job.config, job.folders), World(0, 1, torch.device("cpu")), []
     for name in ("dataset", "loss", "metrics"):
 
         def watched(*arguments, name=name, method=getattr(opened.task, name)):  # noqa: B008
-            seen.append((name, world.pulse.beats, world.pulse.excuse))
+            seen.append((name, world.heartbeat.beats, world.heartbeat.excuse))
             return method(*arguments)
 
         monkeypatch.setattr(opened.task, name, watched)

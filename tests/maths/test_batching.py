@@ -4,7 +4,7 @@ from itertools import accumulate
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.maths.batching import Batching, Stage, Step, auto_micro_batch_size, deal
+from orchestrator.maths.batching import Batching, Stage, Step, assign_micro_batches, auto_micro_batch_size
 
 sizes = st.integers(1, 70)
 
@@ -35,10 +35,14 @@ def test_stages_give_the_steps_of_a_walk_through_the_epochs(examples, last_size,
 
 @given(sizes, sizes, st.integers(1, 9))
 def test_dealing_neither_drops_nor_repeats_a_position(size, micro_batch_size, workers):
-    dealt = sorted(item for rank in range(workers) for item in deal(size, micro_batch_size, rank, workers).items())
+    dealt = sorted(
+        item for rank in range(workers) for item in assign_micro_batches(size, micro_batch_size, rank, workers).items()
+    )
     assert [position for _, part in dealt for position in range(part.start, part.stop)] == list(range(size))
 
 
 @given(st.integers(9, 300), st.integers(1, 9))
 def test_the_automatic_micro_batch_keeps_every_worker_busy(size, workers):
-    assert all(deal(size, auto_micro_batch_size(size, workers), rank, workers) for rank in range(workers))
+    assert all(
+        assign_micro_batches(size, auto_micro_batch_size(size, workers), rank, workers) for rank in range(workers)
+    )

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from orchestrator.maths.critical import exponent, fit_critical, useful_workers
+from orchestrator.search.curves import exponent, fit_critical, useful_workers
 
 SIZES = np.array([16, 32, 64, 128, 256])
 

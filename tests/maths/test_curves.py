@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from orchestrator.maths.curves import easy_target, evaluation_steps, is_hopeless, steps_to
+from orchestrator.search.curves import easy_target, evaluation_steps, is_hopeless, steps_to
 
 
 def falling(steps, speed=1.0):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as oracle
 
-from orchestrator.maths.metrics import accuracy, auroc, f1, mae, rmse
+from orchestrator.tasks.metrics import accuracy, auroc, f1, mae, rmse
 
 
 def tied_scores(classes, seed):

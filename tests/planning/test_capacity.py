@@ -2,8 +2,7 @@ import pytest
 
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.errors import InputError
-from orchestrator.planning.capacity import Capacity, Nodes, choose_on_cluster
-from orchestrator.planning.devices import Devices
+from orchestrator.planning.devices import Capacity, Devices, Nodes, choose_on_cluster
 
 HEAD = {"CPU": 4}
 A100S, T4S = {"CPU": 16, "GPU": 4, "accelerator_type:A100": 1}, {"CPU": 4, "GPU": 1, "accelerator_type:T4": 1}

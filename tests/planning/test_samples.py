@@ -8,8 +8,8 @@ import pytest
 import orchestrator
 from orchestrator.config.loading import load_config, source_folders
 from orchestrator.errors import InputError, Interrupted
-from orchestrator.planning.survey import survey_task
-from orchestrator.tasks.opening import OpenTask
+from orchestrator.planning.task_info import inspect_task
+from orchestrator.tasks.loading import LoadedTask
 
 TASK = """
 import os, random, signal
@@ -52,7 +52,7 @@ def project(folder, example="x", rows=ROWS):
 
 def surveyed(values, fitted=None):
     config, _ = load_config(values)
-    survey = survey_task(OpenTask(config, source_folders(config), fitted), config)
+    survey = inspect_task(LoadedTask(config, source_folders(config), fitted), config)
     return json.loads(json.dumps(survey.fitted)), survey.warnings
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import orchestrator
 from orchestrator import InputError
-from orchestrator.planning.timetable import Timetable
+from orchestrator.planning.schedule import Schedule
 from tests.support.runs import job_for, toy
 
 # Of 1,600 examples: 40 steps of 4, 30 of 16, and 15 of 64.
@@ -75,7 +75,7 @@ def test_shares_are_of_the_examples_and_a_decay_counts_from_the_end(config, opti
 
 def test_an_interval_given_as_a_share_goes_by_examples(config):
     job = job_for(config(evaluation={"every": "20%"}), 1)
-    timetable = Timetable(job.config, job.plan)
+    timetable = Schedule(job.config, job.plan)
     assert [step for step in range(1, 86) if timetable.evaluates_at(step)] == [50, 70, 75, 80, 85]
 
 

@@ -2,7 +2,7 @@ import os
 import pty
 from contextlib import suppress
 
-from orchestrator.events import Printed, Seat, Started, Stepped
+from orchestrator.events import Printed, Started, Stepped, WorkerInfo
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.reporter import Reporter
 from orchestrator.store.records import State
@@ -23,7 +23,7 @@ def test_a_terminal_gets_a_bar_and_the_log_plain_lines(tmp_path, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     plan, (screen, terminal) = job_for(toy("Points", tmp_path), 1).plan, pty.openpty()
     with open(terminal, "w") as stream, Reporter(plan, tmp_path / "log", Console(stream)) as report:  # noqa: PTH123
-        report(Started([Seat(0, "host", 1, "CPU")], "gloo", State(), []))
+        report(Started([WorkerInfo(0, "host", 1, "CPU")], "gloo", State(), []))
         report(Stepped(3, lr=0.25, loss=1.5, is_logged=True))
         report(Printed("[bold]mine[/oops]"))
     shown, logged = everything_on(screen), (tmp_path / "log").read_text()

@@ -10,7 +10,7 @@ from scipy.optimize import curve_fit
 
 import orchestrator
 from orchestrator import InputError, TrainingError
-from orchestrator.launch.pools import OwnProcessPool
+from orchestrator.search.pools import OwnProcessPool
 from tests.support.bowl import CURVATURES, bowl, expected_steps
 from tests.support.runs import toy
 

@@ -13,7 +13,7 @@ from scipy import stats
 import orchestrator
 from orchestrator import InputError, TrainingError
 from orchestrator.config.loading import load_config
-from orchestrator.search.sampling import next_settings
+from orchestrator.search.space import next_settings
 from tests.support.bowl import bowl
 from tests.support.plain import largest_difference
 from tests.support.runs import DIGITS, weights, written

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import orchestrator
-from orchestrator.store.files import FORMAT_VERSION
+from orchestrator.store.formats import FORMAT_VERSION
 from tests.support.events import in_tensorboard, near
 from tests.support.plain import largest_difference
 from tests.support.runs import rows, weights

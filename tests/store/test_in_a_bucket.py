@@ -16,12 +16,12 @@ from click.testing import CliRunner
 
 import orchestrator
 from orchestrator import InputError, TrainingError
-from orchestrator.buckets.places import locate
 from orchestrator.cli import main
-from orchestrator.store import lease, retrying
-from orchestrator.store.folder import RunFolder
-from orchestrator.store.lock import locked
-from orchestrator.store.writer import Superseded, Writer
+from orchestrator.storage import retry
+from orchestrator.storage.locks import Superseded, lock_folder
+from orchestrator.storage.paths import StoragePath
+from orchestrator.store import locking
+from orchestrator.store.run_folder import RunFolder, WriteFence
 from tests.support.command import wait_until
 from tests.support.object_store import KEY, SECRET
 from tests.support.plain import largest_difference
@@ -174,7 +174,7 @@ def test_a_search_for_the_batch_size_starts_from_a_checkpoint_there(s3, tmp_path
         tune = {"batch_sizes": [4, 8], "start_from": f"{root}/first", "budget": "4 trials"}
         config = toy("Points", f"{root}/search", training={"duration": "60 steps"}, tune=tune)
         orchestrator.tune(config, in_process=True)
-        state = json.loads((locate(str(root)) / "search/search/search.json").read_bytes())
+        state = json.loads((StoragePath.of(str(root)) / "search/search/search.json").read_bytes())
         answers.append([trial["ending"]["curve"] for trial in state["trials"]])
     assert answers[0] == answers[1] and answers[0][0]
 
@@ -207,25 +207,28 @@ def test_credentials_in_a_uri_are_refused_without_being_repeated(s3, tmp_path, f
 
 
 def test_a_live_owner_keeps_a_second_run_out_and_a_dead_one_does_not(s3, monkeypatch, capsys):
-    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr(locking, "RENEWAL_SECONDS", 0.2)
     config = toy("Points", uri := s3.new_prefix())
-    with locked(locate(uri)), pytest.raises(InputError, match=rf"Another run is using {uri} \(process \d+ on"):
+    with (
+        lock_folder(StoragePath.of(uri)),
+        pytest.raises(InputError, match=rf"Another run is using {uri} \(process \d+ on"),
+    ):
         run(config)
     assert s3.files(uri) == {}
 
-    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 3600)
-    with locked(locate(uri)) as frozen:
-        monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.2)
-        monkeypatch.setattr(lease, "EXPIRY_SECONDS", 1)
+    monkeypatch.setattr(locking, "RENEWAL_SECONDS", 3600)
+    with lock_folder(StoragePath.of(uri)) as frozen:
+        monkeypatch.setattr(locking, "RENEWAL_SECONDS", 0.2)
+        monkeypatch.setattr(locking, "EXPIRY_SECONDS", 1)
         assert run(config).status == "completed"
-        (owner := Writer(RunFolder(uri))).claim()
+        (owner := WriteFence(RunFolder(uri))).claim()
         before, folder = s3.files(uri), RunFolder(uri, pickle.loads(pickle.dumps(frozen.check)))
         for write in (
-            lambda: Writer(folder).claim(folder.check),
+            lambda: WriteFence(folder).claim(folder.check),
             lambda: folder.record(folder.read_config(), folder.read_plan(), None, {}),
-            lambda: folder.keep_restarts([]),
+            lambda: folder.write_restarts([]),
             lambda: folder.forget(folder.result),
-            folder.move_aside,
+            folder.archive,
         ):
             with pytest.raises(Superseded):
                 write()
@@ -238,10 +241,10 @@ def test_an_upload_that_is_called_off_leaves_the_old_object_and_holds_no_memory(
     for size in (3, 11 << 20):  # in one request, and in parts
         file, held = io.BytesIO(bytes(size)), pa.total_allocated_bytes()
         with pytest.raises(ZeroDivisionError):
-            locate(uri).upload(file, check=lambda file=file, size=size: 1 / (size > 3 and not file.tell()))
+            StoragePath.of(uri).upload(file, check=lambda file=file, size=size: 1 / (size > 3 and not file.tell()))
         wait_until(lambda held=held: pa.total_allocated_bytes() < held + (1 << 16), 5)
         assert s3.read(uri) == b"old"
-    locate(uri).write_bytes(data := bytes(range(251)) * 45_000)
+    StoragePath.of(uri).write_bytes(data := bytes(range(251)) * 45_000)
     assert s3.read(uri) == data
 
 
@@ -250,27 +253,27 @@ def test_an_outage_costs_nothing_whether_it_ends_in_time_or_not(s3, tmp_path, mo
         sections = {"checkpoints": {"every": "2 steps"}, "evaluation": {"every": "2 steps"}}
         return run(toy("Points", output, training={"duration": "8 steps"}, **sections))
 
-    def say(console, text):
+    def log(console, text):
         said.append(text)
         if threading.current_thread() is threading.main_thread() and text.startswith("step 3/8") and is_due:
             is_due.clear()
             while "checkpoints/step-000000002/manifest.json" not in s3.files(uri):
                 time.sleep(0.05)
             s3.stop()
-        if "Trying again" in text and retrying.PATIENCE_SECONDS:
+        if "Trying again" in text and retry.RETRY_SECONDS:
             s3.start()
 
     train(tmp_path / "unbroken")
-    monkeypatch.setattr("orchestrator.reporting.console.Console.say", say)
+    monkeypatch.setattr("orchestrator.reporting.console.Console.log", log)
     for patience in (120, 0):
-        monkeypatch.setattr(retrying, "PATIENCE_SECONDS", patience)
+        monkeypatch.setattr(retry, "RETRY_SECONDS", patience)
         said, is_due, uri = [], [True], s3.new_prefix()
         if not patience:
             with pytest.raises(TrainingError, match=r"^Could not save .* cannot be reached .* same command resumes"):
                 train(uri)
             s3.start()
-            monkeypatch.setattr(lease, "EXPIRY_SECONDS", 1)
-            monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.2)
+            monkeypatch.setattr(locking, "EXPIRY_SECONDS", 1)
+            monkeypatch.setattr(locking, "RENEWAL_SECONDS", 0.2)
         assert train(uri).status == "completed"
         assert any("could not save the checkpoint of step 4" in text and "Training goes on" in text for text in said)
         assert ("Saving works again" if patience else "Resuming from the checkpoint at step 2.") in "\n".join(said)

@@ -1,6 +1,6 @@
-from orchestrator.buckets.places import locate
 from orchestrator.commands.report import report
-from orchestrator.store.lock import locked
+from orchestrator.storage.locks import lock_folder
+from orchestrator.storage.paths import StoragePath
 from tests.support.object_store import SECRET
 from tests.support.runs import ROOT
 
@@ -11,7 +11,7 @@ def test_a_run_in_a_bucket_gets_its_page_there_also_while_it_runs(s3, tmp_path):
     page = s3.read(f"{run}/report.html").decode()
     assert "<h1>first</h1>" in page and "a signal asked it to stop" in page and SECRET not in page
     s3.client.delete_file(f"{run}/result.json".removeprefix("s3://"))
-    with locked(locate(run)):
+    with lock_folder(StoragePath.of(run)):
         assert 'class="badge running"' in report([run], tmp_path / "live.html").read_text()
     report([run])
     assert b'class="badge unfinished"' in s3.read(f"{run}/report.html")

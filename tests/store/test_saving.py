@@ -14,18 +14,13 @@ import torch
 
 import orchestrator
 from orchestrator import InputError, TrainingError
-from orchestrator.store.background import Background
-from orchestrator.store.checkpoints import newest_checkpoint, rewind
-from orchestrator.store.folder import RunFolder
-from orchestrator.store.growing import Appender
-from orchestrator.store.lock import locked
-from orchestrator.store.metrics import MetricsFile, read_metrics
+from orchestrator.storage.locks import Superseded, lock_folder
+from orchestrator.storage.logs import Appender
+from orchestrator.storage.retry import StorageFailure
+from orchestrator.store.checkpoint_writer import BackgroundWriter, CheckpointWriter, HostCopy
+from orchestrator.store.checkpoints import newest_checkpoint, read_weights, rewind
 from orchestrator.store.records import State
-from orchestrator.store.retrying import StorageFailure
-from orchestrator.store.saving import Saver
-from orchestrator.store.snapshot import Snapshot
-from orchestrator.store.weights import read_weights
-from orchestrator.store.writer import Superseded, Writer
+from orchestrator.store.run_folder import MetricsFile, RunFolder, WriteFence, read_metrics
 from tests.support.command import wait_until
 from tests.support.disks import SmallDisk
 from tests.support.plain import largest_difference
@@ -44,8 +39,8 @@ def value_in(file):
 
 
 def saver_in(path, background, **options):
-    (writer := Writer(RunFolder(path))).claim()
-    return Saver(RunFolder(path), 2, background, writer.check, **options)
+    (writer := WriteFence(RunFolder(path))).claim()
+    return CheckpointWriter(RunFolder(path), 2, background, writer.check, **options)
 
 
 @pytest.fixture
@@ -56,7 +51,7 @@ def disk(tmp_path_factory):
 
 def test_a_checkpoint_holds_its_own_step_though_training_and_a_new_best_overtake_it(tmp_path):
     may_write, model, moment = threading.Event(), filled(1), torch.ones(3)
-    with Background(print) as background:
+    with BackgroundWriter(print) as background:
         saver = saver_in(tmp_path, background, before_checkpoint=may_write.wait)
         saver.keep_best(model, step=1)
         model.weight.data.fill_(2)
@@ -74,7 +69,7 @@ def test_a_checkpoint_holds_its_own_step_though_training_and_a_new_best_overtake
 
 
 def test_a_snapshot_uses_its_memory_again_and_keeps_the_layout():
-    snapshot, tensor = Snapshot(), torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    snapshot, tensor = HostCopy(), torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
     first = snapshot.take({"a": tensor})["a"]
     second = snapshot.take({"a": tensor + 1, "sparse": torch.eye(2).to_sparse()})
     assert (second["a"].data_ptr(), second["a"].stride()) == (first.data_ptr(), tensor.stride())
@@ -82,7 +77,7 @@ def test_a_snapshot_uses_its_memory_again_and_keeps_the_layout():
 
 
 def test_the_best_model_comes_back_if_it_is_moved_away_during_the_run(tmp_path):
-    with Background(print) as background:
+    with BackgroundWriter(print) as background:
         (saver := saver_in(tmp_path, background)).keep_best(filled(1), step=1)
         wait_until((tmp_path / "model.safetensors").exists)
         (tmp_path / "model.safetensors").unlink()
@@ -91,7 +86,7 @@ def test_the_best_model_comes_back_if_it_is_moved_away_during_the_run(tmp_path):
 
 
 def test_optimizer_state_that_could_not_be_loaded_is_refused_at_the_save(tmp_path):
-    with pytest.raises(InputError, match="without running code"), Background(print) as background:
+    with pytest.raises(InputError, match="without running code"), BackgroundWriter(print) as background:
         saver_in(tmp_path, background).save(State(step=1), filled(1), {"odd": threading.Event})
 
 
@@ -101,7 +96,7 @@ def test_a_save_that_finds_the_disk_full_leaves_what_was_there_and_nothing_else(
         return {file: file.read_bytes() for file in (disk.path / "run").rglob("*") if file.is_file()}
 
     (disk.path / "run").mkdir()
-    with pytest.raises(StorageFailure, match="No space left on device"), Background(print) as background:
+    with pytest.raises(StorageFailure, match="No space left on device"), BackgroundWriter(print) as background:
         (saver := saver_in(disk.path / "run", background)).save(State(step=1), filled(1, 256), {})
         wait_until((disk.path / "run/model.safetensors").exists)
         background.make_way("checkpoint")
@@ -130,7 +125,7 @@ def test_training_goes_on_over_a_full_disk_and_ends_as_if_it_had_not_been(disk, 
         sections = {"checkpoints": {"every": "2 steps"}, "evaluation": {"every": "2 steps"}}
         return orchestrator.run(toy("Points", output, training={"duration": "80 steps"}, **sections), in_process=True)
 
-    def say(console, text):
+    def log(console, text):
         said.append(text)
         if text.startswith("step  3/80") and not is_resumed:
             wait_until((output / "checkpoints/step-000000002/manifest.json").exists)
@@ -140,7 +135,7 @@ def test_training_goes_on_over_a_full_disk_and_ends_as_if_it_had_not_been(disk, 
 
     train(tmp_path)
     said, output, is_resumed = [], disk.path / "run", False
-    monkeypatch.setattr("orchestrator.reporting.console.Console.say", say)
+    monkeypatch.setattr("orchestrator.reporting.console.Console.log", log)
     if not room_returns:
         with pytest.raises(TrainingError, match=r"^Could not save .*: No space left.* resumes once there is room\.$"):
             train(output)
@@ -159,7 +154,7 @@ def test_training_goes_on_over_a_full_disk_and_ends_as_if_it_had_not_been(disk, 
 
 def save_for_ever(path, first_step):
     torch.set_num_threads(1)
-    with Background(print) as background:
+    with BackgroundWriter(print) as background:
         saver = saver_in(path, background)
         for step in range(first_step, 10**6):
             saver.keep_best(filled(step, 128), step)
@@ -196,7 +191,7 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint_and_a_whole_mo
         assert checkpoint.load(model)["moment"][0] == model.weight.unique() == step
         assert value_in(tmp_path / "model.safetensors") >= step
     assert said and all("is incomplete" in text for text in said)
-    Writer(RunFolder(tmp_path)).claim()
+    WriteFence(RunFolder(tmp_path)).claim()
     assert not list(tmp_path.glob(".*partial*"))
 
 
@@ -206,7 +201,7 @@ def test_a_frozen_writer_that_wakes_after_a_restart_changes_nothing(tmp_path, sa
         time.sleep(delay / 500)
         os.kill(frozen.pid, signal.SIGSTOP)
         os.waitpid(frozen.pid, os.WUNTRACED)
-        with Background(print) as background:
+        with BackgroundWriter(print) as background:
             saver = saver_in(tmp_path, background)
             step = rewind(RunFolder(tmp_path), print).state.step + 1  # the one that the other was about to write
             saver.keep_best(filled(-1, 128), step)
@@ -219,10 +214,10 @@ def test_a_frozen_writer_that_wakes_after_a_restart_changes_nothing(tmp_path, sa
 
 
 def test_an_earlier_rank_0_can_add_no_row_and_learns_that_it_is_superseded(tmp_path):
-    (earlier := Writer(folder := RunFolder(tmp_path))).claim()
+    (earlier := WriteFence(folder := RunFolder(tmp_path))).claim()
     with MetricsFile(folder.metrics, 0, earlier.check) as old:
         old.append({"step": 1})
-        Writer(folder).claim()
+        WriteFence(folder).claim()
         with MetricsFile(folder.metrics, 1) as new:
             old.append({"step": 2, "stale": True})
             new.append({"step": 2})
@@ -232,20 +227,20 @@ def test_an_earlier_rank_0_can_add_no_row_and_learns_that_it_is_superseded(tmp_p
 
 
 def saved(path, step, value):
-    with Background(print) as background:
+    with BackgroundWriter(print) as background:
         saver_in(path, background).save(State(step=step), filled(value), {})
 
 
 def test_a_rank_0_that_wakes_just_before_its_checkpoint_leaves_its_successors_whole(tmp_path):
-    with pytest.raises(Superseded), Background(print) as background:
+    with pytest.raises(Superseded), BackgroundWriter(print) as background:
         stale = saver_in(tmp_path, background, before_checkpoint=lambda: saved(tmp_path, 1, value=2))
         stale.save(State(step=1), filled(1), {})
     assert value_in(newest_checkpoint(RunFolder(tmp_path)).best_weights) == 2
 
 
 def test_a_rank_0_that_wakes_in_its_resume_leaves_a_save_that_is_under_way(tmp_path):
-    (stale := Writer(folder := RunFolder(tmp_path))).claim()
-    Writer(folder).claim()
+    (stale := WriteFence(folder := RunFolder(tmp_path))).claim()
+    WriteFence(folder).claim()
     (begun := tmp_path / "checkpoints/step-000000001").mkdir(parents=True)
     with pytest.raises(Superseded):
         rewind(folder, print, stale.check)
@@ -253,9 +248,9 @@ def test_a_rank_0_that_wakes_in_its_resume_leaves_a_save_that_is_under_way(tmp_p
 
 
 def test_a_new_command_shuts_out_an_earlier_rank_0_before_it_has_workers_of_its_own(tmp_path):
-    (stale := Writer(RunFolder(tmp_path))).claim()
+    (stale := WriteFence(RunFolder(tmp_path))).claim()
     (tmp_path / ".writer-notes").touch()
-    with locked(tmp_path), pytest.raises(Superseded):
+    with lock_folder(tmp_path), pytest.raises(Superseded):
         stale.check()
     assert (tmp_path / ".writer-notes").exists()
 

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from orchestrator import InputError
-from orchestrator.store import series
-from orchestrator.store.series import read_series
+from orchestrator.reporting.page import charts
+from orchestrator.reporting.page.charts import read_series
 
 
 def test_a_figure_that_is_null_is_a_gap_and_one_that_is_absent_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(series, "_BYTES_AT_A_TIME", 100)
+    monkeypatch.setattr(charts, "_BYTES_AT_A_TIME", 100)
     (path := tmp_path / "metrics.jsonl").write_text(
         '{"step": 1, "examples": 4, "train_loss": 0.5}\n'
         '{"step": 1, "examples": 4, "val_loss": 0.7}\n'

@@ -3,12 +3,12 @@ import safetensors.torch
 import torch
 
 from orchestrator import InputError
-from orchestrator.store.snapshot import Snapshot
-from orchestrator.store.weights import check_storable, distinct_weights, load_weights, write_weights
+from orchestrator.store.checkpoint_writer import HostCopy
+from orchestrator.store.checkpoints import check_storable, distinct_weights, load_weights, write_weights
 
 
 def save_weights(model, path, step):
-    write_weights(Snapshot().take(distinct_weights(model)), path, step)
+    write_weights(HostCopy().take(distinct_weights(model)), path, step)
 
 
 def tied():

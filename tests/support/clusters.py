@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from orchestrator.launch.environment import private_environment
-from orchestrator.launch.sessions import end_session
+from orchestrator.launch.ray_backend.process import end_session
 from tests.support.command import wait_until
 
 _TO_JOIN = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")

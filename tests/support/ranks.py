@@ -10,9 +10,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from orchestrator.engine.distributed import World
 from orchestrator.engine.loop import fit
-from orchestrator.engine.world import World
-from orchestrator.tasks.opening import OpenTask
+from orchestrator.tasks.loading import LoadedTask
 from tests.support.runs import job_for
 
 
@@ -47,7 +47,7 @@ def _serve(rank, pipe):
         dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), size, rank)
         try:
             world = world_class(rank, size, torch.device("cpu"))
-            answer = fit(OpenTask(job.config, job.folders, job.fitted), job.config, job.plan, world, host)
+            answer = fit(LoadedTask(job.config, job.folders, job.fitted), job.config, job.plan, world, host)
         except Exception as error:
             answer = error.with_traceback(None)
         dist.destroy_process_group()

@@ -6,10 +6,10 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from orchestrator.config.loading import load_config
-from orchestrator.launch.messages import Job
+from orchestrator.launch.ray_backend.messages import Job
 from orchestrator.planning.devices import Devices
-from orchestrator.planning.resolving import resolve
-from orchestrator.planning.survey import open_on_the_driver, survey_task
+from orchestrator.planning.plan import resolve
+from orchestrator.planning.task_info import inspect_task, load_new_task
 
 ROOT = Path(__file__).parents[2]
 DIGITS = ROOT / "examples/digits/config.yaml"
@@ -39,7 +39,7 @@ def written(config, path):
 def job_for(values, workers, device="cpu"):
     config, _ = load_config(values)
     Path(config.output).mkdir(parents=True, exist_ok=True)
-    survey = survey_task(open_on_the_driver(config), config)
+    survey = inspect_task(load_new_task(config), config)
     return Job(config, resolve(config, survey, Devices(workers, device)), survey.folders, survey.fitted, Path.cwd())
 
 

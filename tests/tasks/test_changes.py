@@ -10,10 +10,10 @@ import pytest
 import orchestrator
 from orchestrator.config.loading import load_config
 from orchestrator.errors import InputError
-from orchestrator.planning.survey import open_on_the_driver, survey_task
-from orchestrator.tasks import inventory
-from orchestrator.tasks.opening import OpenTask
-from orchestrator.tasks.tabular import locations
+from orchestrator.planning.task_info import inspect_task, load_new_task
+from orchestrator.tasks import data_changes
+from orchestrator.tasks.loading import LoadedTask
+from orchestrator.tasks.tabular import data
 from tests.support.runs import ROOT
 from tests.tasks.huggingface import tiny
 from tests.tasks.images import pictures
@@ -70,12 +70,12 @@ def config_at(folder, task):
 
 def started(folder, make):
     config = config_at(folder, task := make(folder))
-    return task, json.loads(json.dumps(survey_task(open_on_the_driver(config), config).fitted))
+    return task, json.loads(json.dumps(inspect_task(load_new_task(config), config).fitted))
 
 
 def reopen(folder, task, fitted):
     """All that a worker has done before its first step, and the first thing that a resume does."""
-    return OpenTask(config_at(folder, task), [], fitted).examples("train")
+    return LoadedTask(config_at(folder, task), [], fitted).examples("train")
 
 
 def replacing(old, new):
@@ -154,8 +154,8 @@ def test_a_table_that_is_saved_again_with_the_same_values_goes_on(tmp_path):
 
 
 def test_among_very_many_cached_files_the_one_written_since_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(inventory, "MOST_FILES", 1)
-    monkeypatch.setattr(locations, "LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr(data_changes, "MAX_FILES", 1)
+    monkeypatch.setattr(data, "LARGEST_IN_MEMORY", 0)
     task, fitted = started(tmp_path, tabular)
     replacing(b"cat", b"dog")(tmp_path / "validation/b.csv")
     with pytest.raises(InputError, match=rf"started: {tmp_path}/validation/b.csv was written since\."):
@@ -165,7 +165,7 @@ def test_among_very_many_cached_files_the_one_written_since_is_named(tmp_path, m
 def test_corrected_validation_rows_can_still_be_evaluated(tmp_path):
     task, fitted = started(tmp_path, tabular)
     replacing(b"cat", b"dog")(tmp_path / "validation/b.csv")
-    assert len(OpenTask(config_at(tmp_path, task), [], fitted).examples("validation")) == 80
+    assert len(LoadedTask(config_at(tmp_path, task), [], fitted).examples("validation")) == 80
 
 
 def test_a_run_from_before_files_were_listed_is_refused_too_and_left_as_it_was(tmp_path):

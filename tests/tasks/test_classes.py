@@ -4,19 +4,19 @@ import pyarrow as pa
 import pytest
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.tables import limits, read_table
+from orchestrator.data.tables import read_table, sheet
 from orchestrator.errors import InputError
-from orchestrator.tasks.huggingface.classes import LabelCodes
-from orchestrator.tasks.images import fitting
-from orchestrator.tasks.tabular import target
+from orchestrator.tasks.huggingface.data import LabelCodes
+from orchestrator.tasks.images import prepare
+from orchestrator.tasks.tabular import columns
 from orchestrator.tasks.tabular.task import TabularTask
 from tests.tasks.images import pictures
 
 
 @pytest.fixture
 def at_most_five_classes(monkeypatch):
-    for module in (limits, target):
-        monkeypatch.setattr(module, "MOST_CLASSES", 5)
+    for module in (sheet, columns):
+        monkeypatch.setattr(module, "MAX_CLASSES", 5)
 
 
 def table_of(folder, labels):
@@ -54,7 +54,7 @@ def test_images_have_it_in_folders_and_in_one_or_several_parquet_files(tmp_path,
 
 
 def test_a_folder_for_each_image_is_refused_before_any_is_decoded(tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "_MOST_LONE_IMAGES", 5)
+    monkeypatch.setattr(prepare, "_MAX_LONE_IMAGES", 5)
     folders = pictures.write(tmp_path / "each", {f"{n}/image.png": b"not an image" for n in range(6)})
     with pytest.raises(InputError, match=r"6 classes of one image each.*They look like IDs"):
         pictures.open_task(folders)

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from orchestrator import InputError
-from orchestrator.tasks.importing import UserCode
+from orchestrator.tasks.user_code import UserCode
 
 
 def find(folder, name):

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.speed.workloads.workload import Workload
 
-MOST_TOKENS, WORDS = 256, 4000
+MAX_TOKENS, WORDS = 256, 4000
 _TINY = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 128, "intermediate_size": 512}
 
 
@@ -40,13 +40,13 @@ class FineTune(Workload):
         config = transformers.BertConfig(vocab_size=len(words), **({} if device == "cuda" else _TINY))
         transformers.BertForSequenceClassification(config).save_pretrained(folder / "model")
 
-        encoded = tokenizer([row["text"] for row in rows], truncation=True, max_length=MOST_TOKENS)
+        encoded = tokenizer([row["text"] for row in rows], truncation=True, max_length=MAX_TOKENS)
         columns = {**encoded, "labels": [row["label"] for row in rows]}
         examples = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         (folder / "tokenized.json").write_text(json.dumps(examples))
 
     def config(self):
-        options = {"model": str(self._folder / "model"), "text": "text", "max_length": MOST_TOKENS}
+        options = {"model": str(self._folder / "model"), "text": "text", "max_length": MAX_TOKENS}
         return {
             "task": {"name": "huggingface", "options": options},
             "data": {"train": str(self._folder / "speeches.jsonl"), "target": "label", "validation": None},

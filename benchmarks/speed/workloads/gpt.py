@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import TensorDataset
 
 from benchmarks.speed.workloads.workload import Workload
-from orchestrator.config.language_model import PRESETS
-from orchestrator.tasks.language_model.fitted import Shape
 from orchestrator.tasks.language_model.model import GPT2
+from orchestrator.tasks.language_model.spec import PRESETS
+from orchestrator.tasks.language_model.state import Shape
 
 SMALL = {"layers": 4, "heads": 4, "width": 128, "context": 64}
 _REPEATS_ON_GPUS = 16  # or an epoch would last seconds

@@ -16,8 +16,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.speed.workloads.workload import Workload
-from orchestrator.tasks.images.classifier import Classifier
-from orchestrator.tasks.images.cnn import cnn
+from orchestrator.tasks.images.classifier import Classifier, cnn
 from orchestrator.tasks.images.framing import Framing
 
 CLASSES, STORED_SIZE = ["a", "b", "c", "d"], (500, 375)

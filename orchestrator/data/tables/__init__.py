@@ -1,7 +1,6 @@
 """Tables in CSV, TSV, Parquet and JSON Lines files, read as people save them."""
 
-from orchestrator.data.tables.labels import Label, Labels
-from orchestrator.data.tables.pieces import IN_FOLDERS, read_pieces, read_schema, read_table
-from orchestrator.data.tables.table import Table
+from orchestrator.data.tables.reader import IN_FOLDERS, read_pieces, read_schema, read_table
+from orchestrator.data.tables.table import Label, Labels, Table
 
 __all__ = ["IN_FOLDERS", "Label", "Labels", "Table", "read_pieces", "read_schema", "read_table"]

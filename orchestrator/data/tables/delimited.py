@@ -1,9 +1,22 @@
-"""CSV, TSV and their kin. Every cell is read as text, so that no guess of a type can lose anything."""
+"""CSV, TSV and their kin. Every cell is read as text, so that no guess of a type can lose anything.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import reduce
-from itertools import chain, islice
+Finding the delimiter and the header of a delimited file.
+
+The header is the row that names a column we are looking for. That settles both at once, whatever title
+rows stand above it and whatever commas its numbers hold.
+
+Where the cells of delimited text end, and rewriting its dialects as the standard CSV that pyarrow reads.
+"""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import chain, dropwhile, islice
+from statistics import median_low, mode
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,17 +25,217 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from orchestrator.config.data import DELIMITERS, DataConfig
-from orchestrator.data.tables.files import File, reading
-from orchestrator.data.tables.layout import Layout, Row, find_layout, is_an_aside, rows_of, unclosed_quote
-from orchestrator.data.tables.quoting import Dialect
-from orchestrator.data.tables.sheet import Sheet, named_columns, tidy
-from orchestrator.data.tables.text import LONGEST_ROW, Block, read_blocks
+from orchestrator.data.files import reading
+from orchestrator.data.tables.sheet import Sheet, check_columns, loosely, named_columns, tidy
+from orchestrator.data.text import LONGEST_ROW, Block, read_blocks
 from orchestrator.errors import InputError
+from orchestrator.storage.paths import StoragePath
+
+_QUOTED = r'"(?:[^"]++|"")*+"'
+_ESCAPED = r'"(?:[^"\\\r\n]++|\\[^\r\n])*+"'  # \" for a quote, as Spark and R write it
+
+_SAMPLE_ROWS = 100
+_LONGEST_CELL = 2**31 - 1
+# A Markdown fence, a database's count of the rows, or DOS's end of file.
+_ASIDE = re.compile(r"\s*(```\w*|\(\d+ rows?( affected)?\)|\x1a+)\s*")
 
 _HEAD_BYTES = 1 << 20  # the least that the layout is judged by
 
 
-def read_delimited(file: File, data: DataConfig, expected: Sequence[str]) -> Iterator[Sheet]:
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    is_padded: bool = False
+    """Whether spaces may stand before an opening quote. Between spaces as delimiters, a run of them is one."""
+    has_quoting: bool = True
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.is_padded and self.delimiter == " "
+
+    def end_of_whole_rows(self, content: bytes) -> int:
+        """Where the last row ends that cannot be inside quotes, whatever follows."""
+        match = None if self._is_standard(content) else self._rows.match(content)
+        return match.end() if match else len(content)
+
+    def standard(self, rows: bytes) -> bytes:
+        """The same cells on the same lines."""
+        if self.is_aligned:
+            return re.sub(rf"((?<![^ \r\n]){_QUOTED})|(?<![^ \r\n]) ++| ++(?![^\r\n])".encode(), rb"\1", rows)
+        return rows if self._is_standard(rows) else self._odd_cells.sub(_requoted, rows)
+
+    def leaves_a_quote_open(self, line: bytes) -> bool:
+        """Or closes one in the middle of a cell."""
+        cells = line.split(self.delimiter.encode())
+        return any(cell.startswith(b'"') and not re.fullmatch(f"{_QUOTED} *".encode(), cell) for cell in cells)
+
+    def _is_standard(self, content: bytes) -> bool:
+        """Several times quicker than going cell by cell."""
+        if not self.has_quoting or b'"' not in content:
+            return True
+        edge = rf"[^{re.escape(self.delimiter)}\r\n]"
+        return re.fullmatch(rf'(?:[^"]*+(?<!{edge})(?:"[^"]*+")++(?!{edge}))*+[^"]*+'.encode(), content) is not None
+
+    @cached_property
+    def _rows(self) -> re.Pattern[bytes]:
+        padding, rest, end = self._parts
+        is_open = rf'{padding}"(?:[^"]++|"")*+\Z'
+        cell = rf"(?!{is_open})(?:{padding}(?:{_QUOTED}(?= *+{end})|{_ESCAPED}{end})|{_QUOTED})?+{rest}"
+        return re.compile(rf"(?:{cell}(?:{re.escape(self.delimiter)}{cell})*+(?:[\r\n]|\Z))*+".encode())
+
+    @cached_property
+    def _odd_cells(self) -> re.Pattern[bytes]:
+        """All that is standard, and then the next cell that is not. A quote left open is for the caller to refuse."""
+        padding, rest, end = self._parts
+        standard = rf'(?:(?:{_QUOTED} *+|(?!{padding}"){rest})[{re.escape(self.delimiter)}\r\n])*+'
+        whole = rf"{padding}(?:(?P<quoted>{_QUOTED}(?= *+{end}))|(?P<escaped>{_ESCAPED}{end}))"
+        bare = rf'(?P<bare>(?:"(?:[^"\r\n]++|"")*+"|(?= ++")){rest})'
+        return re.compile(rf"(?P<standard>{standard})(?:{whole}|{bare}|(?P<remainder>(?s:.*)))".encode())
+
+    @property
+    def _parts(self) -> tuple[str, str, str]:
+        """Patterns for what may precede a quote, for the rest of a cell, and for its end."""
+        within = rf"[^{re.escape(self.delimiter)}\r\n]"
+        return " *+" if self.is_padded else "", f"{within}*+", f"(?!{within})"
+
+
+def _requoted(match: re.Match[bytes]) -> bytes:
+    if match["escaped"]:
+        text = re.sub(rb'\\(["\\])', rb"\1", match["escaped"][1:-1])
+    elif match["bare"]:  # as in "Great" film, whose quotes pyarrow would drop
+        text = match["bare"]
+    else:
+        return match["standard"] + (match["quoted"] or match["remainder"])
+    return b'%b"%b"' % (match["standard"], text.replace(b'"', b'""'))
+
+
+class Row(NamedTuple):
+    line: int
+    last_line: int
+    cells: list[str]
+
+    @property
+    def reach(self) -> int:
+        """The number of cells up to the last that is filled."""
+        return next(n for n in range(len(self.cells), 0, -1) if self.cells[n - 1].strip())
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    header: Row
+    width: int
+    has_title: bool
+
+    @property
+    def names(self) -> list[str]:
+        """One for each cell of a row, even where only the header, or only the rows, end in a delimiter."""
+        return (self.header.cells + [""] * self.width)[: self.width]
+
+
+def is_an_aside(line: str) -> bool:
+    """Asked only of a line that has not got the cells of a row."""
+    return _ASIDE.fullmatch(line) is not None
+
+
+def rows_of(path: str, block: Block, dialect: Dialect, *, strict: bool = False) -> Iterator[Row]:
+    """The rows that hold anything, with their line numbers, which pyarrow does not keep."""
+    csv.field_size_limit(_LONGEST_CELL)
+    reader = csv.reader(
+        io.TextIOWrapper(io.BytesIO(block.content), encoding="utf-8", newline=""),
+        delimiter=dialect.delimiter,
+        skipinitialspace=dialect.is_padded,
+        quoting=csv.QUOTE_MINIMAL if dialect.has_quoting else csv.QUOTE_NONE,
+        strict=strict,
+    )
+    line = block.line
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield Row(line, block.line + reader.line_num - 1, cells)
+            line = block.line + reader.line_num
+    except csv.Error:
+        raise unclosed_quote(path, line) from None
+
+
+def unclosed_quote(path: str, line: int) -> InputError:
+    return InputError(
+        f'{path}:{line}: a quote opens a cell and does not close it. Close it. Inside quotes, write " as "".'
+    )
+
+
+def find_layout(path: str, head: Block, data: DataConfig, expected: Sequence[str]) -> Layout:
+    """Choose the layout whose header has an expected name; failing that, the one with the most columns."""
+    wanted = set(map(loosely, expected))
+
+    def names_one(row: Row) -> bool:
+        return any(loosely(cell) in wanted for cell in row.cells)
+
+    def under(dialect: Dialect) -> Layout | None:
+        return _layout(path, head, dialect, data.header_line, names_one)
+
+    delimiters = ",;\t|" if data.delimiter == "auto" else DELIMITERS[data.delimiter]
+    layouts = [layout for delimiter in delimiters if (layout := under(Dialect(delimiter, is_padded=delimiter != " ")))]
+    if not layouts and data.header_line == "auto":
+        raise InputError(f"{path} is empty.")
+    if not layouts:
+        raise InputError(f"{path}:{data.header_line}: no row starts here. Correct data.header_line.")
+    best = max(layouts, key=lambda layout: (names_one(layout.header), layout.header.reach))
+    is_unsplit = data.delimiter == "auto" and best.header.reach == 1 and not names_one(best.header)
+    if is_unsplit or delimiters == " ":
+        spaced = under(Dialect(" ", is_padded=True))
+        if spaced and names_one(spaced.header) and (aligned := _aligned(path, head, spaced)):
+            best = aligned if is_unsplit or aligned.names != best.names or b"  " in head.content else best
+    check_columns(best.width, path)
+    return replace(best, dialect=_dialect(head, best))
+
+
+def _layout(
+    path: str, head: Block, dialect: Dialect, header_line: int | str, names_one: Callable[[Row], bool]
+) -> Layout | None:
+    has_escapes = b'\\"' in head.content  # at which the csv module would count a row's cells wrongly
+    rows = rows_of(path, head._replace(content=dialect.standard(head.content)) if has_escapes else head, dialect)
+    if header_line != "auto":
+        rows = dropwhile(lambda row: row.line != header_line, rows)
+    elif not dialect.is_aligned:
+        first_line = re.match(rb"[^\r\n]*", head.content)  # counted first, as a list of its cells may not fit in memory
+        check_columns(head.content.count(dialect.delimiter.encode(), 0, first_line.end() if first_line else 0), path)
+    if not (sample := list(islice(rows, _SAMPLE_ROWS))):
+        return None
+    # A title may mention the name too, but it does not reach as far across as the table.
+    usual_reach = median_low(row.reach for row in sample)
+    candidates = sample if header_line == "auto" else sample[:1]
+    header = max(candidates, key=lambda row: (names_one(row), row.reach >= usual_reach))
+    widths = [len(row.cells) for row in sample if row.line > header.line]
+    return Layout(dialect, header, max(header.reach, mode(widths or [0])), has_title=header is not sample[0])
+
+
+def _aligned(path: str, head: Block, layout: Layout) -> Layout | None:
+    """None unless runs of spaces part the first rows alike. Any text has spaces, so less would not do."""
+    names = layout.header.cells[: layout.header.reach]
+    names = names[1:] if names[0] == "#" else names
+    rows = islice(rows_of(path, head.below(layout.header.last_line), layout.dialect), _SAMPLE_ROWS)
+    if {row.reach for row in rows} != {len(names)}:
+        return None
+    return replace(layout, header=layout.header._replace(cells=names), width=len(names))
+
+
+def _dialect(head: Block, layout: Layout) -> Dialect:
+    delimiter = layout.dialect.delimiter
+    if delimiter == " ":
+        return layout.dialect
+    header = head.below(layout.header.line - 1).content.splitlines()[0]
+    dialect = Dialect(delimiter, is_padded=f"{delimiter} ".encode() in re.sub(rb'"[^"]*"', b'""', header))
+    if delimiter != "\t" or b'"' in header or layout.width == 1:
+        return dialect
+    # Most programs write TSV without quoting. Then every line is a row, and some text opens with a stray quote.
+    lines = list(filter(bytes.strip, head.below(layout.header.last_line).content.splitlines()))
+    is_a_row_a_line = all(line.count(b"\t") == layout.width - 1 and not line.startswith(b"\t") for line in lines)
+    is_bare = is_a_row_a_line and any(dialect.leaves_a_quote_open(line) for line in lines if b'"' in line)
+    return replace(dialect, has_quoting=not is_bare)
+
+
+def read_delimited(file: StoragePath, data: DataConfig, expected: Sequence[str]) -> Iterator[Sheet]:
     blocks = read_blocks(file, data.encoding)
     layout, blocks = _take_header(file, blocks, data, expected)
     for body in _whole_rows(file, blocks, layout.dialect):
@@ -30,7 +243,7 @@ def read_delimited(file: File, data: DataConfig, expected: Sequence[str]) -> Ite
 
 
 def _take_header(
-    file: File, blocks: Iterator[Block], data: DataConfig, expected: Sequence[str]
+    file: StoragePath, blocks: Iterator[Block], data: DataConfig, expected: Sequence[str]
 ) -> tuple[Layout, Iterator[Block]]:
     """Return the layout, and the blocks below the header."""
     first = []
@@ -42,7 +255,7 @@ def _take_header(
     return layout, chain([block.below(layout.header.last_line) for block in first], blocks)
 
 
-def _whole_rows(file: File, blocks: Iterator[Block], dialect: Dialect) -> Iterator[Block]:
+def _whole_rows(file: StoragePath, blocks: Iterator[Block], dialect: Dialect) -> Iterator[Block]:
     """Cut the blocks again, so that none ends inside quotes."""
     rest = None
     for following in blocks:
@@ -60,7 +273,7 @@ def _whole_rows(file: File, blocks: Iterator[Block], dialect: Dialect) -> Iterat
         yield rest
 
 
-def _sheet(file: File, written: Block, layout: Layout) -> Sheet:
+def _sheet(file: StoragePath, written: Block, layout: Layout) -> Sheet:
     body, delimiter = Block(written.line, layout.dialect.standard(written.content)), layout.dialect.delimiter
 
     def rows(*, strict: bool = False) -> Iterator[Row]:

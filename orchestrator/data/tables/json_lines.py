@@ -1,4 +1,7 @@
-"""JSON Lines: one object a line, or objects that have been put on one each."""
+"""JSON Lines: one object a line, or objects that have been put on one each.
+
+JSON objects that are not one to a line: in an array, or indented one after another.
+"""
 
 import json
 import re
@@ -13,22 +16,68 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from orchestrator.data.tables.files import File
-from orchestrator.data.tables.json_arrays import Line, objects_of, spans_lines
-from orchestrator.data.tables.limits import MOST_COLUMNS, check_columns
-from orchestrator.data.tables.schemas import as_text
-from orchestrator.data.tables.sheet import Sheet, loosely, named_columns, tidy
-from orchestrator.data.tables.text import Block, read_blocks
+from orchestrator.data.tables.sheet import MAX_COLUMNS, Sheet, as_text, check_columns, loosely, named_columns, tidy
+from orchestrator.data.text import LONGEST_ROW, Block, read_blocks
 from orchestrator.errors import InputError
+from orchestrator.storage.paths import StoragePath
 
-MOST_CELLS = 10**8  # of a block, with a cell for every key in every row
-MOST_DEPTH = 100
+Line = tuple[int, bytes]
+"""The number of the line on which an object starts, and the object on one line."""
+
+_BETWEEN = re.compile(r"[\s,]*")
+_ADVICE = 'Write an array of objects, or one object a line, such as {"x": 1.5, "label": "cat"}.'
+
+MAX_CELLS = 10**8  # of a block, with a cell for every key in every row
+MAX_DEPTH = 100
 _KEY = re.compile(rb'"([^"]*+)(?<!\\)"\s*+:')
 _HALF = re.compile(r"[\ud800-\udfff]")
 _ALL_BUT_BRACKETS = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[^"\[\]{}]++')
 
 
-def read_json_lines(file: File, encoding: str) -> Iterator[Sheet]:
+def spans_lines(start: bytes) -> bool:
+    return re.match(rb"\s*(\[\s*(\{|\]|\Z)|\{[ \t]*[\r\n])", start) is not None
+
+
+def objects_of(file: StoragePath, blocks: Iterator[Block]) -> Iterator[tuple[list[Line], int]]:
+    """The objects that end in each block, and the size of that block. No more than one is held over."""
+    decoder = json.JSONDecoder(parse_int=str)
+    text, line, is_array, is_closed = "", 0, False, False
+    for block in blocks:
+        text += re.sub(r"\r\n?", "\n", block.content.decode())
+        if not line:
+            line, is_array = block.line, text.lstrip().startswith("[")
+            text = text.replace("[", " ", 1) if is_array else text
+        found, done = [], 0
+        while (start := _skip(text, done)) < len(text):
+            line, done = line + text.count("\n", done, start), start
+            if is_array and not is_closed and text[start] == "]":
+                is_closed, done = True, start + 1
+                continue
+            if is_closed:
+                raise InputError(f"{file}:{line}: there is more after the end of the array. {_ADVICE}")
+            try:
+                _, done = decoder.raw_decode(text, start)
+            except RecursionError:
+                raise InputError(f"{file}:{line}: this is nested too deeply. Flatten it.") from None
+            except json.JSONDecodeError as error:
+                if error.pos == len(text) and len(text) - start <= LONGEST_ROW:  # it goes on in the next block
+                    break
+                line += text.count("\n", start, error.pos)
+                raise InputError(f"{file}:{line}: this is not JSON ({error.msg}). {_ADVICE}") from None
+            found.append((line, text[start:done].replace("\n", " ").encode()))
+            line += text.count("\n", start, done)
+        text = text[done:]
+        yield found, len(block.content)
+    if text.strip(", \t\n") or is_array != is_closed:
+        raise InputError(f"{file}:{line}: the file ends before its last bracket is closed. Is it cut short?")
+
+
+def _skip(text: str, start: int) -> int:
+    match = _BETWEEN.match(text, start)
+    return match.end() if match else start
+
+
+def read_json_lines(file: StoragePath, encoding: str) -> Iterator[Sheet]:
     blocks = dropwhile(lambda block: block.content.isspace(), read_blocks(file, encoding))
     if (first := next(blocks, None)) is None:
         return
@@ -47,7 +96,7 @@ def _lines(block: Block) -> Iterator[Line]:
     )
 
 
-def _sheet(file: File, content: bytes, lines: Callable[[], Iterator[Line]], text_bytes: int) -> Sheet:
+def _sheet(file: StoragePath, content: bytes, lines: Callable[[], Iterator[Line]], text_bytes: int) -> Sheet:
     def place(row: int) -> str:
         return next((f"{file}:{number}" for number, _ in islice(lines(), row, None)), file.path)
 
@@ -56,7 +105,7 @@ def _sheet(file: File, content: bytes, lines: Callable[[], Iterator[Line]], text
         return {tidy(name): values for name, values in _by_key([json.loads(line) for _, line in lines()]).items()}
 
     for number, line in lines():
-        if line.count(b"[") + line.count(b"{") > MOST_DEPTH:
+        if line.count(b"[") + line.count(b"{") > MAX_DEPTH:
             _check_depth(f"{file}:{number}", line)
 
     table = None
@@ -80,23 +129,23 @@ def _sheet(file: File, content: bytes, lines: Callable[[], Iterator[Line]], text
 
 def _is_narrow(content: bytes) -> bool:
     """pyarrow makes a column of every key at any depth, so keys that are IDs would take rows × rows cells."""
-    most = min(MOST_COLUMNS, MOST_CELLS // (content.count(b"\n") + 1))
+    most = min(MAX_COLUMNS, MAX_CELLS // (content.count(b"\n") + 1))
     return content.count(b":") <= most or len(set(_KEY.findall(content))) <= most
 
 
 def _check_depth(place: str, line: bytes) -> None:
     """pyarrow's parser would overflow the stack, and Python's would raise."""
     brackets = np.frombuffer(_ALL_BUT_BRACKETS.sub(b"", line), np.uint8)
-    if np.where(np.isin(brackets, list(b"[{")), np.int8(1), np.int8(-1)).cumsum().max(initial=0) > MOST_DEPTH:
-        raise InputError(f"{place}: this is nested deeper than the limit of {MOST_DEPTH} levels. Flatten it.")
+    if np.where(np.isin(brackets, list(b"[{")), np.int8(1), np.int8(-1)).cumsum().max(initial=0) > MAX_DEPTH:
+        raise InputError(f"{place}: this is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
 
 
 def _check_width(path: str, rows: list[dict[str, Any]]) -> None:
     keys = len({key for row in rows for key in row})
     check_columns(keys, path)
-    if keys * len(rows) > MOST_CELLS:
+    if keys * len(rows) > MAX_CELLS:
         raise InputError(
-            f"{path}: {len(rows):,} rows have {keys:,} different keys, which is over the limit of {MOST_CELLS:,} "
+            f"{path}: {len(rows):,} rows have {keys:,} different keys, which is over the limit of {MAX_CELLS:,} "
             'cells at a time. Give every row the same keys, as in {"id": "a7", "x": 1.5}.'
         )
 

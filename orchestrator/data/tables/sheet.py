@@ -1,14 +1,21 @@
-"""What the reader of any format makes of a stretch of one file."""
+"""What the reader of any format makes of a stretch of one file.
 
+How wide a table may be, and how many classes it may have. Both are checked before the memory is spent.
+
+One schema for rows from files, or stretches of JSON Lines, whose columns and types differ.
+"""
+
+import json
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any
 
 import pyarrow as pa
+from pyarrow.parquet import ParquetFile
 
 from orchestrator.errors import InputError
 
@@ -18,6 +25,9 @@ Columns = Mapping[str, pa.ChunkedArray]
 
 _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _UNSEEN = dict.fromkeys([0x200B, 0x200E, 0x200F, 0x2060, 0xFEFF])  # spaces of no width, and marks of direction
+
+MAX_COLUMNS = 100_000
+MAX_CLASSES = 100_000
 
 
 @dataclass(frozen=True)
@@ -86,3 +96,74 @@ def named_columns(table: pa.Table, place: str) -> tuple[Columns, Columns, list[s
         else:
             columns[name] = values
     return columns, index, notes
+
+
+def check_columns(count: int, place: str) -> None:
+    if count > MAX_COLUMNS:
+        raise _too_wide(place)
+
+
+def check_classes(count: int, place: str, advice: str, key: str) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(f"{place} has more than the limit of {MAX_CLASSES:,} classes. {advice}", key=key)
+
+
+def parquet_file(source: Any, path: str, **options: Any) -> ParquetFile:
+    """A footer that lists a million columns takes gigabytes to read, so its lists are cut short."""
+    with _as_too_wide(path):
+        # Room for nested columns, each level of which is an entry.
+        parquet = ParquetFile(source, thrift_container_size_limit=3 * MAX_COLUMNS, **options)
+    check_columns(parquet.metadata.num_columns, path)
+    return parquet
+
+
+@contextmanager
+def _as_too_wide(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if "Exceeded size limit" not in str(error):
+            raise
+        raise _too_wide(path, f", or of {3 * MAX_COLUMNS:,} row groups") from None
+
+
+def _too_wide(place: str, other_limit: str = "") -> InputError:
+    return InputError(
+        f"{place}: the table has more than the limit of {MAX_COLUMNS:,} columns{other_limit}. "
+        "If each example is a column, transpose it, so that each is a row."
+    )
+
+
+def common_schema(known: pa.Schema, new: pa.Schema) -> pa.Schema:
+    """The columns of both. Where no type holds the values of both, text does."""
+    types = dict(zip(known.names, known.types, strict=True))
+    unclaimed = [name for name in known.names if name not in new.names]
+    for column in new:
+        name = column.name if column.name in types else next(iter(matching(column.name, unclaimed)), column.name)
+        pair = [pa.schema([(name, kind)]) for kind in (types.get(name, column.type), column.type)]
+        try:
+            types[name] = pa.unify_schemas(pair, promote_options="permissive").types[0]
+        except pa.ArrowException:
+            types[name] = pa.string()
+    return pa.schema(types)
+
+
+def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    unclaimed = [name for name in table.column_names if name not in schema.names]
+    present = set(table.column_names)
+    columns = []
+    for column in schema:
+        names = [column.name] if column.name in present else matching(column.name, unclaimed)
+        columns.append(_cast(table[names[0]], column.type) if names else pa.nulls(len(table), column.type))
+    return pa.table(columns, schema=schema)
+
+
+def as_text(values: Sequence[Any]) -> pa.Array:
+    texts = [value if value is None or isinstance(value, str) else json.dumps(value, default=str) for value in values]
+    return pa.array(texts, pa.string())
+
+
+def _cast(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
+    with suppress(pa.ArrowException):
+        return values.cast(kind, safe=False)
+    return as_text(values.to_pylist()) if kind == pa.string() else pa.array(values.to_pylist(), kind)

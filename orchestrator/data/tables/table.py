@@ -1,30 +1,96 @@
-"""One table from one or more files."""
+"""One table from one or more files.
 
-from collections.abc import Collection, Iterator, Sequence
+Classes and categories, which stay the same however a program spells them.
+
+Counting the labels of a column, of which there may be more than memory holds.
+"""
+
+import re
+import sqlite3
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from orchestrator.data.tables.cells import Cells
-from orchestrator.data.tables.files import File
-from orchestrator.data.tables.labels import Labels
-from orchestrator.data.tables.numbers import mostly_numbers, sample_places
-from orchestrator.data.tables.schemas import conformed
-from orchestrator.data.tables.sheet import loosely, matching
+from orchestrator.data.sampler import Indices
+from orchestrator.data.tables.cells import Cells, mostly_numbers, sample_places
+from orchestrator.data.tables.sheet import conformed, loosely, matching, tidy
 from orchestrator.errors import InputError, did_you_mean
+from orchestrator.storage.paths import StoragePath
+
+Label = str | None  # None is a missing value
+
+_FLOAT_SPELLING = re.compile(r"-?\d+[.,](?!000$)0+|-?\d[.,]\d+e\+\d\d")  # exactly three zeros may be thousands
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 _NAMES_SHOWN = 8
+
+# Beside MIN, SQLite takes the other columns from the row of the minimum: the label's first spelling.
+_TOTALS = """CREATE TABLE totals AS SELECT rank, meaning, spelling, MIN(rowid), SUM(rows) AS rows
+    FROM counts GROUP BY meaning HAVING SUM(rows)"""
+_SIZES = "SELECT COUNT(*), TOTAL(rows) FILTER (WHERE spelling IS NOT NULL) FROM totals"
+_FIRST = "SELECT spelling FROM totals ORDER BY rank, meaning LIMIT 1"
+_COMMONEST = """SELECT spelling, rows FROM (SELECT * FROM totals ORDER BY rows DESC, rank, meaning LIMIT ?)
+    ORDER BY rank, meaning"""
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A column as its different values, in sorted order, and each row's place among them."""
+
+    values: list[Label]
+    codes: Indices
+
+    @classmethod
+    def of(cls, text: pa.Array) -> "Labels":
+        encoded = text.dictionary_encode(null_encoding="encode")
+        spellings = encoded.dictionary.to_pylist()
+        meanings = [_meaning(spelling) for spelling in spellings]
+        first_spellings = dict(zip(reversed(meanings), reversed(spellings), strict=True))
+        places = {meaning: place for place, meaning in enumerate(sorted(first_spellings, key=_ranked))}
+        codes = np.array([places[meaning] for meaning in meanings], np.int64)[encoded.indices.to_numpy()]
+        return cls([first_spellings[meaning] for meaning in places], codes)
+
+    def places_in(self, known: Sequence[Label]) -> Indices:
+        """Each row's place among the known values, or -1."""
+        places = {_meaning(value): place for place, value in enumerate(known)}
+        exact = {value: place for place, value in enumerate(known)}  # an older run may keep two spellings apart
+        found = [exact[value] if value in exact else places.get(_meaning(value), -1) for value in self.values]
+        return np.array(found, np.int64)[self.codes]
+
+
+def _meaning(label: Label) -> str:
+    """Excel writes TRUE for true. For 1, pandas writes 1.0 and NumPy writes 1.000000000000000000e+00."""
+    if label is None:
+        return ""
+    if label.lower() in ("true", "false"):
+        return label.lower()
+    if _FLOAT_SPELLING.fullmatch(label):
+        return f"{Decimal(label.replace(',', '.')).normalize():f}"
+    return tidy(label)
+
+
+def sort_key(label: Label) -> tuple[float, str]:
+    """Numbers by value, then words by code point."""
+    return _ranked(_meaning(label))
+
+
+def _ranked(meaning: str) -> tuple[float, str]:
+    return float(meaning) if _NUMBER.fullmatch(meaning) else np.inf, meaning
 
 
 class Table:
     """The rows of its sheets, one after another. Columns are found by name, in any order or case."""
 
-    def __init__(self, sheets: Sequence[Cells], passed_over: Sequence[File]) -> None:
+    def __init__(self, sheets: Sequence[Cells], passed_over: Sequence[StoragePath]) -> None:
         self._sheets, self._passed_over = sheets, passed_over
         self.paths = list(dict.fromkeys(cells.sheet.path for cells in sheets))
 
@@ -149,3 +215,26 @@ def _find(wanted: str, names: Collection[str], path: str, key: str | None) -> st
         " A text file needs a row of column names. If it was misread, set data.delimiter or data.header_line."
     )
     raise InputError(f"{path} has no column {wanted!r}. It has {shown}.{advice}", key=key)
+
+
+class Tally(NamedTuple):
+    different: int
+    filled: int
+    """The number of rows that have a value."""
+    first: Label
+    commonest: dict[Label, int]
+    """The labels in sorted order, with their numbers of rows."""
+
+
+def tally(pieces: Iterable[tuple[Labels, Indices | slice]], most: int | None) -> Tally:
+    """Count the given rows of each piece. Of equally common labels, those that sort first are kept."""
+    with closing(sqlite3.connect("")) as database:  # in memory while it is small, and then in a temporary file
+        database.execute("CREATE TABLE counts (rank, meaning, spelling, rows)")
+        for labels, rows in pieces:
+            counts = np.bincount(labels.codes[rows], minlength=len(labels.values)).tolist()
+            entries = ((*sort_key(label), label, count) for label, count in zip(labels.values, counts, strict=True))
+            database.executemany("INSERT INTO counts VALUES (?, ?, ?, ?)", entries)
+        database.execute(_TOTALS)
+        different, filled = database.execute(_SIZES).fetchone()
+        commonest = dict(database.execute(_COMMONEST, [different if most is None else most]))
+        return Tally(different, int(filled), database.execute(_FIRST).fetchone()[0], commonest)

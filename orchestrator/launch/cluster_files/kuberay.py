@@ -1,20 +1,214 @@
-"""A RayCluster or RayJob: the operator's rules that no schema holds, and the groups of pods."""
+"""A RayCluster or RayJob: the operator's rules that no schema holds, and the groups of pods.
+
+One group of KubeRay's pods. Ray runs in the first container of each.
+
+The shape of KubeRay's files, as far as we check it. Pods are checked down to their containers.
+"""
 
 import re
 from typing import Any
 
 from ruamel.yaml.error import YAMLError
 
-from orchestrator.config.composing import Unusable
-from orchestrator.config.document import parse_yaml
-from orchestrator.config.trees import Keys
+from orchestrator.config.yaml_io import Keys, Unusable, parse_yaml
+from orchestrator.launch.cluster_files.checks import LITTLE_SHM, MIN_SHM_BYTES, NO_TOKEN, Review, check_pinned
 from orchestrator.launch.cluster_files.cluster import UNLIMITED, Cluster, NodeType
-from orchestrator.launch.cluster_files.kuberay_schema import schema_of
-from orchestrator.launch.cluster_files.pods import check_pod, resources_of
-from orchestrator.launch.cluster_files.review import Review
-from orchestrator.launch.cluster_files.safety import NO_TOKEN
+from orchestrator.launch.ray_backend.compat import MissingName, kuberay_resources, parse_quantity
+
+_GPU = "nvidia.com/gpu"
+_RESOURCES = ("cpu", "memory", "ephemeral-storage", _GPU)
+
+Schema = dict[str, Any]
+
+_TEXT: Schema = {"type": "string"}
+_FLAG: Schema = {"type": "boolean"}
+_COUNT: Schema = {"type": "integer", "minimum": 0}
+_TEXTS: Schema = {"type": "object", "additionalProperties": _TEXT}
+_QUANTITY: Schema = {
+    "type": ["string", "number"],
+    "pattern": r"^(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d{1,2})?$",
+    "minimum": 0,
+    "description": "a Kubernetes quantity, such as 4, 500m or 16Gi",
+}
 
 _FIRST_WITH_TOKENS = [2, 52]
+
+
+def resources_of(keys: Keys, group: dict[str, Any], review: Review) -> dict[str, float]:
+    """What Ray's autoscaler makes of the group."""
+    try:
+        return kuberay_resources(group, is_head="groupName" not in group)
+    except MissingName:
+        raise
+    except (ValueError, AssertionError, ArithmeticError) as error:
+        reason = " ".join(str(error).split()).rstrip(".") or "custom ones must be whole numbers"
+        review.refuse(keys, f"has resources that Ray cannot read: {reason}.")
+        return {}
+
+
+def check_pod(group_keys: Keys, group: dict[str, Any], review: Review) -> None:
+    keys, pod = (*group_keys, "template", "spec"), group["template"]["spec"]
+    volumes = {volume["name"]: place for place, volume in enumerate(pod.get("volumes", ()))}
+    if pod.get("hostNetwork"):
+        review.warn((*keys, "hostNetwork"), "opens Ray's ports on the node's own address, perhaps to the world.")
+    for place, container in enumerate(pod["containers"]):
+        at = (*keys, "containers", place)
+        check_pinned((*at, "image"), container["image"], review)
+        _check_amounts((*at, "resources"), container.get("resources", {}), review)
+        for number, port in enumerate(container.get("ports", ())):
+            if port.get("hostPort"):
+                review.warn((*at, "ports", number), "has a hostPort, which opens it on the node, perhaps to the world.")
+        for number, mount in enumerate(container.get("volumeMounts", ())):
+            if (volume := volumes.get(mount["name"])) is None:
+                review.refuse((*at, "volumeMounts", number, "name"), f"is {mount['name']}, which volumes lacks.")
+            elif mount["mountPath"].rstrip("/") == "/dev/shm":
+                _check_shared_memory((*keys, "volumes", volume, "emptyDir"), pod["volumes"][volume], review)
+
+
+def _check_amounts(keys: Keys, resources: dict[str, Any], review: Review) -> None:
+    limits, requests = resources.get("limits", {}), resources.get("requests", {})
+    for part, amounts in (("limits", limits), ("requests", requests)):
+        for name in amounts:
+            if name.lower() in ("gpu", "gpus"):
+                review.refuse((*keys, part, name), f"is not a resource of Kubernetes. Write {_GPU}.")
+        review.check_spelling((*keys, part), amounts, _RESOURCES)
+    if parse_quantity(limits.get(_GPU, 0)) % 1:
+        review.refuse((*keys, "limits", _GPU), "must be a whole number.")
+    for name, amount in requests.items():
+        if name == _GPU and parse_quantity(amount) != parse_quantity(limits.get(name, 0)):
+            review.refuse((*keys, "requests", name), "must stand in limits too, with the same number.")
+        elif parse_quantity(amount) > parse_quantity(limits.get(name, amount)):
+            review.refuse((*keys, "requests", name), f"is {amount}, above its limit of {limits[name]}.")
+
+
+def _check_shared_memory(keys: Keys, volume: dict[str, Any], review: Review) -> None:
+    """Where a pod mounts none, the operator gives it one."""
+    if (folder := volume.get("emptyDir")) is None:
+        return
+    if folder.get("medium") != "Memory":
+        review.warn(keys, "puts /dev/shm on the disk. Add medium: Memory.")
+    elif parse_quantity(folder.get("sizeLimit", MIN_SHM_BYTES)) < MIN_SHM_BYTES:
+        review.warn((*keys, "sizeLimit"), LITTLE_SHM)
+
+
+def _keys(checked: Schema, unchecked: str = "", required: tuple[str, ...] = ()) -> Schema:
+    properties: Schema = {name: {} for name in unchecked.split()} | checked
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def _list(member: Schema, least: int = 0) -> Schema:
+    return {"type": "array", "items": member, "minItems": least}
+
+
+def _choice(*choices: str) -> Schema:
+    return {"enum": choices}
+
+
+def _name(longest: int) -> Schema:
+    description = f"at most {longest} lower-case letters, digits and dashes, with a letter first"
+    return _TEXT | {"pattern": rf"^[a-z]([-a-z0-9]{{0,{longest - 2}}}[a-z0-9])?$", "description": description}
+
+
+_QUANTITIES = {"type": "object", "additionalProperties": _QUANTITY}
+_CONTAINER = _keys(
+    {
+        "name": _TEXT,
+        "image": _TEXT,
+        "resources": _keys({"limits": _QUANTITIES, "requests": _QUANTITIES}, "claims"),
+        "env": _list(_keys({"name": _TEXT, "value": _TEXT}, "valueFrom", ("name",))),
+        "ports": _list(_keys({"containerPort": _COUNT, "hostPort": _COUNT}, "name protocol hostIP")),
+        "volumeMounts": _list(
+            _keys(
+                {"name": _TEXT, "mountPath": _TEXT},
+                "readOnly recursiveReadOnly subPath subPathExpr mountPropagation",
+                ("name", "mountPath"),
+            )
+        ),
+    },
+    "args command envFrom imagePullPolicy lifecycle livenessProbe readinessProbe startupProbe securityContext "
+    "workingDir resizePolicy restartPolicy restartPolicyRules stdin stdinOnce tty volumeDevices "
+    "terminationMessagePath terminationMessagePolicy",
+    ("name", "image"),
+)
+_VOLUME = {
+    "type": "object",
+    "required": ["name"],
+    "properties": {"name": _TEXT, "emptyDir": _keys({"medium": _TEXT, "sizeLimit": _QUANTITY})},
+}
+_POD = _keys(
+    {
+        "containers": _list(_CONTAINER, least=1),
+        "initContainers": _list(_CONTAINER),
+        "volumes": _list(_VOLUME),
+        "nodeSelector": _TEXTS,
+        "hostNetwork": _FLAG,
+        "terminationGracePeriodSeconds": _COUNT,
+    },
+    "activeDeadlineSeconds affinity automountServiceAccountToken dnsConfig dnsPolicy enableServiceLinks "
+    "ephemeralContainers hostAliases hostIPC hostPID hostUsers hostname imagePullSecrets nodeName os overhead "
+    "preemptionPolicy priority priorityClassName readinessGates resourceClaims resources restartPolicy "
+    "runtimeClassName schedulerName schedulingGates securityContext serviceAccount serviceAccountName "
+    "setHostnameAsFQDN shareProcessNamespace subdomain tolerations topologySpreadConstraints",
+    ("containers",),
+)
+_TEMPLATE = _keys({"spec": _POD}, "metadata", ("spec",))
+_GROUP = {"template": _TEMPLATE, "rayStartParams": _TEXTS, "resources": _TEXTS, "labels": _TEXTS}
+_SERVICE_TYPE = _choice("ClusterIP", "NodePort", "LoadBalancer", "ExternalName")
+_SERVICE = {"type": "object", "properties": {"spec": {"type": "object", "properties": {"type": _SERVICE_TYPE}}}}
+_CLUSTER = _keys(
+    {
+        "rayVersion": _TEXT,
+        "authOptions": _keys({"mode": _choice("token", "disabled")}, "secretName enableK8sTokenAuth"),
+        "enableInTreeAutoscaling": _FLAG,
+        "autoscalerOptions": _keys(
+            {
+                "version": _choice("v1", "v2"),
+                "upscalingMode": _choice("Default", "Aggressive", "Conservative"),
+                "idleTimeoutSeconds": _COUNT,
+            },
+            "resources image imagePullPolicy securityContext env envFrom volumeMounts",
+        ),
+        "headGroupSpec": _keys(
+            _GROUP | {"serviceType": _SERVICE_TYPE, "headService": _SERVICE, "enableIngress": _FLAG},
+            required=("template",),
+        ),
+        "workerGroupSpecs": _list(
+            _keys(
+                _GROUP
+                | {"groupName": _TEXT, "numOfHosts": _COUNT | {"minimum": 1}, "suspend": _FLAG}
+                | dict.fromkeys(("replicas", "minReplicas", "maxReplicas", "idleTimeoutSeconds"), _COUNT),
+                "scaleStrategy priority",
+                ("groupName", "template"),
+            )
+        ),
+    },
+    "suspend managedBy upgradeStrategy headServiceAnnotations gcsFaultToleranceOptions networkPolicy "
+    "historyServerOptions",
+    ("headGroupSpec",),
+)
+_JOB = _keys(
+    {
+        "rayClusterSpec": _CLUSTER,
+        "entrypoint": _TEXT,
+        "runtimeEnvYAML": _TEXT,
+        "shutdownAfterJobFinishes": _FLAG,
+        "suspend": _FLAG,
+        "ttlSecondsAfterFinished": _COUNT,
+        "backoffLimit": _COUNT,
+        "activeDeadlineSeconds": _COUNT | {"minimum": 1},
+        "submissionMode": _choice("K8sJobMode", "HTTPMode", "InteractiveMode", "SidecarMode"),
+        "submitterPodTemplate": _TEMPLATE,
+    },
+    "clusterSelector metadata submitterConfig managedBy deletionStrategy jobId entrypointResources "
+    "entrypointNumCpus entrypointNumGpus preRunningDeadlineSeconds",
+)
+
+
+def schema_of(kind: str) -> Schema:
+    spec, longest = (_JOB, 47) if kind == "RayJob" else (_CLUSTER, 53)
+    metadata = {"type": "object", "properties": {"name": _name(longest), "labels": _TEXTS, "annotations": _TEXTS}}
+    checked = {"apiVersion": _choice("ray.io/v1"), "metadata": metadata, "spec": spec}
+    return _keys(checked, "kind status", tuple(checked))
 
 
 def read_kuberay(values: dict[str, Any], review: Review) -> Cluster:

@@ -1,18 +1,129 @@
-"""A chart as values, and the form in which the page's script takes it."""
+"""A chart as values, and the form in which the page's script takes it.
 
+Drawing a long series with few points, each of which is a value that was logged.
+
+`metrics.jsonl` as a series for each figure, read quickly enough for millions of rows.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import from_json
 
-from orchestrator.reporting.page.thinning import thinned, trend
-from orchestrator.store.series import AXES, Numbers, Series
+from orchestrator.errors import InputError
+from orchestrator.storage.paths import StoragePath
+
+Numbers = NDArray[np.float64]
+
+AXES = ("step", "examples", "seconds")
+
+_POSITION = (*AXES, "tokens")
+_BYTES_AT_A_TIME = 1 << 22
+
+
+Places = NDArray[np.intp]
+
+_KEPT_OF_A_STRETCH = 3
+_WINDOWS = 25  # in a whole series
+_MAX_IN_A_WINDOW = 1000
+
 
 Style = Literal["plain", "noisy", "dotted", "stairs", "points"]
 
-_POINTS_ON_A_PAGE, _MOST_POINTS, _FEWEST_POINTS = 50_000, 3000, 20
-_FEWEST_TO_SMOOTH = 30
+_POINTS_ON_A_PAGE, _MAX_POINTS, _MIN_POINTS = 50_000, 3000, 20
+_MIN_TO_SMOOTH = 30
+
+
+@dataclass(frozen=True)
+class Series:
+    """In the order of the steps."""
+
+    at: Numbers
+    """A row for each value, with a column for each of `AXES`. Older runs have NaN for seconds."""
+    values: Numbers
+    """NaN where the figure was not finite."""
+
+    @property
+    def steps(self) -> Numbers:
+        return self.at[:, 0]
+
+
+def read_series(path: StoragePath) -> tuple[dict[str, Series], list[int]]:
+    """Each figure's series, and the numbers of the lines that are damaged. A last line may be still on its way."""
+    tables: dict[tuple[str, ...], list[Numbers]] = defaultdict(list)
+    damaged, lines_before = [], 0
+    with suppress(FileNotFoundError), path.local_copy() as copy, copy.open("rb") as file:
+        while lines := file.readlines(_BYTES_AT_A_TIME):
+            cells: dict[tuple[str, ...], list[Any]] = defaultdict(list)
+            for number, line in enumerate(lines, lines_before + 1):
+                try:
+                    row = from_json(line)
+                    cells[tuple(row.keys())] += row.values()
+                except (ValueError, AttributeError):
+                    damaged += [number] * line.endswith(b"\n")
+            for names, values in cells.items():
+                tables[names].append(_table(names, values, path))
+            lines_before += len(lines)
+            if not lines[-1].endswith(b"\n"):  # or the rest of it would be taken for a line
+                break
+    return _by_figure(tables), damaged
+
+
+def _table(names: tuple[str, ...], cells: list[Any], path: StoragePath) -> Numbers:
+    with suppress(ValueError, TypeError):
+        table = np.array(cells, dtype=np.float64).reshape(-1, len(names))
+        if np.isfinite(table[:, names.index("step")]).all():
+            return np.where(np.isfinite(table), table, np.nan)
+    raise InputError(
+        f"{path}: a row with {', '.join(names) or 'nothing'} lacks a step or is not all numbers. Remove it."
+    )
+
+
+def _by_figure(tables: dict[tuple[str, ...], list[Numbers]]) -> dict[str, Series]:
+    parts = defaultdict(list)
+    for names, blocks in tables.items():
+        columns = dict(zip(names, np.concatenate(blocks).T, strict=True))
+        at = np.column_stack([columns.get(axis, columns["step"] * np.nan) for axis in AXES])
+        for name in names:
+            if name not in _POSITION:
+                parts[name].append(Series(at, columns[name]))
+    return {name: _joined(some) for name, some in parts.items()}
+
+
+def _joined(parts: list[Series]) -> Series:
+    order = np.argsort(np.concatenate([part.steps for part in parts]), kind="stable")
+    at, values = np.concatenate([part.at for part in parts]), np.concatenate([part.values for part in parts])
+    return Series(at[order], values[order])
+
+
+def thinned(values: Numbers, most: int) -> Places:
+    """The places of the ends, and of each stretch's lowest, highest and first NaN. So no spike or gap is lost."""
+    if len(values) <= most:
+        return np.arange(len(values))
+    stretches = max((most - 2) // _KEPT_OF_A_STRETCH, 1)
+    length = -(-len(values) // stretches)
+    rows = np.pad(values, (0, -len(values) % length), mode="edge").reshape(-1, length)
+    starts, gaps = np.arange(len(rows)) * length, np.isnan(rows)
+    lowest, highest = np.where(gaps, np.inf, rows).argmin(axis=1), np.where(gaps, -np.inf, rows).argmax(axis=1)
+    first_gaps = (starts + gaps.argmax(axis=1))[gaps.any(axis=1)]
+    return np.unique(np.concatenate([[0, len(values) - 1], starts + lowest, starts + highest, first_gaps]))
+
+
+def trend(values: Numbers, places: Places) -> Numbers:
+    """The median around each place, which neither lags nor follows a spike. It is narrow where a run begins."""
+    medians = np.full(len(places), np.nan)
+    widest = max(len(values) // (2 * _WINDOWS), 2)
+    for number, place in enumerate(places.tolist()):
+        half = min(widest, (place + 3) // 4)
+        window = values[place - half : place + half + 1 : 1 + 2 * half // _MAX_IN_A_WINDOW]
+        if (finite := window[~np.isnan(window)]).size:
+            medians[number] = np.median(finite)
+    return np.where(np.isnan(values[places]), np.nan, medians)
 
 
 @dataclass(frozen=True)
@@ -73,16 +184,16 @@ def _points_for_a_line(lengths: list[int]) -> int:
     """What short lines leave is shared by the long ones."""
     left = _POINTS_ON_A_PAGE
     for done, length in enumerate(sorted(lengths)):
-        if min(length, _MOST_POINTS) > (share := left // (len(lengths) - done)):
-            return max(share, _FEWEST_POINTS)
-        left -= min(length, _MOST_POINTS)
-    return _MOST_POINTS
+        if min(length, _MAX_POINTS) > (share := left // (len(lengths) - done)):
+            return max(share, _MIN_POINTS)
+        left -= min(length, _MAX_POINTS)
+    return _MAX_POINTS
 
 
 def _line(line: Line, most: int) -> dict[str, Any]:
     series = line.series
     places = np.union1d(thinned(series.values, most), np.flatnonzero(series.steps == line.best_step))
-    is_smoothed = line.style == "noisy" and len(series.values) >= _FEWEST_TO_SMOOTH
+    is_smoothed = line.style == "noisy" and len(series.values) >= _MIN_TO_SMOOTH
     return {
         "colour": line.colour,
         "style": line.style,

@@ -1,23 +1,34 @@
-"""What the page tells of a run, read from a folder that may be in any state."""
+"""What the page tells of a run, read from a folder that may be in any state.
 
+Values as the page's text.
+
+The software, commit and hardware of a run or search, as rows of a table.
+"""
+
+import json
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from orchestrator.config.loading import flatten
 from orchestrator.config.schema import Config
-from orchestrator.store.environment import Start, read_starts
-from orchestrator.store.folder import RunFolder
-from orchestrator.store.lock import is_in_use
-from orchestrator.store.records import Figures, Plan, Restart, Result, Usage
-from orchestrator.store.series import Numbers, Series, read_series
-from orchestrator.words import counted, some_of
+from orchestrator.formatting import abbreviated_list, counted
+from orchestrator.reporting.environment import StartRecord, read_starts
+from orchestrator.reporting.page.charts import Numbers, Series, read_series
+from orchestrator.storage.locks import is_locked
+from orchestrator.store.records import Metrics, Plan, Restart, Result, Usage
+from orchestrator.store.run_folder import RunFolder
 
 Position = tuple[float, float, float]
 """The step, examples and seconds. The seconds are NaN where they are not known."""
+
+UNKNOWN = "–"
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,7 @@ class Run:
     damaged_lines: list[int]
     restarts: list[Restart]
     usage: Usage | None
-    starts: list[Start]
+    starts: list[StartRecord]
 
     @property
     def status(self) -> str:
@@ -52,7 +63,7 @@ class Run:
         skipped, damaged = self.result.skipped_steps if self.result else 0, self.damaged_lines
         sentences = [
             skipped and f"It skipped {counted(skipped, 'step')} whose loss or gradient was not finite.",
-            damaged and f"These lines of metrics.jsonl are damaged, and were left out: {some_of(damaged)}.",
+            damaged and f"These lines of metrics.jsonl are damaged, and were left out: {abbreviated_list(damaged)}.",
         ]
         return [sentence for sentence in sentences if isinstance(sentence, str)]
 
@@ -65,7 +76,7 @@ class Run:
         return step, examples, max((seconds for *_, seconds in logged + ended if seconds > 0), default=np.nan)
 
     @cached_property
-    def best(self) -> Figures | None:
+    def best(self) -> Metrics | None:
         if self.result and self.result.best and self.monitor in self.result.best:
             return self.result.best
         monitored = self.series.get(self.monitor)
@@ -79,7 +90,7 @@ class Run:
         return int(self.best["step"] or 0) if self.best else None
 
     @property
-    def evaluations(self) -> dict[str, Figures]:
+    def evaluations(self) -> dict[str, Metrics]:
         """The best, the latest and the test, as far as there are any, with a figure under one name in all."""
         monitored = self.series.get(self.monitor)
         latest = self._evaluation(monitored.steps[-1]) if monitored else None
@@ -112,13 +123,13 @@ class Run:
         steps, places = np.unique(positions[:, 0], return_index=True)
         return steps, positions[places, 2]
 
-    def _evaluation(self, step: float) -> Figures:
+    def _evaluation(self, step: float) -> Metrics:
         measured = {name: one.values[one.steps == step] for name, one in self.series.items() if name.startswith("val_")}
         return {"step": int(step)} | {name: float(values[-1]) for name, values in measured.items() if values.size}
 
 
 def read_run(folder: RunFolder, name: str) -> Run:
-    is_live = is_in_use(folder.path)  # first, or a run that ends meanwhile would seem to have been killed
+    is_live = is_locked(folder.path)  # first, or a run that ends meanwhile would seem to have been killed
     plan, result = folder.read_plan(), folder.read_result()
     starts = read_starts(folder.environment)
     series, damaged_lines = read_series(folder.metrics)
@@ -127,7 +138,7 @@ def read_run(folder: RunFolder, name: str) -> Run:
     return Run(name, folder.read_config(), plan, result, is_live, series, damaged_lines, restarts, usage, starts)
 
 
-def _with_resumes(restarts: list[Restart], starts: list[Start], plan: Plan) -> list[Restart]:
+def _with_resumes(restarts: list[Restart], starts: list[StartRecord], plan: Plan) -> list[Restart]:
     """A later start that no fault accounts for was a command's."""
     unmatched, resumes = [restart.step for restart in restarts], []
     for number, start in enumerate(starts):
@@ -147,3 +158,55 @@ def differing_settings(runs: Sequence[Run]) -> list[str]:
         return all(key in one and (one[key] == first or repr(one[key]) == repr(first)) for one in values)  # as of NaN
 
     return [key for key in dict.fromkeys(key for one in values for key in one) if key != "output" and not is_same(key)]
+
+
+def figure(value: float | None) -> str:
+    if value is None or math.isnan(value):
+        return "not finite"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def whole(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None or math.isnan(seconds):
+        return UNKNOWN
+    if seconds < 59.95:
+        return f"{seconds * 1000:.3g} ms" if 0 < seconds < 0.9995 else f"{seconds:.3g} s"
+    if round(seconds) < 3600:
+        return "{} min {} s".format(*divmod(round(seconds), 60))
+    return "{:,} h {} min".format(*divmod(round(seconds / 60), 60))
+
+
+def setting(value: Any) -> str:
+    """As a config would say it."""
+    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+
+
+def status(name: str) -> str:
+    return {"early_stopped": "stopped early", "reached": "reached the target"}.get(name, name)
+
+
+def environment_of(starts: Sequence[StartRecord]) -> dict[str, str]:
+    """What changed from one start to the next is given as a sequence."""
+    rows = [_rows(start) for start in starts]
+    keys = dict.fromkeys(key for own in rows for key in own)
+    changes = {key: " → ".join(text for text, _ in groupby(own.get(key, "none") for own in rows)) for key in keys}
+    return {"started": starts[0].time} | changes if starts else {}
+
+
+def _rows(start: StartRecord) -> dict[str, str]:
+    machine, rows = start.machine, dict(start.versions)
+    if git := start.git:
+        rows["commit"] = git.commit + f" on {git.branch}" * bool(git.branch) + ", with changes" * git.is_dirty
+    rows["machine"] = f"{machine.host}, {machine.system}"
+    rows["processor"] = f"{machine.processor}, {counted(machine.cores, 'core')}"
+    rows["memory"] = f"{machine.memory_bytes / 2**30:,.0f} GiB"
+    if start.workers:
+        devices = ", ".join(f"{count} × {name}" for name, count in Counter(one.device for one in start.workers).items())
+        rows["workers"] = f"{devices}, on {counted(len({one.host for one in start.workers}), 'host')}"
+    return rows

@@ -11,14 +11,12 @@ import numpy as np
 
 from orchestrator.config.schema import Config
 from orchestrator.config.secrets import Secrets
-from orchestrator.reporting.page.charts import Chart, Line, Style
-from orchestrator.reporting.page.environments import environment_of
-from orchestrator.reporting.page.formats import setting
-from orchestrator.store.environment import read_starts
-from orchestrator.store.folder import RunFolder
-from orchestrator.store.lock import is_in_use
-from orchestrator.store.search import SearchFolder
-from orchestrator.store.series import Series
+from orchestrator.reporting.environment import read_starts
+from orchestrator.reporting.page.charts import Chart, Line, Series, Style
+from orchestrator.reporting.page.runs import environment_of, setting
+from orchestrator.storage.locks import is_locked
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.search_folder import SearchFolder
 from orchestrator.store.trials import TrialRecord, TuneResult
 
 _SIZE = "training.global_batch_size"
@@ -115,7 +113,7 @@ class Search:
 
 
 def read_search(folder: SearchFolder, name: str) -> Search:
-    is_live = is_in_use(folder.path)
+    is_live = is_locked(folder.path)
     state, config = folder.read_state(), folder.read_config()
     result = None if is_live else folder.read_result_of(state)
     status = "running" if is_live else "completed" if result else "unfinished"

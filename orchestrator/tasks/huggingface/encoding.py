@@ -1,19 +1,42 @@
-"""From the rows of a table to tokens."""
+"""From the rows of a table to tokens.
+
+Settling how rows become tokens: the tokenizer, its padding and template, and the longest row.
+
+Which columns are read, and to what end.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from orchestrator.data.tables import Table
-from orchestrator.tasks.huggingface.base import library
-from orchestrator.tasks.huggingface.cells import Message, conversations, texts
-from orchestrator.tasks.huggingface.chat import Chat, Unwritable
-from orchestrator.tasks.huggingface.fitted import Reading
-from orchestrator.tasks.pretrained import from_files
+from orchestrator.data.tables.sheet import matching
+from orchestrator.errors import InputError
+from orchestrator.tasks.huggingface import chat
+from orchestrator.tasks.huggingface.chat import Chat, Message, Unwritable, conversations, texts
+from orchestrator.tasks.huggingface.spec import HuggingFaceOptions
+from orchestrator.tasks.huggingface.state import KEY, Base, Columns, Fitted, Reading, context_length, library
+from orchestrator.tasks.pretrained import as_files, from_files
 
 _ROWS_AT_ONCE = 256  # enough for the tokenizer's threads; its results take a hundred bytes a token
 T = TypeVar("T")
+
+_AUTO_MAX_LENGTH = 2048  # one stray row as long as a modern context would run out of memory hours into a run
+_LENGTH = "task.options.max_length"
+
+_CAUSAL: dict[Literal["text", "completion", "chat"], tuple[str, ...]] = {
+    "chat": ("messages",),
+    "completion": ("prompt", "completion"),
+    "text": ("text",),
+}
+_CLASSIFIED = (
+    ("text", "text_pair"),
+    ("text",),
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+)
 
 
 @dataclass(frozen=True)
@@ -134,3 +157,111 @@ def _unanswered(messages: list[Message]) -> list[Message]:
 def _in_chunks(encode: Callable[[Any], Iterable[T]], rows: Sequence[Any]) -> Iterator[T]:
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         yield from encode(rows[start : start + _ROWS_AT_ONCE])
+
+
+def choose_reading(
+    base: Base, config: Any, columns: Columns, options: HuggingFaceOptions, origin: Fitted | None
+) -> Reading:
+    """A classifier's `config` is told the padding token, by which a decoder finds a row's last token."""
+    tokenizer, classifies, template = base.tokenizer(), columns.kind == "classification", None
+    if origin and from_files(library().AutoTokenizer, origin.reading.tokenizer).get_vocab() != tokenizer.get_vocab():
+        message = f"task.init_from was trained with another vocabulary than {base.name} has. Set {KEY} as in that run."
+        raise InputError(message, key="task.init_from")
+    if classifies:
+        _agree_on_padding(tokenizer, config.get_text_config(), base.name)
+        config.pad_token_id = tokenizer.pad_token_id
+    elif columns.kind != "chat" and tokenizer.eos_token_id is None:
+        raise InputError(f"{KEY}: the tokenizer of {base.name} has no end-of-text token to end a row with.", key=KEY)
+    if columns.kind == "chat":
+        inherited = origin.reading.chat_template if origin else None
+        template = chat.choose_template(tokenizer, options.chat_template or inherited, base.name)
+    elif options.chat_template:
+        raise InputError(f"{chat.KEY} is for rows of messages, which these are not. Remove it.", key=chat.KEY)
+
+    context = context_length(config, tokenizer, classifies=classifies)
+    max_length = min(context, _AUTO_MAX_LENGTH) if options.max_length == "auto" else options.max_length
+    least = tokenizer.num_special_tokens_to_add(pair=len(columns.inputs) > 1) + 2
+    if not least <= max_length <= context:
+        raise InputError(f"{_LENGTH} must lie between {least} and {context:,} for {base.name}.", key=_LENGTH)
+    return Reading(columns=columns, tokenizer=as_files(tokenizer), max_length=max_length, chat_template=template)
+
+
+def _agree_on_padding(tokenizer: Any, config: Any, name: str) -> None:
+    size = getattr(config, "vocab_size", None) or len(tokenizer)
+    candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id)
+    padding = next((token for token in candidates if token is not None and token < size), None)
+    if padding is None:
+        raise InputError(f"{KEY}: the tokenizer of {name} has no token to pad with. Give it a pad_token.", key=KEY)
+    tokenizer.pad_token_id = config.pad_token_id = padding
+    tokenizer.padding_side = "right"  # so that the export pads as training did
+
+
+def expected_names(options: HuggingFaceOptions, target: str | None) -> list[str]:
+    """Names by which a text file's header is known."""
+    given = [name for name in (target, *options.text, options.prompt, options.completion, options.messages) if name]
+    return given or [name for names in _CAUSAL.values() for name in names]
+
+
+def choose_columns(table: Table, options: HuggingFaceOptions, target: str | None) -> Columns:
+    if options.objective == "causal" and target:
+        raise InputError(
+            "data.target is for classification, but the objective is causal. Remove it.", key="data.target"
+        )
+    if options.objective == "classification" and not target:
+        raise InputError(f"data.target must name the column of classes. {_listed(table)}", key="data.target")
+    return _for_classification(table, options, target) if target else _for_causal(table, options)
+
+
+def _for_classification(table: Table, options: HuggingFaceOptions, target: str) -> Columns:
+    if options.prompt or options.completion or options.messages:
+        raise InputError(
+            "data.target asks for classification, which reads task.options.text and no prompt, completion or "
+            "messages. Remove one or the other.",
+            key="data.target",
+        )
+    target = table.find(target, "data.target")
+    others = [name for name in table.names if name != target]
+    texts = options.text or next((list(names) for names in _CLASSIFIED if _has(others, names)), [])
+    if not texts:
+        texts = [name for name in others if isinstance(table.values(name)[0], str) and not table.holds_numbers(name)]
+        if len(texts) != 1:
+            message = f"task.options.text must name the column to classify, or a pair of them. {_listed(table)}"
+            raise InputError(message, key="task.options.text")
+    texts = [table.find(name, "task.options.text") for name in texts]
+    if target in texts:
+        raise InputError(f"task.options.text: {target!r} is the target, so it cannot be read.", key="task.options.text")
+    return Columns(kind="classification", inputs=texts, target=target)
+
+
+def _for_causal(table: Table, options: HuggingFaceOptions) -> Columns:
+    given = {"text": options.text and options.text[0]} | options.model_dump(
+        include={"prompt", "completion", "messages"}
+    )
+    named = [kind for kind, roles in _CAUSAL.items() if any(given[role] for role in roles)]
+    kinds = named or [kind for kind, roles in _CAUSAL.items() if _has(table.names, roles)]
+    if len(kinds) != 1:
+        raise InputError(
+            f"It is not clear what to learn from. {_listed(table)} Name the columns in task.options: text, or prompt "
+            "and completion, or messages. For classification, set data.target.",
+            key="task.options",
+        )
+    labels = [name for wanted in ("label", "labels") for name in matching(wanted, table.names)]
+    if kinds == ["text"] and options.objective == "auto" and (labels or len(options.text) > 1):
+        raise InputError(
+            f"These rows look meant for classification. {_listed(table)} Set data.target to the column of classes, "
+            "or task.options.objective to causal to learn the text itself.",
+            key="data.target",
+        )
+    if len(options.text) > 1:
+        message = "task.options.text: a causal model learns one text. For two, set prompt and completion."
+        raise InputError(message, key="task.options.text")
+    first, *second = (table.find(given[role] or role, f"task.options.{role}") for role in _CAUSAL[kinds[0]])
+    return Columns(kind=kinds[0], inputs=[first], target=second[0] if second else None)
+
+
+def _has(names: list[str], wanted: tuple[str, ...]) -> bool:
+    return all(matching(name, names) for name in wanted)
+
+
+def _listed(table: Table) -> str:
+    return f"{table.paths[0]} has the columns {', '.join(repr(name[:60]) for name in table.names[:12])}."

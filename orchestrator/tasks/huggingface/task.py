@@ -1,5 +1,9 @@
-"""The `huggingface` task."""
+"""The `huggingface` task.
 
+What a model's config and shapes tell of how it trains.
+"""
+
+import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -8,26 +12,49 @@ from typing import Any
 from torch import Tensor, nn
 
 from orchestrator.config.data import DataConfig
-from orchestrator.config.huggingface import HuggingFaceOptions
-from orchestrator.data.order import Indices
+from orchestrator.data.sampler import Indices
 from orchestrator.data.splits import locations_of
-from orchestrator.data.tables.files import File
-from orchestrator.maths.metrics import CLASSIFICATION_METRICS
+from orchestrator.maths.flops import transformer_flops
+from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs, Sampling, decaying_only_matrices
-from orchestrator.tasks.huggingface import batches
-from orchestrator.tasks.huggingface.base import Base, library
+from orchestrator.tasks.huggingface import objectives
+from orchestrator.tasks.huggingface.data import Example, Source, Split, Summary, deal_rows
 from orchestrator.tasks.huggingface.encoding import Encoder
-from orchestrator.tasks.huggingface.exporting import export
-from orchestrator.tasks.huggingface.fitted import Fitted
-from orchestrator.tasks.huggingface.fitting import check_tokens, fit
-from orchestrator.tasks.huggingface.losses import causal_loss, class_logits, classification_loss
-from orchestrator.tasks.huggingface.model import blank, pretrained
-from orchestrator.tasks.huggingface.rows import Example, Split
-from orchestrator.tasks.huggingface.source import Source, deal_rows
-from orchestrator.tasks.huggingface.traits import draws_at_random, flops_per_row
-from orchestrator.tasks.huggingface.writing import Writer
+from orchestrator.tasks.huggingface.generation import Writer
+from orchestrator.tasks.huggingface.model import blank, export, pretrained
+from orchestrator.tasks.huggingface.objectives import causal_loss, class_logits, classification_loss
+from orchestrator.tasks.huggingface.prepare import check_tokens, fit
+from orchestrator.tasks.huggingface.spec import HuggingFaceOptions
+from orchestrator.tasks.huggingface.state import Base, Fitted, library
+from orchestrator.tasks.metrics import CLASSIFICATION_METRICS
 from orchestrator.tasks.pretrained import from_files
+
+# GPT-2's summary_ settings are for a head that is never built here.
+_RANDOM = re.compile(r"(?!summary_).*(drop|jitter|noise|capacity)")
+
+
+def draws_at_random(config: Mapping[str, Any]) -> bool:
+    """Dropout under any of its names, or a mixture of experts that jitters or has room for only so many tokens."""
+    return any(
+        draws_at_random(value) if isinstance(value, dict) else bool(value and _RANDOM.match(str(name)))
+        for name, value in config.items()
+    )
+
+
+def flops_per_row(model: Any, rows: Summary) -> float | None:
+    """None for a mixture of experts, in which a token meets only some of the weights."""
+    config = model.config.get_text_config()
+    layers, width = getattr(config, "num_hidden_layers", None), getattr(config, "hidden_size", None)
+    if not (layers and width) or any("experts" in name for name, _ in model.named_parameters()):
+        return None
+    head, weights, trained = model.get_output_embeddings(), 0.0, 0.0
+    for module in model.modules():
+        weight = getattr(module, "weight", None)
+        if isinstance(weight, nn.Parameter) and weight.ndim == 2 and not isinstance(module, nn.Embedding):
+            met = weight.numel() * (rows.scored / rows.tokens if module is head else 1)  # a prompt gets no logits
+            weights, trained = weights + met, trained + met * weight.requires_grad
+    return transformer_flops(rows.tokens / rows.rows, weights, trained, layers, width)
 
 
 class HuggingFaceTask(BuiltInTask):
@@ -76,7 +103,7 @@ class HuggingFaceTask(BuiltInTask):
         check_tokens(rows.summary, self._config())
         return source.split(rows, self._classes, self._columns.target)
 
-    def files_at(self, location: str) -> list[File]:
+    def files_at(self, location: str) -> list[StoragePath]:
         return Source(location, self._data, ()).files
 
     def inputs_at(self, location: str) -> Iterator[Inputs]:
@@ -89,12 +116,12 @@ class HuggingFaceTask(BuiltInTask):
                     raise table.error(self._columns.inputs[0], row, self._writer.too_long(len(example.tokens)))
             yield Inputs(examples, table.as_arrow(schema))
 
-    def collate(self, examples: list[Example]) -> batches.Batch:
+    def collate(self, examples: list[Example]) -> objectives.Batch:
         if not self._classes:
-            return batches.for_causal(examples, padding=0)
+            return objectives.for_causal(examples, padding=0)
         tokenizer = self._encoder.tokenizer
         has_types = "token_type_ids" in tokenizer.model_input_names
-        return batches.for_classification(examples, tokenizer.pad_token_id, has_types=has_types)
+        return objectives.for_classification(examples, tokenizer.pad_token_id, has_types=has_types)
 
     def example_lengths(self, dataset: Split) -> Indices:
         return dataset.lengths
@@ -106,7 +133,7 @@ class HuggingFaceTask(BuiltInTask):
         train = self.dataset("train")
         return flops_per_row(model, train.rows.summary) if train else None
 
-    def loss(self, model: nn.Module, batch: batches.Batch) -> Loss:
+    def loss(self, model: nn.Module, batch: objectives.Batch) -> Loss:
         return classification_loss(model, batch) if self._classes else causal_loss(model, batch)
 
     def optimizer(self, model: nn.Module, lr: float) -> list[dict[str, Any]]:
@@ -127,7 +154,7 @@ class HuggingFaceTask(BuiltInTask):
     def warnings(self) -> list[str]:
         return self._fitted.warnings
 
-    def predict(self, model: nn.Module, batch: batches.Batch) -> dict[str, Any]:
+    def predict(self, model: nn.Module, batch: objectives.Batch) -> dict[str, Any]:
         if not self._classes:
             return {"prediction": self._writer.complete(model, batch, self._options.max_new_tokens)}
         probabilities, numbers = class_logits(model, batch).softmax(dim=1).max(dim=1)

@@ -1,39 +1,159 @@
-"""Parquet files with a column of image bytes, as Hugging Face's `datasets` writes them."""
+"""Parquet files with a column of image bytes, as Hugging Face's `datasets` writes them.
 
+Which columns of a Parquet file hold the images and the labels, and what the labels mean.
+
+From a file, folder, glob or URI to the images there.
+"""
+
+import json
+import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
 from orchestrator.data.cache import fingerprint
-from orchestrator.data.tables.files import File, reading
-from orchestrator.data.tables.limits import parquet_file
-from orchestrator.errors import InputError
-from orchestrator.tasks.images.columns import image_column, label_column, read_labels
-from orchestrator.tasks.images.decoding import BadImage
-from orchestrator.tasks.images.mixed_splits import refuse_mixed_files
-from orchestrator.tasks.images.source import Labels, Source, Stretch
-from orchestrator.words import some_of
+from orchestrator.data.files import PARQUET, find_files, reading, stored_size
+from orchestrator.data.tables.sheet import check_classes, parquet_file
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.formatting import abbreviated_list
+from orchestrator.storage.paths import StoragePath
+from orchestrator.tasks.images.framing import EXTENSIONS, BadImage
+from orchestrator.tasks.images.sources import UNLABELLED, Folder, Label, Labels, Source, Stretch, refuse_mixed_files
+
+_IMAGE_KEY, _LABEL_KEY = "task.options.image_column", "data.target"
+_IF_AN_ID = f"If it is an ID, name another column in {_LABEL_KEY}."
 
 _ROWS_READ = 64
 _STRETCH_ROWS, _STRETCH_BYTES = 8192, 32 << 20
 
 
+def image_columns(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if _holds_bytes(field.type)]
+
+
+def image_column(schema: pa.Schema, wanted: str | None, path: str) -> str:
+    candidates = image_columns(schema)
+    if not candidates:
+        raise InputError(
+            f"{path} has no column of image bytes, only {abbreviated_list(schema.names)}. "
+            "Store each image file's bytes, as binary or as a struct with the field bytes."
+        )
+    return _chosen(wanted, candidates, candidates, f"{path}: the images", _IMAGE_KEY)
+
+
+def label_column(schema: pa.Schema, wanted: str | None, path: str) -> str:
+    images = image_columns(schema)
+    others = [name for name in schema.names if name not in images]
+    if not others:
+        raise InputError(f"{path} has only images. Add a column called label.")
+    usual = [name for name in others if name.lower() in ("label", "labels")]
+    declared = [name for name in others if _declared_names(schema, name)]
+    return _chosen(wanted, usual or declared, others, f"{path}: the labels", _LABEL_KEY)
+
+
+def read_labels(files: Iterable[tuple[str, pa.Table]]) -> Labels:
+    """`files` gives each one's path and its label column."""
+    places: dict[Label, int] = {}
+    first_of_kind: dict[str, str] = {}
+    codes = []
+    for path, table in files:
+        declared = _declared_names(table.schema, table.column_names[0])
+        own = _labels_of(table, declared, path)
+        if (own.codes != UNLABELLED).any():
+            first_of_kind.setdefault("ClassLabel names" if declared else type(own.names[0]).__name__, path)
+        for name in own.names:
+            places.setdefault(name, len(places))
+        check_classes(len(places), f"{path}: with the files before it, the label", _IF_AN_ID, _LABEL_KEY)
+        codes.append(own.places_in(list(places)))
+    if len(first_of_kind) > 1:
+        kinds = " and ".join(f"{kind} in {path}" for kind, path in first_of_kind.items())
+        raise InputError(f"The labels are {kinds}. Write all the files in one way.")
+    in_order = Labels if "ClassLabel names" in first_of_kind else Labels.sorting
+    return in_order(list(places), np.concatenate(codes))
+
+
+def _labels_of(table: pa.Table, declared: list[Label], path: str) -> Labels:
+    column = table.column(0)
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pa.types.is_nested(column.type):
+        raise InputError(f"{path}: {table.column_names[0]!r} holds {column.type}. An image needs exactly one class.")
+    encoded = column.combine_chunks().dictionary_encode(null_encoding="encode")
+    check_classes(len(encoded.dictionary.drop_null()), f"{path}: {table.column_names[0]!r}", _IF_AN_ID, _LABEL_KEY)
+    rows = encoded.indices.to_numpy()
+    places, codes = {name: place for place, name in enumerate(declared)}, []
+    for number, value in enumerate(encoded.dictionary.to_pylist()):
+        try:
+            label = _meaning(value, declared)
+        except ValueError as error:
+            raise InputError(f"{path}, row {(rows == number).argmax() + 1}: the label {value!r} {error}") from None
+        codes.append(UNLABELLED if label is None else places.setdefault(label, len(places)))
+    return Labels(list(places), np.array(codes, np.int32)[rows])
+
+
+def _meaning(value: object, declared: list[Label]) -> Label | None:
+    if value in (None, "", UNLABELLED) or value != value:
+        return None
+    if isinstance(value, float) and value.is_integer():  # pandas makes floats of whole numbers beside a gap
+        value = int(value)
+    if not isinstance(value, Label):
+        raise ValueError(f"is not a class. Use text or whole numbers, or set {_LABEL_KEY} to another column.")
+    if isinstance(value, str) or not declared:
+        return value
+    if not 0 <= value < len(declared):
+        raise ValueError(f"has no name: the file's ClassLabel names are numbered from 0 to {len(declared) - 1}.")
+    return declared[value]
+
+
+def _declared_names(schema: pa.Schema, column: str) -> list[Label]:
+    try:
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
+        names = [str(name) for name in feature["names"]]
+    except (TypeError, KeyError, ValueError):
+        return []
+    uses = Counter(names)  # a crane is a bird and a machine
+    return [name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
+
+
+def _chosen(wanted: str | None, likely: list[str], possible: list[str], what: str, key: str) -> str:
+    if wanted is None and len(likely) != 1:
+        raise InputError(
+            f"{what} could be in {abbreviated_list(likely or possible)}. Name their column in {key}.", key=key
+        )
+    if wanted is not None and wanted not in possible:
+        advice = did_you_mean(wanted, possible) or f" Set {key}."
+        raise InputError(
+            f"{what} are not in {wanted!r}. They could be in {abbreviated_list(possible)}.{advice}", key=key
+        )
+    return wanted or likely[0]
+
+
+def _holds_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
+
+
 @contextmanager
-def opened(file: File) -> Iterator[pyarrow.parquet.ParquetFile]:
+def opened(file: StoragePath) -> Iterator[pyarrow.parquet.ParquetFile]:
     with reading(file.path), file.filesystem.open_input_file(file.path) as stream:
         # Without a buffer pyarrow reads a row group whole, and that may be the whole file.
         yield parquet_file(stream, file.path, buffer_size=1 << 20, pre_buffer=False)
 
 
 class ParquetFiles(Source):
-    def __init__(self, location: str, files: Sequence[File], others: Sequence[File], column: str | None) -> None:
+    def __init__(
+        self, location: str, files: Sequence[StoragePath], others: Sequence[StoragePath], column: str | None
+    ) -> None:
         self.location, self.bytes_stored = location, 0
-        self._files: list[tuple[File, pa.Schema, str]] = []
+        self._files: list[tuple[StoragePath, pa.Schema, str]] = []
         sizes = []
         for file in files:
             with opened(file) as parquet:
@@ -41,18 +161,20 @@ class ParquetFiles(Source):
                     schema = parquet.schema_arrow
                     self._files.append((file, schema, image_column(schema, column, file.path)))
                     sizes.append(parquet.metadata.num_rows)
-                    self.bytes_stored += file.size
+                    self.bytes_stored += stored_size(file)
         if not sizes:
             raise InputError(f"{location} has no rows of data.")
         self._starts = list(accumulate(sizes, initial=0))
         self.size = self._starts[-1]
         if others:
-            self.unread = f"{len(others):,} file(s) beside the Parquet files are not read: {some_of(others, 3)}."
+            self.unread = (
+                f"{len(others):,} file(s) beside the Parquet files are not read: {abbreviated_list(others, 3)}."
+            )
 
     def key(self) -> list[object]:
         return [fingerprint(file for file, _, _ in self._files), [column for _, _, column in self._files]]
 
-    def files(self) -> Iterator[File]:
+    def files(self) -> Iterator[StoragePath]:
         return (file for file, _, _ in self._files)
 
     def labels(self, target: str | None) -> Labels:
@@ -85,7 +207,7 @@ class ParquetFiles(Source):
             yield file.path, table.replace_schema_metadata(schema.metadata)
 
 
-def _tables(file: File, columns: list[str] | None) -> Iterator[pa.Table]:
+def _tables(file: StoragePath, columns: list[str] | None) -> Iterator[pa.Table]:
     with opened(file) as parquet:
         batches, held = [], 0
         for batch in parquet.iter_batches(_ROWS_READ, columns=columns, use_threads=False):
@@ -105,3 +227,26 @@ def _content(column: pa.ChunkedArray, row: int) -> bytes:
             raise BadImage(f"it has only the path {cell['path']}, and the image's bytes were not embedded")
         cell = cell["bytes"]
     return cell or b""
+
+
+def locate(location: str, image_column: str | None) -> Source:
+    if re.match(r"\w+://", location):
+        files, others = find_files(location, (*PARQUET, *EXTENSIONS))
+        if not (tables := [file for file in files if file.extension in PARQUET]):
+            raise InputError(f"Only Parquet is read from a URI. Copy {location} to a disk that every node sees.")
+        return ParquetFiles(location, tables, others + [f for f in files if f.extension not in PARQUET], image_column)
+    folder = Folder(location)
+    # Beside image files, a Parquet file may be mere metadata or earlier predictions.
+    if folder.parquet_files and (location.lower().endswith(PARQUET) or not folder.size or _has_images(folder)):
+        files, others = find_files(location, PARQUET)
+        others += [file for file in files if file.extension not in PARQUET]
+        return ParquetFiles(location, [file for file in files if file.extension in PARQUET], others, image_column)
+    if folder.size:
+        return folder
+    find_files(location, (*PARQUET, *EXTENSIONS))  # says what is wrong with the path, and suggests another
+    raise InputError(f"{location} holds no images. {folder.unread or ''}".strip())
+
+
+def _has_images(folder: Folder) -> bool:
+    with opened(StoragePath(folder.parquet_files[0])) as parquet:
+        return bool(image_columns(parquet.schema_arrow))

@@ -11,23 +11,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from orchestrator.config.data import DataConfig
-from orchestrator.config.images import ImagesOptions
-from orchestrator.data.progress import say
+from orchestrator.data.cache import log
 from orchestrator.data.splits import shares_of, split_rows
-from orchestrator.data.tables.files import File
-from orchestrator.maths.metrics import CLASSIFICATION_METRICS
+from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs
 from orchestrator.tasks.images import backbone
-from orchestrator.tasks.images.augmenting import augmented_pixels
-from orchestrator.tasks.images.checking import check
-from orchestrator.tasks.images.classifier import Classifier
-from orchestrator.tasks.images.cnn import cnn
-from orchestrator.tasks.images.examples import Images, Labelled, UnlabelledImages, targets_of
-from orchestrator.tasks.images.fitted import Fitted
-from orchestrator.tasks.images.fitting import Fitting
-from orchestrator.tasks.images.locating import locate
-from orchestrator.tasks.images.source import UNLABELLED
+from orchestrator.tasks.images.classifier import Classifier, cnn
+from orchestrator.tasks.images.data import Images, Labelled, UnlabelledImages, check, targets_of
+from orchestrator.tasks.images.framing import augmented_pixels
+from orchestrator.tasks.images.parquet import locate
+from orchestrator.tasks.images.prepare import Fitting
+from orchestrator.tasks.images.sources import UNLABELLED
+from orchestrator.tasks.images.spec import ImagesOptions
+from orchestrator.tasks.images.state import Fitted
+from orchestrator.tasks.metrics import CLASSIFICATION_METRICS
 
 Batch = tuple[Tensor, Tensor]
 _ROWS_SCORED = 1024
@@ -82,17 +80,17 @@ class ImagesTask(BuiltInTask):
     def dataset_at(self, path: str) -> Images:
         labelled = self._labelled(path)
         for sentence in labelled.left_out():
-            say(sentence)
+            log(sentence)
         return Images(labelled, labelled.rows, self._framing.pixels)
 
-    def files_at(self, location: str) -> Iterator[File]:
+    def files_at(self, location: str) -> Iterator[StoragePath]:
         read = (labelled.source for labelled in self._read.values() if labelled.source.location == location)
         return (next(read, None) or locate(location, self._options.image_column)).files()
 
     def inputs_at(self, location: str) -> Iterator[Inputs]:
         source, start = locate(location, self._options.image_column), 0
         if source.unread:
-            say(source.unread)
+            log(source.unread)
         for stretch in source.stretches(with_columns=True):
             yield Inputs(UnlabelledImages(source, start, stretch, self._framing.pixels), stretch.columns)
             start += stretch.size

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from orchestrator.errors import InputError
-from orchestrator.tasks.language_model.fitted import Shape
+from orchestrator.tasks.language_model.state import Shape
 
 NO_TARGET = -100
 

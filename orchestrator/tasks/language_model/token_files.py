@@ -1,28 +1,77 @@
-"""Files of token ids, which are mapped where they lie."""
+"""Files of token ids, which are mapped where they lie.
+
+A stream of tokens, and the examples that are cut from it.
+"""
 
 import hashlib
 import mmap
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from pyarrow import fs
+from torch import Tensor
 
-from orchestrator.data.tables.files import File, reading
+from orchestrator.data.files import reading
 from orchestrator.errors import InputError
-from orchestrator.tasks.language_model.windows import Stream
+from orchestrator.storage.paths import StoragePath
+from orchestrator.tasks.language_model.model import NO_TARGET
+
+Batch = tuple[Tensor, Tensor]
+"""Tokens, and the token after each."""
 
 _HEADER_BYTES = 1024
 _WIDTH_BY_MAGIC = {20240520: 2, 20240801: 4}  # llm.c's headers for GPT-2 and for Llama 3
-_MOST_MAPPED = 128  # each map holds a file open
+_MAX_MAPPED = 128  # each map holds a file open
 # A resume compares the samples, so these can never change.
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
+
+
+@dataclass(frozen=True)
+class Stream:
+    """All the tokens at one location."""
+
+    length: int
+    read: Callable[[int, NDArray[np.int64]], None]
+    """Fills an array with the tokens from a position on."""
+    source: str
+    """In words: where they are from, and how sure the length is."""
+    checksum: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def imagined(cls, length: int, source: str) -> "Stream":
+        """For a plan, which needs only the length."""
+        return cls(length, lambda _, tokens: tokens.fill(0), source)
+
+
+class Windows:
+    """Example i predicts the `context` tokens after position i × `context` of a span, so each is a target once."""
+
+    def __init__(self, stream: Stream, span: range, context: int, keeps_rest: bool) -> None:
+        self._stream, self._stop, self._context = stream, span.stop, context
+        self._starts = range(span.start, span.stop - (1 if keeps_rest else context), context)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: int) -> Batch:
+        tokens, targets = self.__getitems__([index])
+        return tokens[0], targets[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
+        rows = np.full((len(indices), self._context + 1), NO_TARGET, np.int64)
+        for row, index in zip(rows, indices, strict=True):
+            start = self._starts[index]
+            self._stream.read(start, row[: self._stop - start])
+        return torch.from_numpy(rows[:, :-1].clip(min=0)), torch.from_numpy(rows[:, 1:].copy())
 
 
 @dataclass(frozen=True)
@@ -44,7 +93,7 @@ class Shards:
     def __init__(self, shards: Sequence[Shard], vocabulary_size: int) -> None:
         self._shards, self._vocabulary_size = shards, vocabulary_size
         *self._starts, self.length = accumulate((shard.length for shard in shards), initial=0)
-        self._mapped = lru_cache(_MOST_MAPPED)(_map)
+        self._mapped = lru_cache(_MAX_MAPPED)(_map)
 
     def read(self, position: int, tokens: NDArray[np.int64]) -> None:
         while len(tokens):
@@ -56,7 +105,7 @@ class Shards:
             position, tokens = position + len(ids), tokens[len(ids) :]
 
 
-def open_token_files(files: Sequence[File], vocabulary_size: int) -> Stream:
+def open_token_files(files: Sequence[StoragePath], vocabulary_size: int) -> Stream:
     """Only samples are read: to learn the width of the ids, and to know the files again."""
     shards, digest = [], hashlib.blake2b(digest_size=16)
     for file in files:

@@ -1,17 +1,44 @@
-"""What the task learns about a table's columns from the training rows. The run folder stores it as JSON."""
+"""What the task learns about a table's columns from the training rows. The run folder stores it as JSON.
 
-from collections.abc import Iterator
+The columns to predict from: which are numbers, which are categories, and which are of no use.
+
+The column to predict: whether it holds classes or an amount, and its values.
+
+Reading a new table as the run in `task.init_from` read its own, so that its weights mean the same.
+
+Whole columns of a table, in bounded memory.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from pydantic import BaseModel
 
-from orchestrator.data.order import Indices
-from orchestrator.data.tables.scratch import stretches
-from orchestrator.tasks.versions import check_readable
+from orchestrator.data.cache import Progress, Scratch, stretches
+from orchestrator.data.sampler import Indices
+from orchestrator.data.tables import Labels, Table
+from orchestrator.data.tables.sheet import MAX_CLASSES, check_classes, matching
+from orchestrator.data.tables.table import Tally, tally
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.formatting import abbreviated_list
+from orchestrator.tasks.builtin import Findings, case_variants, check_readable
+from orchestrator.tasks.tabular.spec import TabularOptions
 
 FORMAT_VERSION = 1
+
+_MAX_CATEGORIES = 1000
+_FEW_VALUES = 20  # among so few, it means nothing that they all differ
+_IF_NOT_NUMBERS = "If the column is not numbers, list it in task.options.categorical or task.options.ignore."
+
+_MAX_NUMBERED_CLASSES = 20
+_OBJECTIVE = "task.options.objective"
+_IF_NOT_CLASSES = "If it is an ID, name another column in data.target. For regression, write it as plain numbers."
+
+_ORIGIN = "the run in task.init_from"
 
 
 class NumberColumn(BaseModel):
@@ -70,3 +97,295 @@ class Fitted(BaseModel):
     def stored(cls, values: dict[str, Any], run: str) -> Self:
         check_readable(values, FORMAT_VERSION, run)
         return cls(**values)
+
+
+@dataclass(frozen=True)
+class Reader:
+    table: Table
+    scratch: Scratch
+    progress: Progress
+
+    def column(self, read: Callable[[Table], NDArray[Any]], dtype: DTypeLike) -> NDArray[Any]:
+        """What `read` makes of each piece, joined."""
+        whole = self.scratch.empty(len(self.table), dtype)
+        for rows, piece in self._pieces():
+            whole[rows] = read(piece)
+        return whole
+
+    def numbers(self, name: str, unit: str, advice: str = "") -> NDArray[np.float64]:
+        return self.column(lambda piece: piece.numbers(name, advice, unit), np.float64)
+
+    def tally(self, name: str, rows: Indices | None = None, most: int | None = None) -> Tally:
+        """The labels of these rows, which ascend, or of all."""
+
+        def counted() -> Iterator[tuple[Labels, Indices | slice]]:
+            for span, piece in self._pieces():
+                if rows is None:
+                    yield piece.labels(name), slice(None)
+                else:
+                    first, last = np.searchsorted(rows, [span.start, span.stop])
+                    yield piece.labels(name), rows[first:last] - span.start
+
+        return tally(counted(), most)
+
+    def _pieces(self) -> Iterator[tuple[slice, Table]]:
+        for rows, piece in self.table.pieces():
+            yield rows, piece
+            self.progress.advance(len(piece))
+
+
+def fit_features(
+    reader: Reader, target: str, training_rows: Indices, options: TabularOptions, findings: Findings
+) -> tuple[list[NumberColumn], list[CategoryColumn]]:
+    table = reader.table
+    ignored = {table.find(name, "task.options.ignore") for name in options.ignore}
+    forced = {table.find(name, "task.options.categorical") for name in options.categorical}
+    if target in ignored | forced:
+        key = "task.options.ignore" if target in ignored else "task.options.categorical"
+        raise InputError(
+            f"{target!r} is the target. Take it out of {key}; task.options.objective says how it is read.",
+            key=key,
+        )
+    numbers, categories = [], []
+    for name in table.names:
+        if name == target or name in ignored:
+            continue
+        if name not in forced and table.holds_numbers(name):
+            if number := _fit_number(reader, name, training_rows, findings):
+                numbers.append(number)
+        elif category := _fit_category(
+            name, reader.tally(name, training_rows, _MAX_CATEGORIES), name in forced, findings
+        ):
+            categories.append(category)
+    if not numbers and not categories:
+        raise InputError(
+            " ".join([f"{table.paths[0]} has no column to predict {target!r} from.", *findings.warnings]),
+            key="data.train",
+        )
+    return numbers, categories
+
+
+def _fit_number(reader: Reader, name: str, rows: Indices, findings: Findings) -> NumberColumn | None:
+    unit = reader.table.unit(name)
+    values = reader.numbers(name, unit, _IF_NOT_NUMBERS)
+    column = NumberColumn.fit(name, values, rows, unit)
+    if column is None:
+        findings.warnings.append(f"{name!r} is left out: no training row has a value for it.")
+    elif _looks_like_an_id(name, values, reader.scratch):
+        findings.warnings.append(
+            f"{name!r} looks like a row number or an ID, which can give the target away. "
+            "If it is one, list it in task.options.ignore."
+        )
+    return column
+
+
+def _looks_like_an_id(name: str, values: NDArray[np.float64], scratch: Scratch) -> bool:
+    if len(values) <= _FEW_VALUES or any((part % 1).any() for part in stretches(values)):
+        return False
+    is_consecutive = values.max() - values.min() == len(values) - 1
+    if not (is_consecutive or re.search(r"(\b|_)(?i:id)$|[a-z]I[dD]$", name)):
+        return False
+    return all(np.diff(part).all() for part in stretches(scratch.sorted(values), overlap=1))
+
+
+def _fit_category(name: str, seen: Tally, forced: bool, findings: Findings) -> CategoryColumn | None:
+    if not forced and seen.different > max(_FEW_VALUES, seen.filled // 2):
+        findings.warnings.append(
+            f"{name!r} is left out: with {seen.different:,} different texts in {seen.filled:,} training rows, such as "
+            f"{str(seen.first)[:40]!r}, it looks like IDs, dates or free text. To agree, list it in "
+            "task.options.ignore. To use it, write it as plain numbers or list it in task.options.categorical."
+        )
+        return None
+    if seen.different > _MAX_CATEGORIES:
+        findings.warnings.append(
+            f"{name!r} has {seen.different:,} categories. All but the {_MAX_CATEGORIES:,} most common count as unknown."
+        )
+    categories = list(seen.commonest)
+    if alike := case_variants(categories):
+        findings.warnings.append(
+            f"Categories of {name!r} that differ only in letter case are kept apart: {abbreviated_list(alike)}."
+        )
+    return CategoryColumn(name=name, categories=categories)
+
+
+def unknown_category_warnings(split: str, size: int, unknown: Indices, columns: Columns) -> list[str]:
+    """A few new categories are normal. Many suggest that the files spell them differently."""
+    return [
+        f"In {count:,} of {size:,} {split} rows, {column.name!r} has a category that the model does not know. "
+        f"It knows {abbreviated_list(column.categories)}."
+        for column, count in zip(columns.categories, unknown.tolist(), strict=True)
+        if count > size / 10
+    ]
+
+
+def choose_objective(reader: Reader, name: str, findings: Findings) -> tuple[str, str]:
+    """Return what `objective: auto` means for this column, and why."""
+    table = reader.table
+    if not table.holds_numbers(name):
+        _refuse_ids(table, name)
+        _refuse_empty_labels(reader, name)
+        count = reader.tally(name, most=0).different
+        if count > max(_MAX_NUMBERED_CLASSES, len(table) // 2):
+            raise InputError(
+                f"{name!r} has {count:,} different texts in {len(table):,} rows. For regression, write them "
+                f"as plain numbers. If they are IDs, name another column. If they are classes, set {_OBJECTIVE} "
+                "to classification.",
+                key="data.target",
+            )
+        return "classification", "its values are not numbers"
+    amounts = _amounts(reader, name, table.unit(name), f"If these are classes, set {_OBJECTIVE} to classification.")
+    if any((part % 1).any() for part in stretches(amounts)):
+        return "regression", "it has fractions"
+    values = reader.scratch.sorted(amounts)
+    count = 1 + sum(int(np.count_nonzero(np.diff(part))) for part in stretches(values, overlap=1))
+    if count <= min(_MAX_NUMBERED_CLASSES, max(2, len(table) // 2)):
+        return "classification", f"it has only {count} different whole numbers"
+    if values[0] in (0, 1) and values[-1] - values[0] == count - 1:
+        findings.warnings.append(
+            f"{name!r} takes every whole number from {values[0]:.0f} to {values[-1]:.0f}, and is predicted "
+            f"as an amount. Set {_OBJECTIVE} to classification if these are classes, or else to regression."
+        )
+    return "regression", f"it has {count:,} different whole numbers in {len(table):,} rows"
+
+
+def fit_classes(reader: Reader, name: str, findings: Findings) -> ClassColumn:
+    """Every class keeps a training row, so the classes of the whole table are those of training."""
+    _refuse_ids(reader.table, name)
+    counts = reader.tally(name, most=MAX_CLASSES + 1).commonest
+    if None in counts:
+        _refuse_empty_labels(reader, name)
+    check_classes(len(counts), repr(name), _IF_NOT_CLASSES, "data.target")
+    classes = [str(label) for label in counts]
+    if len(classes) < 2:
+        raise _nothing_to_learn(name, classes[0])
+    if alike := case_variants(classes):
+        findings.warnings.append(f"Classes that differ only in letter case are kept apart: {abbreviated_list(alike)}.")
+    if lone := [label for label, count in counts.items() if count == 1]:
+        findings.warnings.append(f"These classes have one row, and may be typing errors: {abbreviated_list(lone)}.")
+    return ClassColumn(name=name, classes=classes)
+
+
+def fit_amount(reader: Reader, name: str, training_rows: Indices) -> NumberColumn:
+    unit = reader.table.unit(name)
+    amounts = _amounts(reader, name, unit)
+    column = NumberColumn.fit(name, amounts, training_rows, unit)
+    if column is None or column.deviation == 0:
+        raise _nothing_to_learn(name, f"{amounts[training_rows[0]]:g}")
+    return column
+
+
+def read_target(reader: Reader, column: ClassColumn | NumberColumn) -> NDArray[Any]:
+    """Each row's class number, or its amount in the column's own units."""
+    if isinstance(column, NumberColumn):
+        return _amounts(reader, column.name, column.unit)
+    codes = reader.column(lambda piece: _class_numbers(piece, column), np.int64)
+    if codes.min() < 0:
+        _refuse_empty_labels(reader, column.name)
+    return codes
+
+
+def _class_numbers(table: Table, column: ClassColumn) -> Indices:
+    """-1 where there is no label."""
+    labels = table.labels(column.name)
+    codes = labels.places_in([None, *column.classes])
+    if (codes < 0).any():
+        row = int(codes.argmin())
+        label = str(labels.values[labels.codes[row]])
+        raise table.error(
+            column.name,
+            row,
+            f"has the class {label!r}, which data.train lacks: it has {abbreviated_list(column.classes)}."
+            f"{did_you_mean(label, column.classes)} Correct or remove the row, or train on that class too.",
+        )
+    return codes - 1
+
+
+def _refuse_ids(table: Table, name: str) -> None:
+    """Before every one of them has been counted."""
+    if table.plainly_has_more_labels(name, MAX_CLASSES):
+        check_classes(MAX_CLASSES + 1, repr(name), _IF_NOT_CLASSES, "data.target")
+
+
+def _refuse_empty_labels(reader: Reader, name: str) -> None:
+    if (gaps := reader.column(lambda piece: piece.labels(name).places_in([None]) == 0, np.bool)).any():
+        raise _no_target(reader.table, name, gaps)
+
+
+def _amounts(reader: Reader, name: str, unit: str, advice: str = "") -> NDArray[np.float64]:
+    table, amounts = reader.table, reader.numbers(name, unit, advice)
+    if np.isnan(amounts.min()):
+        raise _no_target(table, name, np.isnan(amounts, out=reader.scratch.empty(len(table), np.bool)))
+    if _ends_in_a_total(amounts):
+        raise table.error(name, len(table) - 1, "is the sum of the rows above. Remove this row of totals.")
+    return amounts
+
+
+def _ends_in_a_total(amounts: NDArray[np.float64]) -> bool:
+    above, last = amounts[:-1], amounts[-1]
+    stands_out = np.count_nonzero(above) >= 5 and abs(last) > 2 * max(above.max(), -above.min())
+    return bool(stands_out and np.isclose(last, above.sum(), rtol=1e-5, atol=0))
+
+
+def _no_target(table: Table, name: str, gaps: NDArray[np.bool]) -> InputError:
+    others = f", as in {gaps.sum() - 1:,} more row(s)" if gaps.sum() > 1 else ""
+    return table.error(
+        name,
+        int(gaps.argmax()),
+        f"is the target and has no value here{others}. Fill it in or remove the row. "
+        "If the cell holds a word such as NA that is a class, set data.missing to [].",
+    )
+
+
+def _nothing_to_learn(name: str, value: str) -> InputError:
+    return InputError(
+        f"{name!r} is {value} in every training row, so there is nothing to learn. Check data.target.",
+        key="data.target",
+    )
+
+
+def kept_features(
+    table: Table, target: str, origin: Columns, options: TabularOptions, findings: Findings
+) -> tuple[list[NumberColumn], list[CategoryColumn]]:
+    try:
+        numbers = {table.find(column.name, "data.train") for column in origin.numbers}
+        used = numbers | {table.find(column.name, "data.train") for column in origin.categories}
+    except InputError as error:
+        raise InputError(f"The weights of task.init_from need all their columns. {error}", key=error.key) from None
+    ignored = {table.find(name, "task.options.ignore") for name in options.ignore}
+    forced = {table.find(name, "task.options.categorical") for name in options.categorical}
+    for key, clashes, role in (
+        ("data.target", used & {target}, "an input"),
+        ("task.options.ignore", used & ignored, "an input"),
+        ("task.options.categorical", numbers & forced, "a number"),
+    ):
+        if clashes:
+            message = f"{key} has {min(clashes)!r}, which {_ORIGIN} takes as {role}. Change one of the two settings."
+            raise InputError(message, key=key)
+    findings.description.append(f"The columns, their categories and their scaling are those of {_ORIGIN}.")
+    if others := [name for name in table.names if name != target and name not in used and name not in ignored]:
+        findings.warnings.append(
+            f"These columns are left out, since {_ORIGIN} does not take them: {abbreviated_list(others)}."
+        )
+    return origin.numbers, origin.categories
+
+
+def kept_target(
+    table: Table, name: str, origin: ClassColumn | NumberColumn, objective: str, findings: Findings
+) -> ClassColumn | NumberColumn | None:
+    """The earlier classes or scaling, where they suit the column. Otherwise None, with a warning."""
+    earlier = "classification" if isinstance(origin, ClassColumn) else "regression"
+    if objective not in ("auto", earlier):
+        change = f"it was trained for {earlier}"
+    elif isinstance(origin, NumberColumn):
+        change = "" if matching(origin.name, [name]) else f"it predicted {origin.name!r}"
+    else:
+        is_known = all((piece.labels(name).places_in(origin.classes) >= 0).all() for _, piece in table.pieces())
+        change = "" if is_known else f"its classes are only {abbreviated_list(origin.classes)}"
+    if change:
+        findings.warnings.append(
+            f"The target {name!r} is fitted anew and not as in {_ORIGIN}: {change}. The head has to be learnt again."
+        )
+        return None
+    kept = "classes" if isinstance(origin, ClassColumn) else "scaling"
+    findings.description.append(f"The target {name!r} is predicted by {earlier}, with the {kept} of {_ORIGIN}.")
+    return origin.model_copy(update={"name": name})

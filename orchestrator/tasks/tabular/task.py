@@ -1,28 +1,59 @@
-"""The `tabular` task."""
+"""The `tabular` task.
 
-from collections.abc import Iterator, Mapping
+Rows that need no target, and answers in the table's own labels.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
 from orchestrator.config.data import DataConfig
-from orchestrator.config.tabular import TabularOptions
-from orchestrator.data.tables import IN_FOLDERS
-from orchestrator.data.tables.files import File, find_files
-from orchestrator.maths.metrics import CLASSIFICATION_METRICS, mae, rmse
+from orchestrator.data.cache import IN_MEMORY, log
+from orchestrator.data.files import find_files
+from orchestrator.data.tables import IN_FOLDERS, read_pieces, read_schema
+from orchestrator.errors import InputError
+from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs, Totals
-from orchestrator.tasks.tabular.columns import ClassColumn, Fitted
-from orchestrator.tasks.tabular.encoding import encoded_at, splits_of_train
-from orchestrator.tasks.tabular.examples import Batch, Examples
-from orchestrator.tasks.tabular.fitting import fit
+from orchestrator.tasks.metrics import CLASSIFICATION_METRICS, ClassTotals, ErrorTotals, mae, rmse
+from orchestrator.tasks.tabular.columns import ClassColumn, Columns, Fitted, unknown_category_warnings
+from orchestrator.tasks.tabular.data import Batch, Examples, encoded_at, splits_of_train
 from orchestrator.tasks.tabular.model import TabularModel
-from orchestrator.tasks.tabular.predicting import read_inputs, typed_labels
-from orchestrator.tasks.tabular.totals import ClassTotals, ErrorTotals
+from orchestrator.tasks.tabular.prepare import fit
+from orchestrator.tasks.tabular.spec import TabularOptions
 
-_MOST_ROWS_KEPT = 100_000
+_MAX_ROWS_KEPT = 100_000
 _REGRESSION_METRICS = {"rmse": rmse, "mae": mae}
+
+
+def read_inputs(location: str, data: DataConfig, columns: Columns) -> Iterator[Inputs]:
+    files, _ = find_files(location, IN_FOLDERS)
+    names = [column.name for column in columns.numbers] + [column.name for column in columns.categories]
+    schema = read_schema(files, location, data, names)
+    size, unknown = 0, np.zeros(len(columns.categories), np.int64)
+    for piece in read_pieces(files, location, data, names):
+        examples = Examples.of(piece, columns, np.zeros(len(piece)), IN_MEMORY)
+        size, unknown = size + len(piece), unknown + examples.unknown_categories()
+        yield Inputs(examples, piece.as_arrow(schema))
+    if not size:
+        raise InputError(f"{location} has no rows of data.")
+    for warning in unknown_category_warnings("input", size, unknown, columns):
+        log(f"Warning: {warning}")
+
+
+def typed_labels(classes: Sequence[str]) -> list[Any]:
+    """The classes as numbers or booleans, if they are spelt just as those are. So 007 stays text."""
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in classes):
+        return [int(label) for label in classes]
+    if all(re.fullmatch(r"-?(0|[1-9][0-9]{0,6})(\.0|\.[0-9]{0,7}[1-9])?", label) for label in classes):
+        return [float(label) for label in classes]
+    if set(classes) == {"false", "true"}:
+        return [label == "true" for label in classes]
+    return list(classes)
 
 
 class TabularTask(BuiltInTask):
@@ -65,7 +96,7 @@ class TabularTask(BuiltInTask):
     def dataset_at(self, path: str) -> Examples:
         return encoded_at(path, self._data, self._columns).examples
 
-    def files_at(self, location: str) -> list[File]:
+    def files_at(self, location: str) -> list[StoragePath]:
         return find_files(location, IN_FOLDERS)[0]
 
     def check_unchanged(self, split: str) -> None:
@@ -113,7 +144,7 @@ class TabularTask(BuiltInTask):
         return {name: metric(amounts, targets) * target.deviation for name, metric in _REGRESSION_METRICS.items()}
 
     def totals(self, examples: int) -> Totals | None:
-        if examples <= _MOST_ROWS_KEPT:
+        if examples <= _MAX_ROWS_KEPT:
             return None
         target = self._columns.target
         return ClassTotals(len(target.classes)) if isinstance(target, ClassColumn) else ErrorTotals(target.deviation)

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.data.tables.files import find_files
+from orchestrator.data.files import find_files
 from orchestrator.errors import InputError
 
 NAMES = ["b.csv", "a.CSV", "c.csv.gz", "sub/d.csv", "README.md", ".a.csv", "_SUCCESS", "_temporary/e.csv"]

@@ -5,7 +5,7 @@ import pyarrow.parquet
 import pytest
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.tables import limits, read_table
+from orchestrator.data.tables import read_table, sheet
 from orchestrator.errors import InputError
 
 NAMES = [f"s{n}" for n in range(100_001)]
@@ -37,7 +37,7 @@ def test_a_transposed_table_is_refused_by_the_limit_on_columns(tmp_path, name, t
 
 @pytest.mark.parametrize("width", [11, 31], ids=["counted", "by its footer alone"])
 def test_parquet_is_refused_too_and_the_limit_itself_is_allowed(tmp_path, monkeypatch, width):
-    monkeypatch.setattr(limits, "MOST_COLUMNS", 10)
+    monkeypatch.setattr(sheet, "MAX_COLUMNS", 10)
     table = pa.table({name: [1] for name in NAMES[:width]})
     pyarrow.parquet.write_table(table, tmp_path / "wide.parquet")
     with pytest.raises(InputError, match="more than the limit of 10 columns"):

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.config.data import DataConfig
+from orchestrator.data.files import find_files
 from orchestrator.data.tables import IN_FOLDERS, delimited, read_pieces, read_schema, sheet
-from orchestrator.data.tables.files import find_files
 from orchestrator.errors import InputError
 
 ROWS = [{"n": str(n), "text": f'row "{n}",\r\nof é and 5" nails'} for n in range(200)]

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.errors import InputError
-from orchestrator.launch.cluster_files.cluster import Cluster, NodeType
-from orchestrator.launch.cluster_files.fitting import fit_on
+from orchestrator.launch.cluster_files.cluster import Cluster, NodeType, fit_on
 
 HEAD = NodeType("head", "", {"CPU": 0}, 1, 1, is_head=True)
 SMALL = NodeType("small", "", {"CPU": 8, "GPU": 1, "accelerator_type:L4": 1}, 0, 4)

@@ -2,9 +2,8 @@ import re
 
 import pytest
 
-from orchestrator.commands.cluster import check
+from orchestrator.commands.cluster import check, read_cluster
 from orchestrator.errors import InputError
-from orchestrator.launch.cluster_files.reading import read_cluster
 from tests.launch.cluster_files.editing import CLUSTER, edited
 from tests.support.runs import DIGITS
 

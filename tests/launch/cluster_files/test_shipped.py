@@ -14,7 +14,7 @@ from tests.launch.cluster_files.editing import CLUSTER
 from tests.support.runs import ROOT
 
 FILES = sorted(str(path.relative_to(CLUSTER)) for path in CLUSTER.rglob("*.y*ml"))
-MOST_NODES_AND_GPUS = {
+MAX_NODES_AND_GPUS = {
     "aws.yaml": (3, 8),
     "aws-spot.yaml": (5, 16),
     "gcp.yaml": (3, 8),
@@ -28,7 +28,7 @@ MOST_NODES_AND_GPUS = {
 def test_it_is_valid_offline_with_no_warning_and_is_in_the_manual(name, monkeypatch, capfd):
     monkeypatch.setattr(socket.socket, "__init__", lambda *_, **__: pytest.fail("It opened a socket."))
     _, found = check(CLUSTER / name)
-    assert (found["max_nodes"], found["max_gpus"]) == MOST_NODES_AND_GPUS[name]
+    assert (found["max_nodes"], found["max_gpus"]) == MAX_NODES_AND_GPUS[name]
     assert found["warnings"] == []
     assert capfd.readouterr() == ("", "")
     assert f"cluster/{name}" in (ROOT / "docs/clusters.md").read_text()

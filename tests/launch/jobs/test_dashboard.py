@@ -12,9 +12,8 @@ from ray.job_submission import JobStatus
 
 from orchestrator.commands import jobs
 from orchestrator.errors import InputError
-from orchestrator.launch.jobs import dashboard
-from orchestrator.launch.jobs.address import dashboard_address
-from orchestrator.launch.jobs.records import JobRecord
+from orchestrator.launch.jobs import client
+from orchestrator.launch.jobs.client import JobRecord, dashboard_address
 from orchestrator.reporting.console import Console
 from tests.support.clusters import free_port
 from tests.support.runs import DIGITS
@@ -55,7 +54,7 @@ def test_the_flag_beats_the_variables(monkeypatch, serving):
     monkeypatch.setenv("RAY_ADDRESS", nowhere := f"127.0.0.1:{free_port()}")
     assert dashboard_address(None) == f"http://{nowhere}"
     url = serving('{"ray_version": "2.99.0"}')
-    assert dashboard.Dashboard(dashboard_address(f"{url}/")).ray_version == "2.99.0"
+    assert client.Dashboard(dashboard_address(f"{url}/")).ray_version == "2.99.0"
 
 
 @pytest.mark.parametrize("address", ["auto", "ray://head:10001", "http://head:port", "http://", "os://x"])
@@ -67,19 +66,19 @@ def test_what_is_no_url_of_a_dashboard_is_refused(address):
 def test_a_closed_port_is_named_without_the_password():
     port = free_port()
     with pytest.raises(InputError, match=f"Cannot reach a Ray dashboard at http://127.0.0.1:{port}: Connection ref"):
-        dashboard.Dashboard(f"http://me:hunter2@127.0.0.1:{port}")
+        client.Dashboard(f"http://me:hunter2@127.0.0.1:{port}")
 
 
 def test_a_port_that_never_answers_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(dashboard, "_GREETING_SECONDS", 0.1)
+    monkeypatch.setattr(client, "_GREETING_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(InputError, match="timed out"):
-        dashboard.Dashboard(f"http://127.0.0.1:{silent.getsockname()[1]}")
+        client.Dashboard(f"http://127.0.0.1:{silent.getsockname()[1]}")
 
 
 @pytest.mark.parametrize("body", ["<html>", "{}", "[]"])
 def test_another_web_server_is_told_from_a_dashboard(serving, body):
     with pytest.raises(InputError, match=r"not as a Ray dashboard does.*usually at http://127.0.0.1:8265"):
-        dashboard.Dashboard(serving(body))
+        client.Dashboard(serving(body))
 
 
 def test_an_old_ray_is_refused_with_both_versions(command, serving):
@@ -111,7 +110,7 @@ def test_a_failed_install_is_told_in_pips_words_and_without_a_password():
 
 
 def test_a_log_that_ray_cannot_read_gets_a_warning_and_the_jobs_record(serving, monkeypatch):
-    board, said = dashboard.Dashboard(serving('{"ray_version": "2.99.0"}')), io.StringIO()
+    board, said = client.Dashboard(serving('{"ray_version": "2.99.0"}')), io.StringIO()
     monkeypatch.setattr(board, "job", lambda _: record_of("SUCCEEDED", 0, None))
     record, answer = jobs.follow(board, "a", Console(said))
     assert (record.exit_code, answer["status"], "error" in answer) == (0, "succeeded", False)

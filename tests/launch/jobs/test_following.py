@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.errors import TrainingError
-from orchestrator.launch.jobs import following
-from orchestrator.launch.jobs.dashboard import NoAnswer
+from orchestrator.launch.jobs import client
+from orchestrator.launch.jobs.client import NoAnswer
 
 LINES = ["step 1", "", '{"format_version": is no JSON', "naïve", "no end of line"]
 LOG = "\n".join(["Running entrypoint for job a: python", *LINES[:4], '{"format_version": 1, "steps": 6}', LINES[4]])
@@ -12,7 +12,7 @@ LOG = "\n".join(["Running entrypoint for job a: python", *LINES[:4], '{"format_v
 
 @given(st.lists(st.tuples(st.integers(0, len(LOG)), st.integers(1, 30))))
 def test_each_line_is_said_once_wherever_connections_break(connections):
-    transcript = following.Transcript((said := []).append)
+    transcript = client.Transcript((said := []).append)
     for length, piece in connections:
         for start in range(0, length, piece):
             transcript.take(LOG[start : min(start + piece, length)], start)
@@ -27,8 +27,8 @@ def test_a_cluster_that_stays_away_is_given_up_on_with_the_command_to_go_on(monk
         def job(self, job):
             raise NoAnswer("No answer.")
 
-    monkeypatch.setattr(following, "PATIENCE_SECONDS", 0.01)
-    monkeypatch.setattr(following, "_RETRY_SECONDS", 0.002)
+    monkeypatch.setattr(client, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(client, "_RETRY_SECONDS", 0.002)
     with pytest.raises(TrainingError, match="jobs logs a --follow --address http://head:8265"):
-        following.follow(Gone(), "a", following.Transcript((said := []).append))
+        client.follow(Gone(), "a", client.Transcript((said := []).append))
     assert said == ["No answer. The job does not need this connection. Trying again."]

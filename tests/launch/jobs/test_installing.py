@@ -10,8 +10,8 @@ import torch
 
 from orchestrator.config.loading import load_config
 from orchestrator.errors import InputError
-from orchestrator.launch.jobs import installing, requirements, scout
-from orchestrator.launch.jobs.head import Head
+from orchestrator.launch.jobs import head_probe, requirements
+from orchestrator.launch.jobs.paths import Head
 from orchestrator.launch.jobs.requirements import RequirementsFile, our_requirements, read_requirements
 from tests.support.runs import ROOT
 
@@ -20,8 +20,10 @@ from tests.support.runs import ROOT
 def head(tmp_path_factory):
     """This machine, as the script sees it."""
     (folder := tmp_path_factory.mktemp("scout")).joinpath("paths.json").write_text("[[], []]")
-    said = subprocess.run([sys.executable, "-I", scout.__file__], cwd=folder, capture_output=True, text=True).stdout
-    return Head(**json.loads(said.removeprefix(scout.ANSWER_START)))
+    said = subprocess.run(
+        [sys.executable, "-I", head_probe.__file__], cwd=folder, capture_output=True, text=True
+    ).stdout
+    return Head(**json.loads(said.removeprefix(head_probe.ANSWER_START)))
 
 
 def having(head, **versions):
@@ -39,7 +41,7 @@ def file_of(tmp_path, text):
 
 
 def lacked(head, ours, users=()):
-    return installing.names_of(installing.lacking(head, ours, users, "the cluster"))
+    return requirements.names_of(requirements.lacking(head, ours, users, "the cluster"))
 
 
 def test_a_cluster_is_held_to_the_requirements_in_pyproject():
@@ -55,7 +57,7 @@ def test_a_cluster_is_held_to_the_requirements_in_pyproject():
 def test_a_cluster_with_everything_installs_nothing(head, tmp_path):
     users = file_of(tmp_path, "NumPy>=1  # a comment\nray[tune]\npywin32; sys_platform == 'win32'\n")
     assert lacked(head, needs("huggingface", {"model": "m", "method": "lora"}), users.requirements) == []
-    assert (head.python_version, installing.other_versions(head)) == (platform.python_version(), None)
+    assert (head.python_version, requirements.other_versions(head)) == (platform.python_version(), None)
 
 
 @pytest.mark.parametrize(
@@ -78,9 +80,9 @@ def test_only_the_optional_packages_that_the_config_uses_are_installed(head, arg
 
 def test_old_packages_and_those_of_rays_extras_are_installed_with_ray_and_torch_pinned(head):
     head = having(head, pydantic="1.10", tensorboardX=None, tensorboardx=None, torch="2.12.0+cu128", ray="2.70.0")
-    missing = installing.lacking(head, needs(), [], "the cluster")
-    assert set(installing.names_of(missing)) == {"pydantic", "tensorboardx"}
-    assert installing.pip_lines(head, missing, RequirementsFile())[-2:] == ["ray==2.70.0", "torch==2.12.0"]
+    missing = requirements.lacking(head, needs(), [], "the cluster")
+    assert set(requirements.names_of(missing)) == {"pydantic", "tensorboardx"}
+    assert requirements.pip_lines(head, missing, RequirementsFile())[-2:] == ["ray==2.70.0", "torch==2.12.0"]
 
 
 @pytest.mark.parametrize(("version", "words"), [(None, "no torch"), ("2.4.0", "torch 2.4.0")])
@@ -88,17 +90,17 @@ def test_torch_is_installed_only_where_the_user_names_it(head, tmp_path, version
     with pytest.raises(InputError, match=f"the cluster has {words}, and orchestrator needs torch>=2.11"):
         lacked(head := having(head, torch=version), needs())
     users = file_of(tmp_path, "torch==2.13.0")
-    lines = installing.pip_lines(head, installing.lacking(head, needs(), users.requirements, ""), users)
+    lines = requirements.pip_lines(head, requirements.lacking(head, needs(), users.requirements, ""), users)
     assert [line for line in lines if line.startswith("torch==")] == ["torch==2.13.0"]
 
 
 def test_an_old_python_and_a_request_for_another_ray_are_refused_and_a_newer_python_is_mentioned(head, tmp_path):
     with pytest.raises(InputError, match=r"Python version mismatch: it runs Python 3.9.18.*>=3.11"):
-        installing.check_python(replace(head, python_version="3.9.18"), "it")
+        requirements.check_python(replace(head, python_version="3.9.18"), "it")
     with pytest.raises(InputError, match=r"runs Ray 2.61.0, and this job needs ray==2.70"):
-        installing.check_ray("2.61.0", file_of(tmp_path, "Ray==2.70").requirements, "it")
-    installing.check_python(newer := replace(having(head, torch=torch.__version__), python_version="3.99.0"), "it")
-    assert "cluster's Python 3.99.0 (" in installing.other_versions(newer)
+        requirements.check_ray("2.61.0", file_of(tmp_path, "Ray==2.70").requirements, "it")
+    requirements.check_python(newer := replace(having(head, torch=torch.__version__), python_version="3.99.0"), "it")
+    assert "cluster's Python 3.99.0 (" in requirements.other_versions(newer)
 
 
 def test_a_requirements_file_may_include_another_and_name_an_index(tmp_path):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from ray._private.utils import update_envs
 
 from orchestrator.errors import InputError
-from orchestrator.launch.jobs.variables import job_variables, trackers_variables_left_here
+from orchestrator.launch.jobs.requirements import job_variables, trackers_variables_left_here
 
 
 @given(st.lists(st.sampled_from(["$", "{", "}", "PATH", "UNSET", "=", " ", "\\", "é"])).map("".join))

@@ -9,9 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.errors import InputError, TrainingError
-from orchestrator.launch.slurm.doors import LocalDoor, NetworkDoor
-from orchestrator.launch.slurm.meeting import gather, report_to_task_0
-from orchestrator.launch.slurm.sealing import SECRET
+from orchestrator.launch.slurm.rendezvous import SECRET, LocalDoor, NetworkDoor, gather, report_to_task_0
 
 AS_ANOTHER_USER = """
 import os, subprocess

@@ -9,9 +9,7 @@ import pytest
 
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.errors import InputError
-from orchestrator.launch.slurm.foreseeing import foreseen_devices
-from orchestrator.launch.slurm.offers import devices_of, own_offer, shares_of
-from orchestrator.launch.slurm.step import current_step
+from orchestrator.launch.slurm.allocation import current_step, devices_of, foreseen_devices, own_offer, shares_of
 from orchestrator.planning.devices import Devices, Gpu, check_memory, choose_local, core_count
 
 STEP = {"JOB_ID": 7, "STEP_ID": 0, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 1, "STEP_NODELIST": "a", "PROCID": 0}

@@ -45,7 +45,7 @@ def local(tmp_path_factory):
     return orchestrator.run(config, ["resources.gpus=none"], in_process=True).output
 
 
-def seats(printed):
+def workers(printed):
     return sorted(
         re.findall(r"rank \d: host (\w+), process \d+, GPU (\d), which is (cuda:\d) under \w+=(\S+)", printed)
     )
@@ -63,8 +63,8 @@ def test_two_jobs_share_a_node_and_each_gives_the_local_runs_weights_on_its_own_
     (slow / "trouble").unlink()
     by_command = finish(first)
 
-    assert seats(by_command) == [("node1", "0", "cuda:0", "0,1"), ("node1", "1", "cuda:1", "0,1")]
-    assert seats(by_script) == [("node1", "2", "cuda:0", "2,3"), ("node1", "3", "cuda:1", "2,3")]
+    assert workers(by_command) == [("node1", "0", "cuda:0", "0,1"), ("node1", "1", "cuda:1", "0,1")]
+    assert workers(by_script) == [("node1", "2", "cuda:0", "2,3"), ("node1", "3", "cuda:1", "2,3")]
     assert sorted(re.findall(r"task \d: \d+", by_command)) == ["task 0: 0", "task 1: 0"]
     assert sorted(re.findall(r"task \d has .*", by_script)) == ["task 0 has 2, got 400", "task 1 has 3, got 400"]
     for folder, printed in ((slow, by_command), (quick, by_script)):
@@ -94,7 +94,7 @@ def test_a_job_on_two_hosts_is_warned_saves_is_requeued_and_ends_with_the_unbrok
     assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1"), printed
     assert f"Job {job} is requeued" in printed
     assert f"Resuming from the checkpoint at step {stopped['steps']}." in printed
-    assert seats(printed) == [("node1", "0", "cuda:0", "0")] * 2 + [("node2", "0", "cuda:0", "0")] * 2
+    assert workers(printed) == [("node1", "0", "cuda:0", "0")] * 2 + [("node2", "0", "cuda:0", "0")] * 2
     assert printed.count("world size 2, gloo, master address 10.77.0.") == 2
     assert largest_difference(weights(tmp_path / "run"), weights(local)) < 1e-12
     assert rows(tmp_path / "run") == [pytest.approx(row, abs=1e-12) for row in rows(local)]

@@ -13,9 +13,9 @@ from selenium.webdriver import ActionChains, Keys
 import orchestrator
 from orchestrator import TrainingError
 from orchestrator.commands.report import report
-from orchestrator.store.folder import RunFolder
-from orchestrator.store.lock import locked
+from orchestrator.storage.locks import lock_folder
 from orchestrator.store.records import Restart, Usage
+from orchestrator.store.run_folder import RunFolder
 from tests.support.browser import Browser
 from tests.support.runs import ROOT, toy
 
@@ -87,7 +87,7 @@ def ticks(page, title):
 def test_a_runs_best_step_stop_and_restart_stand_at_their_steps(show, tmp_path):
     stopping = {"every": "1 step", "early_stopping": {"patience": 3}}
     run = scripted(tmp_path / "run", [9, 7, 3.25, 4, 5, 6, 1, 1], evaluation=stopping)
-    RunFolder(run).keep_restarts([Restart(2, "worker lost", "Rank 1 died.", 3, 1)])
+    RunFolder(run).write_restarts([Restart(2, "worker lost", "Rank 1 died.", 3, 1)])
     page = show(run)
     assert page.texts(".outcome") == ["stopped early at step 6: val_loss was no better in 3 evaluations in a row."]
     assert page.texts(".tile dd")[:2] == ["3.25at step 3", "6of 8"]
@@ -156,12 +156,12 @@ def test_several_runs_are_overlaid_with_only_the_settings_that_differ(show, tmp_
 def test_the_time_is_broken_down_in_proportion(show, tmp_path):
     folder = RunFolder(with_rows(tmp_path / "run", []))
     usage = Usage({"data": 30.0, "compute": 90.0, "saving": 0.0}, 1234.0, 2**30, bottleneck="Loading holds it up.")
-    folder.keep_usage(usage)
+    folder.write_usage(usage)
     page = show(folder.path)
     assert page.texts("#usage .key")[:3] == ["data 25% 30 s", "compute 75% 1 min 30 s", "saving 0% 0 s"]
     data, compute = (part.rect["width"] for part in page.all(".bar span"))
     assert (compute / data, page.texts("#usage .warning")) == (pytest.approx(3, abs=0.02), ["Loading holds it up."])
-    folder.keep_usage(replace(usage, seconds={"data": 0.0}))
+    folder.write_usage(replace(usage, seconds={"data": 0.0}))
     assert show(folder.path).texts("#usage .key")[0] == "data 0% 0 s"
 
 
@@ -171,7 +171,7 @@ def test_a_run_without_a_result_is_running_while_it_holds_its_folder(show, tmp_p
     assert (page.texts(".badge"), page.texts(".empty")) == (["unfinished"], ["No step has been logged yet."])
     rows = [{"step": step, "examples": 4 * step, "val_loss": loss} for step, loss in ((1, None), (2, 0.5), (3, 0.7))]
     (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '\0\n{"step": 4, "exa')
-    with locked(run):
+    with lock_folder(run):
         page = show(run)
     assert (page.texts(".badge"), page.texts(".tile dd")[:2]) == (["running"], ["0.5at step 2", "3of 16"])
     assert page.texts("#summary .warning") == ["These lines of metrics.jsonl are damaged, and were left out: 4."]

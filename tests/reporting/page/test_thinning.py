@@ -2,9 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.reporting.page.charts import Chart, Line, as_data
-from orchestrator.reporting.page.thinning import thinned, trend
-from orchestrator.store.series import Series
+from orchestrator.reporting.page.charts import Chart, Line, Series, as_data, thinned, trend
 
 
 @given(st.lists(st.floats(allow_infinity=False), min_size=1, max_size=200), st.integers(5, 60))

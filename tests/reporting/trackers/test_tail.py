@@ -1,6 +1,6 @@
 import json
 
-from orchestrator.reporting.trackers.tail import Tail
+from orchestrator.reporting.trackers.tracker import Tail
 
 
 def lines(steps, loss=1.0):

@@ -13,15 +13,15 @@ import pytest
 import orchestrator
 from orchestrator.config.loading import load_config
 from orchestrator.errors import InputError
-from orchestrator.tasks.huggingface import source
-from orchestrator.tasks.opening import OpenTask
+from orchestrator.tasks.huggingface import data
+from orchestrator.tasks.loading import LoadedTask
 from tests.tasks.huggingface.tiny import TEMPLATE, chat, chats, completions, config_for, reviews, task_of, write
 
 STRICT = "{% if messages[0].role != 'user' %}{{ raise_exception('Start with the user') }}{% endif %}" + TEMPLATE
 
 
 def reopened(config, fitted):
-    return OpenTask(load_config(config)[0], [], fitted).task
+    return LoadedTask(load_config(config)[0], [], fitted).task
 
 
 @pytest.mark.parametrize(
@@ -117,14 +117,14 @@ def test_a_resume_takes_a_rewritten_file_but_not_a_changed_one(tmp_path, gpt2):
 def test_rows_are_tokenized_once(tmp_path, gpt2, monkeypatch):
     config = config_for(tmp_path, gpt2, completions())
     fitted = task_of(config).fitted
-    monkeypatch.delattr(source, "write_rows")
+    monkeypatch.delattr(data, "write_rows")
     assert len(reopened(config, fitted).dataset("train")) == len(task_of(config).dataset("train")) == 19
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.jsonl.gz", "rows.json", "rows.csv", "rows.parquet"])
 def test_a_plan_estimates_a_big_file_from_its_start_and_needs_no_weights(tmp_path, bert, monkeypatch, name):
-    monkeypatch.setattr(source, "SAMPLE_ROWS", 50)
-    monkeypatch.setattr(source, "_QUICK_BYTES", 3_000_000)
+    monkeypatch.setattr(data, "SAMPLE_ROWS", 50)
+    monkeypatch.setattr(data, "_QUICK_BYTES", 3_000_000)
     draw = random.Random(0)
     rows = [{"text": f"the cat\n{draw.randbytes(600).hex()}", "label": n // 3000} for n in range(6000)]
     lines = Path(write(tmp_path / "rows.jsonl", rows)).read_bytes()

@@ -9,11 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import orchestrator
-from orchestrator.commands.evaluate import evaluate
-from orchestrator.commands.export import export
-from orchestrator.commands.generate import generate
-from orchestrator.commands.load import open_run
-from orchestrator.commands.predict import predict
+from orchestrator.commands.inference import evaluate, export, generate, open_run, predict
 from orchestrator.errors import InputError
 from orchestrator.reporting.console import Console
 from orchestrator.tasks.builtin import Sampling

@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from orchestrator.config.loading import load_config
-from orchestrator.planning.survey import open_on_the_driver
+from orchestrator.planning.task_info import load_new_task
 
 WORDS = ("the", "cat", "dog", "sat", "ran", "on", "a", "mat", "yes", "no", "user", "assistant", "system", "Answer:")
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 64}
@@ -109,7 +109,7 @@ def config_for(folder, model, rows, *, output="run", data=None, training=None, *
 
 
 def task_of(config):
-    return open_on_the_driver(load_config(config)[0]).task
+    return load_new_task(load_config(config)[0]).task
 
 
 def whole_batch(task, split="train"):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from orchestrator.tasks.images.decoding import BadImage, decode
+from orchestrator.tasks.images.framing import BadImage, decode
 from tests.tasks.images.pictures import encoded, noise
 
 COLOUR = noise(0, 6, 10)

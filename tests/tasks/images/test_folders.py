@@ -6,8 +6,8 @@ import pyarrow.parquet
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.tasks.images import checking
-from orchestrator.tasks.images.folders import Folder
+from orchestrator.tasks.images import data
+from orchestrator.tasks.images.sources import Folder
 from tests.tasks.images.pictures import contents, flat, open_task, write, write_parquet
 
 PETS = {"cat/a.png": 1, "cat/b.png": 2, "dog/a.png": 3}
@@ -111,7 +111,7 @@ def test_a_copy_resumes_and_a_changed_image_or_class_does_not(tmp_path):
 
 def test_images_are_checked_once_and_one_that_breaks_later_is_still_named(tmp_path, monkeypatch):
     open_task(write(tmp_path, PETS))
-    monkeypatch.delattr(checking, "decode")
+    monkeypatch.delattr(data, "decode")
     examples = open_task(tmp_path).dataset("train")
     (tmp_path / "dog/a.png").unlink()
     with pytest.raises(InputError, match=r"dog/a.png cannot be read as an image: no such file"):

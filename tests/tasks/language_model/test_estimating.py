@@ -7,9 +7,9 @@ import pyarrow.parquet
 import pytest
 
 import orchestrator
-from orchestrator.data.tables import estimating as sizes
+from orchestrator.data.tables import reader as sizes
 from orchestrator.errors import InputError
-from orchestrator.tasks.language_model import estimating
+from orchestrator.tasks.language_model import corpus
 from tests.support.runs import ROOT
 from tests.tasks.language_model.corpora import prose, saved, task_on
 
@@ -25,7 +25,7 @@ def bare(monkeypatch):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.jsonl", "a.jsonl.gz", "a.parquet", "parts"])
 def test_an_estimate_is_near_the_count_and_writes_no_cache(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(estimating, "_CHARACTERS", 50_000)
+    monkeypatch.setattr(corpus, "_CHARACTERS", 50_000)
     monkeypatch.setattr(sizes, "_HEAD_BYTES", 200_000)
     documents, path = [prose(100, seed) for seed in range(1500)], tmp_path / name
     if name == "a.parquet":

@@ -3,10 +3,10 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from orchestrator.config.language_model import LanguageModelOptions
-from orchestrator.tasks.language_model.choosing import choose_shape
-from orchestrator.tasks.language_model.fitted import Shape
 from orchestrator.tasks.language_model.model import GPT2
+from orchestrator.tasks.language_model.prepare import choose_shape
+from orchestrator.tasks.language_model.spec import LanguageModelOptions
+from orchestrator.tasks.language_model.state import Shape
 from tests.tasks.language_model.corpora import prose, saved, task_on
 
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import orchestrator
 from orchestrator.cli import main
-from orchestrator.commands.load import open_run
+from orchestrator.commands.inference import open_run
 from orchestrator.errors import InputError
 from orchestrator.tasks.builtin import Sampling
 from tests.support.plain import largest_difference

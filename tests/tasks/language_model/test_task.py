@@ -14,7 +14,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import orchestrator
 from orchestrator.config.loading import load_config
 from orchestrator.errors import InputError
-from orchestrator.planning.survey import open_on_the_driver
+from orchestrator.planning.task_info import load_new_task
 from tests.support import plain
 from tests.support.runs import ROOT, weights
 from tests.tasks.language_model.corpora import TINY, config_for, prose, saved, subword_tokenizer, task_on
@@ -151,7 +151,7 @@ def test_the_manuals_config_runs(tmp_path):
 
 
 def test_the_flops_of_an_example_are_those_that_torch_counts(tmp_path, corpus):
-    task = open_on_the_driver(load_config(config_for(corpus, tmp_path / "run"))[0]).task
+    task = load_new_task(load_config(config_for(corpus, tmp_path / "run"))[0]).task
     model = task.model()
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(IDS[None, : task.tokens_per_example]).sum().backward()

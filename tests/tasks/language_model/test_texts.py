@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.tasks.language_model import texts, tokenizing
+from orchestrator.tasks.language_model import corpus, tokenizers
 from tests.tasks.language_model.corpora import prose, saved, subword_tokenizer, task_on, tokens_at, tokens_in
 
 BYTE = {"tokenizer": "byte"}
@@ -22,8 +22,8 @@ def json_lines(values, key="text"):
 
 @pytest.fixture
 def short_pieces(monkeypatch):
-    monkeypatch.setattr(texts, "_PIECE_LENGTH", 37)
-    monkeypatch.setattr(tokenizing, "_BATCH_LENGTH", 200)
+    monkeypatch.setattr(tokenizers, "_PIECE_LENGTH", 37)
+    monkeypatch.setattr(corpus, "_BATCH_LENGTH", 200)
 
 
 def test_characters_are_numbered_by_code_point_and_shares_come_off_the_end(tmp_path):

@@ -8,9 +8,9 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from orchestrator.tasks.snapshots import values
-from orchestrator.tasks.snapshots.taking import take_snapshot
-from orchestrator.tasks.snapshots.values import Unstorable
+from orchestrator.tasks.notebook import definitions
+from orchestrator.tasks.notebook.definitions import Unstorable
+from orchestrator.tasks.notebook.snapshot import take_snapshot
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def test_a_class_attribute_drawn_at_random_keeps_its_values(notebook, imported):
     ],
 )
 def test_a_global_that_cannot_be_stored_is_named(notebook, monkeypatch, name, value, message):
-    monkeypatch.setattr(values, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(definitions, "MAX_BYTES", 1 << 20)
     names = notebook(f"import torch\n{name} = {value}", f"class Job:\n    def answer(self): return {name}")
     with pytest.raises(Unstorable, match=message):
         snapshot_of(names)

@@ -1,7 +1,8 @@
 import pytest
 
-from orchestrator.data.tables import scratch, sheet
-from orchestrator.tasks.tabular import locations
+from orchestrator.data import cache
+from orchestrator.data.tables import sheet
+from orchestrator.tasks.tabular import data
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def as_if_big(cache, monkeypatch):
 
     def shrink_the_limits():
         monkeypatch.setattr(sheet, "SHEET_BYTES", 256)
-        monkeypatch.setattr(scratch, "STRETCH", 7)
-        monkeypatch.setattr(locations, "LARGEST_IN_MEMORY", 0)
+        monkeypatch.setattr(cache, "STRETCH", 7)
+        monkeypatch.setattr(data, "LARGEST_IN_MEMORY", 0)
 
     return shrink_the_limits

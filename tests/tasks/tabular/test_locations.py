@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from orchestrator.errors import InputError
-from orchestrator.tasks.tabular import locations
 from tests.support.runs import weights
 from tests.tasks.tabular.tasks import PETS, X, batch_of, open_task
 
@@ -63,7 +62,7 @@ def test_a_second_run_and_a_worker_read_no_table(write, as_if_big, monkeypatch):
     as_if_big()
     train, data = write(x=X, label=PETS), {"test": write("test.csv", x=X[:4], label=PETS[:4])}
     first = open_task(train, **data)
-    monkeypatch.delattr(locations, "read_table")
+    monkeypatch.delattr(data, "read_table")
     for later in (open_task(train, {"dropout": 0.5}, **data), open_task(train, fitted=first.fitted, **data)):
         assert later.fitted == first.fitted
         torch.testing.assert_close(all_batches(later), all_batches(first), rtol=0, atol=0)

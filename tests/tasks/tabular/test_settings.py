@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from orchestrator.config.data import DataConfig
-from orchestrator.config.tabular import TabularOptions
+from orchestrator.tasks.tabular.spec import TabularOptions
 
 
 @pytest.mark.parametrize(

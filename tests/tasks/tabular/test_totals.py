@@ -6,7 +6,7 @@ import torch
 from sklearn import metrics as oracle
 
 import orchestrator
-from orchestrator.tasks.tabular.totals import ClassTotals
+from orchestrator.tasks.metrics import ClassTotals
 
 
 @pytest.mark.parametrize("classes", [2, 5])

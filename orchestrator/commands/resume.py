@@ -1,0 +1,143 @@
+"""The run that is already in an output folder: resuming it, and making it longer with `run --extend`."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.config.differences import differences, refusal
+from orchestrator.config.loading import replace_settings, source_folders
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.planning.devices import Devices
+from orchestrator.planning.schedule import Schedule
+from orchestrator.reporting.console import Console, suppress_stdout
+from orchestrator.storage.paths import StoragePath, copy_file, copy_tree
+from orchestrator.storage.retry import retry_io
+from orchestrator.store.records import Plan, Result
+from orchestrator.store.run_folder import RunFolder, lock_output
+
+if TYPE_CHECKING:
+    from orchestrator.tasks.loading import LoadedTask
+
+
+_KEY = "training.duration"
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """What a new command needs to know of the run that is in its output."""
+
+    plan: Plan
+    fitted: dict[str, Any] | None
+    result: Result | None
+    changed_files: list[Path]
+    """Code, or for a finished run also data, that is not what it was."""
+
+    @property
+    def finished(self) -> Result | None:
+        return self.result if self.result and self.result.is_finished else None
+
+    def reopen(self, config: Config, estimate: bool = False) -> "LoadedTask":
+        from orchestrator.tasks.loading import LoadedTask  # only now, since it imports torch
+
+        return LoadedTask(config, source_folders(config), self.fitted, estimate=estimate)
+
+    @property
+    def warnings(self) -> list[str]:
+        if not self.changed_files:
+            return []
+        files = ", ".join(map(str, self.changed_files[:5]))
+        if self.finished:
+            return [f"Changed since this run finished: {files}. Its result is from before; --restart trains again."]
+        return [f"Changed since this run last trained: {files}. It goes on with the new code; earlier/ keeps the old."]
+
+
+class DifferentRun(InputError):
+    """The folder holds a run of another config."""
+
+
+def find_stored_run(config: Config) -> StoredRun | None:
+    """The run that `config` would go on with. One that never took a step has nothing to protect."""
+    folder = RunFolder(StoragePath.from_user(config.output, "output", "output"))
+    if not folder.has_progress:
+        return None
+    plan = folder.read_plan()  # first, since a newer format may have settings that we lack
+    if changes := differences(folder.read_config(), config):
+        raise DifferentRun(refusal(folder.path, "run", changes))
+    result, changed_files = folder.read_result(), folder.changed_code(config)
+    if result and result.is_finished:  # a resume checks the data itself
+        data = [Path(path) for path in (config.data.train, config.data.validation) if isinstance(path, str)]
+        changed_files += [path for path in data if path.exists() and path.stat().st_mtime > folder.result.modified()]
+    return StoredRun(plan, folder.read_data_state(), result, changed_files)
+
+
+def extend(config: Config, console: Console) -> None:
+    """Record the config's longer duration in the run. If it is there already, the same command just resumes."""
+    from orchestrator.data.seeding import preserve_rng_state  # only now, since these import torch
+    from orchestrator.planning.plan import resolve
+    from orchestrator.planning.task_info import inspect_task
+    from orchestrator.store.checkpoints import newest_checkpoint
+
+    folder = RunFolder(StoragePath.from_user(config.output, "output", "output"))
+    if not folder.has_progress:
+        raise InputError(f"--extend: {folder.path} holds no run to extend. Check output, or leave the flag out.")
+    with lock_output(folder.path, console.log) as lock:
+        folder = RunFolder(lock.folder)
+        folder.read_plan()  # refuses a newer format by name
+        if (was := folder.read_config().training.duration) == config.training.duration:
+            return
+        earlier = find_stored_run(shorter := replace_settings(config, {_KEY: str(was)}))
+        assert earlier is not None
+        state = newest_checkpoint(folder).state
+        if state.stopped_because:
+            raise InputError(
+                f"--extend: this run stopped at step {state.step:,} because {state.stopped_because}, and would stop "
+                f"there again. Start another from its weights, with task.init_from={folder.path} and a new output."
+            )
+        with preserve_rng_state(), suppress_stdout():
+            survey = inspect_task(earlier.reopen(config), config)
+        # The stored plan is already the longer one where an earlier try was cut off before it wrote the config.
+        devices = Devices(earlier.plan.workers, earlier.plan.device)
+        before, plan = (resolve(each, survey, devices, earlier.plan) for each in (shorter, config))
+        if plan.total_steps <= before.total_steps:
+            raise InputError(
+                f"{_KEY}: --extend needs more than the {was:,} of the run in {folder.path}. "
+                f"That is {before.total_steps:,} steps, and this is {plan.total_steps:,}.",
+                key=_KEY,
+            )
+        if earlier.finished:
+            aside = folder.new_archive("-before-extension")
+            retry_io(f"copy the finished run to {aside}", lambda: _copy_finished_run(folder, aside), console.log)
+            console.log(f"The finished run's model and result are kept in {aside}")
+        folder.remove_result(console.log)
+        account = _describe_extension(Schedule(shorter, before), Schedule(config, plan), plan, state.step)
+        # The code and the samples stay as they were, so that the resume warns of what has changed.
+        doing = f"record the extension in {folder.path}"
+        retry_io(doing, lambda: folder.write_plan(replace(plan, explanation=[account])), console.log)
+        retry_io(doing, lambda: folder.write_config(config), console.log)
+        console.log(account)
+
+
+def _copy_finished_run(folder: RunFolder, aside: StoragePath) -> None:
+    copy_tree(folder.code, aside / folder.code.name)
+    for file in (folder.plan, folder.config, folder.data_state, folder.metrics, folder.model, folder.result):
+        if file.exists():
+            copy_file(file, aside / file.name)
+
+
+def _describe_extension(before: Schedule, after: Schedule, plan: Plan, done: int) -> str:
+    last, then = plan.lr * before.rate.factor(done), plan.lr * after.rate.factor(done + 1)
+    # Two schedules that agree at both ends have the same warm-up, and neither has begun to decay.
+    if all(before.rate.factor(step) == after.rate.factor(step) for step in (1, done)):
+        outcome = (
+            "The rate so far has been that run's, so the weights will be those of one that was so long from the start."
+        )
+    else:
+        outcome = (
+            f"So it goes from {last:.3g} at step {done:,} to {then:.3g} at the next. The steps so far had other rates, "
+            "so the weights will differ from those of a run that was so long from the start."
+        )
+    return (
+        f"Extending the run from {before.total_steps:,} steps to {after.total_steps:,}. From step {done + 1:,} on, "
+        f"the rate is that of a run of the new length. {outcome}"
+    )

@@ -1,1 +1,0 @@
-"""What `init` starts a project with. Each module has `starter(wish)`."""

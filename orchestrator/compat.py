@@ -1,0 +1,90 @@
+"""Every private name of torch that we use. Where a version lacks one, what only speeds up or diagnoses is off."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves
+
+COMPILER = "torch._dynamo"
+"""The module that torch's first optimizer spends seconds importing."""
+
+COMPILER_FILES = (
+    "torch/_dynamo/convert_frame.py",
+    "torch/_inductor/compile_fx.py",
+    "torch/_inductor/async_compile.py",
+    "torch/utils/cpp_extension.py",
+    "triton/compiler/compiler.py",
+    "triton/runtime/autotuner.py",
+)
+"""Files that are on a stack only while something compiles, which can happen at any step, and in backward's thread."""
+
+_MEAN = 1  # how autograd records reduction="mean"
+
+
+def import_compiler() -> None:
+    """Import now what the first optimizer would, so that forks share it or no trial's clock counts it."""
+    with suppress(ImportError):
+        importlib.import_module(COMPILER)
+
+
+def is_compiler_frame(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.endswith(COMPILER_FILES)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """The tensors in nested dicts, lists and tuples, and in the classes that are registered with torch."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def tensors_by_path(tree: Any) -> dict[Any, Tensor]:
+    return {path: leaf for path, leaf in tree_flatten_with_path(tree)[0] if isinstance(leaf, Tensor)}
+
+
+def divide_all(tensors: list[Tensor], divisor: Tensor) -> None:
+    """Divide each tensor in place, with few kernel launches."""
+    if hasattr(torch, "_foreach_div_"):
+        torch._foreach_div_(tensors, divisor)
+    else:
+        for tensor in tensors:
+            tensor.div_(divisor)
+
+
+def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Each tensor's 2-norm. The public `get_total_norm` sorts them by type first, which reorders the sum."""
+    if hasattr(torch, "_foreach_norm"):
+        return torch._foreach_norm(tensors)
+    return [torch.linalg.vector_norm(tensor) for tensor in tensors]
+
+
+def is_reduction_finished(ddp: DistributedDataParallel) -> bool:
+    """False where DDP still waits for a gradient. If torch cannot say, DDP itself raises at the next step."""
+    try:
+        if hasattr(ddp, "_check_reducer_finalized"):
+            ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def call_when_backward_ends(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, queue a call for its end. It runs before those that are queued later."""
+    engine = getattr(torch.autograd.Variable, "_execution_engine", None)
+    if engine is not None and hasattr(engine, "queue_callback"):
+        engine.queue_callback(callback)
+
+
+def reduces_by_mean(operation: object) -> bool:
+    """Whether an autograd node is that of a loss function with reduction="mean"."""
+    return getattr(operation, "_saved_reduction", None) == _MEAN
+
+
+def collectives_entered() -> int:
+    """How many collectives this rank has begun in the default process group, or 0 where that is not known."""
+    count = getattr(torch.distributed.group.WORLD, "_get_sequence_number_for_group", None)
+    return int(count()) if count else 0

@@ -1,0 +1,85 @@
+"""Which changes to a config make it another run.
+
+A file that travels with a job keeps its whole path, below a folder of this name on the cluster.
+"""
+
+import glob
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.loading import CLASS_KEYS, DATA_PATH_KEYS, PRETRAINED_KEYS, flatten
+from orchestrator.config.schema import Config
+from orchestrator.storage.buckets import is_uri
+
+SUBMITTED = "submitted-files"
+
+_ALWAYS_FREE = (
+    "resources.",
+    "checkpoints.",
+    "training.log_every",
+    "training.loader_processes",
+    "task.import_from",
+    "data.cache",
+    "output",
+    "training.noise_scale",
+    "training.on_non_finite",
+    "tracking.",
+)
+FREE_IN_A_RUN = (*_ALWAYS_FREE, "tune.")
+FREE_IN_A_SEARCH = (*_ALWAYS_FREE, "tune.budget", "tune.concurrency", "tune.trial_workers")
+_MOVABLE = (*DATA_PATH_KEYS, *CLASS_KEYS, *PRETRAINED_KEYS, "task.init_from", "tune.start_from")
+
+
+def original_path(path: str) -> str:
+    """The path that it had on the machine that submitted it. Any other path comes back as it is."""
+    _, found, rest = path.rpartition(f"/{SUBMITTED}/")
+    return f"/{rest}" if found else path
+
+
+def differences(stored: Config, given: Config, free: tuple[str, ...] = FREE_IN_A_RUN) -> dict[str, tuple[str, str]]:
+    """The stored and the given value, in words, of each key that differs and that a resume may not change."""
+    before, after = flatten(stored.model_dump()), flatten(given.model_dump())
+
+    def is_same(key: str) -> bool:
+        if key not in before or key not in after:
+            return False
+        was, now = before[key], after[key]
+        if was == now or repr(was) == repr(now):  # NaN equals nothing
+            return True
+        if not all(isinstance(value, str) and value.startswith("/") for value in (was, now)):
+            return False
+        if original_path(was) == original_path(now):
+            return True
+        if key not in _MOVABLE:
+            return False
+        if is_uri(stored.output) or is_uri(given.output):
+            # A bucket stays where it is when the project is checked out elsewhere, so only the name can be compared.
+            old = Path(was.rpartition(":")[0] if key in CLASS_KEYS else was)
+            return Path(was).name == Path(now).name and _is_gone(old)
+        # A project may be moved, with its runs.
+        return os.path.relpath(was, stored.output) == os.path.relpath(now, given.output)
+
+    return {
+        key: (_in_words(before, key), _in_words(after, key))
+        for key in before | after
+        if not key.startswith(free) and not is_same(key)
+    }
+
+
+def refusal(folder: object, kind: str, changes: dict[str, tuple[str, str]]) -> str:
+    """What to say where the run or search in a folder has these `differences`."""
+    lines = [f"  {key}: {was} there, {now} here" for key, (was, now) in changes.items()]
+    advice = f"Choose another output, or add --restart to move that {kind} aside and start afresh."
+    if kind == "run" and list(changes) == ["training.duration"]:
+        advice += " To train it for longer, add --extend."
+    return "\n".join([f"{folder} holds a {kind} with other settings:", *lines, advice])
+
+
+def _is_gone(path: Path) -> bool:
+    return not os.access(path, os.F_OK) and not any(glob.iglob(str(path), recursive=True))  # noqa: PTH207
+
+
+def _in_words(settings: dict[str, Any], key: str) -> str:
+    return json.dumps(settings[key], ensure_ascii=False) if key in settings else "not set"

@@ -1,0 +1,110 @@
+"""Batches in the order in which they are asked for, fetched ahead by loader processes where there are any."""
+
+import gc
+import os
+import pickle
+import signal
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from orchestrator.data.examples import Examples
+from orchestrator.data.sampler import Indices
+from orchestrator.data.sketches import Contents
+from orchestrator.errors import InputError
+
+Request = tuple[Indices, int]
+"""The examples of one batch, and the epoch."""
+
+_BATCHES_AHEAD = 4  # for each process
+
+
+@dataclass(frozen=True)
+class BatchLoader:
+    processes: int = 0
+    pins_memory: bool = False
+
+    def batches(self, examples: Examples, requests: Iterable[Request]) -> Generator[Any]:
+        """Closing the generator ends the processes."""
+        if not self.processes:
+            yield from (examples.batch(*request) for request in requests)
+            return
+        loader = DataLoader(
+            _Fetcher(examples),
+            batch_size=None,
+            sampler=requests,
+            collate_fn=lambda batch: batch,
+            num_workers=1 if examples.is_stream else self.processes,  # each would read all of a stream
+            prefetch_factor=_BATCHES_AHEAD,
+            pin_memory=self.pins_memory,
+            multiprocessing_context="fork",  # so that they share the dataset, which need not pickle
+            worker_init_fn=_settle_in,
+            generator=torch.Generator(),
+        )
+        for batch in _started(loader):  # in no variable, through which a traceback would keep its processes
+            if isinstance(batch, InputError):
+                raise batch
+            yield batch
+
+
+class _Fetcher(Dataset[Any]):
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
+
+    def __getitem__(self, request: Request) -> Any:
+        try:
+            return _shared(self._examples.batch(*request))
+        except InputError as error:  # raised here, it would arrive wrapped in a traceback
+            return error
+
+
+def _shared(batch: Any) -> Any:
+    """torch does this later, in a thread that drops a batch on failure, and the run would then wait for ever."""
+    contents, way_out = Contents(), "or set training.loader_processes to 0."
+    try:
+        contents.dump(batch)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InputError(f"A batch cannot leave its loader process ({error}). Collate plain data, {way_out}") from None
+    try:
+        for tensor in contents.tensors:
+            if tensor.layout == torch.strided:
+                tensor.share_memory_()
+    except RuntimeError as error:
+        message = f"A batch does not fit in /dev/shm ({error}). Enlarge it, as with Docker's --shm-size, {way_out}"
+        raise InputError(message) from None
+    return batch
+
+
+def _started(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Its processes begin with the collector off."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        return iter(loader)
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _settle_in(_: int) -> None:
+    # A fork inherits its parent's garbage, and would crash on freeing an old process group or a GPU's tensor.
+    gc.freeze()
+    gc.enable()
+    _heed_only_the_parent()
+
+
+def _heed_only_the_parent() -> None:
+    """A terminal or a scheduler signals every process, and the run then needs one more batch to save."""
+    endings = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    signal.pthread_sigmask(signal.SIG_BLOCK, endings)
+
+    def wait() -> None:
+        while signal.sigwaitinfo(endings).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,123 @@
+"""The order of the examples, as a function of position, so that a resume needs no state.
+
+Checkpoints record `ORDER_VERSION`. What this module returns for a version must never change, which is
+why it uses integer arithmetic alone and no library's random generator.
+
+Micro-batches of examples of like length, so that little of them is padding.
+"""
+
+import hashlib
+import heapq
+
+import numpy as np
+from numpy.typing import NDArray
+
+ORDER_VERSION = 1
+
+Indices = NDArray[np.int64]
+
+_BLOCK = 1 << 16  # positions worked out at once; also the largest split that is simply sorted
+_FEISTEL_ROUNDS = 6
+
+Integers = NDArray[np.int64]
+
+
+def derive_seed(*parts: int | str) -> int:
+    """Hash the parts into 64 bits, each of which depends on all of them."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def scramble(values: NDArray[np.integer], key: int) -> NDArray[np.uint64]:
+    """Map integers one-to-one to random-looking ones, with SplitMix64's constants."""
+    mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(mixed ^ (mixed >> np.uint64(31)))
+
+
+class Sampler:
+    """One permutation of `size` examples per epoch. A large one is never held whole."""
+
+    def __init__(self, size: int, seed: int, shuffle: bool) -> None:
+        self._size, self._seed, self._shuffle = size, seed, shuffle
+        self._block_id = (-1, -1)
+        self._block: Indices = np.empty(0, np.int64)
+
+    def indices(self, epoch: int, start: int, stop: int) -> Indices:
+        """The examples at positions `start` up to `stop` of an epoch."""
+        if not self._shuffle:
+            return np.arange(start, stop, dtype=np.int64)
+        pieces = [
+            self._block_at(epoch, first)[max(start - first, 0) : stop - first]
+            for first in range(start - start % _BLOCK, stop, _BLOCK)
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def indices_at(self, epoch: int, positions: Indices) -> Indices:
+        """The examples at these positions, without working out those between them."""
+        if not self._shuffle:
+            return positions
+        if self._size <= _BLOCK:
+            return self._block_at(epoch, 0)[positions]
+        key = derive_seed(self._seed, "order", epoch)
+        return _permute(positions.astype(np.uint64), self._size, key).astype(np.int64)
+
+    def _block_at(self, epoch: int, first: int) -> Indices:
+        if self._block_id != (epoch, first):
+            positions = np.arange(first, min(first + _BLOCK, self._size), dtype=np.uint64)
+            key = derive_seed(self._seed, "order", epoch)
+            if self._size <= _BLOCK:
+                self._block = np.argsort(scramble(positions, key)).astype(np.int64)
+            else:
+                self._block = _permute(positions, self._size, key).astype(np.int64)
+            self._block_id = (epoch, first)
+        return self._block
+
+
+def _permute(positions: NDArray[np.uint64], size: int, key: int) -> NDArray[np.uint64]:
+    """Permute the next power of four, and go round again with whatever lands outside the split."""
+    half_bits = ((size - 1).bit_length() + 1) // 2
+    result = _feistel(positions, half_bits, key)
+    while (outside := result >= size).any():
+        result[outside] = _feistel(result[outside], half_bits, key)
+    return result
+
+
+def _feistel(values: NDArray[np.uint64], half_bits: int, key: int) -> NDArray[np.uint64]:
+    shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
+    left, right = values >> shift, values & mask
+    for round_number in range(_FEISTEL_ROUNDS):
+        left, right = right, left ^ (scramble(right, derive_seed(key, round_number)) & mask)
+    return np.asarray((left << shift) | right)
+
+
+def assign_by_length(lengths: Integers, micro_batch_size: int, rank: int, workers: int) -> dict[int, Integers]:
+    """The positions in each of `rank`'s micro-batches, by number.
+
+    What a micro-batch holds, and its number, do not depend on the workers. The costliest goes first, each to
+    the worker that has least so far.
+    """
+    order = np.argsort(lengths, kind="stable")
+    costs = padded_sizes(lengths[order], micro_batch_size).tolist()
+    loads, own = [(0, worker) for worker in range(workers)], {}
+    for number in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
+        load, worker = loads[0]
+        heapq.heapreplace(loads, (load + max(costs[number], 1), worker))
+        if worker == rank:
+            own[number] = order[number * micro_batch_size : (number + 1) * micro_batch_size]
+    return own
+
+
+def padded_sizes(lengths: Integers, micro_batch_size: int) -> Integers:
+    """Of each micro-batch, when it is padded to its longest example."""
+    starts = np.arange(0, len(lengths), micro_batch_size)
+    return np.asarray(np.maximum.reduceat(lengths, starts) * np.diff(starts, append=len(lengths)))
+
+
+def fraction_saved(lengths: Integers, global_batch_size: int, micro_batch_size: int) -> float:
+    """Of the padded size of these examples, when each global batch of them is sorted first."""
+    batches = np.split(lengths, range(global_batch_size, len(lengths), global_batch_size))
+    as_they_come = sum(int(padded_sizes(batch, micro_batch_size).sum()) for batch in batches)
+    grouped = sum(int(padded_sizes(np.sort(batch), micro_batch_size).sum()) for batch in batches)
+    return max(1 - grouped / as_they_come, 0) if as_they_come else 0

@@ -1,0 +1,124 @@
+"""What the gradient noise scale needs of one step. It only reads the gradients, and keeps no copy of them.
+
+The gradient noise scale of McCandlish et al. 2018: the batch at which a gradient's noise equals its signal.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from orchestrator.engine.distributed import World
+from orchestrator.engine.losses import as_scalar
+from orchestrator.errors import InputError
+from orchestrator.maths.batching import Step
+
+_PIECE = 1 << 22  # numbers cast to float64 at a time
+
+DECAY = 0.9
+"""What each measurement leaves of the moving averages."""
+
+
+class NoiseMeter:
+    def __init__(
+        self, parameters: list[Tensor], step: Step, micro_batch_size: int, has_terms: bool, world: World
+    ) -> None:
+        self._parameters, self._has_terms, self._world = parameters, has_terms, world
+        self._examples, self._micro_batch_size = step.stop - step.start, micro_batch_size
+        self._sums = torch.zeros(3, dtype=torch.float64, device=world.device)
+
+    @contextmanager
+    def watching(self, number: int, count: int | float | Tensor) -> Iterator[None]:
+        """Around the backward pass of one micro-batch.
+
+        A parameter's hook sees that pass's gradient alone, before it joins the earlier ones or DDP's bucket.
+        """
+        squares: list[tuple[int, Tensor]] = []
+
+        def note(index: int, gradient: Tensor | None) -> None:
+            if gradient is not None:
+                squares.append((index, _square(gradient)))
+
+        with ExitStack() as hooks:
+            for index, parameter in enumerate(self._parameters):
+                hooks.enter_context(parameter.register_hook(partial(note, index)))
+            yield
+        if len(dict(squares)) < len(squares):
+            raise InputError(
+                "training.noise_scale cannot be measured, since a parameter gets its gradient in several parts, as "
+                "under reentrant activation checkpointing. Pass use_reentrant=False, or set this to null.",
+                key="training.noise_scale",
+            )
+        if self._has_terms:  # each has its own count, so examples are the only common one
+            count = min(self._micro_batch_size, self._examples - number * self._micro_batch_size)
+        weight, square = self._scalar(count), self._added(square for _, square in squares)
+        self._sums += torch.where(weight > 0, torch.stack([square / weight, torch.ones_like(weight), weight]), 0)
+
+    def sums(self, multiplier: float | Tensor) -> Tensor:
+        """The fields of `GradientSums`. Every rank calls this, after the gradients are shared and before the update."""
+        weighted_squares, micro_batches, count = self._world.sum(self._sums)
+        shared = self._added(_square(parameter.grad) for parameter in self._parameters if parameter.grad is not None)
+        # Terms add up to a mean over the step's examples, and DDP leaves a mean over the ranks.
+        unit = (self._scalar(multiplier) / (self._examples if self._has_terms else 1)).square()
+        square_of_sum = shared * self._world.size**2 / unit
+        return torch.stack([weighted_squares / unit, micro_batches, count, square_of_sum, self._scalar(self._examples)])
+
+    def _added(self, squares: Iterable[Tensor]) -> Tensor:
+        return torch.stack([self._scalar(0), *squares]).sum()
+
+    def _scalar(self, number: int | float | Tensor) -> Tensor:
+        return as_scalar(number, torch.float64, self._world.device)
+
+
+def _square(gradient: Tensor) -> Tensor:
+    """The squared norm. Two such sums are subtracted, and float32 loses digits over millions of numbers."""
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    numbers = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    norms = [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in numbers.reshape(-1).split(_PIECE)]
+    return torch.stack(norms).square().sum()
+
+
+class GradientSums(NamedTuple):
+    """Of one step, whose micro-batch i has the count b_i and the mean gradient g_i."""
+
+    weighted_squares: float
+    """Σ b_i |g_i|²"""
+    micro_batches: float
+    """Those whose count is not 0."""
+    total_count: float
+    """Σ b_i"""
+    square_of_sum: float
+    """|Σ b_i g_i|²"""
+    examples: float
+
+
+class Noise(NamedTuple):
+    """Unbiased estimates, so `signal` may be negative. Their ratio is biased, so they are averaged apart."""
+
+    variance: float
+    """The trace of the covariance of one example's gradient."""
+    signal: float
+    """The squared norm of the true gradient."""
+
+    @property
+    def scale(self) -> float:
+        """In examples. NaN while the signal is lost in the noise."""
+        return self.variance / self.signal if self.signal > 0 else math.nan
+
+    def followed_by(self, new: "Noise") -> "Noise":
+        """The moving averages. Both start from 0, and the bias of that cancels in their ratio."""
+        return Noise(*(DECAY * old + (1 - DECAY) * value for old, value in zip(self, new, strict=True)))
+
+
+def estimate_noise(sums: GradientSums) -> Noise | None:
+    """None where the step cannot tell: it had fewer than two micro-batches to compare, or it overflowed."""
+    if sums.micro_batches < 2 or not all(map(math.isfinite, sums)):
+        return None
+    variance = (sums.weighted_squares - sums.square_of_sum / sums.total_count) / (sums.micro_batches - 1)
+    signal = sums.square_of_sum / sums.total_count**2 - variance / sums.total_count
+    # So far the variance is that of one of the things counted, such as tokens, of which an example averages several.
+    return Noise(variance * sums.examples / sums.total_count, signal)

@@ -1,0 +1,40 @@
+"""Numbers and lists in sentences."""
+
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
+
+_LABEL_WIDTH, _LINE_WIDTH = 15, 100
+
+
+def counted(number: float, noun: str) -> str:
+    shown = f"{number:,.0f}" if number == int(number) or number >= 100 else f"{number:.3g}"
+    return f"{shown} {noun}{'' if shown == '1' else 'es' if noun.endswith('tch') else 's'}"
+
+
+def abbreviated_list(names: Collection[object], shown: int = 6) -> str:
+    """The first few of them, and how many more there are."""
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join("(no value)" if name is None else str(name) for name in islice(names, shown)) + rest
+
+
+def labelled(topics: Mapping[str, Sequence[str]]) -> list[str]:
+    """Each topic's sentences, wrapped beside its label. A topic with none is left out."""
+    return [
+        line
+        for label, sentences in topics.items()
+        for line in textwrap.wrap(
+            " ".join(sentences),
+            _LINE_WIDTH,
+            initial_indent=f"{label} ".ljust(_LABEL_WIDTH),
+            subsequent_indent=" " * _LABEL_WIDTH,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+    ]
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Aligned to the right, but for the last column."""
+    widths = [*(max(map(len, column)) for column in zip(header[:-1], *rows, strict=False)), 0]
+    return ["  " + "  ".join(map(str.rjust, row, widths)).rstrip() for row in (header, *rows)]

@@ -1,0 +1,151 @@
+"""Checking that a worker's host sees the output and the data that the driver sees, and not just their names."""
+
+import hashlib
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from uuid import uuid4
+
+import numpy as np
+
+from orchestrator.config.loading import DATA_PATH_KEYS, flatten
+from orchestrator.config.schema import Config
+from orchestrator.data.files import find_files, reading
+from orchestrator.data.sketches import are_alike, sketch_of
+from orchestrator.data.tables.reader import IN_FOLDERS
+from orchestrator.errors import InputError
+from orchestrator.launch.job import DriverFingerprint
+from orchestrator.planning.samples import Samples
+from orchestrator.registry import task_spec
+from orchestrator.storage.buckets import credentials_to_lend, is_uri
+from orchestrator.storage.locks import Superseded
+from orchestrator.storage.paths import StoragePath
+from orchestrator.storage.retry import describe_os_error, is_transient, retry_io
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.tasks.loading import LoadedTask
+
+MARK_SECONDS = 10.0
+"""A network file system may take a while to show another host's new file."""
+
+_SHARE_IT = "Use a bucket or a folder that all nodes share"
+_SAMPLED_FILES, _SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 1024, 1 << 16
+
+_found_same: set[tuple[str, str]] = set()  # a search's processes run trial after trial
+
+
+@contextmanager
+def write_marker(folder: RunFolder) -> Iterator[StoragePath]:
+    """Yield a new file in the folder, which no other folder of that name can have."""
+    mark = folder.launch / uuid4().hex
+
+    def write() -> None:
+        folder.launch.remove()  # left by a kill
+        folder.launch.mkdir()
+        mark.touch()
+
+    retry_io(f"write to {folder.path}", write)
+    try:
+        yield mark
+    finally:
+        with suppress(OSError, Superseded):
+            mark.with_fence(None).unlink()
+            if not folder.launch.files():
+                folder.launch.remove()
+
+
+def driver_fingerprint(config: Config, code: Mapping[Path, Path], mark: StoragePath) -> DriverFingerprint:
+    settings = flatten(config.model_dump())
+    locations = {key: settings[key] for key in DATA_PATH_KEYS if config.task.is_built_in}
+    return DriverFingerprint(
+        host=socket.gethostname(),
+        mark=mark,
+        data={key: _digest(config, location) for key, location in locations.items() if isinstance(location, str)},
+        code={name: source.read_bytes() for name, source in code.items()},
+        variables=credentials_to_lend() if any("s3://" in str(value) for value in settings.values()) else {},
+    )
+
+
+def check_fingerprint(config: Config, view: DriverFingerprint) -> None:
+    host, settings = socket.gethostname(), flatten(config.model_dump())
+    # A restart may fall in an outage, which is no fault of the host's.
+    if problem := retry_io(f"reach {config.output} from {host}", partial(_problem_with, view.mark)):
+        advice = "Give all nodes the same endpoint and credentials" if is_uri(config.output) else _SHARE_IT
+        message = f"output: {host} does not see the {config.output} that {view.host} sees: {problem}. {advice}."
+        raise InputError(message, key="output")
+    for key, digest in view.data.items():
+        if (settings[key], digest) in _found_same:
+            continue
+        compare = partial(_problem_with_data, config, settings[key], digest)
+        if problem := retry_io(f"read {settings[key]} from {host}", compare):
+            message = f"{key}: {host} does not see the {settings[key]} that {view.host} sees: {problem}"
+            raise InputError(f"{message} {_SHARE_IT}, or the same copy on each.", key=key)
+        _found_same.add((settings[key], digest))
+
+
+def check_same_examples(opened: LoadedTask, samples: Samples, view: DriverFingerprint) -> None:
+    """A user's own task says nothing of its files, so the driver's sample of its examples stands for them."""
+    if (host := socket.gethostname()) == view.host:
+        return
+    for split, sample in samples.items():
+        examples = opened.examples(split)
+        for number, sketch in sample.items():
+            batch = examples.batch(np.array([int(number)]), 0) if examples and int(number) < len(examples) else None
+            if not are_alike(sketch_of(batch), sketch):
+                raise InputError(
+                    f"Example {number} of the {split} split is not on {host} what it is on {view.host}. {_SHARE_IT}, "
+                    "or the same copy on each. If the task draws it at random, seed that generator."
+                )
+
+
+def _problem_with(mark: StoragePath) -> str | None:
+    began = time.monotonic()
+    try:
+        while not mark.is_file():
+            if time.monotonic() - began >= MARK_SECONDS:
+                return "a file that was written there for this run is missing"
+            time.sleep(0.5)
+    except OSError as error:
+        if is_transient(error):
+            raise
+        return describe_os_error(error)
+    return None
+
+
+def _problem_with_data(config: Config, location: str, digest: str) -> str | None:
+    try:
+        return "the files there differ." if _digest(config, location) != digest else None
+    except InputError as error:
+        cause = error.__context__  # on a disk, one without a number is pyarrow's word for a malformed file
+        if isinstance(cause, OSError) and is_transient(cause) and (cause.errno or is_uri(location)):
+            raise cause from None
+        return str(error)
+
+
+def _files_at(config: Config, location: str) -> list[StoragePath]:
+    """Only those that the task reads: notes and logs beside them may differ."""
+    if (spec := task_spec(config.task.name)) and spec.data_files:
+        return spec.data_files(config, location)
+    return find_files(location, IN_FOLDERS)[0]
+
+
+def _digest(config: Config, location: str) -> str:
+    """Of all names, and of the sizes and contents of up to 64 MB, evenly spread. Times differ between copies."""
+    files = _files_at(config, location)
+    digest = hashlib.blake2b(repr([file.path for file in files]).encode(errors="replace"), digest_size=16)
+    sampled = files[:: -(-len(files) // _SAMPLED_FILES) or 1]
+    for file in sampled:
+        with reading(file.path):
+            for block in _blocks(file, 2 if is_uri(location) else _SAMPLED_BLOCKS // len(sampled)):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def _blocks(file: StoragePath, count: int) -> Iterator[bytes]:
+    with file.filesystem.open_input_file(file.path) as stream:
+        size = stream.size()
+        yield str(size).encode()
+        for start in sorted({max(size - _BLOCK_BYTES, 0) * number // (count - 1) for number in range(count)}):
+            yield stream.read_at(_BLOCK_BYTES, start)

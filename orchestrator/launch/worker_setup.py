@@ -1,0 +1,62 @@
+"""What a worker does before it trains."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from orchestrator.launch.consistency import check_fingerprint, check_same_examples
+from orchestrator.launch.environment import USERS_HOME, USERS_THREADS
+from orchestrator.launch.job import Job
+from orchestrator.launch.signals import let_children_be_terminated
+from orchestrator.planning.devices import core_count
+from orchestrator.storage.buckets import borrow_credentials
+from orchestrator.tasks.loading import LoadedTask
+from orchestrator.tasks.user_code import has_code, unpack_code
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def set_up_process(job: Job, sharing: int) -> None:
+    """Give the task the surroundings in which the user started the run. So many processes share the cores."""
+    let_children_be_terminated()
+    if job.plan.device == "cpu":
+        _keep_freed_memory()
+    if job.working_folder.is_dir():
+        os.chdir(job.working_folder)
+    if USERS_HOME in os.environ:  # a private Ray, whose workers have the machine to themselves
+        os.environ["HOME"] = os.environ[USERS_HOME]
+        if not os.environ[USERS_THREADS]:
+            torch.set_num_threads(max(core_count() // sharing, 1))
+    elif (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as Ray has set it, too late for a fork
+        torch.set_num_threads(int(threads))
+    if view := job.fingerprint:
+        borrow_credentials(view.variables)
+        check_fingerprint(job.config, view)
+        fetch_code(job)
+
+
+def _keep_freed_memory() -> None:
+    """Or each step's activations go back to the kernel and are faulted in again, the more so off the main thread."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, size in ((_M_TRIM_THRESHOLD, 128 << 20), (_M_MMAP_THRESHOLD, 32 << 20)):
+            ctypes.CDLL(None).mallopt(setting, size)
+
+
+def fetch_code(job: Job) -> None:
+    """Where this host lacks the project or has another version of it, point the job at the driver's code."""
+    if job.fingerprint and not has_code(job.fingerprint.code, job.folders):
+        import ray  # only now, since a search in the driver's process does without it
+
+        shared = Path(ray.get_runtime_context().get_temp_dir()) if ray.is_initialized() else None
+        job.folders[:] = [unpack_code(job.fingerprint.code, job.folders, shared)]
+
+
+def load_job_task(job: Job) -> LoadedTask:
+    fetch_code(job)
+    opened = LoadedTask(job.config, job.folders, job.fitted)
+    if job.fingerprint and not job.config.task.is_built_in:
+        check_same_examples(opened, (job.fitted or {}).get("samples", {}), job.fingerprint)
+    return opened

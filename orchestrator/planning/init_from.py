@@ -1,0 +1,80 @@
+"""The earlier run or weights file that `task.init_from` names."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.registry import task_spec
+from orchestrator.storage.paths import StoragePath
+from orchestrator.store.run_folder import RunFolder
+
+_KEY = "task.init_from"
+
+
+def origin_weights(config: Config) -> StoragePath:
+    path = StoragePath.from_user(str(config.task.init_from), _KEY, _KEY)
+    file = RunFolder(path).model if path.exists() and not path.is_file() else path
+    if file.parent.resolve() == StoragePath.of(config.output).resolve():
+        raise InputError(f"{_KEY} is this run's own folder. Choose another output.", key=_KEY)
+    if not file.is_file():
+        raise _unusable(file, "does not exist")
+    if file.local:  # a bucket's is downloaded only by the worker that loads it
+        _check_whole(file.local, file)
+    return file
+
+
+@contextmanager
+def origin_file(config: Config) -> Iterator[Path]:
+    """The weights on this machine's disk."""
+    with (place := origin_weights(config)).local_copy() as file:
+        _check_whole(file, place)
+        yield file
+
+
+def _check_whole(file: Path, place: StoragePath) -> None:
+    try:
+        with safe_open(file, "pt"):
+            pass
+    except (OSError, SafetensorError):
+        raise _unusable(place, "is not a whole .safetensors file") from None
+
+
+def _unusable(file: StoragePath, problem: str) -> InputError:
+    return InputError(f"{_KEY}: {file} {problem}. Give a run's folder, or a .safetensors file.", key=_KEY)
+
+
+def origin_fitted(config: Config) -> dict[str, Any] | None:
+    """What that run learnt from its data, where it ran the same built-in task."""
+    if config.task.init_from is None:
+        return None
+    folder = RunFolder(origin_weights(config).parent)
+    if not folder.is_run or (earlier := folder.read_config()).task.name != config.task.name:
+        return None
+    if (spec := task_spec(config.task.name)) and spec.check_origin:
+        spec.check_origin(earlier, config)
+    return folder.read_data_state()
+
+
+def check_same_heads(config: Config, fitted: dict[str, Any] | None) -> None:
+    """GPT-2's weights fit a model with any number of heads, and mean something with only one."""
+    if config.task.init_from is None or (ours := _heads(fitted or {})) is None:
+        return
+    folder = RunFolder(origin_weights(config).parent)
+    exported = folder.path / "config.json"
+    stored = {"config": {exported.name: exported.read_text()}} if exported.exists() else {}
+    if (theirs := _heads(folder.read_data_state() or stored)) not in (None, ours):
+        message = f"task.init_from: those weights are for {theirs} attention heads, and this model has {ours}."
+        raise InputError(f"{message} Give it {theirs}.", key=_KEY)
+
+
+def _heads(fitted: dict[str, Any]) -> Any:
+    """Of the language-model task's model, or of a Hugging Face GPT-2."""
+    if "shape" in fitted:
+        return fitted["shape"].get("heads")
+    return json.loads((fitted.get("config") or {}).get("config.json", "{}")).get("n_head")

@@ -1,0 +1,108 @@
+"""Durations as steps."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from orchestrator.config.durations import PERCENT, Duration
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.maths.batching import Batching
+from orchestrator.maths.schedules import EveryExamples, EverySteps, Interval, RateSchedule, StagedRateSchedule
+from orchestrator.store.records import Plan
+
+
+@dataclass(frozen=True)
+class Units:
+    """Converts between the units of one run. A share is of its steps, or with stages of its examples."""
+
+    batching: Batching
+    tokens_per_example: int | None
+    total_steps: int = 0
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Units":
+        return cls(plan.batching, plan.tokens_per_example, plan.total_steps)
+
+    def steps(self, duration: Duration, key: str) -> int:
+        """The first step that reaches the duration."""
+        if duration.unit == "steps":
+            return int(duration.amount)
+        if duration.unit == PERCENT and not self.batching.ramp:
+            return math.ceil(self.total_steps * duration.amount / 100)
+        return self.batching.first_step_reaching(self.examples(duration, key))
+
+    def last_steps(self, duration: Duration, key: str) -> int:
+        """How many steps at the end of the run it takes to cover the duration."""
+        if duration.unit == "steps" or not self.batching.ramp:
+            return self.steps(duration, key)
+        start = self.batching.examples_after(self.total_steps) - self.examples(duration, key)
+        if start < 0:
+            return self.total_steps + self.batching.first_step_reaching(-start)
+        return self.total_steps - self.batching.first_step_reaching(math.floor(start) + 1) + 1
+
+    def interval(self, duration: Duration, key: str) -> Interval:
+        if duration.unit == "steps" or (duration.unit == PERCENT and not self.batching.ramp):
+            return EverySteps(self.steps(duration, key))
+        return EveryExamples(self.examples(duration, key), self.batching)
+
+    def examples(self, duration: Duration, key: str) -> Fraction:
+        """For any amount of work but steps."""
+        if duration.unit == PERCENT:
+            return self.batching.examples_after(self.total_steps) * duration.amount / 100
+        if duration.unit == "epochs":
+            return duration.amount * self.batching.train_examples
+        if duration.unit == "examples":
+            return duration.amount
+        if not self.tokens_per_example:
+            raise InputError(
+                f"{key}: tokens need a task with a fixed tokens_per_example. Use epochs, steps or examples.",
+                key=key,
+            )
+        return duration.amount / self.tokens_per_example
+
+
+class NoiseSteps:
+    """The steps that measure the noise scale, which takes at least two micro-batches."""
+
+    def __init__(self, config: Config, plan: Plan) -> None:
+        every = config.training.noise_scale
+        self._interval = Units.of(plan).interval(every, "training.noise_scale") if every else None
+        self._batching, self._micro_batch_size = plan.batching, plan.micro_batch_size
+
+    def is_due(self, step: int) -> bool:
+        if self._interval is None or not self._is_split(step):
+            return False
+        # An interval in epochs always falls on an epoch's short last batch, so the step before may stand in.
+        return self._interval.is_due(step) or (self._interval.is_due(step + 1) and not self._is_split(step + 1))
+
+    def _is_split(self, number: int) -> bool:
+        step = self._batching.step(number)
+        return step.stop - step.start > self._micro_batch_size
+
+
+class Schedule:
+    """What is due at each step. Every rank works it out alone and gets the same answer."""
+
+    def __init__(self, config: Config, plan: Plan) -> None:
+        self.batching = plan.batching
+        self.total_steps = plan.total_steps
+        optimizer, saving = config.optimizer, config.checkpoints.every
+        phases = (optimizer.schedule, plan.total_steps, plan.warmup_steps, plan.decay_steps, optimizer.final_lr_ratio)
+        self.rate = (
+            StagedRateSchedule(*phases, self.batching, plan.scaling_rule) if plan.stages else RateSchedule(*phases)
+        )
+        units = Units.of(plan)
+        self._logging = units.interval(config.training.log_every, "training.log_every")
+        self._evaluating = units.interval(config.evaluation.every, "evaluation.every")
+        self._saving = units.interval(saving, "checkpoints.every") if saving.seconds is None else None
+        self._has_validation = plan.validation_examples > 0
+
+    def logs_at(self, step: int) -> bool:
+        return step == self.total_steps or self._logging.is_due(step)
+
+    def evaluates_at(self, step: int) -> bool:
+        return self._has_validation and (step == self.total_steps or self._evaluating.is_due(step))
+
+    def saves_at(self, step: int) -> bool:
+        return step == self.total_steps or (self._saving is not None and self._saving.is_due(step))

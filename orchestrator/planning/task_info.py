@@ -1,0 +1,172 @@
+"""What the driver learns from a task before any worker starts. It builds no model."""
+
+import inspect
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from orchestrator.compat import tensors_in
+from orchestrator.config.loading import source_folders
+from orchestrator.config.schema import Config
+from orchestrator.data.sampler import Indices
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.planning.init_from import check_same_heads, origin_fitted
+from orchestrator.planning.samples import sampled
+from orchestrator.task import Task, defines
+from orchestrator.tasks.builtin import BuiltInTask
+from orchestrator.tasks.loading import SPLITS, LoadedTask, check_options
+from orchestrator.tasks.user_code import import_root_of, user_code_errors
+
+_SAMPLE_SIZE, _SOME_LENGTHS = 2, 1 << 14
+_NEAR_MISSES = {
+    "collate_fn": "collate",
+    "metric": "metrics",
+    "compute_metrics": "metrics",
+    "configure_optimizers": "optimizer",
+}
+
+
+@dataclass(frozen=True)
+class TaskInfo:
+    sizes: dict[str, int]
+    """The examples in each split; 0 where there is none, and `ENDLESS` for a stream with no length."""
+    is_stream: bool
+    uses_all_parameters: bool
+    tokens_per_example: int | None
+    is_sgd: bool
+    has_own_optimizer: bool
+    description: list[str]
+    warnings: list[str]
+    fitted: dict[str, Any] | None
+    """What a built-in task learnt from its data, or a sample of the examples of a user's own."""
+    folders: list[Path]
+    """What a worker must put on `sys.path` to import the task."""
+    code: dict[Path, Path]
+    some_lengths: Indices | None = None
+    """Those of training examples drawn at random, where the task tells them."""
+    groups_by_length: bool = False
+
+
+def load_new_task(config: Config, estimate: bool = False) -> LoadedTask:
+    """For a run that starts afresh. Only `plan` can make do with an `estimate` of the data."""
+    opened = LoadedTask(config, source_folders(config), origin=origin_fitted(config), estimate=estimate)
+    check_same_heads(config, opened.fitted)
+    return opened
+
+
+def inspect_task(opened: LoadedTask, config: Config) -> TaskInfo:
+    task, sizes, samples = opened.task, {}, {}
+    for split in SPLITS:
+        with user_code_errors(f"{type(task).__name__}.dataset({split!r})"):
+            examples = opened.examples(split)
+        sizes[split] = len(examples or ())
+        if examples:
+            with user_code_errors(f"Fetching and collating the first {split} examples"):
+                samples[split] = examples.batch(np.arange(min(len(examples), _SAMPLE_SIZE)), epoch=0)
+    if not (train := opened.examples("train")):
+        raise InputError(f"{type(task).__name__}.dataset('train') has no examples.")
+    _check_monitor(task, config, has_validation=sizes["validation"] > 0)
+    optimizer_class = opened.optimizer_class()
+    _check_optimizer(optimizer_class, config)
+
+    names = [config.task.name, config.optimizer.name]
+    roots = [root for root in map(import_root_of, names) if root is not None]
+    code = opened.code.files(names)
+    if isinstance(task, BuiltInTask):
+        fitted, warnings = opened.fitted, task.warnings()
+    else:
+        fitted, warnings = sampled(opened, config, code)
+        warnings += _own_task_warnings(task, config, samples)
+    with user_code_errors(f"{type(task).__name__}.example_lengths"):
+        lengths = train.lengths
+    return TaskInfo(
+        sizes=sizes,
+        is_stream=train.is_stream,
+        uses_all_parameters=isinstance(task, BuiltInTask) and task.uses_all_parameters,
+        tokens_per_example=task.tokens_per_example,
+        is_sgd=issubclass(optimizer_class, torch.optim.SGD),
+        has_own_optimizer=defines(task, "optimizer") and not isinstance(task, BuiltInTask),
+        description=task.describe() if isinstance(task, BuiltInTask) else [],
+        warnings=warnings,
+        fitted=fitted,
+        folders=[*opened.code.folders, *roots],
+        code=code,
+        some_lengths=None if lengths is None else np.random.default_rng(0).choice(lengths, _SOME_LENGTHS),
+        groups_by_length=_groups_by_length(task, config, has_lengths=lengths is not None),
+    )
+
+
+def _groups_by_length(task: Task, config: Config, has_lengths: bool) -> bool:
+    asked = config.training.group_by_length
+    if asked == "auto":
+        return has_lengths and not (isinstance(task, BuiltInTask) and task.has_dropout())
+    if asked and not has_lengths:
+        raise InputError(
+            "training.group_by_length needs the huggingface task, or a task with example_lengths(dataset) whose "
+            "training set is no stream. Set it to auto.",
+            key="training.group_by_length",
+        )
+    return asked
+
+
+def _own_task_warnings(task: Task, config: Config, samples: dict[str, Any]) -> list[str]:
+    tensors = {split: tensors_in(batch) for split, batch in samples.items()}
+    warnings = [
+        f"The {first} and {second} splits begin with the same inputs, so {second} may not be held out. dataset() "
+        "is seeded alike for every split: generate the data once and slice it, or seed it by split."
+        for (first, ours), (second, theirs) in combinations(tensors.items(), 2)
+        if ours and theirs and not ours[0].is_sparse and torch.equal(ours[0], theirs[0])
+    ]
+    for given, meant in _NEAR_MISSES.items():
+        if hasattr(task, given) and not defines(task, meant):
+            warnings.append(f"{type(task).__name__}.{given} is never called for you. Did you mean {meant}?")
+    if config.data.train:
+        warnings.append("Only built-in tasks read the data section. Give your task its paths in task.options.")
+    return warnings
+
+
+def _check_monitor(task: Task, config: Config, has_validation: bool) -> None:
+    monitor, stopping = config.evaluation.monitor, config.evaluation.early_stopping
+    if not has_validation:
+        if stopping and (stopping.patience or stopping.target is not None):
+            raise InputError(
+                f"evaluation.early_stopping watches {monitor}, but the task has no validation data. "
+                "Add some, or set this to null.",
+                key="evaluation.early_stopping",
+            )
+        return
+    if isinstance(task, BuiltInTask):
+        offered = ["val_loss", *(f"val_{name}" for name in task.metric_names())]
+    elif not (defines(task, "metrics") or defines(task, "counts")):
+        offered = ["val_loss"]
+    else:
+        return  # the task's own figures are known only once it has evaluated
+    check_monitor(monitor, offered)
+
+
+def check_monitor(monitor: str, offered: list[str]) -> None:
+    if monitor not in offered:
+        raise InputError(
+            f"evaluation.monitor: the task does not report {monitor}, only {', '.join(offered)}."
+            + did_you_mean(monitor, offered),
+            key="evaluation.monitor",
+        )
+
+
+def _check_optimizer(optimizer_class: type[torch.optim.Optimizer], config: Config) -> None:
+    closure = inspect.signature(optimizer_class.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise InputError(
+            f"optimizer.name: {optimizer_class.__name__} evaluates the loss again within a step, which is not "
+            "supported. Choose an optimizer whose step() needs no closure.",
+            key="optimizer.name",
+        )
+    options = {"lr": config.optimizer.lr, **config.optimizer.options}
+    check_options(optimizer_class, options, "optimizer.options", supplied=1)
+    if config.optimizer.options:  # otherwise spare the seconds that torch's first optimizer takes to import
+        with user_code_errors(f"optimizer.options: creating {optimizer_class.__name__}", "optimizer.options"):
+            optimizer_class([torch.nn.Parameter(torch.zeros(2, 2))], **options)

@@ -1,0 +1,100 @@
+"""An MLflow server. It knows by itself which run is ours and how far that is, so a lost answer doubles nothing."""
+
+import functools
+import getpass
+import json
+import re
+import time
+from contextlib import suppress
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
+from orchestrator.reporting.trackers.tracker import Ending, Row, Subject, Target, TrackedRun, figures_of, position_of
+
+_ID, _POSITION = "orchestrator.id", "orchestrator.position"
+_STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
+_MAX_METRICS = 900  # past 1,000 the client makes several requests, and the position would not travel with them
+_LONGEST_NAME, _LONGEST_VALUE = 240, 5000
+
+
+class Run(TrackedRun):
+    def __init__(self, target: Target, subject: Subject, position: int) -> None:
+        server, self._client = target.destination.server or "", _client(target.destination.server)
+        experiment = _experiment(self._client, target.destination.project)
+        tags = {_ID: target.id_of(subject), **dict.fromkeys(map(_name, target.tags), "")}
+        if subject.key and (search := self._find(experiment, target.id)):
+            tags["mlflow.parentRunId"] = search.info.run_id
+        with suppress(KeyError, OSError):  # a container's user may have no name
+            tags["mlflow.user"] = getpass.getuser()
+        run = self._find(experiment, tags[_ID]) or self._client.create_run(experiment, None, tags, subject.name)
+        self._id, self._position = run.info.run_id, int(run.data.tags.get(_POSITION, 0))
+        self._is_position_known = True
+        page = f"{re.sub('//.*@', '//', server).rstrip('/')}/#/experiments/{experiment}/runs/{self._id}"
+        self.where = page if server.startswith("http") else f"run {self._id}"
+
+        # A parameter cannot change, so what a resume changes becomes a tag.
+        settings, first = {_name(key): _text(value) for key, value in subject.settings.items()}, run.data.params
+        changed = {key: value for key, value in settings.items() if first.get(key, value) != value}
+        tags |= {f"now.{key}": settings[key] for key in settings if key in changed or f"now.{key}" in run.data.tags}
+        self._client.log_batch(
+            self._id,
+            params=[Param(key, value) for key, value in settings.items() if key not in first],
+            tags=[RunTag(key, value) for key, value in tags.items()],
+            synchronous=True,
+        )
+        self._client.update_run(self._id, "RUNNING", subject.name)
+
+    def position(self) -> int:
+        if not self._is_position_known:
+            self._position = int(self._client.get_run(self._id).data.tags.get(_POSITION, 0))
+            self._is_position_known = True
+        return self._position
+
+    def log(self, rows: list[Row]) -> None:
+        size = max(_MAX_METRICS // max(map(len, rows)), 1)
+        for part in (rows[start : start + size] for start in range(0, len(rows), size)):
+            metrics = [metric for row in part for metric in _metrics(row["step"], figures_of(row))]
+            self._is_position_known, position = False, position_of(part[-1])
+            self._client.log_batch(self._id, metrics, tags=[RunTag(_POSITION, str(position))], synchronous=True)
+            self._is_position_known, self._position = True, position
+
+    def close(self, ending: Ending, facts: dict[str, str]) -> None:
+        tags = {"status": ending.status, **facts}
+        if "git.commit" in facts:
+            tags["mlflow.source.git.commit"] = facts["git.commit"]
+        metrics = _metrics(ending.step, ending.figures)
+        self._client.log_batch(self._id, metrics, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
+        self._client.set_terminated(self._id, _STATUSES[ending.outcome])
+
+    def _find(self, experiment: str, our_id: str) -> Any:
+        return next(iter(self._client.search_runs([experiment], f"tags.`{_ID}` = '{our_id}'", max_results=1)), None)
+
+
+_client = functools.cache(MlflowClient)
+
+
+def _experiment(client: MlflowClient, name: str) -> str:
+    if (found := client.get_experiment_by_name(name)) is None:
+        try:
+            return str(client.create_experiment(name))
+        except MlflowException:
+            if (found := client.get_experiment_by_name(name)) is None:  # otherwise another run was first
+                raise
+    return str(found.experiment_id)
+
+
+def _metrics(step: int, figures: dict[str, float]) -> list[Metric]:
+    now = int(time.time() * 1000)
+    return [Metric(_name(name), float(value), now, step) for name, value in figures.items()]
+
+
+def _name(text: str) -> str:
+    """MLflow refuses a whole batch for one name such as `val_recall@5`, or one that could be a path's `..`."""
+    return re.sub(r"[^\w .-]|^\.", "_", text)[:_LONGEST_NAME]
+
+
+def _text(value: Any) -> str:
+    return (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]

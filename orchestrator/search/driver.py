@@ -1,0 +1,216 @@
+"""What both kinds of search need while they run: their trials, their clock, their log and their stored state.
+
+How much a search may spend.
+"""
+
+import math
+import socket
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.durations import PERCENT, Duration
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError, TrainingError
+from orchestrator.formatting import counted
+from orchestrator.launch.consistency import driver_fingerprint, write_marker
+from orchestrator.launch.job import DriverFingerprint, Job
+from orchestrator.launch.ray_backend.messages import Search, Trial
+from orchestrator.launch.sites import Site
+from orchestrator.planning.devices import Devices
+from orchestrator.planning.plan import resolve
+from orchestrator.planning.probes import Probe
+from orchestrator.planning.schedule import Units
+from orchestrator.planning.task_info import TaskInfo
+from orchestrator.reporting.console import Console, LogFile
+from orchestrator.reporting.environment import EnvironmentLog, WorkerRecord
+from orchestrator.reporting.trackers.processes import TrackerProcesses
+from orchestrator.search.pools import Pool
+from orchestrator.storage.paths import StoragePath
+from orchestrator.store.records import Plan
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.search_folder import SearchFolder, SearchState
+from orchestrator.store.trials import TrialRecord
+
+_SHARE_OF_A_LONG_RUN = 0.04
+# Thirty trials cannot be had for a few percent of a short run. It gets several times itself, up to these.
+_TIMES_A_SHORT_RUN, _SHORT_EXAMPLES, _SHORT_TOKENS = 8, 3_000_000, 40_000_000
+
+_FAILURES_TO_GIVE_UP, _FRUITLESS_IN_A_ROW = 5, 30
+
+
+@dataclass(frozen=True)
+class Budget:
+    examples: float = math.inf
+    trials: float = math.inf
+    seconds: float = math.inf
+
+    @classmethod
+    def of(cls, duration: Duration, plan: Plan) -> "Budget":
+        if duration.seconds is not None:
+            return cls(seconds=duration.seconds)
+        if duration.unit == "trials":
+            return cls(trials=int(duration.amount))
+        if duration.unit == PERCENT:
+            return cls(examples=int(plan.total_examples * duration.amount / 100))
+        if duration.unit == "examples":
+            return cls(examples=int(duration.amount))
+        return cls(examples=plan.batching.examples_after(Units.of(plan).steps(duration, "tune.budget")))
+
+    def in_words(self, plan: Plan) -> str:
+        if math.isfinite(self.examples):
+            return amount_of_work(int(self.examples), plan)
+        return counted(self.trials, "trial") if math.isfinite(self.trials) else counted(self.seconds / 60, "minute")
+
+
+def usual_examples(plan: Plan) -> int:
+    """The automatic budget of the search for a batch size."""
+    short = _SHORT_TOKENS // plan.tokens_per_example if plan.tokens_per_example else _SHORT_EXAMPLES
+    return max(int(_SHARE_OF_A_LONG_RUN * plan.total_examples), min(_TIMES_A_SHORT_RUN * plan.total_examples, short))
+
+
+def amount_of_work(examples: int, plan: Plan) -> str:
+    tokens, share = plan.tokens_per_example, examples / plan.total_examples
+    amount = counted(examples * tokens, "token") if tokens else counted(examples, "example")
+    return f"{amount} ({f'{share:.1%} of' if share < 1 else f'{share:.1f} times'} the run)"
+
+
+class SearchDriver(ExitStack):
+    pool: Pool
+    budget = Budget()
+
+    def __init__(
+        self,
+        config: Config,
+        folder: SearchFolder,
+        site: Site | None,
+        devices: Devices,
+        search: Search,
+        earlier: SearchState | None,
+        restart: bool,
+        console: Console,
+        open_pool: Callable[[], Pool],
+    ) -> None:
+        super().__init__()
+        self.config, self.devices, self.slots, self.trial_workers = config, devices, search.slots, search.trial_workers
+        self.folder, self.state, self.is_resumed = (
+            folder,
+            earlier or SearchState(),
+            bool(earlier),
+        )
+        self._mark: StoragePath | None = None
+        self._views: list[tuple[object, DriverFingerprint]] = []
+        self._site, self._restart, self._console, self._open_pool = site, restart, console, open_pool
+        self._began = time.monotonic() - self.state.seconds
+
+    @property
+    def where(self) -> str:
+        device = "GPU" if self.devices.kind == "cuda" else "CPU worker"
+        waits = ", and wait while the cluster is busy" if self._site and self._site.is_shared else ""
+        how = f"{self.slots} side by side" if self.slots > 1 else "in turn"
+        return f"Trials run {how}, each on {counted(self.trial_workers, device)}{waits}."
+
+    @property
+    def seconds_left(self) -> float:
+        return self.budget.seconds - (time.monotonic() - self._began)
+
+    @property
+    def examples_spent(self) -> int:
+        return sum(trial.ending.examples for trial in self.state.trials + self.state.timings if trial.ending)
+
+    def begin(self, budget: Budget, introduction: list[str], code: Iterable[Path]) -> None:
+        """Call this once nothing more can be refused. `code` is the task's files."""
+        own = self.folder.shared
+        if self._restart and self._holds_results():
+            self._console.log(f"The earlier search is now in {self.folder.archive()}")
+        if not self.is_resumed:
+            self.folder.trials.remove()  # of trials that all failed
+            own.tracking.remove()
+            own.environment.remove()
+        self.budget = budget
+        self.folder.record(self.config, self.state)
+        self._log_file = self.enter_context(closing(LogFile(self.folder.log, self._console)))
+        self.log("\n".join(introduction))
+        if ended := sum(trial.ending is not None for trial in self.state.trials):
+            self.log(f"Going on after {counted(ended, 'trial')}.")
+        self.pool = self._open_pool()
+        self._tracking = self.enter_context(TrackerProcesses(self.config, self.log, is_search=True))
+        self._tracking.is_catching_up = True
+        self._tracking.begin()
+        self._environment = self.enter_context(EnvironmentLog(own, self.config, code))
+
+    def log(self, text: str) -> None:
+        self._log_file.log(text)
+
+    def job(self, config: Config, survey: TaskInfo, workers: int) -> Job:
+        plan = resolve(config, survey, replace(self.devices, workers=workers))
+        view = self._view(config, survey) if self._site and self._site.has_other_hosts else None
+        return Job(config, plan, survey.folders, survey.fitted, Path.cwd(), view, self.folder.output.fence)
+
+    def note(self, settings: dict[str, Any], total_steps: int) -> TrialRecord:
+        self.state.trials.append(TrialRecord(len(self.state.trials) + 1, settings, total_steps))
+        return self.state.trials[-1]
+
+    def start(self, number: int, job: Job, probe: Probe | None = None) -> None:
+        self.save()
+        if self._tracking.is_catching_up:  # this is the command's first trial
+            self._tracking.is_catching_up = False
+            self._environment.note(self.folder.shared, workers=self._places())
+        if probe is None:
+            self._environment.note(RunFolder(job.output))
+        self.pool.offer(Trial(number, job, probe, time.time() + self.seconds_left))
+
+    def next_ended(self, describe: Callable[[TrialRecord], str]) -> TrialRecord:
+        ended = self.pool.next_ended()
+        return self.end(replace(self.state.trials[ended.number - 1], ending=ended.ending), describe)
+
+    def end(self, trial: TrialRecord, describe: Callable[[TrialRecord], str]) -> TrialRecord:
+        assert trial.ending is not None
+        self.state.trials[trial.number - 1] = trial
+        self.save()
+        error = trial.ending.error
+        self.log(f"trial {trial.number:>3}  {describe(trial)}" + (f": {error.splitlines()[-1]}" if error else ""))
+        if error and "\n" in error:
+            self._log_file.write(error)
+        self.give_up_if_all_failed(_FAILURES_TO_GIVE_UP)
+        # These spend nothing, so a budget in examples would never end them.
+        latest = [t.ending for t in self.state.trials if t.ending][-_FRUITLESS_IN_A_ROW:]
+        if (
+            sum(ending.status in ("failed", "diverged") and ending.steps <= 1 for ending in latest)
+            == _FRUITLESS_IN_A_ROW
+        ):
+            raise TrainingError(
+                f"{_FRUITLESS_IN_A_ROW} trials in a row failed or diverged at once. See {self.folder.log}"
+            )
+        return trial
+
+    def give_up_if_all_failed(self, after: float = 1) -> None:
+        endings = [trial.ending for trial in self.state.trials if trial.ending]
+        if len(endings) >= after and all(ending.status == "failed" for ending in endings):
+            kind = InputError if endings[0].is_bad_input else TrainingError
+            raise kind(f"Every trial so far has failed. The first:\n{endings[0].error}")
+
+    def save(self) -> None:
+        self.state.seconds = round(time.monotonic() - self._began, 3)
+        self.folder.write_state(self.state)
+
+    def _places(self) -> list[WorkerRecord]:
+        """The GPUs of this machine that trials take. A cluster's are not known here."""
+        return [WorkerRecord(rank, socket.gethostname(), str(gpu)) for rank, gpu in enumerate(self.devices.gpus)]
+
+    def _view(self, config: Config, survey: TaskInfo) -> DriverFingerprint:
+        """One for all trials of the same task and data, so that the data is read once."""
+        self._mark = self._mark or self.enter_context(write_marker(self.folder.shared))
+        identity = config.data, survey.code
+        if not any(known == identity for known, _ in self._views):
+            self._views.append((identity, driver_fingerprint(config, survey.code, self._mark)))
+        return next(view for known, view in self._views if known == identity)
+
+    def _holds_results(self) -> bool:
+        try:
+            return self.folder.read() is not None
+        except InputError:
+            return True

@@ -1,0 +1,85 @@
+"""The driver's view of where trials run: on Ray Tune, or one after another in its own process."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+
+from orchestrator.errors import Interrupted
+from orchestrator.launch.failures import describe_failure
+from orchestrator.launch.in_process import world_of_one
+from orchestrator.launch.ray_backend.messages import Search, TimeSteps, Trial, TrialEnded
+from orchestrator.launch.ray_backend.process import RayProcess
+from orchestrator.launch.signals import StopSignals
+from orchestrator.planning.devices import Devices
+from orchestrator.reporting.console import suppress_stdout
+from orchestrator.search.trials import TrialRunner
+from orchestrator.store.trials import TrialOutcome
+
+
+class Pool(Protocol):
+    def offer(self, trial: Trial) -> None: ...
+
+    def next_ended(self) -> TrialEnded: ...
+
+    def time_steps(self, trials: list[Trial]) -> list[TrialOutcome]:
+        """Run these with nothing beside them. No trial may be offered afterwards."""
+
+
+class TunePool:
+    """Ray starts with the first trial, so a search that has finished needs none."""
+
+    def __init__(self, ray: RayProcess, search: Search, start_ray: Callable[[], None], signals: StopSignals) -> None:
+        self._ray, self._search, self._start_ray, self._signals = ray, search, start_ray, signals
+        self._has_started = False
+
+    def offer(self, trial: Trial) -> None:
+        self._send(trial)
+
+    def next_ended(self) -> TrialEnded:
+        ended: TrialEnded = self._ray.wait(self._signals)
+        return ended
+
+    def time_steps(self, trials: list[Trial]) -> list[TrialOutcome]:
+        self._send(TimeSteps(trials))
+        endings: list[TrialOutcome] = self._ray.wait(self._signals)
+        return endings
+
+    def _send(self, message: Trial | TimeSteps) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self._start_ray()
+            self._ray.send(self._search)
+        self._ray.send(message)
+
+
+class OwnProcessPool:
+    def __init__(self, search: Search, devices: Devices, signals: StopSignals) -> None:
+        self._world, self._signals = world_of_one(devices), signals
+        self._asha, self._runner = search.asha(), TrialRunner()
+        self._waiting: deque[Trial] = deque()
+
+    def offer(self, trial: Trial) -> None:
+        self._waiting.append(trial)
+
+    def next_ended(self) -> TrialEnded:
+        trial = self._waiting.popleft()
+        return TrialEnded(trial.number, self._run(trial))
+
+    def time_steps(self, trials: list[Trial]) -> list[TrialOutcome]:
+        return [self._run(trial) for trial in trials]
+
+    def _run(self, trial: Trial) -> TrialOutcome:
+        began, device = time.monotonic(), self._world.device
+        prunes = self._asha.prunes if self._asha else lambda *_: False
+        try:
+            with torch.cuda.device(-1 if device.index is None else device), torch.enable_grad(), suppress_stdout():
+                ending = self._runner.run(trial, self._world, prunes, lambda: self._signals.received is not None)
+        except (Exception, SystemExit) as error:
+            ending = TrialOutcome.of_failure(describe_failure(error, rank=0))
+        if self._signals.received:
+            raise Interrupted(self._signals.received)
+        return replace(ending, seconds=time.monotonic() - began)

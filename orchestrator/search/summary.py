@@ -1,0 +1,219 @@
+"""From a sweep's trials to the figures of the answer.
+
+A search for a batch size in words: what it is about to do, and what it found.
+"""
+
+import math
+import textwrap
+from dataclasses import dataclass
+
+from orchestrator.config.schema import Config
+from orchestrator.formatting import counted, labelled, table
+from orchestrator.maths.batching import ceil_divide
+from orchestrator.search.curves import CriticalFit, best_value, exponent, fit_critical, useful_workers
+from orchestrator.search.driver import Budget, amount_of_work
+from orchestrator.search.sweep import Design, Sweep
+from orchestrator.store.records import Plan
+from orchestrator.store.trials import BatchSizeRow
+
+NEARLY_AS_CHEAP = 1.2
+
+_EARLY_SHARE = 0.05
+_FEW_STEPS = 10
+_EARLY = (
+    "The target lies early in the run, and an early target understates the critical batch size, which grows as the "
+    "loss falls. Take the answer as a lower bound: search again from a checkpoint with tune.start_from, and grow "
+    "the batch in stages."
+)
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    load: int
+    """The examples of the busiest worker."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    rows: list[BatchSizeRow]
+    fit: CriticalFit
+    exponent: float | None
+    cheapest: BatchSizeRow | None = None
+    fastest: BatchSizeRow | None = None
+    recommended: BatchSizeRow | None = None
+    useful_workers: int | None = None
+
+    @property
+    def reached(self) -> list[BatchSizeRow]:
+        return [row for row in self.rows if row.steps_to_target]
+
+
+def answer_of(sweep: Sweep, timings: dict[int, Timing], micro_batch_size: int | None) -> Answer:
+    """A size that missed the target is no point of the curve. `micro_batch_size` is the config's, if it is set."""
+    rows, won = [_row(sweep, size, timings.get(size)) for size in sweep.sizes], sweep.winners()
+    # An epoch's last batch is short, so the mean batch is a little smaller than the size.
+    batchings = [sweep.design.batching(one.size) for one, _ in won]
+    fit = fit_critical([b.train_examples / b.steps_per_epoch for b in batchings], [steps for _, steps in won])
+    power = exponent([one.size for one, _ in won], [one.lr for one, _ in won])
+    if not (reached := [row for row in rows if row.steps_to_target]):
+        return Answer(rows, fit, power)
+
+    cheapest = min(reached, key=cost)
+    recommended = [row for row in reached if cost(row) <= NEARLY_AS_CHEAP * cost(cheapest)][-1]
+    fastest = min((row for row in reached if row.seconds_per_step), key=seconds, default=None)
+    size = recommended.global_batch_size
+    workers = useful_workers(size, [t.load for t in timings.values()], [t.seconds for t in timings.values()])
+    if micro_batch_size:
+        workers = min(workers or size, ceil_divide(size, micro_batch_size))
+    return Answer(rows, fit, power, cheapest, fastest, recommended, workers)
+
+
+def cost(row: BatchSizeRow) -> int:
+    return row.examples_to_target or 0
+
+
+def seconds(row: BatchSizeRow) -> float:
+    return (row.steps_to_target or 0) * (row.seconds_per_step or 0)
+
+
+def _row(sweep: Sweep, size: int, timing: Timing | None) -> BatchSizeRow:
+    tried, best = sweep.at(size), sweep.best(size)
+    rates = [one.lr for one in tried if one.ending.status not in ("failed", "stopped")]
+    steps = round(taken) if (taken := sweep.steps(best)) else None
+    return BatchSizeRow(
+        global_batch_size=size,
+        lr=best.lr if best else None,
+        steps_to_target=steps,
+        examples_to_target=sweep.design.batching(size).examples_after(steps) if steps else None,
+        seconds_per_step=timing.seconds if timing else None,
+        trials=len(tried),
+        is_rate_bracketed=best is not None and bool(rates) and rates[0] < best.lr < rates[-1],
+    )
+
+
+def introduction(config: Config, plan: Plan, design: Design, budget: Budget, where: str) -> list[str]:
+    monitor, target, pilot = config.evaluation.monitor, config.tune.target, amount_of_work(design.pilot_examples, plan)
+    sizes = ", ".join(f"{size:,}" for size in design.sizes)
+    tokens = f", of {plan.tokens_per_example:,} tokens each" if plan.tokens_per_example else ""
+    more = " More may be added, to bracket the critical size." if design.may_add_sizes else ""
+    warmup = f" after a warm-up of {counted(design.warmup_examples, 'example')}" if design.warmup_examples else ""
+    found = f"A {monitor} that the best of a few first trials passes on its way. Each is {pilot}."
+    constant = f"Each is constant{warmup}."
+    part = f"It is measured on {design.validation_examples:,} of the validation examples."
+    cut = design.validation_examples < plan.validation_examples
+    start = f"The checkpoint of {config.tune.start_from}, after {amount_of_work(design.start_examples, plan)}."
+    lines = labelled(
+        {
+            "Batch sizes": [f"{sizes} examples{tokens}.{more}"],
+            "Rates": [f"Around {design.lr:.3g} at batch {design.reference:,}, then as the others predict.", constant],
+            "Target": [found if target is None else f"{monitor} {target:g}, within at most {pilot}.", *[part] * cut],
+            "Start": [start] * bool(design.start_examples),
+            "Cost": [f"At most {budget.in_words(plan)}.", where],
+        }
+    )
+    is_early = target is None and design.start_examples + design.pilot_examples < _EARLY_SHARE * plan.total_examples
+    return lines + (_wrapped([f"Warning: {_EARLY}"]) if is_early else [])
+
+
+def conclusion(config: Config, plan: Plan, sweep: Sweep, answer: Answer, timed_on: int) -> list[str]:
+    monitor = config.evaluation.monitor
+    if answer.recommended is None or answer.cheapest is None or sweep.target is None:
+        return _wrapped([_nothing_reached(config, sweep)])
+    cheapest, recommended, workers = answer.cheapest, answer.recommended, counted(timed_on, "worker")
+    unit, each = ("tokens", plan.tokens_per_example) if plan.tokens_per_example else ("examples", 1)
+    header = ["batch", "rate", "steps", unit, "cost", "ms/step", "seconds", ""]
+    rows = [_cells(row, answer, each) for row in answer.rows]
+    sentences = [f"The cheapest batch is {cheapest.global_batch_size:,}."]
+    if answer.fastest:
+        sentences[0] += f" The fastest on {workers} is {answer.fastest.global_batch_size:,}."
+    sentences.append(
+        f"Use global batch {recommended.global_batch_size:,} with rate {recommended.lr:g}: it is the largest that "
+        f"costs at most {NEARLY_AS_CHEAP - 1:.0%} more than the cheapest."
+    )
+    kind, why = "GPU" if plan.device == "cuda" else "worker", "be idle, or spend over half of a step on overhead"
+    if answer.useful_workers == 1:
+        sentences.append(f"At that batch, a second {kind} is not worth using: it would {why}.")
+    elif answer.useful_workers:
+        sentences.append(f"At that batch, up to {answer.useful_workers:,} {kind}s are worth using: more would {why}.")
+    sentences.append(_critical(answer))
+    if answer.exponent is not None:
+        rule = f"the usual rule for this optimizer has {sweep.design.exponent:g}"
+        sentences.append(f"The best rate goes with the batch to the power {answer.exponent:z.2f}; {rule}.")
+    title = f"To reach {monitor} {sweep.sign * sweep.target:.10g}:"
+    return [title, *table(header, rows), "", *_wrapped(sentences + _doubts(plan, sweep, answer))]
+
+
+def _cells(row: BatchSizeRow, answer: Answer, tokens_each: int) -> list[str]:
+    size = f"{row.global_batch_size:,}"
+    if not row.steps_to_target or answer.cheapest is None:
+        return [size, *["-"] * 6, "missed the target" if row.trials else "not tried"]
+    roles = {"cheapest": answer.cheapest, "fastest": answer.fastest, "recommended": answer.recommended}
+    times = [f"{1000 * row.seconds_per_step:,.1f}", f"{seconds(row):,.2f}"] if row.seconds_per_step else ["-", "-"]
+    return [
+        size,
+        f"{row.lr:g}",
+        f"{row.steps_to_target:,}",
+        f"{cost(row) * tokens_each:,}",
+        f"{cost(row) / cost(answer.cheapest):.2f}",
+        *times,
+        ", ".join(role for role, holder in roles.items() if holder is row),
+    ]
+
+
+def _critical(answer: Answer) -> str:
+    fit, sizes = answer.fit, [row.global_batch_size for row in answer.reached]
+    if len(sizes) < 3:
+        return "The critical batch size cannot be told: it takes three sizes that reach the target."
+    if fit.low is None and fit.high is None:
+        return "The trials scatter too much to tell the critical batch size. Try a harder tune.target or more sizes."
+    low, high = (None if bound is None else f"{max(bound, 1):,.0f}" for bound in (fit.low, fit.high))
+    interval = f"{low} to {high}" if low and high else f"above {low}" if low else f"below {high}"
+    is_bracketed = fit.size is not None and sizes[0] <= fit.size <= sizes[-1]
+    if fit.size is None or not (is_bracketed or (low and high)):
+        found = f"Of the critical batch size, these trials can tell only that it is {interval}."
+    else:
+        found = f"The critical batch size is about {max(fit.size, 1):,.0f} (90% interval: {interval})."
+    if is_bracketed:
+        return f"{found} There, a run takes twice the fewest steps and twice the fewest examples."
+    is_above = fit.size > sizes[-1] if fit.size is not None else fit.low is not None
+    harder = ", and set a harder tune.target if the largest took only a few steps" * is_above
+    advice = f"add {'larger' if is_above else 'smaller'} tune.batch_sizes{harder}"
+    return f"{found} The sizes tried do not bracket it: {advice}."
+
+
+def _doubts(plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
+    doubts = []
+    if sweep.unaffordable:
+        doubts.append("The budget ran out first. Run this again with a larger tune.budget to go on.")
+    elif answer.fastest is None:
+        doubts.append("No step was timed. Run this again, with a larger tune.budget if it is used up.")
+    if open_ended := [f"{row.global_batch_size:,}" for row in answer.reached if not row.is_rate_bracketed]:
+        doubts.append(f"At batch {', '.join(open_ended)} the best rate is the highest or lowest that was tried.")
+    if answer.recommended and (answer.recommended.steps_to_target or 0) < _FEW_STEPS:
+        doubts.append("The target is reached within a few steps, which says little. Try a harder tune.target.")
+    if failed := [one for one in sweep.tried if one.ending.status == "failed"]:
+        doubts.append(f"{counted(len(failed), 'trial')} ended in an error and counted as a miss; see search/tune.log.")
+    if answer.cheapest and sweep.design.start_examples + cost(answer.cheapest) < _EARLY_SHARE * plan.total_examples:
+        doubts.append(_EARLY)
+    if sweep.design.start_examples:
+        doubts.append(
+            f"This holds from {sweep.design.start_examples:,} examples on. Earlier, a smaller batch is cheaper."
+        )
+    return doubts
+
+
+def _nothing_reached(config: Config, sweep: Sweep) -> str:
+    closest = min((best_value(one.curve) for one in sweep.tried), default=math.inf)
+    if not sweep.tried:
+        return "No trial fitted into tune.budget. Raise it."
+    if closest == math.inf:
+        return "Every trial diverged, or was cut short. Check the data and the loss, or lower optimizer.lr."
+    return (
+        f"No trial reached the target, so there is no recommendation. The best {config.evaluation.monitor} was "
+        f"{sweep.sign * closest:.4g}. Search again with --restart and an easier tune.target, or a larger tune.budget."
+    )
+
+
+def _wrapped(sentences: list[str]) -> list[str]:
+    return [line for sentence in sentences for line in textwrap.wrap(sentence, 100, break_on_hyphens=False)]

@@ -1,0 +1,1 @@
+"""Reading and writing files, on a local disk or in a bucket."""

@@ -1,0 +1,83 @@
+"""Padding a micro-batch to its longest row, on the right.
+
+Summed cross-entropy. transformers' own losses are means, and in float32 whatever the model.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from orchestrator.task import Loss
+from orchestrator.tasks.huggingface.data import Example
+from orchestrator.tasks.huggingface.model import keeping_float64
+
+Batch = dict[str, Tensor]
+IGNORED = -100
+
+
+def for_classification(examples: Sequence[Example], padding: int, *, has_types: bool) -> Batch:
+    batch = _inputs(examples, padding) | {"labels": torch.tensor([example.label for example in examples])}
+    return batch | {"token_type_ids": _padded([example.marks for example in examples], 0)} if has_types else batch
+
+
+def for_causal(examples: Sequence[Example], padding: int) -> Batch:
+    """`positions` are those from which a scored token is predicted, and `labels` are those tokens.
+
+    They are found here, as on the device that would make the host wait.
+    """
+    scored = [np.flatnonzero(example.marks) for example in examples]
+    labels = [np.asarray(example.tokens)[places] for example, places in zip(examples, scored, strict=True)]
+    positions = _padded([places - 1 for places in scored], 0)
+    return _inputs(examples, padding) | {"positions": positions, "labels": _padded(labels, IGNORED)}
+
+
+def _inputs(examples: Sequence[Example], padding: int) -> Batch:
+    # The mask comes from the lengths, since the padding token may also be a real one.
+    return {
+        "input_ids": _padded([example.tokens for example in examples], padding),
+        "attention_mask": _padded([np.ones(len(example.tokens)) for example in examples], 0),
+    }
+
+
+def _padded(rows: Sequence[Any], padding: int) -> Tensor:
+    block = np.full((len(rows), max(1, *map(len, rows))), padding, np.int64)
+    for line, row in zip(block, rows, strict=True):
+        line[: len(row)] = row
+    return torch.from_numpy(block)
+
+
+def class_logits(model: Any, batch: Batch) -> Tensor:
+    return _logits(model, {name: tensor for name, tensor in batch.items() if name != "labels"})
+
+
+def classification_loss(model: Any, batch: Batch) -> Loss:
+    logits, labels = class_logits(model, batch), batch["labels"]
+    outputs = {} if model.training else {"logits": logits, "labels": labels}
+    return Loss(cross_entropy(logits, labels, reduction="sum"), len(labels), outputs)
+
+
+def causal_loss(model: Any, batch: Batch) -> Loss:
+    inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+    positions, labels = batch["positions"], batch["labels"].flatten()
+    if _takes(model, "logits_to_keep"):  # logits are the largest activation, and a prompt needs none
+        logits = _logits(model, inputs | {"logits_to_keep": positions})
+    else:
+        logits = _logits(model, inputs).take_along_dim(positions[..., None], dim=1)
+    total = cross_entropy(logits.flatten(0, 1), labels, ignore_index=IGNORED, reduction="sum")
+    count = (labels != IGNORED).sum()
+    return Loss(total, count, {} if model.training else {"total": total, "count": count})
+
+
+def _logits(model: Any, inputs: Batch) -> Tensor:
+    with keeping_float64(model):
+        logits: Tensor = model(**inputs, **({"use_cache": False} if _takes(model, "use_cache") else {})).logits
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _takes(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(type(model).forward).parameters

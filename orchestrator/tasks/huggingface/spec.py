@@ -1,0 +1,159 @@
+"""`task.options` of the built-in huggingface task.
+
+Short reviews to classify, and a tiny model that stands in for a pretrained one, so that nothing is downloaded.
+"""
+
+import json
+import random
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from orchestrator.config.data import Texts
+from orchestrator.config.fields import Count, Real, Section, Text, auto_or_count, one_of
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.installation import require
+from orchestrator.registry import TaskSpec
+from orchestrator.tasks.starter import Settings, Starter, Wish, common, data_at
+
+_ROWS = 600
+_CLASSIFIER, _WRITER = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
+_OPENINGS = ("", "honestly", "to my surprise", "after a week of use", "my neighbour agrees that")
+_THINGS = ("the kettle", "this lamp", "the battery", "the delivery", "its handle", "the manual")
+_DEGREES = ("is", "was", "seems quite", "turned out really")
+_VERDICTS = {
+    "positive": ("excellent", "sturdy", "delightful", "reliable", "superb", "good"),
+    "negative": ("awful", "flimsy", "disappointing", "useless", "dreadful", "bad"),
+}
+
+
+class LoraOptions(Section):
+    rank: Count = Field(default=8, description="the rank of each adapter")
+    alpha: Annotated[Real, Field(gt=0)] = Field(default=16.0, description="an adapter is scaled by alpha / rank")
+    dropout: Annotated[Real, Field(ge=0, lt=1)] = Field(default=0.0, description="on an adapter's input")
+    modules: Texts = Field(
+        default=[],
+        description="the ends of linear layers' names, such as `[q_proj, v_proj]`; `[]` is all below the head",
+    )
+
+
+class HuggingFaceOptions(Section):
+    model: Text = Field(
+        description="a name on the Hugging Face Hub, or a folder that `save_pretrained` or `export` wrote"
+    )
+    revision: Text | None = Field(default=None, description="a branch, tag or commit on the hub; `null` is `main`")
+    objective: Annotated[Literal["auto", "classification", "causal"], one_of("auto", "classification", "causal")] = (
+        Field(
+            default="auto", description="`classification` or `causal`; `auto` is classification if `data.target` is set"
+        )
+    )
+    text: Texts = Field(default=[], description="the column of plain text, or for classification one column or a pair")
+    prompt: Text | None = Field(default=None, description="the column of prompts")
+    completion: Text | None = Field(default=None, description="the column of their completions")
+    messages: Text | None = Field(default=None, description="the column of chats")
+    chat_template: Text | None = Field(
+        default=None, description="the text of a Jinja template, in place of the tokenizer's"
+    )
+    max_length: Annotated[int | Literal["auto"], auto_or_count] = Field(
+        default="auto", description="the tokens at which a row is cut; `auto` is the model's context, up to 2,048"
+    )
+    max_new_tokens: Count = Field(default=256, description="the longest completion that `predict` writes")
+    method: Annotated[Literal["full", "head", "lora"], one_of("full", "head", "lora")] = Field(
+        default="full", description="which weights train: `full`, `head` or `lora`"
+    )
+    lora: LoraOptions | None = Field(default=None, description="the adapters of `method: lora`")
+    activation_checkpointing: bool = Field(
+        default=False,
+        description="runs each layer again in the backward pass, to save memory; the weights are the same",
+    )
+
+    @field_validator("lora")
+    @classmethod
+    def _goes_with_the_method(cls, lora: LoraOptions | None, info: ValidationInfo) -> LoraOptions | None:
+        if info.data.get("method", "lora") == "lora":
+            return lora or LoraOptions()
+        if lora is not None:
+            raise ValueError("these settings need `method: lora`. Choose that method, or set this to null.")
+        return None
+
+    @field_validator("text")
+    @classmethod
+    def _one_text_or_a_pair(cls, columns: list[str]) -> list[str]:
+        if len(columns) > 2:
+            raise ValueError(f"expected one column or a pair, not {len(columns)}.")
+        return columns
+
+    @model_validator(mode="after")
+    def _one_kind_of_row(self) -> Self:
+        if sum(map(bool, (self.text, self.prompt or self.completion, self.messages))) > 1:
+            raise ValueError("name the columns of one kind of row: text, or prompt and completion, or messages.")
+        return self
+
+
+def starter(wish: Wish) -> Starter:
+    require("The huggingface task", "transformers")
+    classifies = not wish.has_data or "data.target" in wish.given
+    settings: Settings = {
+        "task.name": ("huggingface", "fine-tunes a transformers model to classify text or to write it"),
+        "task.options.model": (_CLASSIFIER if classifies else _WRITER, "a name on the Hugging Face Hub, or a folder"),
+        "task.options.method": ("full", "or head, or lora; those take a rate near 1e-3"),
+        **data_at("reviews.jsonl", "a table of texts, prompts and completions, or chats"),
+        "data.target": (None if wish.has_data else "label", "the column of classes; null learns to write the text"),
+        "training.micro_batch_size": (8, "set, so that dropout is the same on any number of GPUs"),
+        "training.group_by_length": (True, "saves padding"),
+        "training.clip_grad_norm": (1, ""),
+        **common(lr=5e-5 if wish.given.get("task.options.method", "full") == "full" else 1e-3),
+    }
+    made = Starter(settings, steps=5000, most_epochs=3, largest_batch=32, sample_examples=_ROWS, files=_reviews)
+    if wish.has_data or "task.options.model" in wish.given:
+        return made
+    stand_in: Settings = {
+        "task.options.model": ("tiny-bert", f"untrained, so that nothing is downloaded. Try {_CLASSIFIER}"),
+        "optimizer.lr": (3e-3, "lower it to about 5e-5 for a pretrained model"),
+    }
+    return replace(made, settings=settings | stand_in, most_epochs=5, files=lambda: _reviews() | _tiny_bert())
+
+
+def _reviews() -> dict[str, bytes]:
+    draw, lines = random.Random(0), []
+    for label in draw.choices([*_VERDICTS], k=_ROWS):
+        text = " ".join(map(draw.choice, (_OPENINGS, _THINGS, _DEGREES, _VERDICTS[label])))
+        lines.append(json.dumps({"text": text.strip().capitalize(), "label": label}) + "\n")
+    return {"reviews.jsonl": "".join(lines).encode()}
+
+
+def _tiny_bert() -> dict[str, bytes]:
+    import torch
+
+    from orchestrator.tasks.pretrained import import_transformers
+
+    transformers = import_transformers("The huggingface task")
+    phrases = (*_OPENINGS, *_THINGS, *_DEGREES, *_VERDICTS["positive"], *_VERDICTS["negative"])
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(phrases).split()))]
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(words), max_position_embeddings=64, **sizes)
+    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        transformers.BertModel(config).save_pretrained(folder)
+        transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
+        return {f"tiny-bert/{path.name}": path.read_bytes() for path in sorted(Path(folder).iterdir())}
+
+
+def _check_same_alpha(origin: Config, config: Config) -> None:
+    was, now = ((one.task.options["lora"] or LoraOptions().model_dump())["alpha"] for one in (origin, config))
+    if was != now and origin.task.options["method"] == "lora":
+        message = f"task.init_from: that run's adapters were learnt with lora.alpha {was:g}. Keep it, or export them."
+        raise InputError(message, key="task.init_from")
+
+
+SPEC = TaskSpec(
+    "orchestrator.tasks.huggingface.task:HuggingFaceTask",
+    HuggingFaceOptions,
+    starter,
+    packages=lambda values: {"transformers", "peft"} if "lora" in values("method") else {"transformers"},
+    check_origin=_check_same_alpha,
+)

@@ -1,0 +1,144 @@
+"""Reading the data for the first time, and deciding what follows from it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from orchestrator.config.data import DataConfig
+from orchestrator.data.splits import locations_of
+from orchestrator.errors import InputError
+from orchestrator.formatting import abbreviated_list
+from orchestrator.tasks.images.backbone import describe_backbone, has_batch_norm, try_out
+from orchestrator.tasks.images.classifier import cnn_framing
+from orchestrator.tasks.images.data import Labelled, check, targets_of
+from orchestrator.tasks.images.framing import Framing, describe_augmentation
+from orchestrator.tasks.images.parquet import locate
+from orchestrator.tasks.images.sources import HELD_OUT, UNLABELLED, Label, Labels
+from orchestrator.tasks.images.spec import CNN, ImagesOptions
+from orchestrator.tasks.images.state import Backbone, Fitted
+
+_MAX_LONE_IMAGES = 2000
+
+
+@dataclass
+class Fitting:
+    data: DataConfig
+    options: ImagesOptions
+    origin: Fitted | None
+    estimate: bool
+    description: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def fit(self) -> tuple[Fitted, dict[str, Labelled]]:
+        """All that can be refused quickly comes before the images are decoded."""
+        data, options = self.data, self.options
+        sources = {split: locate(at, options.image_column) for split, at in locations_of(data).items()}
+        labels = {split: source.labels(data.target) for split, source in sources.items()}
+        train = sources["train"]
+        train.check_for_training(labels["train"])
+        self.description.append(f"{train.location} has {train.size:,} images, in {train.layout(data.target)}.")
+        classes = self._classes(labels["train"])
+        targets = {split: targets_of(source, labels[split], classes) for split, source in sources.items()}
+        backbone, framing = self._backbone(classes)
+
+        splits = {}
+        for split, source in sources.items():
+            rows = np.flatnonzero(targets[split] != UNLABELLED)
+            splits[split] = Labelled(source, check(source, data, estimate=self.estimate), rows, targets[split])
+            self.warnings += splits[split].left_out()
+        framing = framing or cnn_framing(options, splits["train"].facts(), self._earlier_framing)
+        self._describe(framing, splits["train"])
+        fitted = Fitted(
+            classes=classes,
+            framing=framing,
+            backbone=backbone,
+            checksums={split: labelled.checksum() for split, labelled in splits.items()},
+            description=self.description,
+            warnings=self.warnings,
+        )
+        return fitted, splits
+
+    @property
+    def _earlier_framing(self) -> Framing | None:
+        return self.origin.framing if self.origin else None
+
+    def _classes(self, labels: Labels) -> list[Label]:
+        sizes = np.bincount(labels.codes + 1, minlength=len(labels.names) + 1)[1:]
+        present = [name for name, size in zip(labels.names, sizes, strict=True) if size]
+        if len(present) < 2:
+            raise InputError(
+                f"{self.data.train} has {f'only the class {present[0]!r}' if present else 'no class'}, so there is "
+                "nothing to learn. Give the folder that directly holds the class folders, or Parquet with two or "
+                "more labels besides -1, which stands for none.",
+                key="data.train",
+            )
+        if len(present) > _MAX_LONE_IMAGES and sizes.max() == 1:
+            raise InputError(
+                f"{self.data.train} has {len(present):,} classes of one image each, such as {present[0]!r}, and the "
+                f"limit for that is {_MAX_LONE_IMAGES:,}. They look like IDs. Put the images of one class into one "
+                "folder, or for Parquet name another column in data.target.",
+                key="data.train",
+            )
+        each = " to ".join(f"{size:,}" for size in sorted({sizes[sizes > 0].min(), sizes.max()}))
+        self.description.append(
+            f"Its {len(present):,} classes have {each} image(s) each: {abbreviated_list(present, 10)}."
+        )
+        if suspects := [name for name in present if str(name).lower() in HELD_OUT]:
+            self.warnings.append(f"{suspects[0]!r} is taken for a class. If it is a split, move it out of data.train.")
+        classes = labels.names
+        if self.origin and set(map(str, present)) <= set(map(str, self.origin.classes)):
+            classes = self.origin.classes
+            self.description.append(f"The model keeps the {len(classes):,} classes of task.init_from, in their order.")
+        elif self.origin:
+            self.warnings.append(
+                f"The head of task.init_from is for other classes ({abbreviated_list(self.origin.classes)}), "
+                "so it has to be learnt anew."
+            )
+        seen = set(map(str, present))
+        if absent := [name for name in classes if str(name) not in seen]:
+            self.warnings.append(f"These classes have no training image: {abbreviated_list(absent)}.")
+        return classes
+
+    def _backbone(self, classes: list[Label]) -> tuple[Backbone | None, Framing | None]:
+        options, origin = self.options, self.origin
+        backbone, framing = None, None
+        if options.model != CNN:
+            backbone, framing = describe_backbone(options, self._earlier_framing)
+        if origin and (origin.backbone and origin.backbone.model_type) != (backbone and backbone.model_type):
+            name = origin.backbone.name if origin.backbone else CNN
+            message = f"task.init_from is a run of {name}, not of {options.model}. Set task.options.model to {name}."
+            raise InputError(message, key="task.options.model")
+        trained = "Only its head is trained" if options.method == "head" else "All of it is trained"
+        if not (backbone and framing):
+            self.description.append(f"The model is the built-in CNN. {trained}.")
+            if options.method == "head" and not origin:
+                self.warnings.append(
+                    "With method: head the rest of the CNN stays random, unless task.init_from is set."
+                )
+            return None, None
+        commit = f" at commit {backbone.revision[:8]}" if backbone.revision else ""
+        self.description.append(f"The model is {backbone.name}{commit}, with a head for these classes. {trained}.")
+        if has_batch_norm(backbone, classes) and options.method == "full":
+            self.warnings.append(
+                f"{backbone.name} has BatchNorm. Its weights are the same on any number of workers only if "
+                "training.micro_batch_size is set, and its validation figures depend on the workers even then."
+            )
+        if not self.estimate:
+            backbone, warnings = try_out(backbone, framing, classes)
+            self.warnings += warnings
+        return backbone, framing
+
+    def _describe(self, framing: Framing, train: Labelled) -> None:
+        facts, augment = train.facts(), self.options.augment
+        if augment.shift >= min(framing.height, framing.width):
+            key = "task.options.augment.shift"
+            raise InputError(f"{key} would move an image out of its {framing.height} × {framing.width} frame.", key=key)
+        fitting = "stretched" if framing.resized == (framing.height, framing.width) else "resized and cropped"
+        self.description.append(
+            f"The median image is {np.median(facts['height']):.0f} high and {np.median(facts['width']):.0f} wide, and "
+            f"{facts['is_colour'].mean():.0%} are in colour. Each is {fitting} to {framing.height} × {framing.width} "
+            f"in {'grey' if framing.channels == 1 else 'RGB'}."
+        )
+        if train.checked.is_sample:
+            self.description.append(f"That is judged from {len(facts)} images. A run first checks them all.")
+        self.description += describe_augmentation(augment)

@@ -1,0 +1,177 @@
+"""Reading the corpus for a new run, or for a plan.
+
+The model's sizes and its vocabulary, from the options and from the run that it starts from.
+"""
+
+import json
+from collections.abc import Collection
+
+from orchestrator.config.data import DataConfig
+from orchestrator.data.splits import HELD_OUT, locations_of
+from orchestrator.errors import InputError
+from orchestrator.tasks.language_model.corpus import Corpus, source_of, span_of
+from orchestrator.tasks.language_model.spec import BYTES, CHARACTERS, GPT2_TOKENIZER, PRESETS, LanguageModelOptions
+from orchestrator.tasks.language_model.state import Fitted, Shape, Vocabulary
+from orchestrator.tasks.language_model.token_files import Stream
+from orchestrator.tasks.language_model.tokenizers import BYTE_VOCABULARY, KEY, fetch_vocabulary
+
+_UNFETCHED_GPT2 = Vocabulary(tokenizer=GPT2_TOKENIZER, size=50_257, end_of_text=50_256)
+_ASSUMED_CHARACTERS = 100
+
+_ASSUMED_TOKENS = 100 * 10**9
+_AMPLE_HELD_OUT = 10**7
+
+
+def choose_shape(options: LanguageModelOptions, origin: Shape | None) -> Shape:
+    sizes = origin.model_dump() if origin and not options.preset else PRESETS[options.preset or "small"]
+    shape = Shape(**{name: getattr(options, name) or size for name, size in sizes.items()})
+    key = "task.options.heads"
+    if shape.width % shape.heads:
+        raise InputError(f"{key}: {shape.heads} heads do not divide a width of {shape.width}. Change one.", key=key)
+    if origin and origin.width == shape.width and origin.heads != shape.heads:
+        # The weights would load, since no tensor's shape tells the heads.
+        raise InputError(
+            f"{key}: the run in task.init_from has {origin.heads} heads, and its weights mean nothing with "
+            f"{shape.heads}. Set this to {origin.heads}.",
+            key=key,
+        )
+    return shape
+
+
+def choose_vocabulary(
+    options: LanguageModelOptions, origin: Vocabulary | None, corpora: Collection[Corpus], estimate: bool
+) -> tuple[Vocabulary, list[str]]:
+    """The vocabulary, and warnings. A plan may have no corpora."""
+    name, has_text = options.tokenizer or GPT2_TOKENIZER, any(corpus.is_text for corpus in corpora)
+    if origin:
+        _check_agrees(options, origin)
+        is_wanted = origin == _UNFETCHED_GPT2 and has_text
+        return fetch_vocabulary(GPT2_TOKENIZER) if is_wanted else origin, []
+    if options.vocabulary_size:
+        return Vocabulary(tokenizer=None, size=options.vocabulary_size), []
+    if name == BYTES:
+        return BYTE_VOCABULARY, []
+    if name == GPT2_TOKENIZER and not has_text:
+        return (_UNFETCHED_GPT2, []) if estimate else _gpt2_for_token_files()
+    if not corpora:
+        size = _ASSUMED_CHARACTERS if name == CHARACTERS else _UNFETCHED_GPT2.size
+        return Vocabulary(tokenizer=name, size=size), [f"The vocabulary of {size:,} is assumed too."]
+    return _characters(corpora) if name == CHARACTERS else fetch_vocabulary(name), []
+
+
+def _characters(corpora: Collection[Corpus]) -> Vocabulary:
+    if not all(corpus.is_text for corpus in corpora):
+        raise InputError(
+            f"{KEY}: the characters are learnt from text, and a .bin file has only ids. Give the text, or replace "
+            "this with task.options.vocabulary_size.",
+            key=KEY,
+        )
+    characters = "".join(sorted({character for corpus in corpora for character in corpus.characters()}))
+    return Vocabulary(tokenizer=CHARACTERS, size=len(characters), characters=characters)
+
+
+def _gpt2_for_token_files() -> tuple[Vocabulary, list[str]]:
+    """Training on ids needs only their number, and many clusters cannot reach the hub."""
+    try:
+        return fetch_vocabulary(GPT2_TOKENIZER), []
+    except InputError as error:
+        return _UNFETCHED_GPT2, [f"The run keeps no tokenizer, so generate and export will have to fetch it. {error}"]
+
+
+def _check_agrees(options: LanguageModelOptions, origin: Vocabulary) -> None:
+    if options.vocabulary_size not in (None, origin.size):
+        key = "task.options.vocabulary_size"
+    elif options.tokenizer not in (None, origin.tokenizer) and not _has_same_tokens(str(options.tokenizer), origin):
+        key = KEY
+    else:
+        return
+    kind = f"the tokenizer {origin.tokenizer}" if origin.tokenizer else "no tokenizer"
+    raise InputError(
+        f"{key}: the run in task.init_from has {kind} and {origin.size:,} ids, and its weights mean nothing with "
+        "others. Remove this setting to keep them.",
+        key=key,
+    )
+
+
+def _has_same_tokens(name: str, origin: Vocabulary) -> bool:
+    """One tokenizer goes by many names."""
+    if name in (CHARACTERS, BYTES) or not origin.files:
+        return False
+    ours, theirs = (json.loads(one.files["tokenizer.json"]) for one in (fetch_vocabulary(name), origin))
+    return all(ours["model"].get(part) == theirs["model"].get(part) for part in ("vocab", "merges"))
+
+
+def fit(
+    data: DataConfig, options: LanguageModelOptions, origin: Fitted | None, estimate: bool
+) -> tuple[Fitted, dict[str, Stream]]:
+    """Also return the stream of each split that has files of its own."""
+    if data.train is None and not estimate:
+        raise InputError(
+            "data.train is not set. Pass data.train=PATH: text, JSON Lines, Parquet or .bin tokens.", key="data.train"
+        )
+    shape = choose_shape(options, origin.shape if origin else None)
+    corpora = {split: Corpus(at, data, options.text, estimate) for split, at in locations_of(data).items()}
+    vocabulary, caveats = choose_vocabulary(options, origin.vocabulary if origin else None, corpora.values(), estimate)
+    streams = {split: corpus.stream(vocabulary) for split, corpus in corpora.items()}
+    warnings = [warning for stream in streams.values() for warning in stream.warnings]
+    if data.train is None:
+        streams["train"] = Stream.imagined(_ASSUMED_TOKENS, "assumed")
+        warnings.append(f"data.train is not set, so this assumes {_ASSUMED_TOKENS:,} tokens. Pass data.train=PATH.")
+    lengths = {
+        split: len(span_of(split, data, streams[source_of(split, data)].length))
+        for split in ("train", *HELD_OUT)
+        if split == "train" or getattr(data, split)
+    }
+    _check_lengths(lengths, data, shape)
+    fitted = Fitted(
+        shape=shape,
+        vocabulary=vocabulary,
+        lengths={split: stream.length for split, stream in streams.items()},
+        checksums={split: stream.checksum for split, stream in streams.items()},
+        description=_description(shape, vocabulary, streams, lengths),
+        warnings=warnings + caveats + (_warnings(data, corpora, lengths) if data.train else []),
+    )
+    return fitted, streams
+
+
+def _check_lengths(lengths: dict[str, int], data: DataConfig, shape: Shape) -> None:
+    if lengths["train"] <= shape.context:
+        raise InputError(
+            f"{data.train} leaves {lengths['train']:,} token(s) for training, and one example needs "
+            f"{shape.context + 1:,}. Give more text, or lower task.options.context.",
+            key="data.train",
+        )
+    for split, length in lengths.items():
+        if length < 2:
+            message = f"data.{split} has {length} token(s), so there is none to predict. Give more, or set it to null."
+            raise InputError(message, key=f"data.{split}")
+
+
+def _description(
+    shape: Shape, vocabulary: Vocabulary, streams: dict[str, Stream], lengths: dict[str, int]
+) -> list[str]:
+    tokenizer = f"The tokenizer is {vocabulary.tokenizer}" if vocabulary.tokenizer else "There is no tokenizer"
+    return [
+        f"GPT-2 with {shape.layers} layer(s), {shape.heads} head(s), width {shape.width:,} and context "
+        f"{shape.context:,}: {shape.parameter_count(vocabulary.size):,} parameters.",
+        f"{tokenizer}, with a vocabulary of {vocabulary.size:,}.",
+        *(f"data.{split} has {stream.length:,} tokens ({stream.source})." for split, stream in streams.items()),
+        f"Tokens: {', '.join(f'{length:,} {split}' for split, length in lengths.items())}.",
+    ]
+
+
+def _warnings(data: DataConfig, corpora: dict[str, Corpus], lengths: dict[str, int]) -> list[str]:
+    warnings, trained_on = [], {file.path for file in corpora["train"].files}
+    for split in HELD_OUT:
+        if split in corpora:
+            if shared := [file for file in corpora[split].files if file.path in trained_on]:
+                warnings.append(f"{shared[0]} is in both data.train and data.{split}, so it is not held out.")
+        elif lengths.get(split, 0) > 10 * _AMPLE_HELD_OUT:
+            share = getattr(data, split) * _AMPLE_HELD_OUT / lengths[split]
+            warnings.append(
+                f"data.{split} keeps {lengths[split]:,} tokens out of training, and each evaluation reads them all. "
+                f"Ten million are plenty: set data.{split}={share:.1g}."
+            )
+    if data.target:
+        warnings.append("A language model has no data.target. The column of text is task.options.text.")
+    return warnings

@@ -1,0 +1,47 @@
+"""What a run stores, so that its model can be built and used without the corpus."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from orchestrator.tasks.builtin import check_readable
+
+FORMAT_VERSION = 1
+
+
+class Shape(BaseModel, frozen=True):
+    layers: int
+    heads: int
+    width: int
+    context: int
+
+    def parameter_count(self, vocabulary_size: int) -> int:
+        block = 12 * self.width**2 + 13 * self.width
+        return (vocabulary_size + self.context + 2) * self.width + self.layers * block
+
+
+class Vocabulary(BaseModel, frozen=True):
+    tokenizer: str | None
+    """Its name. None where there are only ids."""
+    size: int
+    end_of_text: int | None = None
+    characters: str = ""
+    """The character tokenizer's, in the order of their ids."""
+    files: dict[str, str] = {}
+    """A Hugging Face tokenizer's. Empty where it was not fetched."""
+
+
+class Fitted(BaseModel, frozen=True):
+    format_version: int = FORMAT_VERSION
+    shape: Shape
+    vocabulary: Vocabulary
+    lengths: dict[str, int]
+    checksums: dict[str, str]
+    """Both of the tokens of each split that has files of its own."""
+    description: list[str]
+    warnings: list[str]
+
+
+def read_data_state(stored: dict[str, Any]) -> Fitted:
+    check_readable(stored, FORMAT_VERSION)
+    return Fitted(**stored)

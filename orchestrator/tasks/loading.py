@@ -1,0 +1,159 @@
+"""Building the task that a config names, the same way in every process."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orchestrator.config.schema import Config
+from orchestrator.data.examples import GIVEN, Examples
+from orchestrator.data.seeding import seed_from, seed_generators
+from orchestrator.errors import InputError, did_you_mean
+from orchestrator.installation import require
+from orchestrator.registry import task_spec
+from orchestrator.task import Task, defines, forget_stop_request
+from orchestrator.tasks.builtin import BuiltInTask, DataState
+from orchestrator.tasks.data_changes import check_unchanged, take_inventories
+from orchestrator.tasks.user_code import UserCode, user_code_errors
+
+SPLITS = ("train", "validation", "test")
+
+
+class LoadedTask:
+    """A task with its code imported. Each thing it makes is made under a fixed seed."""
+
+    def __init__(
+        self,
+        config: Config,
+        folders: Sequence[Path],
+        fitted: DataState | None = None,
+        *,
+        origin: DataState | None = None,
+        estimate: bool = False,
+    ) -> None:
+        """`fitted` is what the run has stored of its data. `BuiltInTask` explains it and the last two."""
+        self.earlier_fitted, self._is_estimate = fitted, estimate
+        self._inventories: dict[str, Any] = (fitted or {}).get("files", {})
+        self._config, self._seed = config, config.training.seed
+        self._splits: dict[str, Examples | None] = {}
+        self.code = UserCode(folders)
+        seed_from(self._seed, "task")
+        if spec := task_spec(config.task.name):
+            require(f"The {config.task.name} task", *spec.requires, key="task.name")
+        task_class = self.code.find(spec.task_class if spec else config.task.name, "task.name")
+        self.task: Task = (
+            task_class(config.data, config.task.options, self._seed, fitted, origin=origin, estimate=estimate)
+            if config.task.is_built_in
+            else _construct(task_class, config.task.options)
+        )
+
+    @property
+    def fitted(self) -> DataState | None:
+        if not isinstance(self.task, BuiltInTask):
+            return None
+        if not (self._inventories or self._is_estimate):
+            self._inventories = take_inventories(self.task, self._config.data)
+        return self.task.fitted | {"files": self._inventories}
+
+    def examples(self, split: str) -> Examples | None:
+        if split not in self._splits:
+            # Only training starts with this split. `evaluate` may be given held-out data that has been corrected.
+            if split == "train" and self.earlier_fitted and isinstance(self.task, BuiltInTask):
+                check_unchanged(self.task, self._config.data, self._inventories)
+            # One seed for all splits, so that `random_split` inside `dataset` parts the data one way.
+            seed_from(self._seed, "dataset")
+            dataset = self.task.dataset(split)
+            self._splits[split] = None if dataset is None else Examples(self.task, dataset, split, self._seed)
+        return self._splits[split]
+
+    def for_another_run(self, config: Config) -> "LoadedTask":
+        """With the data that is open already. The two configs must agree in `task_identity`."""
+        forget_stop_request(self.task)
+        other = copy.copy(self)
+        other._config = config
+        return other
+
+    def with_validation_cut_to(self, size: int) -> "LoadedTask":
+        train, validation = self.examples("train"), self.examples("validation") if size else None
+        other = copy.copy(self)
+        is_larger = validation is not None and len(validation) > size
+        other._splits = {
+            "train": train,
+            "validation": validation.cut_to(size) if validation and is_larger else validation,
+        }
+        return other
+
+    def examples_at(self, location: str) -> Examples:
+        if not defines(self.task, "dataset_at"):
+            raise InputError(
+                f"{type(self.task).__name__} has no dataset_at(path) to read {location} with. "
+                f"Add one, or name a split: {', '.join(SPLITS)}."
+            )
+        seed_from(self._seed, "dataset")
+        return Examples(self.task, self.task.dataset_at(location), GIVEN, self._seed)
+
+    def model(self, blank: bool = False) -> torch.nn.Module:
+        """The model that a plain script gets after `torch.manual_seed(seed)`, with weights cast.
+
+        `blank` says that all its weights are about to be replaced.
+        """
+        seed_generators(self._seed)
+        model = self.task.blank_model() if blank and isinstance(self.task, BuiltInTask) else self.task.model()
+        if not isinstance(model, torch.nn.Module):
+            raise InputError(
+                f"{type(self.task).__name__}.model must return a torch.nn.Module, not {type(model).__name__}."
+            )
+        return model.double() if self._config.training.precision == "float64" else model.float()
+
+    def optimizer_class(self) -> type[torch.optim.Optimizer]:
+        found = self.code.find(self._config.optimizer.class_name, "optimizer.name")
+        if not (isinstance(found, type) and issubclass(found, torch.optim.Optimizer)):
+            message = f"optimizer.name: {self._config.optimizer.name} is not a torch.optim.Optimizer class."
+            raise InputError(message, key="optimizer.name")
+        return found
+
+
+def task_identity(config: Config) -> object:
+    return config.task, config.data, config.training.seed, config.optimizer.name
+
+
+def check_options(function: Callable[..., Any], options: dict[str, Any], key: str, supplied: int = 0) -> None:
+    """Refuse keyword arguments that `function` does not take or lacks, beyond its first `supplied`."""
+    parameters = list(inspect.signature(function).parameters.values())
+    named = [p for p in parameters[supplied:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    names = [parameter.name for parameter in named]
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    for name in options:
+        if name not in names and not takes_any:
+            hint = (
+                did_you_mean(name, names)
+                or f" It takes {', '.join(n for n in names if n not in options) or 'no others'}."
+            )
+            raise InputError(f"{key}.{name} is not an option of {function.__name__}.{hint}", key=f"{key}.{name}")
+    for parameter in named:
+        if parameter.default is parameter.empty and parameter.name not in options:
+            raise InputError(f"{key}.{parameter.name} is missing: {function.__name__} needs it.", key=key)
+        given = options.get(parameter.name)
+        if isinstance(parameter.default, bool) and isinstance(given, str) and given.lower() in ("no", "off", "false"):
+            message = f"{key}.{parameter.name}: {given!r} is text, which Python takes for true. Write false, unquoted."
+            raise InputError(message, key=f"{key}.{parameter.name}")
+
+
+def _construct(task_class: Any, options: dict[str, Any]) -> Task:
+    if not (isinstance(task_class, type) and issubclass(task_class, Task)):
+        name = getattr(task_class, "__name__", task_class)
+        raise InputError(f"task.name: {name} must be a subclass of orchestrator.Task.", key="task.name")
+    if missing := sorted(task_class.__abstractmethods__):
+        raise InputError(f"task.name: {task_class.__name__} must define {' and '.join(missing)}.", key="task.name")
+    check_options(task_class, options, "task.options")
+    with user_code_errors(f"Creating {task_class.__name__}"):
+        task = task_class(**options)
+    for name in ("model", "dataset", "loss", "metrics", "optimizer"):
+        if name in vars(task):
+            raise InputError(
+                f"{task_class.__name__} sets self.{name}, which hides its method {name}(). Rename the attribute."
+            )
+    return task

@@ -1,0 +1,89 @@
+"""A first config for a task, and its batch and duration for so many examples.
+
+The skeleton of a task of one's own.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import Any
+
+from orchestrator.errors import InputError
+from orchestrator.formatting import counted
+
+Settings = dict[str, tuple[Any, str]]
+"""By dotted key, the value and the comment beside it."""
+
+_MAX_STEPS = 20_000  # of a first try, however large the data
+_FEW_EPOCHS = 5
+
+
+@dataclass(frozen=True)
+class Wish:
+    """The settings that the user gave, by dotted key."""
+
+    given: Mapping[str, Any]
+
+    @property
+    def has_data(self) -> bool:
+        return "data.train" in self.given
+
+
+@dataclass(frozen=True)
+class Starter:
+    settings: Settings
+    steps: int
+    """About how many steps the model needs."""
+    most_epochs: int
+    largest_batch: int
+    sample_examples: int = 0
+    """About how many training examples the made-up data has."""
+    files: Callable[[], dict[str, bytes]] = field(default=dict)
+
+    def sized(self, examples: int) -> Settings:
+        # The power of two nearest the square root, so that the batch and the steps of an epoch grow alike.
+        batch = min(max(2 ** round(math.log2(examples) / 2), 8), self.largest_batch, examples)
+        epoch = math.ceil(examples / batch)
+        epochs = min(math.ceil(self.steps / epoch), self.most_epochs)
+        duration = counted(epochs, "epoch") if epoch <= _MAX_STEPS else f"{_MAX_STEPS} steps"
+        return {
+            "training.duration": (duration, "or steps, examples or tokens"),
+            "training.global_batch_size": (batch, "examples per step on any number of GPUs; `tune` measures the best"),
+            "evaluation.every": ("1 epoch" if epochs >= _FEW_EPOCHS else "10%", ""),
+        }
+
+
+def common(lr: float) -> Settings:
+    return {
+        "training.log_every": ("5%", "of the run"),
+        "optimizer.name": ("adamw", "or sgd, adam, package.module:Class"),
+        "optimizer.lr": (lr, "never scaled by hand for the number of GPUs"),
+        "optimizer.warmup": ("5%", ""),
+        "optimizer.schedule": ("cosine", "or constant, linear, wsd"),
+        "evaluation.monitor": ("val_loss", "the weights that do best on this are kept"),
+        "resources.workers": ("auto", "one per GPU, or else 1; it changes the time, not the result"),
+        "output": ("runs/first", "the same command resumes a run that was stopped"),
+    }
+
+
+def data_at(path: str, kinds: str, validation: float = 0.2) -> Settings:
+    return {
+        "data.train": (path, f"{kinds}; paths start from this file"),
+        "data.validation": (validation, "a share held out of train, or a path"),
+    }
+
+
+def own_task_starter(wish: Wish) -> Starter:
+    if wish.has_data:
+        raise InputError("Your own task reads its data itself, in task.py. Leave out --data, or choose another --task.")
+    settings: Settings = {
+        "task.name": ("task.py:MyTask", "the class in the file beside this one"),
+        "task.options.width": (64, "keyword arguments of that class"),
+        **common(lr=1e-2),
+    }
+    return Starter(settings, steps=500, most_epochs=15, largest_batch=64, sample_examples=2000, files=_skeleton)
+
+
+def _skeleton() -> dict[str, bytes]:
+    return {"task.py": files(__package__).joinpath("task.py.template").read_bytes()}

@@ -1,0 +1,136 @@
+"""Reading, checking and learning from the data once, before training starts."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from orchestrator.config.data import DataConfig
+from orchestrator.data.cache import IN_MEMORY, Scratch
+from orchestrator.data.sampler import Indices
+from orchestrator.data.splits import HELD_OUT, locations_of, shares_of
+from orchestrator.data.tables import Table
+from orchestrator.errors import InputError
+from orchestrator.formatting import abbreviated_list
+from orchestrator.tasks.builtin import Findings
+from orchestrator.tasks.tabular.columns import (
+    ClassColumn,
+    Columns,
+    Fitted,
+    NumberColumn,
+    Reader,
+    choose_objective,
+    fit_amount,
+    fit_classes,
+    fit_features,
+    kept_features,
+    kept_target,
+    unknown_category_warnings,
+)
+from orchestrator.tasks.tabular.data import Examples, Location, built, deal_rows, encode
+from orchestrator.tasks.tabular.spec import TabularOptions
+
+
+def fit(
+    data: DataConfig, options: TabularOptions, seed: int, origin: Columns | None
+) -> tuple[Fitted, dict[str, Examples]]:
+    """Return what was learnt from the training rows, and the examples of those splits that are at hand."""
+    locations = {split: Location(data, path) for split, path in locations_of(data).items()}
+    fitting = _Fitting(data, options, seed, origin, locations)
+    if not any(location.is_cached for location in locations.values()):
+        return fitting.run(IN_MEMORY)
+
+    def build(folder: Path) -> None:
+        (folder / "fitted.json").write_text(fitting.run(Scratch(folder))[0].model_dump_json(), "utf-8")
+
+    key = {
+        "tables": {split: location.key for split, location in locations.items()},
+        "holds": sorted(Fitted.model_fields),
+        "dealing": [shares_of(data), seed],
+        "options": options.model_dump(mode="json", exclude={"hidden_sizes", "dropout"}),
+        "origin": origin and origin.model_dump(mode="json"),
+    }
+    return Fitted.model_validate_json((built(data, "columns", key, build) / "fitted.json").read_bytes()), {}
+
+
+@dataclass(frozen=True)
+class _Fitting:
+    data: DataConfig
+    options: TabularOptions
+    seed: int
+    origin: Columns | None
+    locations: dict[str, Location]
+    findings: Findings = field(default_factory=Findings)
+
+    def run(self, scratch: Scratch) -> tuple[Fitted, dict[str, Examples]]:
+        description, warnings = self.findings.description, self.findings.warnings
+        with self.locations["train"].opened(scratch) as reader:
+            columns, rows = self._columns(reader)
+            dealing = [shares_of(self.data), self.seed]
+            train = self.locations["train"].encoded(columns, dealing, partial(encode, reader, columns, rows))
+        description.insert(0, _account_of("train", reader.table))
+        splits, checksums = train.splits(), {}
+        if self.origin:
+            warnings += unknown_category_warnings(
+                "train", len(splits["train"]), splits["train"].unknown_categories(), columns
+            )
+        for split in HELD_OUT:
+            if location := self.locations.get(split):
+                with location.opened(scratch) as own:
+                    splits[split], checksums[split], _ = location.encoded(
+                        columns, None, partial(encode, own, columns, {})
+                    )
+                description.append(_account_of(split, own.table))
+                if shared := sorted(set(own.table.paths) & set(reader.table.paths)):
+                    warnings.append(f"data.{split} is not held out: data.train also has {abbreviated_list(shared)}.")
+            if examples := splits.get(split):
+                warnings += unknown_category_warnings(split, len(examples), examples.unknown_categories(), columns)
+        fitted = Fitted(
+            columns=columns,
+            checksum=train.checksum,
+            held_out_checksums=checksums,
+            description=description,
+            warnings=warnings,
+        )
+        return fitted, splits
+
+    def _columns(self, reader: Reader) -> tuple[Columns, dict[str, Indices]]:
+        target, rows = self._target(reader)
+        if isinstance(target, ClassColumn):
+            classes = target.classes
+            positive = f" F1 and AUROC take {classes[1]} as positive." if len(classes) == 2 else ""
+            self.findings.description.append(f"Classes ({len(classes):,}): {abbreviated_list(classes, 10)}.{positive}")
+        if self.origin:
+            numbers, categories = kept_features(reader.table, target.name, self.origin, self.options, self.findings)
+        else:
+            numbers, categories = fit_features(reader, target.name, rows["train"], self.options, self.findings)
+        for kind, columns in (("Number", numbers), ("Category", categories)):
+            if names := [column.name for column in columns]:
+                self.findings.description.append(f"{kind} columns ({len(names):,}): {abbreviated_list(names)}.")
+        if shares := [c.name for c in (*numbers, target) if isinstance(c, NumberColumn) and c.unit == "%"]:
+            self.findings.description.append(f"5% is read as 0.05 in {abbreviated_list(shares)}.")
+        return Columns(numbers=numbers, categories=categories, target=target), rows
+
+    def _target(self, reader: Reader) -> tuple[ClassColumn | NumberColumn, dict[str, Indices]]:
+        data, table, findings = self.data, reader.table, self.findings
+        if data.target is None:
+            raise InputError(
+                f"data.target must name the column to predict, such as {table.names[-1]!r}.", key="data.target"
+            )
+        name = table.find(data.target, "data.target")
+        objective: str = self.options.objective
+        if self.origin and (kept := kept_target(table, name, self.origin.target, objective, findings)):
+            return kept, deal_rows(reader, kept if isinstance(kept, ClassColumn) else None, data, self.seed)
+        reason = "task.options.objective says so"
+        if objective == "auto":
+            objective, reason = choose_objective(reader, name, findings)
+        findings.description.append(f"The target {name!r} is predicted by {objective}, because {reason}.")
+        if objective == "regression":
+            rows = deal_rows(reader, None, data, self.seed)
+            return fit_amount(reader, name, rows["train"]), rows
+        target = fit_classes(reader, name, findings)
+        return target, deal_rows(reader, target, data, self.seed)
+
+
+def _account_of(split: str, table: Table) -> str:
+    files = table.paths[0] if len(table.paths) == 1 else f"{len(table.paths):,} files"
+    return "; ".join([f"data.{split} has {len(table):,} rows in {files}", *table.notes()]) + "."

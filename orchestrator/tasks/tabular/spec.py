@@ -1,0 +1,63 @@
+"""`task.options` of the built-in tabular task.
+
+A table of customers, some of whom leave.
+"""
+
+import random
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from orchestrator.config.data import Texts, listed_sizes
+from orchestrator.config.fields import Count, Real, Section, one_of
+from orchestrator.registry import TaskSpec
+from orchestrator.tasks.starter import Settings, Starter, Wish, common, data_at
+
+_ROWS = 2000
+_PLANS = {"basic": (12, 1.5), "plus": (25, 0), "family": (40, -1.5)}  # the price, and the urge to leave
+
+
+class TabularOptions(Section):
+    objective: Annotated[
+        Literal["auto", "classification", "regression"], one_of("auto", "classification", "regression")
+    ] = Field(
+        default="auto",
+        description="`classification` or `regression`; `auto` [goes by the target's "
+        "values](tabular.md#defaults-that-decide-the-weights)",
+    )
+    categorical: Texts = Field(default=[], description="columns to read as categories, whatever they hold")
+    ignore: Texts = Field(default=[], description="columns to leave out")
+    hidden_sizes: Annotated[list[Count], BeforeValidator(listed_sizes, list[Count] | Count)] = Field(
+        default=[256, 128], description="widths of the hidden layers; `[]` gives a linear model"
+    )
+    dropout: Annotated[Real, Field(ge=0, lt=1)] = Field(default=0.0, description="after each hidden layer")
+
+
+def starter(wish: Wish) -> Starter:
+    settings: Settings = {
+        "task.name": ("tabular", "a perceptron that predicts one column from the others"),
+        "task.options.ignore": ([], "columns to leave out, such as IDs"),
+        "task.options.categorical": ([], "columns of numbers that are only labels, such as postcodes"),
+        "task.options.hidden_sizes": ([256, 128], ""),
+        **data_at("customers.csv", "CSV, TSV, Parquet or JSON Lines"),
+        "data.target": (None if wish.has_data else "churned", "the column to predict"),
+        **common(lr=3e-3),
+        "evaluation.early_stopping.patience": (10, "stop at so many evaluations in a row that are no better"),
+    }
+    return Starter(
+        settings, steps=1000, most_epochs=30, largest_batch=1024, sample_examples=_ROWS * 4 // 5, files=_customers
+    )
+
+
+def _customers() -> dict[str, bytes]:
+    draw, lines = random.Random(0), ["months,plan,monthly_bill,support_calls,churned"]
+    for _ in range(_ROWS):
+        plan, months, calls = draw.choice([*_PLANS]), draw.randint(1, 72), int(draw.expovariate(0.5))
+        price, urge = _PLANS[plan]
+        bill = price * draw.uniform(0.7, 1.6)
+        urge += 3 * (months < 12) - months / 15 + 0.8 * calls + 6 * (bill / price - 1.15) + draw.gauss(0, 0.7)
+        lines.append(f"{months},{plan},{bill:.2f},{calls},{'yes' if urge > 0 else 'no'}")
+    return {"customers.csv": "\n".join([*lines, ""]).encode()}
+
+
+SPEC = TaskSpec("orchestrator.tasks.tabular.task:TabularTask", TabularOptions, starter)
