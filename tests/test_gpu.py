@@ -9,7 +9,8 @@ import torch
 
 import orchestrator
 from orchestrator.engine.distributed import World
-from orchestrator.engine.step_stats import Outcomes, Votes
+from orchestrator.engine.step_stats import ControlFlags, StepResultQueue
+from orchestrator.engine.strategy import SingleDevice
 from orchestrator.engine.train_module import TrainModule
 from orchestrator.maths.batching import Step
 from orchestrator.planning.devices import installed_gpus
@@ -68,11 +69,14 @@ def test_a_step_never_makes_the_host_wait(tmp_path, precision):
     training = {"precision": precision, "micro_batch_size": 4, "clip_grad_norm": 1}
     job = job_for(toy("Sentences", tmp_path, training=training, optimizer={"name": "adamw"}), 1, "cuda")
     world = World(0, 1, torch.device("cuda", 0))
-    replica, outcomes = TrainModule(LoadedTask(job.config, job.folders), job.config, job.plan, world), Outcomes(False)
-    replica.step(Step(1, 0, 0, 8), 1.0, Votes)
+    module, outcomes = (
+        TrainModule(LoadedTask(job.config, job.folders), job.config, job.plan, world, SingleDevice),
+        StepResultQueue(False),
+    )
+    module.step(Step(1, 0, 0, 8), 1.0, ControlFlags)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        outcomes.add(2, *replica.step(Step(2, 0, 8, 16), 1.0, Votes))
+        outcomes.add(2, *module.step(Step(2, 0, 8, 16), 1.0, ControlFlags))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert outcomes.take(wait=True)[0].loss > 0

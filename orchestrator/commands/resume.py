@@ -57,7 +57,7 @@ class DifferentRun(InputError):
 
 
 def find_stored_run(config: Config) -> StoredRun | None:
-    """The run that `config` would go on with. One that never took a step has nothing to protect."""
+    """Find the run that `config` would go on with. One that never took a step has nothing to protect."""
     folder = RunFolder(StoragePath.from_user(config.output, "output", "output"))
     if not folder.has_progress:
         return None
@@ -95,10 +95,10 @@ def extend(config: Config, console: Console) -> None:
                 f"there again. Start another from its weights, with task.init_from={folder.path} and a new output."
             )
         with preserve_rng_state(), suppress_stdout():
-            survey = inspect_task(earlier.reopen(config), config)
+            info = inspect_task(earlier.reopen(config), config)
         # The stored plan is already the longer one where an earlier try was cut off before it wrote the config.
         devices = Devices(earlier.plan.workers, earlier.plan.device)
-        before, plan = (resolve(each, survey, devices, earlier.plan) for each in (shorter, config))
+        before, plan = (resolve(each, info, devices, earlier.plan) for each in (shorter, config))
         if plan.total_steps <= before.total_steps:
             raise InputError(
                 f"{_KEY}: --extend needs more than the {was:,} of the run in {folder.path}. "

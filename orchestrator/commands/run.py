@@ -2,13 +2,13 @@
 
 import signal
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.commands.resume import StoredRun, find_stored_run
+from orchestrator.commands.resume import StoredRun, extend, find_stored_run
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, Interrupted, TrainingError
 from orchestrator.launch.environment import preload
@@ -35,8 +35,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _Ready:
+    """A run that has passed all checks."""
+
     plan: Plan
-    survey: "TaskInfo"
+    info: "TaskInfo"
     train: Callable[[Reporter, StopSignals], Result]
 
 
@@ -46,8 +48,6 @@ def run(config: Config, options: Options, console: Console) -> Result:
     if options.extend:
         if options.restart:
             raise InputError("Give --extend or --restart, not both: one goes on with the run, the other starts afresh.")
-        from orchestrator.commands.resume import extend
-
         extend(config, console)
     if not options.restart and (earlier := find_stored_run(config)) and earlier.finished:
         console.log(f"This run has already finished; --restart trains it again.\n{describe_result(earlier.finished)}")
@@ -71,7 +71,7 @@ def run(config: Config, options: Options, console: Console) -> Result:
 
         if options.restart and folder.has_progress:
             console.log(f"The earlier run is now in {folder.archive()}")
-        write = partial(folder.record, config, ready.plan, ready.survey.fitted, ready.survey.code)
+        write = partial(folder.record, config, ready.plan, ready.info.fitted, ready.info.code)
         record = partial(retry_io, f"record the run in {folder.path}", write, console.log)
         if earlier is None:
             record()
@@ -84,7 +84,7 @@ def run(config: Config, options: Options, console: Console) -> Result:
             closing(reporter),
             StopSignals() as signals,
             TrackerProcesses(config, reporter.log) as tracking,
-            EnvironmentLog(folder, config, ready.survey.code.values()) as environment,
+            EnvironmentLog(folder, config, ready.info.code.values()) as environment,
         ):
             reporter.listeners += [environment, tracking]
             reporter.log(str(replace(ready.plan, warnings=ready.plan.warnings + (earlier.warnings if earlier else []))))
@@ -96,6 +96,7 @@ def _prepare_in_process(
 ) -> _Ready:
     if options.owns_process:
         preload("orchestrator.launch.in_process")
+    from orchestrator.compat import COMPILER
     from orchestrator.data.seeding import preserve_rng_state
     from orchestrator.launch.in_process import train_in_process
     from orchestrator.planning.explanation import explained_plan
@@ -105,18 +106,17 @@ def _prepare_in_process(
     devices = local_devices(alone.resources, options.owns_process)
     stack.enter_context(preserve_rng_state())
     task = earlier.reopen(config) if earlier else load_new_task(config)
-    survey = inspect_task(task, config)
-    plan = explained_plan(alone, survey, devices, earlier.plan if earlier else None)
+    info = inspect_task(task, config)
+    plan = explained_plan(alone, info, devices, earlier.plan if earlier else None)
 
     def train(reporter: Reporter, signals: StopSignals) -> Result:
         if options.owns_process:
-            preload("torch._dynamo")  # as torch's first optimizer is about to
-        job = Job(
-            config, plan, survey.folders, survey.fitted, Path.cwd(), None, folder.path.fence, profile=options.profile
-        )
+            with suppress(ImportError):
+                preload(COMPILER)  # as torch's first optimizer is about to
+        job = Job(config, plan, info.folders, info.fitted, Path.cwd(), None, folder.path.fence, profile=options.profile)
         return train_in_process(job, task, devices, reporter, signals)
 
-    return _Ready(plan, survey, train)
+    return _Ready(plan, info, train)
 
 
 def _prepare_on_ray(
@@ -130,21 +130,21 @@ def _prepare_on_ray(
     check_workers_can_import(config)
     devices = site.devices()
     with preserve_rng_state(), suppress_stdout():  # rank 0 is about to print the same
-        survey = inspect_task(earlier.reopen(config) if earlier else load_new_task(config), config)
-    plan = explained_plan(config, survey, devices, earlier.plan if earlier else None)
+        info = inspect_task(earlier.reopen(config) if earlier else load_new_task(config), config)
+    plan = explained_plan(config, info, devices, earlier.plan if earlier else None)
 
     def train(reporter: Reporter, signals: StopSignals) -> Result:
-        view = None
+        fingerprint = None
         reporter.log(f"Starting the workers. Ray's own messages go to {folder.ray_log}")
         if site.has_other_hosts:
-            view = driver_fingerprint(config, survey.code, stack.enter_context(write_marker(folder)))
+            fingerprint = driver_fingerprint(config, info.code, stack.enter_context(write_marker(folder)))
         site.start(devices, stack.enter_context(closing(Mirror(folder.ray_log))).path)
         job = Job(
-            config, plan, survey.folders, survey.fitted, Path.cwd(), view, folder.path.fence, profile=options.profile
+            config, plan, info.folders, info.fitted, Path.cwd(), fingerprint, folder.path.fence, profile=options.profile
         )
         return site.ray.train(job, reporter, signals)
 
-    return _Ready(plan, survey, train)
+    return _Ready(plan, info, train)
 
 
 def check_workers_can_import(config: Config) -> None:

@@ -9,7 +9,6 @@ from orchestrator.config.differences import FREE_IN_A_SEARCH, differences, refus
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.launch.job import Options
-from orchestrator.launch.ray_backend.messages import Search
 from orchestrator.launch.signals import StopSignals
 from orchestrator.launch.sites import Site, local_devices, open_site
 from orchestrator.planning.devices import Devices
@@ -44,15 +43,15 @@ def tune(config: Config, options: Options, console: Console) -> TuneResult:
         from orchestrator.search import batch_size, space
 
         stack.enter_context(preserve_rng_state())
-        searching = _set_up(config, options, state, site, folder, console, stack)
+        driver = _set_up(config, options, state, site, folder, console, stack)
         search = space.search if config.tune.space else batch_size.search
         try:
-            result, best = search(searching)
+            result, best = search(driver)
         except KeyboardInterrupt:
             console.log("The search was stopped. The same command resumes it, and repeats no trial that has ended.")
             raise
         folder.write_result(result, best)
-        searching.log(str(result))
+        driver.log(str(result))
         return result
 
 
@@ -80,6 +79,7 @@ def _set_up(
 ) -> "SearchDriver":
     from orchestrator.search.driver import SearchDriver
     from orchestrator.search.pools import OwnProcessPool, Pool, TunePool
+    from orchestrator.search.trial_spec import PoolSettings
 
     devices, room = _devices(config, options, site)
     trial_workers = 1 if site is None else config.tune.trial_workers
@@ -92,7 +92,7 @@ def _set_up(
     if config.tune.concurrency != "auto":
         slots = min(slots, config.tune.concurrency)
     is_pruned = bool(config.tune.space) and config.tune.prune
-    search = Search(
+    search = PoolSettings(
         slots=slots,
         trial_workers=trial_workers,
         on_gpus=devices.kind == "cuda",
@@ -107,13 +107,11 @@ def _set_up(
         ray_log = stack.enter_context(closing(Mirror(folder.shared.ray_log)))
         return TunePool(site.ray, search, lambda: site.start(room, ray_log.path), signals)
 
-    return stack.enter_context(
-        SearchDriver(config, folder, site, devices, search, state, options.restart, console, open_pool)
-    )
+    return SearchDriver(config, folder, site, devices, search, state, options.restart, console, open_pool, stack)
 
 
 def _devices(config: Config, options: Options, site: Site | None) -> tuple[Devices, Devices]:
-    """Those of the run itself, and those that trials may take."""
+    """The devices of the run itself, and those that trials may take."""
     if site is None:
         devices = local_devices(on_one_worker(config).resources, options.owns_process)
         return devices, devices

@@ -1,7 +1,4 @@
-"""The workers of a run, as one of them sees it.
-
-Signs of life that another thread can read, at the cost of an addition for each batch.
-"""
+"""One rank's view of the run: its collectives, its heartbeat, and its link to the driver."""
 
 import os
 import socket
@@ -19,35 +16,41 @@ Value = TypeVar("Value")
 
 
 class Heartbeat:
-    """Enter it for as long as batches are expected."""
+    """Progress counter that the hang watchdog reads from another thread."""
 
     def __init__(self) -> None:
         self.step = self.beats = 0
-        self.excuse: str | None = "starting"
+        self.reset()
+
+    def reset(self) -> None:
+        self.current_phase: str | None = "starting"
         """What this rank is doing that may take any time, if anything."""
         self.is_evaluating = False
         self.ended_on_a_batch = False
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        self.excuse, self.ended_on_a_batch = "saving for the last time", self.excuse is None
-
     def beat(self) -> None:
-        """A batch is at hand. From the first on, the next is expected soon."""
+        """Note that a batch is at hand. From the first on, the next is expected soon."""
         self.beats += 1
-        self.excuse = None
+        self.current_phase = None
 
     @contextmanager
-    def excused(self, doing: str) -> Iterator[None]:
-        self.excuse = doing
+    def phase(self, name: str) -> Iterator[None]:
+        """A stretch of work that may take any time."""
+        self.current_phase = name
         yield
         self.beat()
 
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """The stretch in which batches are expected."""
+        try:
+            yield
+        finally:
+            self.current_phase, self.ended_on_a_batch = "saving for the last time", self.current_phase is None
+
 
 class DriverLink(Protocol):
-    """Whoever started the loop. Only rank 0 talks to it."""
+    """The connection to whoever started the loop. Only rank 0 reports to it."""
 
     def report(self, event: Event) -> None: ...
 
@@ -56,7 +59,7 @@ class DriverLink(Protocol):
 
 @dataclass(frozen=True)
 class World:
-    """With more than one worker, torch's default process group must be up."""
+    """A rank, its device and its collectives. With more than one worker, torch's default process group must be up."""
 
     rank: int
     size: int
@@ -78,15 +81,18 @@ class World:
     def worker(self) -> WorkerInfo:
         return WorkerInfo(self.rank, socket.gethostname(), os.getpid(), self.device_name)
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add up over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def any(self, is_so: bool = False) -> bool:
-        """Whether it is so on any rank. It returns once all have got here."""
-        return bool(self.sum(torch.tensor(int(is_so), device=self.device))) if self.size > 1 else is_so
+    def any(self, flag: bool) -> bool:
+        """Logical OR over all ranks."""
+        return bool(self.all_reduce(torch.tensor(int(flag), device=self.device))) if self.size > 1 else flag
+
+    def barrier(self) -> None:
+        self.any(False)
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Overwrite the tensor with rank 0's."""

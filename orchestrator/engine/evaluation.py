@@ -1,7 +1,4 @@
-"""Exact evaluation: every example once, with no padding, whatever the batch size and the workers.
-
-The `Loss.outputs` that one rank has seen in an evaluation.
-"""
+"""Exact evaluation: every example once, with no padding, whatever the batch size and the workers."""
 
 import math
 from collections import defaultdict
@@ -21,16 +18,19 @@ from orchestrator.engine.model_init import evaluating
 from orchestrator.engine.precision import Precision
 from orchestrator.maths.batching import ceil_divide
 from orchestrator.task import Task
-from orchestrator.tasks.builtin import BuiltInTask
+from orchestrator.tasks.builtin import traits_of
 
 _MAX_HELD_BYTES, _MAX_HELD_PIECES = 1 << 18, 1024  # before they are added to the totals
 
 
 class Outputs:
-    """They lie in one buffer, since small tensors kept between a model's large ones fragment the heap."""
+    """The `Loss.outputs` that one rank has seen in an evaluation.
+
+    They are kept in one buffer, since small tensors kept between a model's large ones fragment the heap.
+    """
 
     def __init__(self, task: Task, examples: int) -> None:
-        self._totals = task.totals(examples) if isinstance(task, BuiltInTask) else None
+        self._totals = traits_of(task).totals(examples)
         self._buffer = bytearray()
         self._places: list[tuple[int, str, slice, torch.dtype, torch.Size]] = []
 
@@ -79,8 +79,8 @@ class Outputs:
 
 
 @dataclass(frozen=True)
-class _Share:
-    """One rank's part of a split."""
+class _RankResult:
+    """What one rank found in its part of a split."""
 
     sums: dict[str, list[float]]
     """Each term's total and count."""
@@ -89,26 +89,28 @@ class _Share:
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Evaluates a model on a split, shared among the ranks."""
+
     task: Task
     model: torch.nn.Module
     batch_size: int
     seed: int
     precision: Precision
-    feed: BatchLoader
+    loader: BatchLoader
     world: World
 
     def evaluate(self, examples: Examples) -> dict[str, float]:
-        """The same figures on every rank: rank 0 works them out, so that no rank can see others."""
+        """The loss and the task's metrics. Rank 0 works them out for all, so that no two ranks can disagree."""
         with evaluating(self.model), torch.no_grad():  # not inference mode, under which a loss could not take gradients
             self.world.heartbeat.is_evaluating = True
-            shares = self.world.gather(self._score_share(examples))
+            parts = self.world.gather(self._evaluate_own_part(examples))
             self.world.heartbeat.is_evaluating = False
-            with self.world.heartbeat.excused("working out the metrics"):
-                figures = self._figures(shares) if self.world.is_rank_zero else {}
-            return self.world.broadcast_object(figures)
+            with self.world.heartbeat.phase("working out the metrics"):
+                metrics = self._metrics(parts) if self.world.is_rank_zero else {}
+            return self.world.broadcast_object(metrics)
 
-    def with_a_bad_loss(self, examples: Examples, indices: list[int], epoch: int) -> list[int]:
-        """Those examples whose loss is not finite, each taken by itself."""
+    def examples_with_bad_loss(self, examples: Examples, indices: list[int], epoch: int) -> list[int]:
+        """The examples whose loss is not finite, each taken by itself."""
 
         def is_bad(index: int) -> bool:
             batch = self.precision.place(examples.batch(np.array([index]), epoch))
@@ -117,14 +119,14 @@ class Evaluator:
         with evaluating(self.model), torch.no_grad(), self.precision.autocast():
             return list(filter(is_bad, indices))
 
-    def _score_share(self, examples: Examples) -> _Share:
+    def _evaluate_own_part(self, examples: Examples) -> _RankResult:
         device = self.world.device
         sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64, device=device))
         size, outputs = self.batch_size, Outputs(self.task, len(examples))
         numbers = range(self.world.rank, ceil_divide(len(examples), size), self.world.size)
         requests = ((np.arange(number * size, min((number + 1) * size, len(examples))), 0) for number in numbers)
         for number, batch in zip(
-            numbers, map(self.precision.place, self.feed.batches(examples, requests)), strict=True
+            numbers, map(self.precision.place, self.loader.batches(examples, requests)), strict=True
         ):
             self.world.heartbeat.beat()
             seed_from(self.seed, "evaluation", number, device=device)
@@ -133,19 +135,19 @@ class Evaluator:
             for name, term in terms.items():
                 sums[name] += torch.stack([as_scalar(n, torch.float64, device) for n in (term.total, term.count)])
             outputs.add(number, {key: rows for term in terms.values() for key, rows in term.outputs.items()})
-        return _Share({name: pair.tolist() for name, pair in sums.items()}, outputs)
+        return _RankResult({name: pair.tolist() for name, pair in sums.items()}, outputs)
 
-    def _figures(self, shares: list[_Share]) -> dict[str, float]:
+    def _metrics(self, parts: list[_RankResult]) -> dict[str, float]:
         means = {}
-        for name in shares[0].sums:
-            total, count = np.sum([share.sums[name] for share in shares if share.sums], axis=0).tolist()
+        for name in parts[0].sums:
+            total, count = np.sum([part.sums[name] for part in parts if part.sums], axis=0).tolist()
             if count:
                 means[name] = total / count
-        figures = {"loss": sum(means.values()) if means else math.nan}
-        figures |= {f"loss_{name}": mean for name, mean in means.items() if name != ONLY_TERM}
+        metrics = {"loss": sum(means.values()) if means else math.nan}
+        metrics |= {f"loss_{name}": mean for name, mean in means.items() if name != ONLY_TERM}
         seed_from(self.seed, "metrics")
-        for name, value in Outputs.metrics(self.task, [share.outputs for share in shares]).items():
-            if name in figures:
+        for name, value in Outputs.metrics(self.task, [part.outputs for part in parts]).items():
+            if name in metrics:
                 raise ValueError(f"metrics() returned {name!r}, which is the loss's own name. Choose another.")
-            figures[name] = float(value)
-        return figures
+            metrics[name] = float(value)
+        return metrics

@@ -1,4 +1,4 @@
-"""The largest micro-batch that fits, for `micro_batch_size: auto`."""
+"""Fitting `micro_batch_size: auto` to the memory: by a probe before training, and by halving after running out."""
 
 import gc
 from collections.abc import Callable
@@ -28,17 +28,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_a_refusal or isinstance(error, torch.OutOfMemoryError)
 
 
-def fitted_to_memory(opened: LoadedTask, config: Config, plan: Plan, world: World) -> Plan:
-    """The same plan on every rank. CPUs are not probed: the kernel would kill the process rather than refuse."""
+def fit_to_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World) -> Plan:
+    """The plan with the largest micro-batch that fits on every rank."""
+    # CPUs are not probed: the kernel would kill the process rather than refuse.
     if config.training.micro_batch_size != "auto" or world.device.type != "cuda":
         return plan
     free_bytes, _ = torch.cuda.mem_get_info(world.device)
-    return probed(opened, config, plan, world, int(_HEADROOM * free_bytes))
+    return probe_memory(loaded, config, plan, world, int(_HEADROOM * free_bytes))
 
 
-def probed(opened: LoadedTask, config: Config, plan: Plan, world: World, headroom_bytes: int) -> Plan:
+def probe_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World, headroom_bytes: int) -> Plan:
     try:
-        fits = _trial(opened, config, world)
+        fits = _memory_test(loaded, config, world)
         size = largest_even_part(plan.micro_batch_size, partial(fits, headroom_bytes))
         if size == 1:  # the model itself may leave less than the headroom
             size = largest_even_part(plan.micro_batch_size, partial(fits, 0))
@@ -48,7 +49,7 @@ def probed(opened: LoadedTask, config: Config, plan: Plan, world: World, headroo
     return resize_plan(config, plan, micro_batch_size=min(world.all_gather_object(size)))
 
 
-def after_running_out(config: Config, plan: Plan, heartbeat: Heartbeat) -> Plan | None:
+def smaller_plan(config: Config, plan: Plan, heartbeat: Heartbeat) -> Plan | None:
     """A plan that needs less. None where the config has fixed the size, or it is one example already."""
     if not heartbeat.ended_on_a_batch:
         return None
@@ -65,13 +66,13 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _trial(opened: LoadedTask, config: Config, world: World) -> Callable[[int, int], bool]:
-    """Whether some headroom and a size fit, tried on a model and an optimizer that are then thrown away."""
-    examples, model = opened.examples("train"), opened.model().to(world.device)
+def _memory_test(loaded: LoadedTask, config: Config, world: World) -> Callable[[int, int], bool]:
+    """A test of whether some headroom and a size fit, on a model and an optimizer that are then thrown away."""
+    examples, model = loaded.examples("train"), loaded.model().to(world.device)
     assert examples is not None
     start_training(model)
     freeze(model, config.task.freeze)
-    optimizer = build_optimizer(opened, model, config, lr=1e-12)  # at which nothing diverges
+    optimizer = build_optimizer(loaded, model, config, lr=1e-12)  # at which nothing diverges
     precision = Precision(config.training.precision, world.device)
     # Until the first step has ended, DDP's buckets are a second copy of the gradients.
     buckets = sum(p.nbytes for p in model.parameters() if p.requires_grad) if world.size > 1 else 0
@@ -81,7 +82,7 @@ def _trial(opened: LoadedTask, config: Config, world: World) -> Callable[[int, i
         for _ in range(2):  # the second time, beside the gradients and the optimizer's state
             batch = precision.place(examples.batch(np.arange(min(size, len(examples))), epoch=0))
             with precision.autocast():
-                totals = [term.total for term in loss_terms(opened.task, model, batch).values()]
+                totals = [term.total for term in loss_terms(loaded.task, model, batch).values()]
             if roots := [total for total in totals if total.requires_grad]:
                 torch.autograd.backward(roots)
             optimizer.step()

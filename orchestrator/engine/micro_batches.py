@@ -14,16 +14,17 @@ import numpy as np
 from orchestrator.config.schema import Config, TrainingConfig
 from orchestrator.data.examples import Examples
 from orchestrator.data.loader import BatchLoader, Request
-from orchestrator.data.sampler import Indices, Sampler, assign_by_length
+from orchestrator.data.sampler import Indices, Sampler
 from orchestrator.data.sketches import Contents
 from orchestrator.engine.distributed import World
+from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
-from orchestrator.maths.batching import Step, assign_micro_batches
+from orchestrator.maths.batching import Step
 from orchestrator.planning.devices import core_count
 from orchestrator.planning.schedule import NoiseSteps
 from orchestrator.store.records import Plan
 from orchestrator.task import Task
-from orchestrator.tasks.builtin import BuiltInTask
+from orchestrator.tasks.builtin import traits_of
 
 _MAX_LOADERS = 8
 _LARGE_BATCH = 4096  # from which a rank is quicker to work out only its own part of the order
@@ -31,6 +32,8 @@ _LARGE_BATCH = 4096  # from which a rank is quicker to work out only its own par
 
 @dataclass(frozen=True)
 class RankBatches:
+    """One rank's micro-batches of one step, and their numbers within the global batch."""
+
     numbers: list[int]
     batches: Iterator[Any]
     is_idle: bool
@@ -38,46 +41,46 @@ class RankBatches:
 
 
 class MicroBatches:
-    """Steps must be asked for in order, from any first one."""
+    """Loads a rank's micro-batches ahead. Steps must be asked for in order, from any first one."""
 
-    def __init__(self, examples: Examples, config: Config, plan: Plan, feed: BatchLoader, world: World) -> None:
-        self._examples, self._plan, self._feed, self._world = examples, plan, feed, world
+    def __init__(self, examples: Examples, config: Config, plan: Plan, loader: BatchLoader, strategy: Strategy) -> None:
+        self._examples, self._plan, self._loader, self._strategy = examples, plan, loader, strategy
         self._lengths = examples.lengths if plan.groups_by_length else None
         training, self._noise_steps = config.training, NoiseSteps(config, plan)
         self.taken = 0
-        self._order = Sampler(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
+        self._sampler = Sampler(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
         self._batches: Generator[Any] | None = None
         if examples.is_stream:
-            _check_same_stream(examples, world)
+            _check_same_stream(examples, strategy.world)
 
     def of(self, step: Step) -> RankBatches:
         if self._batches is None:
-            self._batches = self._feed.batches(self._examples, self._requests(step.number))
+            self._batches = self._loader.batches(self._examples, self._requests(step.number))
             if not self._examples.is_stream:  # which must first be read up to this step, however long that takes
-                self._world.heartbeat.beat()
-        numbers = list(self._dealt(step))
+                self._strategy.world.heartbeat.beat()
+        numbers = list(self._assigned(step))
         self.taken += len(numbers)
         return RankBatches(numbers or [0], islice(self._batches, len(numbers) or 1), is_idle=not numbers)
 
     def indices_of(self, step: Step) -> Indices:
-        """Of the whole global batch."""
-        return self._order.indices(step.epoch, step.start, step.stop)
+        """The examples of a step's whole global batch."""
+        return self._sampler.indices(step.epoch, step.start, step.stop)
 
     def close(self) -> None:
         if self._batches is not None:
             self._batches.close()
 
-    def _dealt(self, step: Step) -> Mapping[int, slice | Indices]:
+    def _assigned(self, step: Step) -> Mapping[int, slice | Indices]:
         """The positions within the global batch of each of this rank's micro-batches, by number."""
-        size, micro_batch_size, world = step.stop - step.start, self._plan.micro_batch_size, self._world
+        size = step.stop - step.start
         # The noise scale compares micro-batches that are random samples.
-        if self._lengths is None or size <= micro_batch_size or self._noise_steps.is_due(step.number):
-            return assign_micro_batches(size, micro_batch_size, world.rank, world.size)
-        return assign_by_length(self._lengths[self.indices_of(step)], micro_batch_size, world.rank, world.size)
+        if self._lengths is None or size <= self._plan.micro_batch_size or self._noise_steps.is_due(step.number):
+            return self._strategy.assign(size, None)
+        return self._strategy.assign(size, self._lengths[self.indices_of(step)])
 
     def _requests(self, first: int) -> Iterator[Request]:
         for step in map(self._plan.batching.step, range(first, self._plan.total_steps + 1)):
-            parts = self._dealt(step).values() or [slice(self._plan.micro_batch_size)]
+            parts = self._assigned(step).values() or [slice(self._plan.micro_batch_size)]
             for indices in self._indices_in(step, parts):
                 yield indices, step.epoch
 
@@ -86,7 +89,7 @@ class MicroBatches:
             whole = self.indices_of(step)
             return [whole[part] for part in parts]
         spans = [range(step.start, step.stop)[cast(slice, part)] for part in parts]
-        own = self._order.indices_at(step.epoch, np.concatenate([np.arange(one.start, one.stop) for one in spans]))
+        own = self._sampler.indices_at(step.epoch, np.concatenate([np.arange(one.start, one.stop) for one in spans]))
         return np.split(own, np.cumsum([len(span) for span in spans[:-1]], dtype=int))
 
 
@@ -95,12 +98,12 @@ def feed_for(task: Task, training: TrainingConfig, world: World) -> BatchLoader:
     if processes == "auto":
         spare_cores = core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) - 1
         wanted = 1 if world.device.type == "cpu" else min(max(spare_cores, 1), _MAX_LOADERS)
-        processes = wanted if isinstance(task, BuiltInTask) and task.decodes else 0
+        processes = wanted if traits_of(task).decodes else 0
     return BatchLoader(processes, pins_memory=world.device.type == "cuda")
 
 
 def _check_same_stream(examples: Examples, world: World) -> None:
-    """A stream that shards itself would be shared out twice, and most of it never be seen."""
+    """Refuse a stream that shards itself, which would be shared out twice, so that most of it is never seen."""
     contents = Contents()
     with suppress(pickle.PicklingError, TypeError, AttributeError):  # what was found until then will do
         contents.dump(examples.batch(np.arange(1), epoch=0))

@@ -1,7 +1,4 @@
-"""Starting from earlier weights, and freezing parts of the model.
-
-Training and evaluation mode, for models of which a part is meant to stay in evaluation mode.
-"""
+"""Getting a model ready to train: earlier weights, frozen parts, and parts that stay in evaluation mode."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,7 +20,7 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+|(?<=\.)bas
 
 
 def load_matching(model: nn.Module, local: Path, path: str) -> list[str]:
-    """Load every tensor that fits by name and shape, and return an account of the rest. `local` is a copy of `path`."""
+    """Load every tensor that fits by name and shape, and return notes on the rest. `local` is a copy of `path`."""
     state, tied = model.state_dict(), aliases(model)
     own = {key: tuple(tensor.shape) for key, tensor in state.items()}
     with safe_open(local, "pt") as file:
@@ -81,7 +78,7 @@ def _outermost(names: Iterable[str]) -> list[str]:
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
-    """Freeze the parameters that a pattern names, itself or by a module above it, and return an account."""
+    """Freeze the parameters that a pattern names, itself or by a module above it, and return a note on it."""
     if not patterns:
         return []
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -110,26 +107,26 @@ def _is_named(name: str, pattern: str) -> bool:
 
 
 def start_training(model: nn.Module) -> list[str]:
-    """Return the outermost parts that stay in evaluation mode, as `model()` left them.
+    """Put the model in training mode, and return the outermost parts that `model()` left in evaluation mode.
 
-    A model that is wholly in evaluation mode, as `from_pretrained` returns it, is put in training mode.
+    A model that is wholly in evaluation mode, as `from_pretrained` returns it, has no such parts.
     """
-    _train(model, _resting(model) if model.training else [])
+    _train(model, _in_eval_mode(model) if model.training else [])
     names = [name for name, module in model.named_modules() if not module.training]
     return [name for name in names if name.rpartition(".")[0] not in names]
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    resting = _resting(model)
+    in_eval_mode = _in_eval_mode(model)
     model.eval()
     try:
         yield
     finally:
-        _train(model, resting)
+        _train(model, in_eval_mode)
 
 
-def _resting(model: nn.Module) -> list[nn.Module]:
+def _in_eval_mode(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if not module.training]
 
 

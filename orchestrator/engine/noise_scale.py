@@ -1,7 +1,4 @@
-"""What the gradient noise scale needs of one step. It only reads the gradients, and keeps no copy of them.
-
-The gradient noise scale of McCandlish et al. 2018: the batch at which a gradient's noise equals its signal.
-"""
+"""The gradient noise scale of McCandlish et al. 2018: the batch at which a gradient's noise equals its signal."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -24,6 +21,8 @@ DECAY = 0.9
 
 
 class NoiseMeter:
+    """Adds up what the noise scale needs of one step. It only reads the gradients, and keeps no copy of them."""
+
     def __init__(
         self, parameters: list[Tensor], step: Step, micro_batch_size: int, has_terms: bool, world: World
     ) -> None:
@@ -33,7 +32,7 @@ class NoiseMeter:
 
     @contextmanager
     def watching(self, number: int, count: int | float | Tensor) -> Iterator[None]:
-        """Around the backward pass of one micro-batch.
+        """Watch the backward pass of one micro-batch.
 
         A parameter's hook sees that pass's gradient alone, before it joins the earlier ones or DDP's bucket.
         """
@@ -58,13 +57,13 @@ class NoiseMeter:
         weight, square = self._scalar(count), self._added(square for _, square in squares)
         self._sums += torch.where(weight > 0, torch.stack([square / weight, torch.ones_like(weight), weight]), 0)
 
-    def sums(self, multiplier: float | Tensor) -> Tensor:
+    def sums(self, scale: float | Tensor, divisor: int) -> Tensor:
         """The fields of `GradientSums`. Every rank calls this, after the gradients are shared and before the update."""
-        weighted_squares, micro_batches, count = self._world.sum(self._sums)
+        weighted_squares, micro_batches, count = self._world.all_reduce(self._sums)
         shared = self._added(_square(parameter.grad) for parameter in self._parameters if parameter.grad is not None)
-        # Terms add up to a mean over the step's examples, and DDP leaves a mean over the ranks.
-        unit = (self._scalar(multiplier) / (self._examples if self._has_terms else 1)).square()
-        square_of_sum = shared * self._world.size**2 / unit
+        # Terms add up to a mean over the step's examples, and the strategy has divided the shared gradient.
+        unit = (self._scalar(scale) / (self._examples if self._has_terms else 1)).square()
+        square_of_sum = shared * divisor**2 / unit
         return torch.stack([weighted_squares / unit, micro_batches, count, square_of_sum, self._scalar(self._examples)])
 
     def _added(self, squares: Iterable[Tensor]) -> Tensor:
@@ -83,7 +82,7 @@ def _square(gradient: Tensor) -> Tensor:
 
 
 class GradientSums(NamedTuple):
-    """Of one step, whose micro-batch i has the count b_i and the mean gradient g_i."""
+    """The sums of one step, whose micro-batch i has the count b_i and the mean gradient g_i."""
 
     weighted_squares: float
     """Σ b_i |g_i|²"""
@@ -97,7 +96,7 @@ class GradientSums(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """Unbiased estimates, so `signal` may be negative. Their ratio is biased, so they are averaged apart."""
+    """Two unbiased estimates, so `signal` may be negative. Their ratio is biased, so they are averaged apart."""
 
     variance: float
     """The trace of the covariance of one example's gradient."""
@@ -106,7 +105,7 @@ class Noise(NamedTuple):
 
     @property
     def scale(self) -> float:
-        """In examples. NaN while the signal is lost in the noise."""
+        """The noise scale in examples. NaN while the signal is lost in the noise."""
         return self.variance / self.signal if self.signal > 0 else math.nan
 
     def followed_by(self, new: "Noise") -> "Noise":
@@ -115,7 +114,7 @@ class Noise(NamedTuple):
 
 
 def estimate_noise(sums: GradientSums) -> Noise | None:
-    """None where the step cannot tell: it had fewer than two micro-batches to compare, or it overflowed."""
+    """One step's estimate, or None if it had fewer than two micro-batches to compare, or overflowed."""
     if sums.micro_batches < 2 or not all(map(math.isfinite, sums)):
         return None
     variance = (sums.weighted_squares - sums.square_of_sum / sums.total_count) / (sums.micro_batches - 1)

@@ -1,20 +1,21 @@
 """From summed gradients to new weights: divide once by the global count, clip, and step.
 
 A step is skipped where the count is 0 or a number is not finite.
-
-Building the optimizer: fused where torch has it, and safe to skip a step with.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from orchestrator import compat
 from orchestrator.config.schema import Config
 from orchestrator.engine.precision import LossScale
 from orchestrator.engine.step_stats import COUNT, TOTAL
+from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
 from orchestrator.tasks.loading import LoadedTask
 
@@ -23,13 +24,14 @@ _FUSABLE = (SGD, Adam, AdamW, Adagrad)
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
 
-def build_optimizer(opened: LoadedTask, model: torch.nn.Module, config: Config, lr: float) -> Optimizer:
-    returned = opened.task.optimizer(model, lr)
+def build_optimizer(loaded: LoadedTask, model: torch.nn.Module, config: Config, lr: float) -> Optimizer:
+    """The task's own optimizer, or the config's: fused where torch has it, and safe to skip a step with."""
+    returned = loaded.task.optimizer(model, lr)
     if isinstance(returned, Optimizer):
         optimizer = returned
-        _check_config_agrees(optimizer, config, opened.optimizer_class())
+        _check_config_agrees(optimizer, config, loaded.optimizer_class())
     else:
-        groups, optimizer_class = list(returned), opened.optimizer_class()
+        groups, optimizer_class = list(returned), loaded.optimizer_class()
         if not groups:
             raise InputError("The task's model has no parameters to train.")
         options: dict[str, Any] = {"lr": lr, **config.optimizer.options}
@@ -76,7 +78,7 @@ def _can_fuse(optimizer_class: type, model: torch.nn.Module, settings: list[dict
 
 
 def _start_momentum_at_zero(optimizer: SGD) -> None:
-    """Without dampening this is the same as SGD's own start.
+    """Make the momentum buffers, which without dampening is the same as SGD's own start.
 
     Fused SGD would leave its momentum uninitialised after a skipped first step, and fails on a parameter
     whose first gradient comes later than the others'.
@@ -87,69 +89,78 @@ def _start_momentum_at_zero(optimizer: SGD) -> None:
                 optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
-class Update:
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, max_norm: float | None, loss_scale: LossScale | None, may_wait: bool
-    ) -> None:
-        """Without `may_wait`, a fused optimizer's step never makes the host wait for the device."""
-        self._optimizer: Any = optimizer
-        self._max_norm, self.loss_scale = max_norm, loss_scale
-        self._peak_rates = [float(group["lr"]) for group in optimizer.param_groups]
-        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._is_fused = takes_grad_scale(optimizer)
-        self._decide = self._decide_on_device if self._is_fused and not may_wait else self._decide_on_host
+class OptimizerContainer:
+    """Optimizers of disjoint parameters behind one step, which share one gradient norm and skip a step together."""
 
-    def apply(self, tally: Tensor, multiplier: float | Tensor, rate_factor: float) -> Tensor | bool:
-        """The gradients are those of the summed loss times `multiplier`. Return whether they were unusable."""
-        for group, peak in zip(self._optimizer.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * rate_factor
+    def __init__(
+        self, optimizers: Sequence[Optimizer], max_norm: float | None, loss_scale: LossScale | None, strategy: Strategy
+    ) -> None:
+        self._optimizers: list[Any] = list(optimizers)
+        self._max_norm, self.loss_scale, self._strategy = max_norm, loss_scale, strategy
+        self._peak_lrs = [[float(group["lr"]) for group in optimizer.param_groups] for optimizer in optimizers]
+        self.parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+        self._is_fused = all(map(takes_grad_scale, optimizers))
+        # Fused kernels can be told on the device to skip, so that the host never waits for it.
+        self._decide = (
+            self._decide_on_device if self._is_fused and not strategy.world.may_wait else self._decide_on_host
+        )
+
+    def step(self, stats: Tensor, scale: float | Tensor, lr_factor: float) -> Tensor | bool:
+        """Step on the gradients of the summed loss times `scale`. Return whether they were unusable."""
+        for optimizer, peaks in zip(self._optimizers, self._peak_lrs, strict=True):
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = peak * lr_factor
         gradients = [_dense_values(parameter) for parameter in self.parameters if parameter.grad is not None]
         if not gradients:
             return False
-        overflowed = self._decide(gradients, tally, multiplier)
+        overflowed = self._decide(gradients, stats, scale)
         # Overflows are how float16 finds its scale, until no scale is left to try. A bad loss is not the scale's doing.
-        return self.loss_scale.update(tally[TOTAL].isfinite() & overflowed) if self.loss_scale else overflowed
-
-    def _decide_on_host(self, gradients: list[Tensor], tally: Tensor, multiplier: float | Tensor) -> bool:
-        numbers = tally.tolist()
-        only_finiteness_matters = self._max_norm is None and tally.is_cpu  # there a sum is quicker than a norm
-        norm = abs(sum(g.sum().item() for g in gradients)) if only_finiteness_matters else _norm(gradients).item()
-        divisor = numbers[COUNT] * float(multiplier)
-        if divisor and math.isfinite(norm + numbers[TOTAL] + divisor):
-            if self._max_norm is not None:
-                divisor *= max((norm / divisor + _CLIP_EPSILON) / self._max_norm, 1)
-            self._step(gradients, None if divisor == 1 else tally.new_full((), divisor))
-        return not math.isfinite(norm)
-
-    def _decide_on_device(self, gradients: list[Tensor], tally: Tensor, multiplier: float | Tensor) -> Tensor:
-        norm, divisor = _norm(gradients), tally[COUNT] * multiplier
-        mean_norm = norm / divisor  # a count of 0 makes this infinite or NaN
-        self._optimizer.found_inf = (~(mean_norm + tally[TOTAL] + divisor).isfinite()).float()
-        if self._max_norm is not None:
-            divisor = divisor * ((mean_norm + _CLIP_EPSILON) / self._max_norm).clamp(min=1)
-        self._step(gradients, divisor)
-        return ~norm.isfinite()
-
-    def _step(self, gradients: list[Tensor], divisor: Tensor | None) -> None:
-        in_kernel = self._is_fused and divisor is not None and divisor.dtype == torch.float32  # it takes no other
-        self._optimizer.grad_scale = divisor if in_kernel else None
-        if divisor is not None and not in_kernel:
-            torch._foreach_div_(gradients, divisor)
-        self._optimizer.step()
+        return self.loss_scale.update(stats[TOTAL].isfinite() & overflowed) if self.loss_scale else overflowed
 
     def state_dict(self) -> dict[str, Any]:
-        loss_scale = self.loss_scale.state_dict() if self.loss_scale else None
-        return {"optimizer": self._optimizer.state_dict(), "loss_scale": loss_scale}
+        first, *others = (optimizer.state_dict() for optimizer in self._optimizers)
+        state = {"optimizer": first, "loss_scale": self.loss_scale.state_dict() if self.loss_scale else None}
+        return state | {"other_optimizers": others} if others else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(state["optimizer"])
+        for optimizer, own in zip(
+            self._optimizers, [state["optimizer"], *state.get("other_optimizers", ())], strict=True
+        ):
+            optimizer.load_state_dict(own)
         if self.loss_scale:
             self.loss_scale.load_state_dict(state["loss_scale"])
 
+    def _decide_on_host(self, gradients: list[Tensor], stats: Tensor, scale: float | Tensor) -> bool:
+        numbers = stats.tolist()
+        if self._max_norm is None and stats.is_cpu:
+            norm = 0.0 if self._strategy.are_finite(gradients) else math.inf
+        else:
+            norm = self._strategy.grad_norm(gradients).item()
+        divisor = numbers[COUNT] * float(scale)
+        if divisor and math.isfinite(norm + numbers[TOTAL] + divisor):
+            if self._max_norm is not None:
+                divisor *= max((norm / divisor + _CLIP_EPSILON) / self._max_norm, 1)
+            self._step_all(gradients, None if divisor == 1 else stats.new_full((), divisor))
+        return not math.isfinite(norm)
 
-def _norm(gradients: list[Tensor]) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-    return norm
+    def _decide_on_device(self, gradients: list[Tensor], stats: Tensor, scale: float | Tensor) -> Tensor:
+        norm, divisor = self._strategy.grad_norm(gradients), stats[COUNT] * scale
+        mean_norm = norm / divisor  # a count of 0 makes this infinite or NaN
+        found_inf = (~(mean_norm + stats[TOTAL] + divisor).isfinite()).float()
+        for optimizer in self._optimizers:
+            optimizer.found_inf = found_inf
+        if self._max_norm is not None:
+            divisor = divisor * ((mean_norm + _CLIP_EPSILON) / self._max_norm).clamp(min=1)
+        self._step_all(gradients, divisor)
+        return ~norm.isfinite()
+
+    def _step_all(self, gradients: list[Tensor], divisor: Tensor | None) -> None:
+        in_kernel = self._is_fused and divisor is not None and divisor.dtype == torch.float32  # it takes no other
+        if divisor is not None and not in_kernel:
+            compat.divide_all(gradients, divisor)
+        for optimizer in self._optimizers:
+            optimizer.grad_scale = divisor if in_kernel else None
+            optimizer.step()
 
 
 def _dense_values(parameter: Tensor) -> Tensor:

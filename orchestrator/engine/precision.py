@@ -13,6 +13,8 @@ _AUTOCAST = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class Precision:
+    """Places batches on a device, and autocasts, in one of the four precisions."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         self.device = device
         self.weights_dtype = torch.float64 if name == "float64" else torch.float32
@@ -59,7 +61,7 @@ class Precision:
 
 @contextmanager
 def allowing_tf32(is_allowed: bool | None) -> Iterator[None]:
-    """None leaves torch's own choice, and whatever the task has made of it."""
+    """Switch TF32 on or off. None leaves torch's own choice, and whatever the task has made of it."""
     switches: list[Any] = [] if is_allowed is None else [torch.backends.cuda.matmul, torch.backends.cudnn]
     with ExitStack() as stack:
         for switch in switches:

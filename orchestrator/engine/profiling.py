@@ -1,14 +1,4 @@
-"""What a run makes of its hardware, and what holds it up.
-
-Where one rank's time goes.
-
-A GPU's host runs ahead of it, so there the marks are events in the device's queue, read once it has passed them.
-Time counts as "data" only while the device has nothing else to do.
-
-How quickly examples go by, leaving out the pauses for evaluating and saving.
-
-`run --profile`: a few of rank 0's steps, as torch's profiler sees them.
-"""
+"""Measuring where a run's time and memory go, naming its bottleneck, and tracing steps with torch's profiler."""
 
 import resource
 import shutil
@@ -42,14 +32,20 @@ _SKIPPED_STEPS, _TRACED_STEPS = 10, 5
 
 
 class Stopwatch:
+    """Adds up one rank's time by activity."""
+
     def __init__(self) -> None:
         self._seconds = dict.fromkeys(get_args(Activity), 0.0)
         self.is_starting = True
         """The first step also compiles, allocates and starts the loaders, so it stands apart."""
         self._last = time.perf_counter()
 
+    def restart(self) -> None:
+        """Count nothing of the time since the last lap."""
+        self._last = time.perf_counter()
+
     def lap(self, activity: Activity) -> None:
-        """All the time since the last lap went to this."""
+        """Put all the time since the last lap down to this activity."""
         now = time.perf_counter()
         self._seconds["starting" if self.is_starting else activity] += now - self._last
         self._last = now
@@ -59,11 +55,20 @@ class Stopwatch:
 
 
 class DeviceStopwatch(Stopwatch):
+    """The stopwatch for a GPU, whose host runs ahead of it.
+
+    Its marks are events in the device's queue, read once the device has passed them. So time counts as "data" only
+    while the device has nothing else to do.
+    """
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._stream = torch.cuda.current_stream(device)
         self._last_read = self._mark()
         self._unread: deque[tuple[Activity, torch.cuda.Event]] = deque()
+
+    def restart(self) -> None:
+        self._last_read = self._mark()
 
     def lap(self, activity: Activity) -> None:
         self._unread.append(("starting" if self.is_starting else activity, self._mark()))
@@ -91,8 +96,8 @@ def stopwatch_for(device: torch.device) -> Stopwatch:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One rank's, since it started."""
+class RankUsage:
+    """One rank's time and memory since it started."""
 
     worker: WorkerInfo
     seconds: dict[str, float]
@@ -105,26 +110,26 @@ class Reading:
         return self.seconds["data"] + self.seconds["compute"]
 
 
-def reading_of(world: World, stopwatch: Stopwatch, micro_batches: int) -> Reading:
+def rank_usage(world: World, stopwatch: Stopwatch, micro_batches: int) -> RankUsage:
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     gpu_memory = torch.cuda.max_memory_allocated(world.device) if world.device.type == "cuda" else None
-    return Reading(world.worker, stopwatch.seconds(), micro_batches, memory, gpu_memory)
+    return RankUsage(world.worker, stopwatch.seconds(), micro_batches, memory, gpu_memory)
 
 
 def usage_of(
-    readings: Sequence[Reading], examples: int, flops_per_example: float | None, earlier: Usage | None
+    ranks: Sequence[RankUsage], examples: int, flops_per_example: float | None, earlier: Usage | None
 ) -> Usage:
-    """`examples` are those of the steps that were timed. `earlier` is the run's before these workers started."""
+    """The run's usage, from the ranks' over so many timed examples, and its own before these workers started."""
     if earlier and not examples:
         return earlier
-    seconds = {activity: fmean(one.seconds[activity] for one in readings) for activity in readings[0].seconds}
-    peaks = [peak_flops(one.worker.device) for one in readings]
+    seconds = {activity: fmean(one.seconds[activity] for one in ranks) for activity in ranks[0].seconds}
+    peaks = [peak_flops(one.worker.device) for one in ranks]
     can_tell = flops_per_example and all(peaks) and _in_steps(seconds)
     achieved = (flops_per_example or 0) * examples / (_in_steps(seconds) or 1)
     utilization = achieved / sum(filter(None, peaks)) if can_tell else None
 
     all_examples = float(examples)
-    holders: list[Reading | Usage] = [*readings]
+    holders: list[RankUsage | Usage] = [*ranks]
     if earlier:
         holders.append(earlier)
         all_examples += earlier.examples_per_second * _in_steps(earlier.seconds)
@@ -135,27 +140,27 @@ def usage_of(
         peak_memory_bytes=max(one.peak_memory_bytes for one in holders),
         peak_gpu_memory_bytes=max(one.peak_gpu_memory_bytes or 0 for one in holders) or None,
         flops_utilization=utilization,
-        bottleneck=bottleneck(readings),
+        bottleneck=bottleneck(ranks),
     )
 
 
-def bottleneck(readings: Sequence[Reading]) -> str | None:
-    slowest = max(readings, key=lambda one: one.busy_seconds)
+def bottleneck(ranks: Sequence[RankUsage]) -> str | None:
+    slowest = max(ranks, key=lambda one: one.busy_seconds)
     if (in_steps := _in_steps(slowest.seconds)) < _MIN_SECONDS:
         return None
-    others = [one for one in readings if one is not slowest]
+    others = [one for one in ranks if one is not slowest]
     usual = median(one.busy_seconds for one in others) if others else slowest.busy_seconds
     if slowest.busy_seconds > _SLOW_RANK * usual:
         return _slow_rank(slowest, others, usual)
-    if (share := slowest.seconds["data"] / in_steps) > _SLOW_LOADING:
+    if (fraction := slowest.seconds["data"] / in_steps) > _SLOW_LOADING:
         return (
-            f"Loading is the bottleneck: {share:.0%} of a step is spent waiting for data. "
+            f"Loading is the bottleneck: {fraction:.0%} of a step is spent waiting for data. "
             "Raise training.loader_processes where there are cores to spare, or prepare the examples beforehand."
         )
     return None
 
 
-def _slow_rank(slowest: Reading, others: Sequence[Reading], usual: float) -> str:
+def _slow_rank(slowest: RankUsage, others: Sequence[RankUsage], usual: float) -> str:
     excess = slowest.busy_seconds - usual
     if slowest.micro_batches > 1.1 * median(one.micro_batches for one in others):
         cause = "It gets more micro-batches. Choose a training.micro_batch_size that gives each worker as many."
@@ -163,10 +168,10 @@ def _slow_rank(slowest: Reading, others: Sequence[Reading], usual: float) -> str
         cause = "It waits longer for its data. Check that host's disk and network."
     else:
         cause = "It computes more slowly. Check what else runs there, and the device's clock."
-    share = excess / _in_steps(slowest.seconds)
+    fraction = excess / _in_steps(slowest.seconds)
     return (
         f"Rank {slowest.worker.rank} on {slowest.worker.host} is the bottleneck: "
-        f"the others wait for it {share:.0%} of the time. {cause}"
+        f"the others wait for it {fraction:.0%} of the time. {cause}"
     )
 
 
@@ -175,6 +180,8 @@ def _in_steps(seconds: Mapping[str, float]) -> float:
 
 
 class Throughput:
+    """How quickly examples go by, leaving out the pauses for evaluating and saving."""
+
     def __init__(self, examples: int) -> None:
         self._examples = examples
         self._since = self._last_seen = time.perf_counter()
@@ -183,19 +190,19 @@ class Throughput:
         self._last_seen = time.perf_counter()
 
     def note_pause(self) -> None:
-        """All the time since the last note was no training."""
+        """Leave out all the time since the last note."""
         now = time.perf_counter()
         self._since, self._last_seen = self._since + now - self._last_seen, now
 
-    def rate(self, examples: int) -> float:
-        """Examples per second, since the last call."""
+    def examples_per_second(self, examples: int) -> float:
+        """The speed since the last call, given the run's examples so far."""
         rate = (examples - self._examples) / (self._last_seen - self._since)
         self._examples, self._since = examples, self._last_seen
         return rate
 
 
 def tracer(file: StoragePath, steps_left: int, log: Callable[[str], None]) -> profiler.profile:
-    """Enter it, and call its `step` after each of ours."""
+    """A profiler that writes a few steps to `file`. Enter it, and call its `step` after each of ours."""
     traced = min(_TRACED_STEPS, max(steps_left - 1, 1))
     skipped = min(_SKIPPED_STEPS, max(steps_left - traced, 0))
 

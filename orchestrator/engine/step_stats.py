@@ -1,10 +1,6 @@
-"""A step's summed loss, count and votes, as the one small tensor that travels with the gradients.
+"""The few numbers that travel with a step's gradients: its summed loss, its count, and the flags that stop or save.
 
-How a signal, a clock or the task on one rank becomes a decision of all.
-
-Votes are added up inside the gradients' all-reduce, so every rank reads the same answer at the same step.
-
-Reading each step's tally on the host. On a GPU it is read one step late, so the device never idles.
+They are added up over the ranks, so a signal or a clock on one rank becomes a decision of all, at the same step.
 """
 
 import math
@@ -22,25 +18,29 @@ from orchestrator.engine.distributed import DriverLink
 from orchestrator.engine.noise_scale import GradientSums, Noise, estimate_noise
 from orchestrator.task import Task, stop_reason
 
-TOTAL, COUNT, FIRST_VOTE = 0, 1, 2
+TOTAL, COUNT, FIRST_FLAG = 0, 1, 2
 
 
-class Votes(NamedTuple):
+class ControlFlags(NamedTuple):
+    """What a rank asks for. After the reduction, what any rank has asked for."""
+
     interrupt: bool = False
     save: bool = False
     out_of_time: bool = False
     task_stops: bool = False
 
-    def joined(self, other: "Votes") -> "Votes":
-        return Votes(*(mine or theirs for mine, theirs in zip(self, other, strict=True)))
+    def joined(self, other: "ControlFlags") -> "ControlFlags":
+        return ControlFlags(*(mine or theirs for mine, theirs in zip(self, other, strict=True)))
 
 
-class Voter:
-    def __init__(self, config: Config, task: Task, host: DriverLink, seconds_so_far: float) -> None:
+class StopMonitor:
+    """Watches this rank's clocks, its task and the driver for a reason to save or stop."""
+
+    def __init__(self, config: Config, task: Task, driver: DriverLink, seconds_so_far: float) -> None:
         stopping = config.evaluation.early_stopping
         self._time_limit = stopping.time_limit.seconds if stopping and stopping.time_limit else None
         self._save_interval = config.checkpoints.every.seconds
-        self._task, self._host = task, host
+        self._task, self._driver = task, driver
         self._last_save = time.monotonic()
         self._start = self._last_save - seconds_so_far
 
@@ -49,10 +49,10 @@ class Voter:
         """The training time, earlier starts of this run included."""
         return time.monotonic() - self._start
 
-    def cast(self) -> Votes:
+    def flags(self) -> ControlFlags:
         now = time.monotonic()
-        return Votes(
-            interrupt=self._host.stop_requested(),
+        return ControlFlags(
+            interrupt=self._driver.stop_requested(),
             save=self._save_interval is not None and now - self._last_save >= self._save_interval,
             out_of_time=self._time_limit is not None and now - self._start >= self._time_limit,
             task_stops=stop_reason(self._task) is not None,
@@ -62,11 +62,11 @@ class Voter:
         self._last_save = time.monotonic()
 
 
-SIZE = FIRST_VOTE + len(Votes._fields)
+SIZE = FIRST_FLAG + len(ControlFlags._fields)
 
 
-class Tally:
-    """Numbers on the host are added there, which is quicker. Those on a GPU stay there, so nothing waits."""
+class StepStats:
+    """One rank's sums for a step. Numbers on the host are added there; those on a GPU stay there, so nothing waits."""
 
     def __init__(self) -> None:
         self._on_host = [0.0, 0.0]
@@ -80,59 +80,63 @@ class Tally:
         else:
             self._on_device.append((place, number.detach().reshape(())))
 
-    def as_tensor(self, votes: Votes, like: Tensor) -> Tensor:
-        numbers = np.array([*self._on_host, *votes], np.float64 if like.dtype == torch.float64 else np.float32)
+    def as_tensor(self, flags: ControlFlags, dtype: torch.dtype, device: torch.device) -> Tensor:
+        numbers = np.array([*self._on_host, *flags], np.float64 if dtype == torch.float64 else np.float32)
         tensor = torch.from_numpy(numbers)  # several times quicker than torch.tensor
-        if like.is_cuda:
-            tensor = tensor.pin_memory().to(like.device, non_blocking=True)
+        if device.type == "cuda":
+            tensor = tensor.pin_memory().to(device, non_blocking=True)
         for place, number in self._on_device:
             tensor[place].add_(number)
         return tensor
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
+    """A step's reduced statistics, on the host."""
+
     step: int
     loss: float
     """NaN for a step whose count was 0."""
-    votes: Votes
+    flags: ControlFlags
     not_finite: str | None
-    """Either "loss" or "gradient", where training cannot go on."""
+    """Either "loss" or "gradient", if that was not finite and the weights were left alone."""
     noise: Noise | None = None
     """This step's own estimate, where it made one."""
 
 
-class Outcomes:
+class StepResultQueue:
+    """Reads each step's statistics on the host. On a GPU it does so one step late, so the device never idles."""
+
     def __init__(self, may_wait: bool) -> None:
         self._lag = 0 if may_wait else 1
         self._pending: deque[tuple[int, Tensor, Tensor | bool, torch.cuda.Event | None]] = deque()
 
-    def add(self, step: int, tally: Tensor, is_unusable: Tensor | bool) -> None:
-        copied = torch.cuda.Event() if tally.is_cuda else None
+    def add(self, step: int, stats: Tensor, is_unusable: Tensor | bool) -> None:
+        copied = torch.cuda.Event() if stats.is_cuda else None
         if self._lag:
-            tally = tally.to("cpu", non_blocking=True, copy=True)  # DDP is about to reuse its memory
+            stats = stats.to("cpu", non_blocking=True, copy=True)  # DDP is about to reuse its memory
         if isinstance(is_unusable, Tensor):
             is_unusable = is_unusable.to("cpu", non_blocking=True)
         if copied is not None:
             copied.record()
-        self._pending.append((step, tally, is_unusable, copied))
+        self._pending.append((step, stats, is_unusable, copied))
 
-    def take(self, wait: bool) -> list[Outcome]:
-        """The outcomes that are due, and all of them if `wait` is set or one calls for action."""
-        outcomes = []
+    def take(self, wait: bool) -> list[StepResult]:
+        """The results that are due, and all of them if `wait` is set or one calls for action."""
+        results = []
         while len(self._pending) > (0 if wait else self._lag):
-            outcome = _read(*self._pending.popleft())
-            outcomes.append(outcome)
-            wait = wait or any(outcome.votes)
-        return outcomes
+            result = _read(*self._pending.popleft())
+            results.append(result)
+            wait = wait or any(result.flags)
+        return results
 
 
-def _read(step: int, tally: Tensor, is_unusable: Tensor | bool, copied: torch.cuda.Event | None) -> Outcome:
+def _read(step: int, stats: Tensor, is_unusable: Tensor | bool, copied: torch.cuda.Event | None) -> StepResult:
     if copied is not None:
         copied.synchronize()
-    numbers = tally.tolist()
+    numbers = stats.tolist()
     total, count = numbers[TOTAL], numbers[COUNT]
     not_finite = "loss" if not math.isfinite(total + count) else "gradient" if is_unusable else None
-    votes = Votes(*(share > 0 for share in numbers[FIRST_VOTE:SIZE]))
+    flags = ControlFlags(*(total > 0 for total in numbers[FIRST_FLAG:SIZE]))
     noise = estimate_noise(GradientSums(*numbers[SIZE:])) if numbers[SIZE:] else None
-    return Outcome(step, total / count if count else math.nan, votes, not_finite, noise)
+    return StepResult(step, total / count if count else math.nan, flags, not_finite, noise)

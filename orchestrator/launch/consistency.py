@@ -27,7 +27,7 @@ from orchestrator.storage.retry import describe_os_error, is_transient, retry_io
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.tasks.loading import LoadedTask
 
-MARK_SECONDS = 10.0
+MARKER_SECONDS = 10.0
 """A network file system may take a while to show another host's new file."""
 
 _SHARE_IT = "Use a bucket or a folder that all nodes share"
@@ -39,72 +39,72 @@ _found_same: set[tuple[str, str]] = set()  # a search's processes run trial afte
 @contextmanager
 def write_marker(folder: RunFolder) -> Iterator[StoragePath]:
     """Yield a new file in the folder, which no other folder of that name can have."""
-    mark = folder.launch / uuid4().hex
+    marker = folder.launch / uuid4().hex
 
     def write() -> None:
         folder.launch.remove()  # left by a kill
         folder.launch.mkdir()
-        mark.touch()
+        marker.touch()
 
     retry_io(f"write to {folder.path}", write)
     try:
-        yield mark
+        yield marker
     finally:
         with suppress(OSError, Superseded):
-            mark.with_fence(None).unlink()
+            marker.with_fence(None).unlink()
             if not folder.launch.files():
                 folder.launch.remove()
 
 
-def driver_fingerprint(config: Config, code: Mapping[Path, Path], mark: StoragePath) -> DriverFingerprint:
+def driver_fingerprint(config: Config, code: Mapping[Path, Path], marker: StoragePath) -> DriverFingerprint:
     settings = flatten(config.model_dump())
     locations = {key: settings[key] for key in DATA_PATH_KEYS if config.task.is_built_in}
     return DriverFingerprint(
         host=socket.gethostname(),
-        mark=mark,
+        marker=marker,
         data={key: _digest(config, location) for key, location in locations.items() if isinstance(location, str)},
         code={name: source.read_bytes() for name, source in code.items()},
         variables=credentials_to_lend() if any("s3://" in str(value) for value in settings.values()) else {},
     )
 
 
-def check_fingerprint(config: Config, view: DriverFingerprint) -> None:
+def check_fingerprint(config: Config, fingerprint: DriverFingerprint) -> None:
     host, settings = socket.gethostname(), flatten(config.model_dump())
     # A restart may fall in an outage, which is no fault of the host's.
-    if problem := retry_io(f"reach {config.output} from {host}", partial(_problem_with, view.mark)):
+    if problem := retry_io(f"reach {config.output} from {host}", partial(_problem_with, fingerprint.marker)):
         advice = "Give all nodes the same endpoint and credentials" if is_uri(config.output) else _SHARE_IT
-        message = f"output: {host} does not see the {config.output} that {view.host} sees: {problem}. {advice}."
+        message = f"output: {host} does not see the {config.output} that {fingerprint.host} sees: {problem}. {advice}."
         raise InputError(message, key="output")
-    for key, digest in view.data.items():
+    for key, digest in fingerprint.data.items():
         if (settings[key], digest) in _found_same:
             continue
         compare = partial(_problem_with_data, config, settings[key], digest)
         if problem := retry_io(f"read {settings[key]} from {host}", compare):
-            message = f"{key}: {host} does not see the {settings[key]} that {view.host} sees: {problem}"
+            message = f"{key}: {host} does not see the {settings[key]} that {fingerprint.host} sees: {problem}"
             raise InputError(f"{message} {_SHARE_IT}, or the same copy on each.", key=key)
         _found_same.add((settings[key], digest))
 
 
-def check_same_examples(opened: LoadedTask, samples: Samples, view: DriverFingerprint) -> None:
-    """A user's own task says nothing of its files, so the driver's sample of its examples stands for them."""
-    if (host := socket.gethostname()) == view.host:
+def check_same_examples(loaded: LoadedTask, samples: Samples, fingerprint: DriverFingerprint) -> None:
+    """Compare a user's own task, which says nothing of its files, with the driver's sample of its examples."""
+    if (host := socket.gethostname()) == fingerprint.host:
         return
     for split, sample in samples.items():
-        examples = opened.examples(split)
+        examples = loaded.examples(split)
         for number, sketch in sample.items():
             batch = examples.batch(np.array([int(number)]), 0) if examples and int(number) < len(examples) else None
             if not are_alike(sketch_of(batch), sketch):
                 raise InputError(
-                    f"Example {number} of the {split} split is not on {host} what it is on {view.host}. {_SHARE_IT}, "
-                    "or the same copy on each. If the task draws it at random, seed that generator."
+                    f"Example {number} of the {split} split is not on {host} what it is on {fingerprint.host}. "
+                    f"{_SHARE_IT}, or the same copy on each. If the task draws it at random, seed that generator."
                 )
 
 
-def _problem_with(mark: StoragePath) -> str | None:
+def _problem_with(marker: StoragePath) -> str | None:
     began = time.monotonic()
     try:
-        while not mark.is_file():
-            if time.monotonic() - began >= MARK_SECONDS:
+        while not marker.is_file():
+            if time.monotonic() - began >= MARKER_SECONDS:
                 return "a file that was written there for this run is missing"
             time.sleep(0.5)
     except OSError as error:
@@ -125,14 +125,14 @@ def _problem_with_data(config: Config, location: str, digest: str) -> str | None
 
 
 def _files_at(config: Config, location: str) -> list[StoragePath]:
-    """Only those that the task reads: notes and logs beside them may differ."""
+    """The files that the task reads. Notes and logs beside them may differ."""
     if (spec := task_spec(config.task.name)) and spec.data_files:
         return spec.data_files(config, location)
     return find_files(location, IN_FOLDERS)[0]
 
 
 def _digest(config: Config, location: str) -> str:
-    """Of all names, and of the sizes and contents of up to 64 MB, evenly spread. Times differ between copies."""
+    """A digest of all names, and of up to 64 MB of contents, evenly spread. Times differ between copies."""
     files = _files_at(config, location)
     digest = hashlib.blake2b(repr([file.path for file in files]).encode(errors="replace"), digest_size=16)
     sampled = files[:: -(-len(files) // _SAMPLED_FILES) or 1]

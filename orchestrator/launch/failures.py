@@ -26,7 +26,7 @@ def is_lost_loader(error: BaseException) -> bool:
 
 
 def from_the_tasks_code(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """From where the loop calls the task, or from the loop itself where the task is not on the stack."""
+    """The frames from where the loop calls the task, or from the loop itself if the task is not on the stack."""
     paths = [Path(frame.filename) for frame in stack]
     ours = next((depth for depth, path in enumerate(paths) if path.is_relative_to(PACKAGE_FOLDER)), 0)
     libraries = (PACKAGE_FOLDER, Path(torch.__file__).parent)
@@ -37,6 +37,7 @@ def from_the_tasks_code(stack: list[traceback.FrameSummary]) -> list[traceback.F
 
 
 def describe_failure(error: BaseException, rank: int) -> Failure:
+    """The error as text, with a traceback from the task's code and advice where we have some."""
     if isinstance(error, InputError):
         return InputError(str(error), key=error.key)
     if isinstance(error, StorageFailure):

@@ -36,7 +36,7 @@ class DriverFingerprint:
     """What a worker on another host must see too, and what it may lack."""
 
     host: str
-    mark: StoragePath
+    marker: StoragePath
     """A file that the driver has just put in the output."""
     data: dict[str, str]
     """A digest of the files, by setting."""

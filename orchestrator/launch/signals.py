@@ -1,6 +1,6 @@
 """Ctrl-C and SIGTERM: the first asks the run to save and stop, and the second ends it at once.
 
-Letting a task end the processes that it starts, in a worker that is shielded from SLURM's signals.
+Under SLURM our child processes are shielded from these signals, and a task must still be able to end its own.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import FrameType
 from typing import Self
 
@@ -26,15 +26,20 @@ received_signals: list[int] = []
 _forking = threading.local()
 
 
-class StopSignals(ExitStack):
+class StopSignals:
+    """While entered, notes the first stop signal in `received`, and raises `Interrupted` at the next."""
+
     def __init__(self) -> None:
-        super().__init__()
         self.received: int | None = None
         self._received_at = 0.0
 
     def __enter__(self) -> Self:
-        self.enter_context(handle_stop_signals(self._handle))
+        self._handling = handle_stop_signals(self._handle)
+        self._handling.__enter__()
         return self
+
+    def __exit__(self, *_: object) -> None:
+        self._handling.__exit__(None, None, None)
 
     def _handle(self, number: int) -> None:
         # SLURM may follow its warning with SIGTERM in the middle of the save, and has SIGKILL for when it means it.
@@ -47,7 +52,7 @@ class StopSignals(ExitStack):
 
 @contextmanager
 def handle_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """Give it the signals that ask for a stop. Only the main thread can."""
+    """Call the handler for each signal that asks for a stop. Off the main thread, this does nothing."""
 
     def handle(number: int, _: FrameType | None) -> None:
         received_signals.append(number)
@@ -64,7 +69,7 @@ def handle_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def shield_children() -> Iterator[None]:
-    """SLURM may signal every process of a job. Those started in here, and theirs, leave the answer to us.
+    """Block stop signals in the processes that start in here, since SLURM may signal every process of a job.
 
     Ray sets handlers of its own, so the signals are blocked and not ignored.
     """
@@ -83,7 +88,7 @@ def _stop_numbers() -> list[signal.Signals]:
 
 
 def let_children_be_terminated() -> None:
-    """A blocked SIGTERM is inherited, and `Pool.terminate` would wait for ever. Call this in the task's thread."""
+    """Unblock SIGTERM for the task's children, or `Pool.terminate` would wait for ever. Call it in its thread."""
     if signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, []):
         return
     # A new program loses a handler, though it keeps a mask or SIG_IGN. Python sets one only from the main thread.
@@ -99,7 +104,7 @@ def _watch_forks() -> None:
 
 
 def _block() -> None:
-    """Or the inherited handler would swallow a SIGTERM that comes right after the fork."""
+    # Otherwise the inherited handler would swallow a SIGTERM that comes right after the fork.
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 

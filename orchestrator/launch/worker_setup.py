@@ -20,7 +20,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def set_up_process(job: Job, sharing: int) -> None:
-    """Give the task the surroundings in which the user started the run. So many processes share the cores."""
+    """Give the task the surroundings in which the user started the run. `sharing` processes share the cores."""
     let_children_be_terminated()
     if job.plan.device == "cpu":
         _keep_freed_memory()
@@ -32,14 +32,14 @@ def set_up_process(job: Job, sharing: int) -> None:
             torch.set_num_threads(max(core_count() // sharing, 1))
     elif (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as Ray has set it, too late for a fork
         torch.set_num_threads(int(threads))
-    if view := job.fingerprint:
-        borrow_credentials(view.variables)
-        check_fingerprint(job.config, view)
+    if fingerprint := job.fingerprint:
+        borrow_credentials(fingerprint.variables)
+        check_fingerprint(job.config, fingerprint)
         fetch_code(job)
 
 
 def _keep_freed_memory() -> None:
-    """Or each step's activations go back to the kernel and are faulted in again, the more so off the main thread."""
+    # Otherwise each step's activations go back to the kernel and are faulted in again, the more so off the main thread.
     if platform.libc_ver()[0] == "glibc":
         for setting, size in ((_M_TRIM_THRESHOLD, 128 << 20), (_M_MMAP_THRESHOLD, 32 << 20)):
             ctypes.CDLL(None).mallopt(setting, size)
@@ -56,7 +56,7 @@ def fetch_code(job: Job) -> None:
 
 def load_job_task(job: Job) -> LoadedTask:
     fetch_code(job)
-    opened = LoadedTask(job.config, job.folders, job.fitted)
+    loaded = LoadedTask(job.config, job.folders, job.fitted)
     if job.fingerprint and not job.config.task.is_built_in:
-        check_same_examples(opened, (job.fitted or {}).get("samples", {}), job.fingerprint)
-    return opened
+        check_same_examples(loaded, (job.fitted or {}).get("samples", {}), job.fingerprint)
+    return loaded

@@ -1,7 +1,4 @@
-"""The search for a batch size and its rate.
-
-Running the trials that a sweep asks for, within the budget, and timing a step of each size.
-"""
+"""The search for a batch size and its learning rate: it runs what a sweep asks for, and times a step of each size."""
 
 from dataclasses import asdict, replace
 
@@ -10,10 +7,9 @@ from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
-from orchestrator.launch.ray_backend.messages import Job, Trial
+from orchestrator.launch.job import Job
 from orchestrator.maths.batching import assign_micro_batches
 from orchestrator.planning.plan import resolve
-from orchestrator.planning.probes import Probe
 from orchestrator.planning.task_info import TaskInfo, inspect_task, load_new_task
 from orchestrator.reporting.console import suppress_stdout
 from orchestrator.search.driver import Budget, SearchDriver, amount_of_work, usual_examples
@@ -27,6 +23,7 @@ from orchestrator.search.sweep import (
     probe_config,
     recommended_config,
 )
+from orchestrator.search.trial_spec import Probe, Trial
 from orchestrator.storage.paths import StoragePath, move
 from orchestrator.store.checkpoints import copy_checkpoint, newest_checkpoint
 from orchestrator.store.records import Plan
@@ -34,9 +31,9 @@ from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.trials import TrialRecord, TuneResult
 from orchestrator.tasks.loading import LoadedTask
 
-_SIZE, _RATE, _WORKERS = "training.global_batch_size", "optimizer.lr", "resources.workers"
+_SIZE, _LR, _WORKERS = "training.global_batch_size", "optimizer.lr", "resources.workers"
 _MIN_TIMED_STEPS, _MAX_TIMED_STEPS = 8, 30
-_SHARE_FOR_TIMING = 0.06
+_FRACTION_FOR_TIMING = 0.06
 
 _DECIDES_A_CHECKPOINT = (
     *("task.", "data.", "optimizer.name", "optimizer.options"),
@@ -44,78 +41,78 @@ _DECIDES_A_CHECKPOINT = (
 )
 
 
-class Probing:
-    def __init__(self, searching: SearchDriver, survey: TaskInfo, plan: Plan, sweep: Sweep) -> None:
-        self._searching, self._survey, self._plan, self._sweep = searching, survey, plan, sweep
-        self._trials, self._monitor = searching.state.trials, searching.config.evaluation.monitor
+class _Probes:
+    def __init__(self, driver: SearchDriver, info: TaskInfo, plan: Plan, sweep: Sweep) -> None:
+        self._driver, self._info, self._plan, self._sweep = driver, info, plan, sweep
+        self._trials, self._monitor = driver.state.trials, driver.config.evaluation.monitor
 
     def sweep(self) -> None:
-        searching, sweep, said_target = self._searching, self._sweep, self._sweep.target
+        driver, sweep, said_target = self._driver, self._sweep, self._sweep.target
         for attempts in sweep.rounds():
             if sweep.target is not None and said_target is None:
                 said_target = sweep.target
-                searching.log(f"The target is {self._monitor} {sweep.sign * sweep.target:.10g}.")
+                driver.log(f"The target is {self._monitor} {sweep.sign * sweep.target:.10g}.")
             # A trial starts only if it fits at its longest, so the budget is never overrun.
-            room = searching.budget.examples * (1 - _SHARE_FOR_TIMING) - sum(one.ending.examples for one in sweep.tried)
+            room = driver.budget.examples * (1 - _FRACTION_FOR_TIMING) - sum(one.ending.examples for one in sweep.tried)
             numbers = []
             for attempt in attempts:
                 numbers.append(self._trial_for(attempt, room))
                 room -= attempt.size * attempt.steps if numbers[-1] else 0
             while any(number and not self._trials[number - 1].ending for number in numbers):
-                searching.next_ended(self._describe)
+                driver.next_ended(self._describe)
             for attempt, number in zip(attempts, numbers, strict=True):
                 sweep.record(attempt, self._trials[number - 1].ending if number else None)
-            searching.give_up_if_all_failed(after=3)
-        searching.give_up_if_all_failed()
+            driver.give_up_if_all_failed(after=3)
+        driver.give_up_if_all_failed()
 
     def timings(self) -> dict[int, Timing]:
-        """A step of each size that reached the target, on the run's own workers and with no trial beside it."""
-        searching, workers, won = self._searching, self._plan.workers, [one for one, _ in self._sweep.winners()]
-        affordable = searching.budget.examples * _SHARE_FOR_TIMING / max(sum(one.size for one in won), 1)
+        """Time a step of each size that reached the target, on the run's own workers and with no trial beside it."""
+        driver, workers, won = self._driver, self._plan.workers, [one for one, _ in self._sweep.winners()]
+        affordable = driver.budget.examples * _FRACTION_FOR_TIMING / max(sum(one.size for one in won), 1)
         steps = int(min(max(affordable, _MIN_TIMED_STEPS), _MAX_TIMED_STEPS))
         work = {one.size: self._work(Attempt(one.size, one.lr, steps, Probe()), workers) for one in won}
         missing = [size for size in work if size not in self._step_seconds()]
-        is_affordable = searching.examples_spent + steps * sum(missing) <= searching.budget.examples
-        if missing and is_affordable and searching.seconds_left > 0:
-            searching.log(f"Timing a step of each size on {counted(workers, 'worker')}.")
-            endings = searching.pool.time_steps([Trial(0, *work[size]) for size in missing])
+        is_affordable = driver.examples_spent + steps * sum(missing) <= driver.budget.examples
+        if missing and is_affordable and driver.seconds_left > 0:
+            driver.log(f"Timing a step of each size on {counted(workers, 'worker')}.")
+            endings = driver.pool.time_steps([Trial(0, *work[size]) for size in missing])
             for size, ending in zip(missing, endings, strict=True):
-                searching.state.timings.append(TrialRecord(0, {_SIZE: size, _WORKERS: workers}, steps, ending))
+                driver.state.timings.append(TrialRecord(0, {_SIZE: size, _WORKERS: workers}, steps, ending))
             if error := next((ending.error for ending in endings if ending.error), None):
-                searching.log(f"Warning: a step could not be timed. {error}")
-            searching.save()
+                driver.log(f"Warning: a step could not be timed. {error}")
+            driver.save()
         seconds = self._step_seconds()
         return {size: Timing(seconds[size], _load(job.plan)) for size, (job, _) in work.items() if size in seconds}
 
     def _trial_for(self, attempt: Attempt, room: float) -> int | None:
         """The number of the trial that has made this attempt, or that is now started to. None past the budget."""
-        searching, settings = self._searching, {_SIZE: attempt.size, _RATE: attempt.lr}
-        known, has_time = next((t for t in self._trials if t.settings == settings), None), searching.seconds_left > 0
+        driver, settings = self._driver, {_SIZE: attempt.size, _LR: attempt.lr}
+        known, has_time = next((t for t in self._trials if t.settings == settings), None), driver.seconds_left > 0
         if known and known.ending and not (known.ending.status == "stopped" and has_time):
             return known.number
         if attempt.size * attempt.steps > room or not has_time:
             return None
-        if known is None and len(self._trials) >= searching.budget.trials:
+        if known is None and len(self._trials) >= driver.budget.trials:
             return None
-        number = (known or searching.note(settings, attempt.steps)).number
+        number = (known or driver.note(settings, attempt.steps)).number
         self._trials[number - 1] = TrialRecord(number, settings, attempt.steps)
         probe = replace(attempt.probe, validation_examples=self._sweep.design.validation_examples)
-        if not searching.config.tune.prune:
+        if not driver.config.tune.prune:
             probe = replace(probe, leader=())
-        searching.start(number, *self._work(replace(attempt, probe=probe), searching.trial_workers))
+        driver.start(number, *self._work(replace(attempt, probe=probe), driver.trial_workers))
         return number
 
     def _work(self, attempt: Attempt, workers: int) -> tuple[Job, Probe]:
-        searching, design, probe = self._searching, self._sweep.design, attempt.probe
-        config = probe_config(searching.config, self._plan, design, attempt.size, attempt.lr, attempt.steps, workers)
+        driver, design, probe = self._driver, self._sweep.design, attempt.probe
+        config = probe_config(driver.config, self._plan, design, attempt.size, attempt.lr, attempt.steps, workers)
         if design.start_examples:
-            probe = replace(probe, checkpoint=searching.folder.checkpoint, first_step=first_step(design, attempt.size))
-        return searching.job(config, self._survey, workers), probe
+            probe = replace(probe, checkpoint=driver.folder.checkpoint, first_step=first_step(design, attempt.size))
+        return driver.job(config, self._info, workers), probe
 
     def _step_seconds(self) -> dict[int, float]:
         return {
             timing.settings[_SIZE]: timing.ending.step_seconds
-            for timing in self._searching.state.timings
+            for timing in self._driver.state.timings
             if timing.settings[_WORKERS] == self._plan.workers and timing.ending and timing.ending.step_seconds
         }
 
@@ -125,7 +122,7 @@ class Probing:
         verb = {"reached": "reached the target", "completed": "ran to its end"}.get(ending.status, ending.status)
         at = "" if ending.status == "failed" else f" at step {ending.steps:,}"
         value = "" if last is None else f", {self._monitor} {last:.4g}"
-        return f"batch {trial.settings[_SIZE]:>5,}  rate {trial.settings[_RATE]:<9g} {verb}{at}{value}"
+        return f"batch {trial.settings[_SIZE]:>5,}  rate {trial.settings[_LR]:<9g} {verb}{at}{value}"
 
 
 def _load(plan: Plan) -> int:
@@ -133,38 +130,38 @@ def _load(plan: Plan) -> int:
     return sum(part.stop - part.start for part in parts)
 
 
-def search(searching: SearchDriver) -> tuple[TuneResult, Config | None]:
-    config, state, folder = searching.config, searching.state, searching.folder
-    start = None if searching.is_resumed else _run_to_start_from(config)
+def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
+    config, state, folder = driver.config, driver.state, driver.folder
+    start = None if driver.is_resumed else _run_to_start_from(config)
     # With what was fitted before, a built-in task notices data that has changed since.
-    fitted = folder.shared.read_data_state() if searching.is_resumed else start.read_data_state() if start else None
+    fitted = folder.shared.read_data_state() if driver.is_resumed else start.read_data_state() if start else None
     with suppress_stdout():
-        opened = LoadedTask(config, source_folders(config), fitted) if fitted else load_new_task(config)
-        survey = inspect_task(opened, config)
-    plan, given = resolve(config, survey, searching.devices), config.tune.budget
+        loaded = LoadedTask(config, source_folders(config), fitted) if fitted else load_new_task(config)
+        info = inspect_task(loaded, config)
+    plan, given = resolve(config, info, driver.devices), config.tune.budget
     budget = Budget(examples=usual_examples(plan)) if isinstance(given, str) else Budget.of(given, plan)
     checkpoint = newest_checkpoint(start) if start else None
-    if searching.is_resumed:
+    if driver.is_resumed:
         design = Design(**state.design)
-        if design.epoch_examples != survey.sizes["train"]:
+        if design.epoch_examples != info.sizes["train"]:
             raise InputError("The training data has changed since this search began. Start afresh with --restart.")
     else:
         seen = start.read_plan().batching.examples_after(checkpoint.state.step) if start and checkpoint else 0
-        design = design_search(config, survey, plan, budget, seen)
+        design = design_search(config, info, plan, budget, seen)
     state.design = asdict(design)
     staged = folder.path / ".start"  # a restart is about to move the best run, which may be the one named
     if checkpoint:
         copy_checkpoint(checkpoint, staged)
-    searching.begin(budget, introduction(config, plan, design, budget, searching.where), survey.code.values())
-    folder.shared.write_data_state(survey.fitted)
+    driver.begin(budget, introduction(config, plan, design, budget, driver.where), info.code.values())
+    folder.shared.write_data_state(info.fitted)
     if checkpoint:
         folder.checkpoint.remove()
         move({staged: folder.checkpoint})
 
     sweep = Sweep(design, config.tune.target, config.evaluation.maximises)
-    probing = Probing(searching, survey, plan, sweep)
-    probing.sweep()
-    return _concluded(searching, plan, sweep, probing.timings())
+    probes = _Probes(driver, info, plan, sweep)
+    probes.sweep()
+    return _conclude(driver, plan, sweep, probes.timings())
 
 
 def _run_to_start_from(config: Config) -> RunFolder | None:
@@ -181,15 +178,15 @@ def _run_to_start_from(config: Config) -> RunFolder | None:
     return run
 
 
-def _concluded(
-    searching: SearchDriver, plan: Plan, sweep: Sweep, timings: dict[int, Timing]
+def _conclude(
+    driver: SearchDriver, plan: Plan, sweep: Sweep, timings: dict[int, Timing]
 ) -> tuple[TuneResult, Config | None]:
-    config, folder = searching.config, searching.folder
+    config, folder = driver.config, driver.folder
     micro_batch_size = None if config.training.micro_batch_size == "auto" else config.training.micro_batch_size
     answer, best = answer_of(sweep, timings, micro_batch_size), None
     trials, chosen = len(sweep.tried), answer.recommended
     summary = ["", *conclusion(config, plan, sweep, answer, plan.workers)]
-    summary.append(f"The search took {counted(trials, 'trial')} and {amount_of_work(searching.examples_spent, plan)}.")
+    summary.append(f"The search took {counted(trials, 'trial')} and {amount_of_work(driver.examples_spent, plan)}.")
     if chosen and chosen.lr:
         from orchestrator.search.plots import draw_all  # only now, as matplotlib is slow to import
 
@@ -198,8 +195,8 @@ def _concluded(
         summary += [f"Its plots are in {folder.path}", f"To train: python -m orchestrator run {folder.best_config}"]
     return TuneResult(
         trials=trials,
-        examples_spent=searching.examples_spent,
-        seconds=searching.state.seconds,
+        examples_spent=driver.examples_spent,
+        seconds=driver.state.seconds,
         monitor=config.evaluation.monitor,
         recommended={"global_batch_size": chosen.global_batch_size, "lr": chosen.lr} if chosen else None,
         best_config=str(folder.best_config) if best else None,

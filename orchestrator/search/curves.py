@@ -1,7 +1,4 @@
-"""Learning curves: when one reaches a target, and whether it keeps up with another. Lower values are better.
-
-The critical batch size, from steps = fewest × (1 + critical / batch) (McCandlish et al. 2018).
-"""
+"""The arithmetic of a search: when a learning curve reaches a target, and the critical batch size. Lower is better."""
 
 import math
 from collections.abc import Sequence
@@ -55,8 +52,8 @@ def _crossing(curve: Curve, target: float) -> float | None:
         return curve[0][0]
     for (before, above), (after, below) in pairwise(curve):
         if below <= target:
-            share = (above - target) / (above - below) if math.isfinite(above) else 1
-            return float(before * (after / before) ** share)
+            fraction = (above - target) / (above - below) if math.isfinite(above) else 1
+            return float(before * (after / before) ** fraction)
     return None
 
 
@@ -92,7 +89,7 @@ def easy_target(curve: Curve) -> float:
 
 @dataclass(frozen=True)
 class CriticalFit:
-    """None stands for beyond what these sizes can tell."""
+    """A fit of steps = fewest × (1 + critical / batch) (McCandlish et al. 2018). None is beyond the sizes' reach."""
 
     size: float | None
     low: float | None

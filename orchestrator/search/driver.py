@@ -1,7 +1,4 @@
-"""What both kinds of search need while they run: their trials, their clock, their log and their stored state.
-
-How much a search may spend.
-"""
+"""What both kinds of search need while they run: their budget, their trials, their log and their stored state."""
 
 import math
 import socket
@@ -18,25 +15,24 @@ from orchestrator.errors import InputError, TrainingError
 from orchestrator.formatting import counted
 from orchestrator.launch.consistency import driver_fingerprint, write_marker
 from orchestrator.launch.job import DriverFingerprint, Job
-from orchestrator.launch.ray_backend.messages import Search, Trial
 from orchestrator.launch.sites import Site
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve
-from orchestrator.planning.probes import Probe
 from orchestrator.planning.schedule import Units
 from orchestrator.planning.task_info import TaskInfo
 from orchestrator.reporting.console import Console, LogFile
 from orchestrator.reporting.environment import EnvironmentLog, WorkerRecord
 from orchestrator.reporting.trackers.processes import TrackerProcesses
 from orchestrator.search.pools import Pool
+from orchestrator.search.trial_spec import PoolSettings, Probe, Trial
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Plan
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.search_folder import SearchFolder, SearchState
 from orchestrator.store.trials import TrialRecord
 
-_SHARE_OF_A_LONG_RUN = 0.04
-# Thirty trials cannot be had for a few percent of a short run. It gets several times itself, up to these.
+_FRACTION_OF_A_LONG_RUN = 0.04
+# A few percent of a short run would not pay for thirty trials. Its budget is several times its length, up to these.
 _TIMES_A_SHORT_RUN, _SHORT_EXAMPLES, _SHORT_TOKENS = 8, 3_000_000, 40_000_000
 
 _FAILURES_TO_GIVE_UP, _FRUITLESS_IN_A_ROW = 5, 30
@@ -44,6 +40,8 @@ _FAILURES_TO_GIVE_UP, _FRUITLESS_IN_A_ROW = 5, 30
 
 @dataclass(frozen=True)
 class Budget:
+    """How much a search may spend."""
+
     examples: float = math.inf
     trials: float = math.inf
     seconds: float = math.inf
@@ -69,16 +67,18 @@ class Budget:
 def usual_examples(plan: Plan) -> int:
     """The automatic budget of the search for a batch size."""
     short = _SHORT_TOKENS // plan.tokens_per_example if plan.tokens_per_example else _SHORT_EXAMPLES
-    return max(int(_SHARE_OF_A_LONG_RUN * plan.total_examples), min(_TIMES_A_SHORT_RUN * plan.total_examples, short))
+    return max(int(_FRACTION_OF_A_LONG_RUN * plan.total_examples), min(_TIMES_A_SHORT_RUN * plan.total_examples, short))
 
 
 def amount_of_work(examples: int, plan: Plan) -> str:
-    tokens, share = plan.tokens_per_example, examples / plan.total_examples
+    tokens, fraction = plan.tokens_per_example, examples / plan.total_examples
     amount = counted(examples * tokens, "token") if tokens else counted(examples, "example")
-    return f"{amount} ({f'{share:.1%} of' if share < 1 else f'{share:.1f} times'} the run)"
+    return f"{amount} ({f'{fraction:.1%} of' if fraction < 1 else f'{fraction:.1f} times'} the run)"
 
 
-class SearchDriver(ExitStack):
+class SearchDriver:
+    """Starts a search's trials, records how they end, and keeps its clock. What it opens is closed with `stack`."""
+
     pool: Pool
     budget = Budget()
 
@@ -88,21 +88,18 @@ class SearchDriver(ExitStack):
         folder: SearchFolder,
         site: Site | None,
         devices: Devices,
-        search: Search,
+        search: PoolSettings,
         earlier: SearchState | None,
         restart: bool,
         console: Console,
         open_pool: Callable[[], Pool],
+        stack: ExitStack,
     ) -> None:
-        super().__init__()
         self.config, self.devices, self.slots, self.trial_workers = config, devices, search.slots, search.trial_workers
-        self.folder, self.state, self.is_resumed = (
-            folder,
-            earlier or SearchState(),
-            bool(earlier),
-        )
-        self._mark: StoragePath | None = None
-        self._views: list[tuple[object, DriverFingerprint]] = []
+        self.folder, self.state, self.is_resumed = folder, earlier or SearchState(), bool(earlier)
+        self._stack = stack
+        self._marker: StoragePath | None = None
+        self._fingerprints: list[tuple[object, DriverFingerprint]] = []
         self._site, self._restart, self._console, self._open_pool = site, restart, console, open_pool
         self._began = time.monotonic() - self.state.seconds
 
@@ -122,7 +119,7 @@ class SearchDriver(ExitStack):
         return sum(trial.ending.examples for trial in self.state.trials + self.state.timings if trial.ending)
 
     def begin(self, budget: Budget, introduction: list[str], code: Iterable[Path]) -> None:
-        """Call this once nothing more can be refused. `code` is the task's files."""
+        """Record the search and open its pool, once nothing more can be refused. `code` is the task's files."""
         own = self.folder.shared
         if self._restart and self._holds_results():
             self._console.log(f"The earlier search is now in {self.folder.archive()}")
@@ -132,23 +129,23 @@ class SearchDriver(ExitStack):
             own.environment.remove()
         self.budget = budget
         self.folder.record(self.config, self.state)
-        self._log_file = self.enter_context(closing(LogFile(self.folder.log, self._console)))
+        self._log_file = self._stack.enter_context(closing(LogFile(self.folder.log, self._console)))
         self.log("\n".join(introduction))
         if ended := sum(trial.ending is not None for trial in self.state.trials):
             self.log(f"Going on after {counted(ended, 'trial')}.")
         self.pool = self._open_pool()
-        self._tracking = self.enter_context(TrackerProcesses(self.config, self.log, is_search=True))
+        self._tracking = self._stack.enter_context(TrackerProcesses(self.config, self.log, is_search=True))
         self._tracking.is_catching_up = True
         self._tracking.begin()
-        self._environment = self.enter_context(EnvironmentLog(own, self.config, code))
+        self._environment = self._stack.enter_context(EnvironmentLog(own, self.config, code))
 
     def log(self, text: str) -> None:
         self._log_file.log(text)
 
-    def job(self, config: Config, survey: TaskInfo, workers: int) -> Job:
-        plan = resolve(config, survey, replace(self.devices, workers=workers))
-        view = self._view(config, survey) if self._site and self._site.has_other_hosts else None
-        return Job(config, plan, survey.folders, survey.fitted, Path.cwd(), view, self.folder.output.fence)
+    def job(self, config: Config, info: TaskInfo, workers: int) -> Job:
+        plan = resolve(config, info, replace(self.devices, workers=workers))
+        fingerprint = self._fingerprint(config, info) if self._site and self._site.has_other_hosts else None
+        return Job(config, plan, info.folders, info.fitted, Path.cwd(), fingerprint, self.folder.output.fence)
 
     def note(self, settings: dict[str, Any], total_steps: int) -> TrialRecord:
         self.state.trials.append(TrialRecord(len(self.state.trials) + 1, settings, total_steps))
@@ -165,7 +162,7 @@ class SearchDriver(ExitStack):
 
     def next_ended(self, describe: Callable[[TrialRecord], str]) -> TrialRecord:
         ended = self.pool.next_ended()
-        return self.end(replace(self.state.trials[ended.number - 1], ending=ended.ending), describe)
+        return self.end(replace(self.state.trials[ended.number - 1], ending=ended.outcome), describe)
 
     def end(self, trial: TrialRecord, describe: Callable[[TrialRecord], str]) -> TrialRecord:
         assert trial.ending is not None
@@ -201,13 +198,13 @@ class SearchDriver(ExitStack):
         """The GPUs of this machine that trials take. A cluster's are not known here."""
         return [WorkerRecord(rank, socket.gethostname(), str(gpu)) for rank, gpu in enumerate(self.devices.gpus)]
 
-    def _view(self, config: Config, survey: TaskInfo) -> DriverFingerprint:
-        """One for all trials of the same task and data, so that the data is read once."""
-        self._mark = self._mark or self.enter_context(write_marker(self.folder.shared))
-        identity = config.data, survey.code
-        if not any(known == identity for known, _ in self._views):
-            self._views.append((identity, driver_fingerprint(config, survey.code, self._mark)))
-        return next(view for known, view in self._views if known == identity)
+    def _fingerprint(self, config: Config, info: TaskInfo) -> DriverFingerprint:
+        """The driver's fingerprint: one for all trials of the same task and data, so that the data is read once."""
+        self._marker = self._marker or self._stack.enter_context(write_marker(self.folder.shared))
+        identity = config.data, info.code
+        if not any(known == identity for known, _ in self._fingerprints):
+            self._fingerprints.append((identity, driver_fingerprint(config, info.code, self._marker)))
+        return next(fingerprint for known, fingerprint in self._fingerprints if known == identity)
 
     def _holds_results(self) -> bool:
         try:

@@ -6,34 +6,37 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-import torch
-
 from orchestrator.errors import Interrupted
 from orchestrator.launch.failures import describe_failure
 from orchestrator.launch.in_process import world_of_one
-from orchestrator.launch.ray_backend.messages import Search, TimeSteps, Trial, TrialEnded
+from orchestrator.launch.ray_backend.messages import StartService
 from orchestrator.launch.ray_backend.process import RayProcess
 from orchestrator.launch.signals import StopSignals
 from orchestrator.planning.devices import Devices
 from orchestrator.reporting.console import suppress_stdout
+from orchestrator.search.trial_spec import PoolSettings, TimeSteps, Trial, TrialEnded
 from orchestrator.search.trials import TrialRunner
 from orchestrator.store.trials import TrialOutcome
 
 
 class Pool(Protocol):
+    """Runs the trials that it is offered."""
+
     def offer(self, trial: Trial) -> None: ...
 
     def next_ended(self) -> TrialEnded: ...
 
     def time_steps(self, trials: list[Trial]) -> list[TrialOutcome]:
-        """Run these with nothing beside them. No trial may be offered afterwards."""
+        """Run these trials with nothing beside them. No trial may be offered afterwards."""
 
 
 class TunePool:
-    """Ray starts with the first trial, so a search that has finished needs none."""
+    """Runs trials on Ray Tune. Ray starts with the first, so a search that has finished needs none."""
 
-    def __init__(self, ray: RayProcess, search: Search, start_ray: Callable[[], None], signals: StopSignals) -> None:
-        self._ray, self._search, self._start_ray, self._signals = ray, search, start_ray, signals
+    def __init__(
+        self, ray: RayProcess, settings: PoolSettings, start_ray: Callable[[], None], signals: StopSignals
+    ) -> None:
+        self._ray, self._settings, self._start_ray, self._signals = ray, settings, start_ray, signals
         self._has_started = False
 
     def offer(self, trial: Trial) -> None:
@@ -52,14 +55,16 @@ class TunePool:
         if not self._has_started:
             self._has_started = True
             self._start_ray()
-            self._ray.send(self._search)
+            self._ray.send(StartService("orchestrator.search.ray_tune:TuneService", self._settings))
         self._ray.send(message)
 
 
 class OwnProcessPool:
-    def __init__(self, search: Search, devices: Devices, signals: StopSignals) -> None:
+    """Runs trials one after another in the driver's own process."""
+
+    def __init__(self, settings: PoolSettings, devices: Devices, signals: StopSignals) -> None:
         self._world, self._signals = world_of_one(devices), signals
-        self._asha, self._runner = search.asha(), TrialRunner()
+        self._asha, self._runner = settings.asha(), TrialRunner(signals)
         self._waiting: deque[Trial] = deque()
 
     def offer(self, trial: Trial) -> None:
@@ -73,11 +78,10 @@ class OwnProcessPool:
         return [self._run(trial) for trial in trials]
 
     def _run(self, trial: Trial) -> TrialOutcome:
-        began, device = time.monotonic(), self._world.device
-        prunes = self._asha.prunes if self._asha else lambda *_: False
+        began = time.monotonic()
         try:
-            with torch.cuda.device(-1 if device.index is None else device), torch.enable_grad(), suppress_stdout():
-                ending = self._runner.run(trial, self._world, prunes, lambda: self._signals.received is not None)
+            with suppress_stdout():
+                ending = self._runner.run(trial, self._world, self._asha.prunes if self._asha else None)
         except (Exception, SystemExit) as error:
             ending = TrialOutcome.of_failure(describe_failure(error, rank=0))
         if self._signals.received:

@@ -1,11 +1,7 @@
 """Running a search's trials on Ray Tune, side by side in processes that are reused.
 
-The actor from which a search's trials take their work, and to which they report.
-
 Tune ends an idle process, so one that waited for the next round would pay for its imports again. Instead
-Tune always has trials running, and each asks here what it is to try.
-
-What each of Tune's trials runs: a trial on its own device, or the TorchTrainer of one that needs several.
+Tune always has trials running, and each asks a `TrialQueue` what it is to try.
 """
 
 import asyncio
@@ -22,14 +18,17 @@ from typing import Any
 import ray
 from ray import tune
 
+from orchestrator.compat import import_compiler
 from orchestrator.engine.distributed import Heartbeat, World
+from orchestrator.engine.entry import OutOfMemory
 from orchestrator.errors import TrainingError
 from orchestrator.launch.failures import describe_failure, is_lost_peer
-from orchestrator.launch.ray_backend.messages import Failure, Search, Trial, TrialEnded
+from orchestrator.launch.ray_backend.messages import Failure
 from orchestrator.launch.ray_backend.trainer import WorkerResources, start_here, torch_trainer
 from orchestrator.launch.ray_backend.watchdog import LOSS
 from orchestrator.launch.ray_backend.worker import claim_device, join_world
 from orchestrator.launch.worker_setup import set_up_process
+from orchestrator.search.trial_spec import PoolSettings, TimeSteps, Trial, TrialEnded
 from orchestrator.search.trials import Pruner, TrialRunner
 from orchestrator.store.trials import TrialOutcome
 
@@ -39,7 +38,9 @@ _MAX_FAILED_STARTS = 5
 
 
 class TrialQueue:
-    def __init__(self, search: Search) -> None:
+    """The actor from which Tune's trials take their work, and to which they report."""
+
+    def __init__(self, search: PoolSettings) -> None:
         self._asha = search.asha()
         self._waiting: asyncio.Queue[Trial | None] = asyncio.Queue()
         self._ended: asyncio.Queue[TrialEnded] = asyncio.Queue()
@@ -49,7 +50,7 @@ class TrialQueue:
         self._takers: dict[str, asyncio.Task[Trial | None]] = {}
 
     async def offer(self, trial: Trial | None) -> None:
-        """None ends the search."""
+        """Add a trial, or with None end the search."""
         self._waiting.put_nowait(trial)
 
     async def take_trial(self, taker: str) -> Trial | None:
@@ -64,11 +65,11 @@ class TrialQueue:
     async def note_group(self, number: int, placement_group: Any) -> None:
         self._groups[number] = placement_group
 
-    async def prunes(self, number: int, share_done: float, value: float | None) -> bool:
-        return self._asha is not None and self._asha.prunes(number, share_done, value)
+    async def prunes(self, number: int, fraction_done: float, value: float | None) -> bool:
+        return self._asha is not None and self._asha.prunes(number, fraction_done, value)
 
     async def end(self, taker: str, ending: TrialOutcome) -> bool:
-        """Return whether the taker had a trial. One whose process was lost gets one more try."""
+        """End the taker's trial, and return whether it had one. One whose process was lost gets one more try."""
         if taker in self._takers:
             self._takers.pop(taker).cancel()  # one that died while waiting must be given nothing
         if taker not in self._running:
@@ -87,44 +88,53 @@ class TrialQueue:
         return await self._ended.get()
 
 
-def serve_one(search: Search, needs: WorkerResources, board: Any) -> None:
+def serve_one(search: PoolSettings, needs: WorkerResources, queue: Any) -> None:
+    """What each of Tune's trials runs: one of ours on its own device, or the TorchTrainer of one that needs more."""
     runner, taker = _warm_runner(search.trial_workers), tune.get_context().get_trial_id()
-    trial: Trial | None = ray.get(board.take_trial.remote(taker))
+    trial: Trial | None = ray.get(queue.take_trial.remote(taker))
     if trial is None:
         return
     if search.trial_workers > 1:
-        (ending,) = train_together([trial], search, needs, board)
+        (ending,) = train_together([trial], search, needs, queue)
     else:
         try:
             set_up_process(trial.job, sharing=search.slots)
-            ending = runner.run(trial, World(0, 1, *claim_device(trial.job.plan.device)), _pruner(board))
+            ending = runner.run(trial, World(0, 1, *claim_device(trial.job.plan.device)), _pruner(queue))
         except (Exception, SystemExit) as error:
             ending = TrialOutcome.of_failure(describe_failure(error, rank=0))
             if "CUDA error" in str(error):  # this process can use its GPU no more, and Tune replaces one that raises
-                ray.get(board.end.remote(taker, ending))
+                ray.get(queue.end.remote(taker, ending))
                 raise
-    ray.get(board.end.remote(taker, ending))
+    ray.get(queue.end.remote(taker, ending))
 
 
 @functools.cache
 def _warm_runner(trial_workers: int) -> TrialRunner:
     if trial_workers == 1:
-        import torch._dynamo  # noqa: F401  # the first optimizer would, for seconds, inside a trial
-
+        import_compiler()
     return TrialRunner()
 
 
-def train_together(trials: list[Trial], search: Search, needs: WorkerResources, board: Any) -> list[TrialOutcome]:
+class _Replan(Exception):
+    """A group's trial ran out of memory. The arguments are its index, and the plan for a new group."""
+
+
+def train_together(trials: list[Trial], search: PoolSettings, needs: WorkerResources, queue: Any) -> list[TrialOutcome]:
     """Run the trials in turn on one group of workers, which has ended by the time this returns."""
     job = trials[0].job
     sharing = job.plan.workers * (search.slots if len(trials) == 1 else 1)
 
     def work() -> list[TrialOutcome]:
+        outcomes: list[TrialOutcome] = []
         try:
-            board.note_group.remote(trials[0].number, ray.util.get_current_placement_group())
+            queue.note_group.remote(trials[0].number, ray.util.get_current_placement_group())
             set_up_process(job, sharing)
             world, runner = join_world(job.plan.device, Heartbeat()), TrialRunner()
-            return [runner.run(trial, world, _pruner(board)) for trial in trials]
+            for trial in trials:
+                outcomes.append(runner.run(trial, world, _pruner(queue)))
+            return outcomes
+        except OutOfMemory as error:
+            raise _Replan(len(outcomes), error.plan) from None
         except (Exception, SystemExit) as error:
             if is_lost_peer(error):
                 raise
@@ -134,46 +144,62 @@ def train_together(trials: list[Trial], search: Search, needs: WorkerResources, 
         storage = Path(ray.get_runtime_context().get_temp_dir(), "trials")  # the driver may be on another node
         endings: list[TrialOutcome] = torch_trainer(work, job.plan.workers, needs, storage).fit().return_value
     except ray.train.TrainingFailedError as error:
-        causes = [cause for cause in getattr(error, "worker_failures", {}).values() if isinstance(cause, Failure)]
-        return [TrialOutcome.of_failure(causes[0]) if causes else LOST] * len(trials)
+        causes = list(getattr(error, "worker_failures", {}).values())
+        if replan := next((cause for cause in causes if isinstance(cause, _Replan)), None):
+            index, plan = replan.args
+            smaller = replace(trials[index], job=replace(trials[index].job, plan=plan))
+            return train_together([*trials[:index], smaller, *trials[index + 1 :]], search, needs, queue)
+        failure = next((cause for cause in causes if isinstance(cause, Failure)), None)
+        return [TrialOutcome.of_failure(failure) if failure else LOST] * len(trials)
     return endings
 
 
-def _pruner(board: Any) -> Pruner:
-    return lambda *figures: bool(ray.get(board.prunes.remote(*figures)))
+def _pruner(queue: Any) -> Pruner:
+    return lambda *arguments: bool(ray.get(queue.prunes.remote(*arguments)))
 
 
-class RunningSearch(tune.Callback, tune.Stopper):  # type: ignore[misc]
-    def __init__(self, search: Search, use_gpu: bool, storage: Path, send: Callable[[object], None]) -> None:
-        self._search, self._use_gpu, self._storage, self._send = search, use_gpu, storage, send
-        self._board = start_here(TrialQueue, search)
+class TuneService(tune.Callback, tune.Stopper):  # type: ignore[misc]
+    """The search's end in the Ray process: it answers each `Trial` with its `TrialEnded`."""
+
+    def __init__(
+        self, search: PoolSettings, has_private_gpus: bool, storage: Path, send: Callable[[object], None]
+    ) -> None:
+        self._search, self._use_gpu = search, has_private_gpus or search.on_gpus
+        self._storage, self._send = storage, send
+        self._queue = start_here(TrialQueue, search)
         self._is_over, self._failed_starts = False, 0
         self._fit: Future[None] | None = None
         threading.Thread(target=self._relay, daemon=True).start()
 
-    def offer(self, trial: Trial) -> None:
+    def handle(self, message: Trial | TimeSteps) -> None:
+        if isinstance(message, Trial):
+            self._offer(message)
+        else:
+            self._time(message.trials)
+
+    def _offer(self, trial: Trial) -> None:
         if self._fit is None:  # on the main thread, Tune would take over SIGINT
             self._fit = ThreadPoolExecutor(1).submit(
                 self._run_tune, WorkerResources.of(trial.job.config.resources, self._use_gpu)
             )
-        self._board.offer.remote(trial)
+        self._queue.offer.remote(trial)
 
-    def time(self, trials: list[Trial]) -> None:
+    def _time(self, trials: list[Trial]) -> None:
         """End the search, which frees its devices, and run these in turn with the machine to themselves."""
         self._is_over = True
-        self._board.offer.remote(None)
+        self._queue.offer.remote(None)
         if self._fit:
             self._fit.result()
         needs = WorkerResources.of(trials[0].job.config.resources, self._use_gpu)
-        self._send(train_together(trials, self._search, needs, self._board))
+        self._send(train_together(trials, self._search, needs, self._queue))
 
     def _run_tune(self, needs: WorkerResources) -> None:
-        search, board, storage = self._search, self._board, self._storage
+        search, queue, storage = self._search, self._queue, self._storage
         # A trial that waits for workers of its own must hold nothing that they need, or they would never start.
         held = dict(needs.resources) if search.trial_workers == 1 else {"memory": 1}
         try:
             tune.Tuner(
-                tune.with_resources(lambda _: serve_one(search, needs, board), tune.PlacementGroupFactory([held])),
+                tune.with_resources(lambda _: serve_one(search, needs, queue), tune.PlacementGroupFactory([held])),
                 tune_config=tune.TuneConfig(num_samples=-1, max_concurrent_trials=search.slots, reuse_actors=True),
                 run_config=tune.RunConfig(
                     name="tune",
@@ -189,10 +215,10 @@ class RunningSearch(tune.Callback, tune.Stopper):  # type: ignore[misc]
 
     def _relay(self) -> None:
         while True:
-            self._send(ray.get(self._board.take_ended.remote()))
+            self._send(ray.get(self._queue.take_ended.remote()))
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        had_work = ray.get(self._board.end.remote(trial.trial_id, LOST))
+        had_work = ray.get(self._queue.end.remote(trial.trial_id, LOST))
         self._failed_starts = 0 if had_work else self._failed_starts + 1
         if self._failed_starts == _MAX_FAILED_STARTS + self._search.slots:
             self._send(TrainingError(f"The trials' processes cannot start: {trial.get_error()}"))
@@ -204,5 +230,5 @@ class RunningSearch(tune.Callback, tune.Stopper):  # type: ignore[misc]
         return self._is_over
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Tune pickles its settings, for a resume of its own that is never used."""
+        # Tune pickles its settings, for a resume of its own that is never used.
         return tune.Callback, ()

@@ -1,9 +1,4 @@
-"""The search over `tune.space`. Each trial is a whole run, with a folder of its own.
-
-The config of each trial of a search over `tune.space`.
-
-The settings of each trial of a search over `tune.space`.
-"""
+"""The search over `tune.space`. Each trial is a whole run, with a folder of its own."""
 
 import json
 import math
@@ -44,7 +39,7 @@ _USUAL_TRIALS, _TRIALS_SHOWN = 20, 10
 
 
 def checked_example(config: Config) -> Settings:
-    """Try each end and each choice now, rather than in the hundredth trial. Return some values that may be."""
+    """Try each end and each choice now, rather than in the hundredth trial. Return settings that are allowed."""
     if config.tune.search == "optuna":
         require("tune.search: optuna", "optuna", key="tune.search")
     ranges = config.tune.ranges
@@ -53,7 +48,7 @@ def checked_example(config: Config) -> Settings:
             raise InputError(f"tune.space: {key} cannot be searched. Remove it.", key=f"tune.space.{key}")
     usual = {key: _at(given, 0.37) for key, given in ranges.items()}
     for key, given in ranges.items():
-        for value in given.values or [_at(given, share) for share in (0, 0.37, 1)]:
+        for value in given.values or [_at(given, fraction) for fraction in (0, 0.37, 1)]:
             try:
                 with_settings(config, usual | {key: value})
             except ValidationError as error:
@@ -65,7 +60,7 @@ def checked_example(config: Config) -> Settings:
 
 
 def with_settings(config: Config, settings: Settings) -> Config:
-    """A batch size of either kind takes the place of the other."""
+    """The config with these settings. A batch size of either kind takes the place of the other."""
     kinds = ("training.global_batch_size", "training.per_worker_batch_size")
     return replace_settings(
         config, (dict.fromkeys(kinds) if any(kind in settings for kind in kinds) else {}) | settings
@@ -77,7 +72,7 @@ def grid_size(config: Config) -> int:
 
 
 def next_settings(config: Config, earlier: Sequence[tuple[Settings, float | None]]) -> Settings | None:
-    """`earlier` has each trial so far, with its value if it has one. None where every combination has been tried."""
+    """The next trial's settings, given those so far with their values, or None once all have been tried."""
     ranges, taken = config.tune.ranges, [settings for settings, _ in earlier]
     generator = random.Random(derive_seed(config.training.seed, "search", len(earlier)))
     if config.tune.search == "optuna" and (asked := _ask_optuna(config, earlier, generator)) not in taken:
@@ -93,17 +88,17 @@ def next_settings(config: Config, earlier: Sequence[tuple[Settings, float | None
     return None
 
 
-def _at(given: Range, share: float) -> Any:
+def _at(given: Range, fraction: float) -> Any:
     if given.values:
-        return given.values[min(int(share * len(given.values)), len(given.values) - 1)]
+        return given.values[min(int(fraction * len(given.values)), len(given.values) - 1)]
     assert given.bounds is not None
     low, high = given.bounds[0], given.bounds[1] + given.whole
-    value = low * (high / low) ** share if given.log_uniform else low + (high - low) * share
+    value = low * (high / low) ** fraction if given.log_uniform else low + (high - low) * fraction
     return _tidy(given, value)
 
 
 def _tidy(given: Range, value: float) -> float:
-    """Four digits of the range, which a person can read and type."""
+    """Round to four digits of the range, which a person can read and type."""
     assert given.bounds is not None
     low, high = given.bounds
     if given.whole:
@@ -113,7 +108,7 @@ def _tidy(given: Range, value: float) -> float:
 
 
 def _ask_optuna(config: Config, earlier: Sequence[tuple[Settings, float | None]], generator: random.Random) -> Settings:
-    """The study is made anew from the stored trials each time, so a resume needs no other state."""
+    # The study is made anew from the stored trials each time, so a resume needs no other state.
     import optuna
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
@@ -138,6 +133,8 @@ def _ask_optuna(config: Config, earlier: Sequence[tuple[Settings, float | None]]
 
 
 class TrialConfigs:
+    """Makes each trial's config from its settings."""
+
     def __init__(self, config: Config, devices: Devices, design: dict[str, Any], fitted: DataState | None) -> None:
         """`design` and `fitted` are what an earlier start kept, if there was one."""
         self._config, self._devices = config, replace(devices, workers=design.get("workers", devices.workers))
@@ -145,34 +142,34 @@ class TrialConfigs:
         given, example = flatten(config.model_dump()), checked_example(config)
         whole = replace_settings(config, {key: value for key, value in example.items() if key not in given})
         with suppress_stdout():
-            opened = LoadedTask(whole, source_folders(whole), fitted) if fitted else load_new_task(whole)
-            survey = inspect_task(opened, whole)
-        self._surveyed = task_identity(whole), survey
-        self.plan, self.fitted = resolve(whole, survey, self._devices), survey.fitted
-        self.code = survey.code
-        self.design = {"workers": self._devices.workers, "sizes": survey.sizes}
+            loaded = LoadedTask(whole, source_folders(whole), fitted) if fitted else load_new_task(whole)
+            info = inspect_task(loaded, whole)
+        self._inspected = task_identity(whole), info
+        self.plan, self.fitted = resolve(whole, info, self._devices), info.fitted
+        self.code = info.code
+        self.design = {"workers": self._devices.workers, "sizes": info.sizes}
         if design and design != self.design:
             raise InputError("The data has changed since this search began. Start afresh with --restart.")
 
     def of(self, settings: Settings, output: str) -> Config:
-        """With the batch and micro-batch of the run itself, on however many workers the trial runs."""
+        """The config, with the batch and micro-batch of the run itself, on however many workers the trial runs."""
         is_resized = any(key.endswith("batch_size") for key in settings)
         lengths = lengths_in_examples(self._config, self.plan) if is_resized else {}
         config = with_settings(self._config, {"output": output, "tune": {}} | lengths | settings)
-        plan = resolve(config, self.survey(config), self._devices)
+        plan = resolve(config, self.info(config), self._devices)
         size = {"training.global_batch_size": plan.global_batch_size} if config.training.per_worker_batch_size else {}
         return with_settings(config, size | {"training.micro_batch_size": plan.micro_batch_size})
 
-    def survey(self, config: Config) -> TaskInfo:
-        if self._surveyed[0] != task_identity(config):
+    def info(self, config: Config) -> TaskInfo:
+        if self._inspected[0] != task_identity(config):
             with suppress_stdout():
-                self._surveyed = task_identity(config), inspect_task(load_new_task(config), config)
-        return self._surveyed[1]
+                self._inspected = task_identity(config), inspect_task(load_new_task(config), config)
+        return self._inspected[1]
 
 
-def search(searching: SearchDriver) -> tuple[TuneResult, Config | None]:
-    config = searching.config
-    runs = _Runs(searching)
+def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
+    config = driver.config
+    runs = _Runs(driver)
     grid, given = grid_size(config), config.tune.budget
     usual = Budget(trials=grid * math.ceil(_USUAL_TRIALS / grid))
     budget = usual if isinstance(given, str) else Budget.of(given, runs.plan)
@@ -181,40 +178,40 @@ def search(searching: SearchDriver) -> tuple[TuneResult, Config | None]:
     if budget.examples < runs.plan.total_examples and "training.duration" not in config.tune.space:
         message = f"tune.budget is less than one trial, which is a whole run of {config.training.duration}. Raise it."
         raise InputError(message, key="tune.budget")
-    searching.state.design = runs.configs.design
-    searching.begin(budget, _introduction(searching, runs.plan, budget), runs.configs.code.values())
-    searching.folder.shared.write_data_state(runs.configs.fitted)
+    driver.state.design = runs.configs.design
+    driver.begin(budget, _introduction(driver, runs.plan, budget), runs.configs.code.values())
+    driver.folder.shared.write_data_state(runs.configs.fitted)
     runs.run_all()
-    searching.give_up_if_all_failed()
-    return runs.concluded()
+    driver.give_up_if_all_failed()
+    return runs.conclude()
 
 
 class _Runs:
-    def __init__(self, searching: SearchDriver) -> None:
-        self._searching, self._config = searching, searching.config
+    def __init__(self, driver: SearchDriver) -> None:
+        self._driver, self._config = driver, driver.config
         self._reserved: dict[int, int] = {}  # the examples that each running trial may still take
         self._tidied: set[int] = set()
-        fitted = searching.folder.shared.read_data_state() if searching.is_resumed else None
-        self.configs = TrialConfigs(self._config, searching.devices, searching.state.design, fitted)
+        fitted = driver.folder.shared.read_data_state() if driver.is_resumed else None
+        self.configs = TrialConfigs(self._config, driver.devices, driver.state.design, fitted)
         self.plan = self.configs.plan
 
     def run_all(self) -> None:
-        searching = self._searching
-        unfinished = [t for t in searching.state.trials if not t.ending or t.ending.status == "stopped"]
+        driver = self._driver
+        unfinished = [t for t in driver.state.trials if not t.ending or t.ending.status == "stopped"]
         while True:
-            while len(self._reserved) < searching.slots and searching.seconds_left > 0:
+            while len(self._reserved) < driver.slots and driver.seconds_left > 0:
                 if not self._start(unfinished.pop(0) if unfinished else None):
                     break
             if not self._reserved:
                 return
-            trial = searching.next_ended(self._describe)
+            trial = driver.next_ended(self._describe)
             del self._reserved[trial.number]
             self._tidy()
 
     def _start(self, unfinished: TrialRecord | None) -> bool:
-        """Return whether there is room for more."""
-        searching, trials = self._searching, self._searching.state.trials
-        if unfinished is None and len(trials) >= searching.budget.trials:
+        """Start a trial, and return whether there is room for more."""
+        driver, trials = self._driver, self._driver.state.trials
+        if unfinished is None and len(trials) >= driver.budget.trials:
             return False
         earlier = [(trial.settings, self._value(trial)) for trial in trials]
         settings = unfinished.settings if unfinished else next_settings(self._config, earlier)
@@ -222,22 +219,22 @@ class _Runs:
             return False
         number = unfinished.number if unfinished else len(trials) + 1
         try:
-            config = self.configs.of(settings, str(searching.folder.trial(number)))
-            job = searching.job(config, self.configs.survey(config), searching.trial_workers)
+            config = self.configs.of(settings, str(driver.folder.trial(number)))
+            job = driver.job(config, self.configs.info(config), driver.trial_workers)
         except (InputError, ValidationError) as error:  # these values do not go together
-            record = unfinished or searching.note(settings, 0)
+            record = unfinished or driver.note(settings, 0)
             ending = TrialOutcome("failed", error=" ".join(str(error).split()), is_bad_input=True)
-            searching.end(replace(record, ending=ending), self._describe)
+            driver.end(replace(record, ending=ending), self._describe)
             return True
-        committed = searching.examples_spent + sum(self._reserved.values())
-        if unfinished is None and committed + job.plan.total_examples > searching.budget.examples:
+        committed = driver.examples_spent + sum(self._reserved.values())
+        if unfinished is None and committed + job.plan.total_examples > driver.budget.examples:
             return False
-        record = unfinished or searching.note(settings, job.plan.total_steps)
+        record = unfinished or driver.note(settings, job.plan.total_steps)
         trials[number - 1] = replace(record, ending=None)
         (folder := RunFolder(job.output)).path.mkdir()
-        folder.record(job.config, job.plan, job.fitted, self.configs.survey(config).code)
+        folder.record(job.config, job.plan, job.fitted, self.configs.info(config).code)
         self._reserved[number] = job.plan.total_examples
-        searching.start(number, job)
+        driver.start(number, job)
         return True
 
     def _value(self, trial: TrialRecord) -> float | None:
@@ -245,17 +242,17 @@ class _Runs:
         return (max if self._config.evaluation.maximises else min)(values) if values else None
 
     def _ranked(self) -> list[tuple[TrialRecord, float]]:
-        """Those that ran to their end come first, since the best model must be what its config gives."""
+        """The trials, best first. Completed ones lead, since the best model must be what its config gives."""
         sign = -1 if self._config.evaluation.maximises else 1
-        scored = [(trial, value) for trial in self._searching.state.trials if (value := self._value(trial)) is not None]
+        scored = [(trial, value) for trial in self._driver.state.trials if (value := self._value(trial)) is not None]
         return sorted(scored, key=lambda pair: (_status(pair[0]) != "completed", sign * pair[1], pair[0].number))
 
     def _tidy(self) -> None:
-        """Many trials' weights would fill a disk. Only the leader's stay, and those of one that can go on."""
+        """Remove weights, which would fill a disk. Only the leader's stay, and those of a trial that can go on."""
         leader = [trial.number for trial, _ in self._ranked()[:1]]
-        for trial in self._searching.state.trials:
+        for trial in self._driver.state.trials:
             if _status(trial) not in ("running", "stopped") and trial.number not in {*leader, *self._tidied}:
-                folder = RunFolder(self._searching.folder.trial(trial.number))
+                folder = RunFolder(self._driver.folder.trial(trial.number))
                 folder.checkpoints.remove()
                 folder.model.remove()
                 self._tidied.add(trial.number)
@@ -266,11 +263,11 @@ class _Runs:
         best = "" if value is None else f", best {self._config.evaluation.monitor} {value:.4g}"
         return f"{settings}  {_status(trial)}" + (f" at step {steps:,}{best}" if steps else "")
 
-    def concluded(self) -> tuple[TuneResult, Config | None]:
-        searching, ranked, monitor = self._searching, self._ranked(), self._config.evaluation.monitor
+    def conclude(self) -> tuple[TuneResult, Config | None]:
+        driver, ranked, monitor = self._driver, self._ranked(), self._config.evaluation.monitor
         if not ranked:
-            raise TrainingError(f"No trial gave a finite {monitor}. See {searching.folder.log}")
-        (winner, value), folder, count = ranked[0], searching.folder, len(searching.state.trials)
+            raise TrainingError(f"No trial gave a finite {monitor}. See {driver.folder.log}")
+        (winner, value), folder, count = ranked[0], driver.folder, len(driver.state.trials)
         source = RunFolder(folder.trial(winner.number))
         best = self.configs.of(winner.settings, str(folder.best_run))
         folder.publish(source, best)
@@ -285,14 +282,14 @@ class _Runs:
             *table(header, rows),
             "",
             *unfinished,
-            f"The search took {counted(count, 'trial')} and {amount_of_work(searching.examples_spent, self.plan)}.",
+            f"The search took {counted(count, 'trial')} and {amount_of_work(driver.examples_spent, self.plan)}.",
             f"The best is trial {winner.number}. Its config is {folder.best_config}, and its run is {folder.best_run}",
         ]
         plan = source.read_plan()
         return TuneResult(
             trials=count,
-            examples_spent=searching.examples_spent,
-            seconds=searching.state.seconds,
+            examples_spent=driver.examples_spent,
+            seconds=driver.state.seconds,
             monitor=monitor,
             recommended={"global_batch_size": plan.global_batch_size, "lr": plan.lr},
             best_config=str(folder.best_config),
@@ -301,21 +298,21 @@ class _Runs:
         ), best
 
 
-def _introduction(searching: SearchDriver, plan: Plan, budget: Budget) -> list[str]:
-    config, timetable = searching.config, Schedule(searching.config, plan)
+def _introduction(driver: SearchDriver, plan: Plan, budget: Budget) -> list[str]:
+    config, schedule = driver.config, Schedule(driver.config, plan)
     method = "Optuna's TPE" if config.tune.search == "optuna" else "Grids in order, and the rest at random"
-    pruning = "ASHA stops the worse two thirds at a ninth and at a third of the run." * config.tune.prune
-    most = budget.in_words(plan)
+    pruning = "ASHA stops the worse two thirds at a ninth and at a third of the run." if config.tune.prune else ""
+    maximum = budget.in_words(plan)
     if math.isfinite(budget.trials):
-        most += f", which unpruned is {amount_of_work(int(budget.trials) * plan.total_examples, plan)}"
+        maximum += f", which unpruned is {amount_of_work(int(budget.trials) * plan.total_examples, plan)}"
     lines = labelled(
         {
             "Space": [", ".join(config.tune.space) + "."],
             "Search": [f"{method}.", pruning],
-            "Cost": [f"At most {most}.", searching.where],
+            "Cost": [f"At most {maximum}.", driver.where],
         }
     )
-    if config.tune.prune and not any(map(timetable.evaluates_at, range(1, plan.total_steps // 2 + 1))):
+    if config.tune.prune and not any(map(schedule.evaluates_at, range(1, plan.total_steps // 2 + 1))):
         lines.append(
             "Warning: no evaluation falls in the first half of the run, so little is pruned. Lower evaluation.every."
         )

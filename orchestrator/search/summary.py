@@ -1,7 +1,4 @@
-"""From a sweep's trials to the figures of the answer.
-
-A search for a batch size in words: what it is about to do, and what it found.
-"""
+"""The answer of a search for a batch size, in numbers and in words, and the words that introduce it."""
 
 import math
 import textwrap
@@ -18,7 +15,7 @@ from orchestrator.store.trials import BatchSizeRow
 
 NEARLY_AS_CHEAP = 1.2
 
-_EARLY_SHARE = 0.05
+_EARLY_FRACTION = 0.05
 _FEW_STEPS = 10
 _EARLY = (
     "The target lies early in the run, and an early target understates the critical batch size, which grows as the "
@@ -50,7 +47,7 @@ class Answer:
 
 
 def answer_of(sweep: Sweep, timings: dict[int, Timing], micro_batch_size: int | None) -> Answer:
-    """A size that missed the target is no point of the curve. `micro_batch_size` is the config's, if it is set."""
+    """The answer, from the sizes that reached the target. `micro_batch_size` is the config's, if it is set."""
     rows, won = [_row(sweep, size, timings.get(size)) for size in sweep.sizes], sweep.winners()
     # An epoch's last batch is short, so the mean batch is a little smaller than the size.
     batchings = [sweep.design.batching(one.size) for one, _ in won]
@@ -107,12 +104,15 @@ def introduction(config: Config, plan: Plan, design: Design, budget: Budget, whe
         {
             "Batch sizes": [f"{sizes} examples{tokens}.{more}"],
             "Rates": [f"Around {design.lr:.3g} at batch {design.reference:,}, then as the others predict.", constant],
-            "Target": [found if target is None else f"{monitor} {target:g}, within at most {pilot}.", *[part] * cut],
-            "Start": [start] * bool(design.start_examples),
+            "Target": [
+                found if target is None else f"{monitor} {target:g}, within at most {pilot}.",
+                *([part] if cut else []),
+            ],
+            "Start": [start] if design.start_examples else [],
             "Cost": [f"At most {budget.in_words(plan)}.", where],
         }
     )
-    is_early = target is None and design.start_examples + design.pilot_examples < _EARLY_SHARE * plan.total_examples
+    is_early = target is None and design.start_examples + design.pilot_examples < _EARLY_FRACTION * plan.total_examples
     return lines + (_wrapped([f"Warning: {_EARLY}"]) if is_early else [])
 
 
@@ -177,7 +177,7 @@ def _critical(answer: Answer) -> str:
     if is_bracketed:
         return f"{found} There, a run takes twice the fewest steps and twice the fewest examples."
     is_above = fit.size > sizes[-1] if fit.size is not None else fit.low is not None
-    harder = ", and set a harder tune.target if the largest took only a few steps" * is_above
+    harder = ", and set a harder tune.target if the largest took only a few steps" if is_above else ""
     advice = f"add {'larger' if is_above else 'smaller'} tune.batch_sizes{harder}"
     return f"{found} The sizes tried do not bracket it: {advice}."
 
@@ -194,7 +194,7 @@ def _doubts(plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
         doubts.append("The target is reached within a few steps, which says little. Try a harder tune.target.")
     if failed := [one for one in sweep.tried if one.ending.status == "failed"]:
         doubts.append(f"{counted(len(failed), 'trial')} ended in an error and counted as a miss; see search/tune.log.")
-    if answer.cheapest and sweep.design.start_examples + cost(answer.cheapest) < _EARLY_SHARE * plan.total_examples:
+    if answer.cheapest and sweep.design.start_examples + cost(answer.cheapest) < _EARLY_FRACTION * plan.total_examples:
         doubts.append(_EARLY)
     if sweep.design.start_examples:
         doubts.append(

@@ -1,11 +1,7 @@
-"""Which rates to try at which batch sizes.
+"""Which learning rates to try at which batch sizes, and the configs of those trials.
 
 Trials come in rounds, and each round depends only on the results of those before it. So the answer is the
 same however many run side by side, and a resume only has to replay the stored results.
-
-The choices of a search for a batch size, made before it starts and kept for a resume.
-
-The configs of a search's trials, and the one that it recommends.
 """
 
 import math
@@ -19,10 +15,10 @@ from orchestrator.errors import InputError
 from orchestrator.maths.batching import Batching, auto_micro_batch_size
 from orchestrator.maths.schedules import EXPONENTS
 from orchestrator.planning.plan import in_examples
-from orchestrator.planning.probes import Probe
 from orchestrator.planning.task_info import TaskInfo
 from orchestrator.search.curves import Curve, best_value, easy_target, evaluation_steps, exponent, lag, steps_to
 from orchestrator.search.driver import Budget, usual_examples
+from orchestrator.search.trial_spec import Probe
 from orchestrator.store.records import Plan
 from orchestrator.store.search_folder import SearchFolder
 from orchestrator.store.trials import TrialOutcome
@@ -40,6 +36,8 @@ _LENGTHS = ("training.duration", "optimizer.warmup", "optimizer.decay", "evaluat
 
 @dataclass(frozen=True)
 class Design:
+    """The choices of a search for a batch size, made before it starts and stored for a resume."""
+
     sizes: list[int]
     may_add_sizes: bool
     reference: int
@@ -62,7 +60,7 @@ class Design:
         return self.batching(self.reference).first_step_reaching(self.pilot_examples)
 
 
-def design_search(config: Config, survey: TaskInfo, plan: Plan, budget: Budget, start_examples: int) -> Design:
+def design_search(config: Config, info: TaskInfo, plan: Plan, budget: Budget, start_examples: int) -> Design:
     if not plan.validation_examples:
         raise InputError(f"A search compares {config.evaluation.monitor}, but the task has no validation data.")
     if not plan.lr:
@@ -79,7 +77,7 @@ def design_search(config: Config, survey: TaskInfo, plan: Plan, budget: Budget, 
     reference = plan.full_batch_size
     while reference > 1 and pilot < _MIN_PILOT_STEPS * reference:
         reference //= 2
-    sizes = _sizes(config, survey, reference)
+    sizes = _sizes(config, info, reference)
     reference = min(sizes, key=lambda size: abs(math.log(size / reference)))
     if config.tune.target is not None:  # the first trial goes on until it is reached
         pilot = max(pilot, min(plan.total_examples, examples // 4))
@@ -89,7 +87,7 @@ def design_search(config: Config, survey: TaskInfo, plan: Plan, budget: Budget, 
         )
         raise InputError(message, key="tune.budget")
 
-    is_linear = plan.scaling_rule == "linear" if plan.scaling_rule else survey.is_sgd
+    is_linear = plan.scaling_rule == "linear" if plan.scaling_rule else info.is_sgd
     exponent = EXPONENTS["linear" if is_linear else "sqrt"]
     least_validation = (
         _VALIDATION_TOKENS // plan.tokens_per_example if plan.tokens_per_example else _VALIDATION_EXAMPLES
@@ -103,25 +101,27 @@ def design_search(config: Config, survey: TaskInfo, plan: Plan, budget: Budget, 
         pilot_examples=pilot,
         warmup_examples=0 if start_examples else min(plan.batching.examples_after(plan.warmup_steps), typical // 10),
         validation_examples=min(plan.validation_examples, max(typical // 12, least_validation, 1)),
-        epoch_examples=survey.sizes["train"],
+        epoch_examples=info.sizes["train"],
         start_examples=start_examples,
     )
 
 
-def _sizes(config: Config, survey: TaskInfo, reference: int) -> list[int]:
-    most = survey.sizes["train"]
+def _sizes(config: Config, info: TaskInfo, reference: int) -> list[int]:
+    maximum = info.sizes["train"]
     if config.tune.batch_sizes is None:
-        smallest = max(min(reference, most // 4) // 4, 1)
-        return [size for power in range(5) if (size := smallest << power) <= most]
-    sizes = sorted({in_examples(size, survey, "tune.batch_sizes") for size in config.tune.batch_sizes})
-    if sizes[-1] > most:
-        message = f"tune.batch_sizes: {sizes[-1]:,} is more than the {most:,} training examples. Remove it."
+        smallest = max(min(reference, maximum // 4) // 4, 1)
+        return [size for power in range(5) if (size := smallest << power) <= maximum]
+    sizes = sorted({in_examples(size, info, "tune.batch_sizes") for size in config.tune.batch_sizes})
+    if sizes[-1] > maximum:
+        message = f"tune.batch_sizes: {sizes[-1]:,} is more than the {maximum:,} training examples. Remove it."
         raise InputError(message, key="tune.batch_sizes")
     return sizes
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """A trial that the sweep asks for."""
+
     size: int
     lr: float
     steps: int
@@ -131,6 +131,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Tried:
+    """An attempt that has ended."""
+
     size: int
     lr: float
     curve: Curve
@@ -138,7 +140,7 @@ class Tried:
 
 
 class Sweep:
-    """Values are negated where higher is better."""
+    """Decides each round's attempts from the results so far. Values are negated where higher is better."""
 
     def __init__(self, design: Design, target: float | None, maximises: bool) -> None:
         self.design, self.sign = design, -1 if maximises else 1
@@ -148,7 +150,7 @@ class Sweep:
         self.unaffordable: set[tuple[int, float]] = set()
 
     def rounds(self) -> Iterator[list[Attempt]]:
-        """Each attempt must be recorded before the next round is asked for."""
+        """Yield each round's attempts. All must be recorded before the next round is asked for."""
         while self.target is None and (attempts := self._new(self._pilots())):
             yield attempts
         if self.target is None and (best := self.best(self.design.reference)) and best_value(best.curve) < math.inf:
@@ -160,7 +162,7 @@ class Sweep:
                 return
 
     def record(self, attempt: Attempt, ending: TrialOutcome | None) -> None:
-        """None says that the budget had no room for it."""
+        """Take in an attempt's outcome. None says that the budget had no room for it."""
         if ending is None:
             self.unaffordable.add((attempt.size, attempt.lr))
         else:
@@ -174,7 +176,7 @@ class Sweep:
         return None if one is None or self.target is None else steps_to(one.curve, self.target)
 
     def best(self, size: int) -> Tried | None:
-        """The quickest to the target, or else the one that came closest. Among equals, the lowest rate."""
+        """The quickest trial to the target, or else the one that came closest. Among equals, the lowest rate."""
         return min(self.at(size), key=lambda one: (self.steps(one) or math.inf, best_value(one.curve)), default=None)
 
     def winners(self) -> list[tuple[Tried, float]]:
@@ -228,26 +230,26 @@ class Sweep:
         return [anchor.lr * (size / anchor.size) ** power]
 
     def _probe_from(self, anchor: Tried, steps: float, size: int) -> Probe:
-        """A larger batch should need no more steps than the anchor, and a smaller one no more examples."""
+        # A larger batch should need no more steps than the anchor, and a smaller one no more examples.
         stretch = max(anchor.size / size, 1)
         evaluations = evaluation_steps(steps * math.sqrt(anchor.size / size), math.ceil(2 * steps * stretch) + 2)
         return Probe(evaluations, self.target, [(math.ceil(step * stretch), value) for step, value in anchor.curve])
 
     def _rates_around(self, best: Tried, factor: float) -> list[float]:
-        """One on each side that has no rate this near yet, so the range widens while the best is at its edge."""
+        """A rate on each side that has none this near yet, so the range widens while the best is at its edge."""
         ratios = [one.lr / best.lr for one in self.at(best.size)]
         lower = [] if any(1 < 1 / ratio < 1.05 * factor for ratio in ratios) else [best.lr / factor]
         return lower + ([] if any(1 < ratio < 1.05 * factor for ratio in ratios) else [best.lr * factor])
 
     def _finer_rate(self, best: Tried) -> list[float]:
-        """Where half the rate is much slower and twice the rate fails, the optimum is at a cliff in between."""
+        """A rate in between, if half the best is much slower and twice the best fails: the optimum is at a cliff."""
         tried = self.at(best.size)
         lower, higher = tried[tried.index(best) - 1], tried[tried.index(best) + 1]
         is_steep = lag(lower.curve, best.curve) > (best.lr / lower.lr) ** 0.75
         return [best.lr * math.sqrt(2)] if is_steep and higher.lr > 1.9 * best.lr else []
 
     def _add_size(self) -> bool:
-        """Go on up while doubling is still cheap, and down while halving still saves."""
+        """Add a size: up while doubling is still cheap, and down while halving still saves."""
         won = self.winners()
         if not self.design.may_add_sizes or self.unaffordable or len(won) < 2 or len(self.sizes) >= _MAX_SIZES:
             return False
@@ -268,7 +270,7 @@ def _attempt(size: int, lr: float, probe: Probe) -> Attempt:
 
 
 def probe_config(config: Config, plan: Plan, design: Design, size: int, lr: float, steps: int, workers: int) -> Config:
-    """At a constant rate, since a decay would favour whichever trial happens to reach the target near its end."""
+    """A trial's config. Its rate is constant, as a decay would favour one that reaches the target near its end."""
     changes = _batch(config, plan, size, workers) | {
         "training.duration": f"{first_step(design, size) + steps} steps",
         "training.noise_scale": None,
@@ -290,7 +292,7 @@ def probe_config(config: Config, plan: Plan, design: Design, size: int, lr: floa
 
 
 def first_step(design: Design, size: int) -> int:
-    """A trial from a checkpoint goes on with the examples that come next."""
+    """The step at which a trial from a checkpoint finds the examples that come next."""
     return design.batching(size).first_step_reaching(design.start_examples)
 
 
@@ -302,7 +304,7 @@ def recommended_config(config: Config, plan: Plan, size: int, lr: float) -> Conf
 
 
 def lengths_in_examples(config: Config, plan: Plan) -> dict[str, Any]:
-    """What is given in steps, as the examples that it means at the config's own batch size."""
+    """The durations that are given in steps, as the examples that they mean at the config's own batch size."""
     given = flatten(config.model_dump())
     steps = {key: given[key].split()[0] for key in _LENGTHS if "step" in str(given[key])}
     return {key: f"{plan.batching.examples_after(int(count))} examples" for key, count in steps.items()}

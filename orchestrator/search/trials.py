@@ -1,9 +1,5 @@
-"""One rank's part in a trial, whether in a Tune actor, a Ray Train worker or the driver's own process.
+"""One rank's part in a trial, whether in a Tune actor, a Ray Train worker or the driver's own process."""
 
-A run that only measures: the usual loop, with evaluations of its own and nothing written.
-"""
-
-import gc
 import math
 import time
 from collections.abc import Callable
@@ -12,20 +8,18 @@ from functools import partial
 from itertools import pairwise
 from statistics import median
 
-import torch
-
 from orchestrator.config.schema import Config
-from orchestrator.engine.distributed import DriverLink, World
-from orchestrator.engine.journal import Journal
-from orchestrator.engine.loop import fit
-from orchestrator.engine.memory import fitted_to_memory
-from orchestrator.engine.step_stats import Outcome
-from orchestrator.engine.stopping import scored
-from orchestrator.events import Event
-from orchestrator.launch.ray_backend.messages import Job, Trial
+from orchestrator.engine.callbacks import Callback, TrainingRun, default_callbacks
+from orchestrator.engine.distributed import World
+from orchestrator.engine.entry import train
+from orchestrator.engine.memory import release_memory
+from orchestrator.engine.step_stats import StepResult
+from orchestrator.events import Event, Replanned
+from orchestrator.launch.job import Job
+from orchestrator.launch.signals import StopSignals
 from orchestrator.launch.worker_setup import load_job_task
-from orchestrator.planning.probes import Probe
 from orchestrator.planning.schedule import Schedule
+from orchestrator.search.trial_spec import Probe, Trial
 from orchestrator.storage.retry import retry_io
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.records import Plan, State
@@ -33,126 +27,138 @@ from orchestrator.store.run_folder import RunFolder, read_metrics
 from orchestrator.store.trials import TRIAL_STATUS_OF_RUN, TrialOutcome, TrialStatus
 from orchestrator.tasks.loading import LoadedTask, task_identity
 
-_COLD_STEPS = 3  # allocating, compiling and DDP's rebuilding of its buckets
-
 Pruner = Callable[[int, float, float | None], bool]
-"""Given a trial's number, the share of it that is done and its value, whether it should stop."""
+"""Given a trial's number, the fraction of it that is done and its value, says whether it should stop."""
 
+_COLD_STEPS = 3  # allocating, compiling and DDP's rebuilding of its buckets
 _PRUNED = "the search pruned it"
 
 
-def measure(task: LoadedTask, config: Config, plan: Plan, probe: Probe, world: World, host: DriverLink) -> TrialOutcome:
-    curve: list[tuple[int, float]] = []
-    step_ends: list[float] = []
-    sign = -1 if config.evaluation.maximises else 1
-    verdict: TrialStatus | None = None
+class TrialRunner:
+    """Runs trials in turn. It keeps the last task loaded, so that a reused process reads its data once."""
 
-    class ProbeTimetable(Schedule):
-        def evaluates_at(self, step: int) -> bool:
-            return step - probe.first_step in probe.evaluations
+    def __init__(self, signals: StopSignals | None = None) -> None:
+        self._signals = signals
+        self._loaded: tuple[object, LoadedTask] | None = None
 
-    class ProbeJournal(Journal):
-        def resume(self) -> State:
-            self._replica.begin(Checkpoint(probe.checkpoint, State()) if probe.checkpoint else None)
-            return State(step=probe.first_step)
+    def run(self, trial: Trial, world: World, pruner: Pruner | None) -> TrialOutcome:
+        driver = _TrialLink(trial.job.plan, trial.deadline, self._signals)
+        if driver.stop_requested():
+            return TrialOutcome("stopped")
+        try:
+            if trial.probe is not None:
+                return _run_probe(self._task(trial.job), trial.job, trial.probe, world, driver)
+            return _run_whole(self._task(trial.job), trial, pruner, world, driver)
+        finally:
+            if world.device.type == "cuda":
+                release_memory()
 
-        def stepped(self, outcome: Outcome) -> None:
-            if not probe.evaluations:
-                step_ends.append(time.perf_counter())
+    def _task(self, job: Job) -> LoadedTask:
+        identity = task_identity(job.config)
+        if self._loaded is None or self._loaded[0] != identity:
+            self._loaded = None  # first, or two datasets would be in memory
+            self._loaded = identity, load_job_task(job)
+        return self._loaded[1].for_another_run(job.config)
 
-        def evaluated(self, state: State, measured: dict[str, float]) -> None:
-            pass
 
-        def save(self, state: State) -> None:
-            pass
+@dataclass
+class _TrialLink:
+    """A trial's `DriverLink`, which shows nothing and keeps only the newest plan."""
 
-        def with_usage(self, state: State) -> State:
-            return state
+    plan: Plan
+    deadline: float
+    signals: StopSignals | None
 
-    def score(state: State, measured: dict[str, float]) -> State:
-        nonlocal verdict
-        value = sign * measured[config.evaluation.monitor]
-        curve.append((state.step - probe.first_step, value if math.isfinite(value) else math.inf))
-        verdict = probe.verdict(curve)
-        return replace(state, stopped_because=state.stopped_because or verdict)
+    def report(self, event: Event) -> None:
+        if isinstance(event, Replanned):
+            self.plan = event.plan
 
-    plan = replace(plan, validation_examples=probe.validation_examples, test_examples=0)
-    task = task.with_validation_cut_to(probe.validation_examples)
-    result = fit(task, config, plan, world, host, ProbeTimetable, ProbeJournal, score)
+    def stop_requested(self) -> bool:
+        return time.time() > self.deadline or bool(self.signals and self.signals.received)
 
-    ends = step_ends[_COLD_STEPS - 1 : -1]  # on a GPU, the last two are read together
-    steps = result.steps + (result.status == "failed")
+
+def _run_whole(task: LoadedTask, trial: Trial, pruner: Pruner | None, world: World, driver: _TrialLink) -> TrialOutcome:
+    job, folder, pruning = trial.job, RunFolder(trial.job.output), _Pruning(trial.number, pruner)
+    result = train(task, job.config, job.plan, world, driver, default_callbacks(job.output, extra=[pruning]))
+    rows, monitor = [], job.config.evaluation.monitor
+    if world.is_rank_zero:
+        retry_io(f"write {folder.plan}", lambda: folder.write_plan(driver.plan))  # its batches may have shrunk
+        folder.write_result(result)
+        rows = retry_io(f"read {folder.metrics}", lambda: read_metrics(folder.metrics))
     return TrialOutcome(
-        status=verdict or TRIAL_STATUS_OF_RUN.get(result.status, "completed"),
+        status="pruned" if pruning.has_pruned else TRIAL_STATUS_OF_RUN.get(result.status, "completed"),
+        steps=result.steps,
+        examples=result.examples,
+        training_seconds=result.seconds,
+        curve=[(row["step"], row[monitor]) for row in rows if monitor in row],
+    )
+
+
+class _Pruning(Callback):
+    """Stops a trial at an evaluation, if the search's pruner says so."""
+
+    def __init__(self, number: int, pruner: Pruner | None) -> None:
+        self._number, self._pruner = number, pruner
+
+    def on_train_start(self, run: TrainingRun) -> None:
+        self.has_pruned = run.state.stopped_because == _PRUNED  # a stored checkpoint has only the reason's text
+
+    def on_evaluation_end(self, run: TrainingRun, metrics: dict[str, float]) -> None:
+        if self._pruner is None:
+            return
+        fraction_done, value = run.state.step / run.plan.total_steps, metrics[run.config.evaluation.monitor]
+        prunes = run.world.is_rank_zero and self._pruner(self._number, fraction_done, value)
+        if run.world.broadcast_object(prunes) and not run.state.stopped_because:
+            self.has_pruned = True
+            run.update(stopped_because=_PRUNED)
+
+
+def _run_probe(task: LoadedTask, job: Job, probe: Probe, world: World, driver: _TrialLink) -> TrialOutcome:
+    """Run the usual loop, with evaluations of the probe's own and nothing written."""
+    plan, recorder = replace(job.plan, validation_examples=probe.validation_examples, test_examples=0), _Recorder(probe)
+    task = task.with_validation_cut_to(probe.validation_examples)
+    result = train(task, job.config, plan, world, driver, [recorder], partial(_ProbeSchedule, probe))
+
+    ends = recorder.step_ends[_COLD_STEPS - 1 : -1]  # on a GPU, the last two are read together
+    steps, sign = result.steps + (result.status == "failed"), -1 if job.config.evaluation.maximises else 1
+    return TrialOutcome(
+        status=recorder.verdict or TRIAL_STATUS_OF_RUN.get(result.status, "completed"),
         steps=steps - probe.first_step,
         examples=plan.batching.examples_after(steps) - plan.batching.examples_after(probe.first_step),
         training_seconds=result.seconds,
-        curve=[(step, sign * value if math.isfinite(value) else None) for step, value in curve],
+        curve=[(step, sign * value if math.isfinite(value) else None) for step, value in recorder.curve],
         step_seconds=median(after - before for before, after in pairwise(ends)) if len(ends) > 1 else None,
     )
 
 
-@dataclass(frozen=True)
-class _QuietHost:
-    deadline: float
-    is_interrupted: Callable[[], bool]
+class _ProbeSchedule(Schedule):
+    def __init__(self, probe: Probe, config: Config, plan: Plan) -> None:
+        super().__init__(config, plan)
+        self._probe = probe
 
-    def report(self, event: Event) -> None:
-        pass
-
-    def stop_requested(self) -> bool:
-        return time.time() > self.deadline or self.is_interrupted()
+    def evaluates_at(self, step: int) -> bool:
+        return step - self._probe.first_step in self._probe.evaluations
 
 
-class TrialRunner:
-    """Keeps the last task open, so that a reused process imports it and reads its data once."""
+class _Recorder(Callback):
+    """A probe's only callback: records its curve or the times of its steps, and stops it at its verdict."""
 
-    def __init__(self) -> None:
-        self._opened: tuple[object, LoadedTask] | None = None
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
 
-    def run(
-        self, trial: Trial, world: World, prunes: Pruner, is_interrupted: Callable[[], bool] = bool
-    ) -> TrialOutcome:
-        job, host = trial.job, _QuietHost(trial.deadline, is_interrupted)
-        if host.stop_requested():
-            return TrialOutcome("stopped")
-        try:
-            plan = fitted_to_memory(self._task(job), job.config, job.plan, world)
-            if trial.probe is not None:
-                return measure(self._task(job), job.config, plan, trial.probe, world, host)
-            return self._run_whole(replace(trial, job=replace(job, plan=plan)), world, prunes, host)
-        finally:
-            if world.device.type == "cuda":
-                gc.collect()
-                torch.cuda.empty_cache()
+    def setup(self, run: TrainingRun) -> None:
+        self.curve: list[tuple[int, float]] = []
+        self.step_ends: list[float] = []
+        self.verdict: TrialStatus | None = None
+        run.checkpoint = Checkpoint(self._probe.checkpoint, State()) if self._probe.checkpoint else None
+        run.update(step=self._probe.first_step)
 
-    def _task(self, job: Job) -> LoadedTask:
-        identity = task_identity(job.config)
-        if self._opened is None or self._opened[0] != identity:
-            self._opened = None  # first, or two datasets would be in memory
-            self._opened = identity, load_job_task(job)
-        return self._opened[1].for_another_run(job.config)
+    def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
+        if not self._probe.evaluations:
+            self.step_ends.append(time.perf_counter())
 
-    def _run_whole(self, trial: Trial, world: World, prunes: Pruner, host: _QuietHost) -> TrialOutcome:
-        config, plan, monitor = trial.job.config, trial.job.plan, trial.job.config.evaluation.monitor
-
-        def score(state: State, measured: dict[str, float]) -> State:
-            state = scored(state, measured, config.evaluation)
-            is_pruned = world.is_rank_zero and prunes(trial.number, state.step / plan.total_steps, measured[monitor])
-            return replace(
-                state, stopped_because=state.stopped_because or (_PRUNED if world.broadcast_object(is_pruned) else None)
-            )
-
-        folder = RunFolder(trial.job.output)
-        journal = partial(Journal, fence=trial.job.fence)
-        result = fit(self._task(trial.job), config, plan, world, host, journal_class=journal, score=score)
-        if world.is_rank_zero:
-            folder.write_result(result)
-        rows = retry_io(f"read {folder.metrics}", lambda: read_metrics(folder.metrics)) if world.is_rank_zero else []
-        return TrialOutcome(
-            status="pruned" if result.reason == _PRUNED else TRIAL_STATUS_OF_RUN.get(result.status, "completed"),
-            steps=result.steps,
-            examples=result.examples,
-            training_seconds=result.seconds,
-            curve=[(row["step"], row[monitor]) for row in rows if monitor in row],
-        )
+    def on_evaluation_end(self, run: TrainingRun, metrics: dict[str, float]) -> None:
+        value = metrics[run.config.evaluation.monitor] * (-1 if run.config.evaluation.maximises else 1)
+        self.curve.append((run.state.step - self._probe.first_step, value if math.isfinite(value) else math.inf))
+        self.verdict = self._probe.verdict(self.curve)
+        run.update(stopped_because=run.state.stopped_because or self.verdict)

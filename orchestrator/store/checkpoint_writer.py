@@ -24,7 +24,6 @@ from orchestrator.store.checkpoints import (
     WEIGHTS,
     Checkpoint,
     Weights,
-    distinct_weights,
     read_weights,
     write_weights,
 )
@@ -159,7 +158,7 @@ class BackgroundWriter:
 
 
 class HostCopy:
-    """A copy of tensors in host memory. It reuses its buffers, since getting fresh pages is slower than filling them."""
+    """A copy of tensors in host memory. It reuses its buffers, as getting fresh pages is slower than filling them."""
 
     def __init__(self) -> None:
         self._buffers: dict[Any, torch.Tensor] = {}
@@ -212,18 +211,18 @@ class CheckpointWriter:
         self.best = model if state.best else None
         self._start_publishing(model)
 
-    def keep_best(self, model: torch.nn.Module, step: int) -> None:
+    def keep_best(self, weights: Weights, step: int) -> None:
         self._background.make_way(_MODEL)
         is_being_read = self.best is self._best_in_checkpoint and self._background.has(_CHECKPOINT)
         memory = HostCopy() if self.best is None or is_being_read else self.best.memory
-        self.best = WeightsCopy(memory.take(distinct_weights(model)), step, memory)
+        self.best = WeightsCopy(memory.take(weights), step, memory)
         self._start_publishing(self.best)
 
-    def save(self, state: State, model: torch.nn.Module, optimizer_state: dict[str, Any]) -> None:
+    def save(self, state: State, weights: Weights, optimizer_state: dict[str, Any]) -> None:
         self._background.make_way(_CHECKPOINT)
         if self.best is None:  # this checkpoint's weights are about to be the run's model
             self._background.make_way(_MODEL)
-        weights, optimizer_state = self._memory.take((distinct_weights(model), optimizer_state))
+        weights, optimizer_state = self._memory.take((weights, optimizer_state))
         self._best_in_checkpoint = self.best
         write = partial(self._write_checkpoint, state, WeightsCopy(weights, state.step), self.best, optimizer_state)
         self._background.start(_CHECKPOINT, f"the checkpoint of step {state.step:,} in {self._folder.path}", write)

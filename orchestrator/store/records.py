@@ -8,7 +8,7 @@ from orchestrator.maths.schedules import ScalingRule
 from orchestrator.store.display import plan_html, result_html
 
 Metrics = dict[str, float | int | None]
-"""`step`, and what an evaluation at that step measured. A figure that was not finite is None."""
+"""`step`, and what an evaluation at that step measured. A value that was not finite is None."""
 
 Status = Literal["completed", "early_stopped", "interrupted", "failed"]
 
@@ -67,7 +67,7 @@ class Plan:
 
     @property
     def full_batch_sizes(self) -> list[int]:
-        """The same for each stage that the run reaches."""
+        """The size of a full step in each stage that the run reaches."""
         sizes = [min(stage.global_batch_size, self.train_examples) for stage in self.stages if stage.steps]
         return sizes or [self.full_batch_size]
 
@@ -94,14 +94,14 @@ class Usage:
     """What a run has made of its hardware so far, earlier starts included."""
 
     seconds: dict[str, float]
-    """Those of an average worker, by what it did: starting, data, compute, waiting, evaluation and saving."""
+    """The seconds of an average worker, by what it did: starting, data, compute, waiting, evaluation and saving."""
     examples_per_second: float
-    """Without the first step, evaluating and saving."""
+    """The speed without the first step, evaluating and saving."""
     peak_memory_bytes: int
     """The main memory of the largest worker."""
     peak_gpu_memory_bytes: int | None = None
     flops_utilization: float | None = None
-    """The share of the GPUs' peak FLOPs, where the task and the GPU's model tell."""
+    """The fraction of the GPUs' peak FLOPs, where the task and the GPU's model tell."""
     bottleneck: str | None = None
     """A sentence, where loading or one slow rank holds the run up."""
 
@@ -146,7 +146,7 @@ class State:
     stopped_because: str | None = None
     noise_variance: float = 0.0
     noise_signal: float = 0.0
-    """The noise scale's moving averages, as of the last checkpoint. Between checkpoints the journal has them."""
+    """The noise scale's moving averages."""
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     usage: dict[str, Any] | None = None

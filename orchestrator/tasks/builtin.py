@@ -1,9 +1,4 @@
-"""What a built-in task offers beyond a user's own.
-
-What the user is told about how their data was read.
-
-The format of what a built-in task stores in a run.
-"""
+"""The base class of the built-in tasks, which offer more than a user's own, and the types that they share."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -25,12 +20,14 @@ CHANGED_DATA_ADVICE = "Put the earlier ones back, or start afresh with --restart
 
 
 class ChangedData(InputError):
+    """A split's files are not those that the run started with."""
+
     def __init__(self, things: str, location: str, split: str) -> None:
         self.finding = f"The {things} in {location} have changed since this run started"
         super().__init__(f"{self.finding}. {CHANGED_DATA_ADVICE}", key=f"data.{split}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As a plain `InputError`, which another process can build again from its message."""
+        """Pickle it as a plain `InputError`, which another process can build again from its message."""
         return InputError, self.args, {"key": self.key}
 
 
@@ -58,10 +55,32 @@ class Totals(Protocol):
     def add(self, outputs: Mapping[str, Tensor]) -> None: ...
 
     def metrics(self, others: Sequence[Any]) -> Mapping[str, float]:
-        """Together with the other ranks' totals."""
+        """The metrics of these totals together with the other ranks'."""
 
 
-class BuiltInTask(Task):
+class TaskTraits:
+    """What a task can tell the engine about itself. The defaults hold for any task."""
+
+    uses_all_parameters = False
+    """Whether every micro-batch gives every trainable parameter a gradient."""
+    decodes = False
+    """Whether examples are so slow to fetch that loader processes pay."""
+
+    def totals(self, examples: int) -> Totals | None:
+        """What stands in for `metrics` on a split of this size, if its outputs are too many to keep."""
+        return None
+
+    def flops_per_example(self, model: nn.Module) -> float | None:
+        """The FLOPs of training on an average example, without padding."""
+        return None
+
+
+def traits_of(task: Task) -> TaskTraits:
+    """The task's traits. They are no members of `Task`, since a user's class may have its own of those names."""
+    return task if isinstance(task, TaskTraits) else TaskTraits()
+
+
+class BuiltInTask(Task, TaskTraits):
     """A task that reads the config's `data` section.
 
     `fitted` is what the task learnt from the training data, such as columns, classes, scaling and the
@@ -72,9 +91,6 @@ class BuiltInTask(Task):
 
     fitted: DataState
     uses_all_parameters = True
-    """Whether every micro-batch gives every trainable parameter a gradient."""
-    decodes = False
-    """Whether examples are so slow to fetch that loader processes pay."""
 
     @abstractmethod
     def __init__(
@@ -87,9 +103,9 @@ class BuiltInTask(Task):
         origin: DataState | None = None,
         estimate: bool = False,
     ) -> None:
-        """`origin` comes only without `fitted`.
+        """Read and check the data, or take what `fitted` says of it.
 
-        It is what the run in `task.init_from` fitted, if it is of this task: its weights mean something
+        Without `fitted`, `origin` is what a run of this task in `task.init_from` fitted: its weights mean something
         only with its vocabulary and classes. With `estimate`, only a plan is wanted, within seconds, so the
         splits of data that is slow to prepare need only be of about the right length.
         """
@@ -104,7 +120,7 @@ class BuiltInTask(Task):
 
     @abstractmethod
     def files_at(self, location: str) -> Iterable[StoragePath]:
-        """Those that a split there is read from."""
+        """The files that a split at this location is read from."""
 
     def check_unchanged(self, split: str) -> None:
         """Raise `ChangedData` unless this split, which has files of its own, is what `fitted` was made from."""
@@ -117,17 +133,9 @@ class BuiltInTask(Task):
         """Sentences for the plan about what looks wrong in the data but does not stop training."""
         return []
 
-    def totals(self, examples: int) -> Totals | None:
-        """What stands in for `metrics` on a split of this size, if its outputs are too many to keep."""
-        return None
-
     def has_dropout(self) -> bool:
         """Whether the weights may depend on which examples share a micro-batch."""
         return True
-
-    def flops_per_example(self, model: nn.Module) -> float | None:
-        """Those of training on an average one, without padding."""
-        return None
 
     def blank_model(self) -> nn.Module:
         """The model for stored weights to be loaded into, so without fetching pretrained ones."""
@@ -162,6 +170,8 @@ def decaying_only_matrices(model: nn.Module) -> list[dict[str, Any]]:
 
 @dataclass
 class Findings:
+    """What the user is told about how their data was read."""
+
     description: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -173,6 +183,7 @@ def case_variants(labels: Sequence[str | None]) -> list[str]:
 
 
 def check_readable(stored: Mapping[str, Any], newest: int, run: str = "This run") -> None:
+    """Refuse a data state that a newer version has stored."""
     if (version := stored["format_version"]) > newest:
         raise InputError(
             f"{run} stores its task in format {version}, from a newer version of orchestrator. This one reads up to "

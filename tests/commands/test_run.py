@@ -13,6 +13,7 @@ import torch
 import orchestrator
 from orchestrator import InputError, TrainingError
 from orchestrator.storage.locks import lock_folder
+from orchestrator.storage.paths import StoragePath
 from tests.support.plain import largest_difference
 from tests.support.runs import DIGITS, ROOT, TOYS, result, rows, toy, weights, written
 
@@ -93,7 +94,7 @@ def test_the_users_own_config_is_never_written_over(tmp_path, restart):
 
 
 def test_a_second_run_on_a_folder_is_refused(tmp_path):
-    with lock_folder(tmp_path), pytest.raises(InputError, match="Another run is using"):
+    with lock_folder(StoragePath.of(tmp_path), print), pytest.raises(InputError, match="Another run is using"):
         run(toy("Points", tmp_path))
 
 

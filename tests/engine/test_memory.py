@@ -7,8 +7,11 @@ import torch
 
 import orchestrator
 from orchestrator.engine.distributed import World
-from orchestrator.engine.memory import probed
+from orchestrator.engine.memory import probe_memory
 from orchestrator.maths.batching import largest_even_part
+from orchestrator.search.trial_spec import Probe, Trial
+from orchestrator.search.trials import TrialRunner
+from orchestrator.store.run_folder import RunFolder
 from orchestrator.tasks.loading import LoadedTask
 from tests.support import plain
 from tests.support.runs import column, job_for, result, toy, weights
@@ -30,7 +33,9 @@ def test_a_share_is_cut_into_the_fewest_equal_parts_that_fit(size, room, expecte
 @pytest.mark.parametrize("headroom", [1000, 2**60], ids=["with headroom", "where there is none to be had"])
 def test_probing_shrinks_the_micro_batch_and_nothing_else(tmp_path, headroom):
     job = job_for(cramped(tmp_path, room=5), 1)
-    plan = probed(LoadedTask(job.config, job.folders), job.config, job.plan, World(0, 1, torch.device("cpu")), headroom)
+    plan = probe_memory(
+        LoadedTask(job.config, job.folders), job.config, job.plan, World(0, 1, torch.device("cpu")), headroom
+    )
     changed = {name: value for name, value in vars(plan).items() if value != getattr(job.plan, name)}
     assert changed == {"micro_batch_size": 4, "evaluation_batch_size": 4, "accumulation": 3}
 
@@ -44,6 +49,24 @@ def test_running_out_later_goes_on_from_the_checkpoint_with_the_same_global_batc
     restarts = [(one["cause"], one["step"], one["micro_batch_size"]) for one in result(tmp_path)["restarts"]]
     assert restarts == [("out of memory", 4, 6), ("out of memory", 4, 3)]
     assert orchestrator.plan(tmp_path / "config.yaml").micro_batch_size == ended.restarts[-1].micro_batch_size
+
+
+def test_a_whole_trial_that_runs_out_goes_on_as_a_run_does_and_records_its_smaller_batch(tmp_path):
+    trial = Trial(1, job_for(cramped(tmp_path, room=4, cramped_from=6), 1), probe=None)
+    assert TrialRunner().run(trial, World(0, 1, torch.device("cpu")), None).status == "completed"
+    expected, _ = plain.train_sentences(37, 12, 9, partial(torch.optim.SGD, lr=0.1))
+    assert plain.largest_difference(weights(tmp_path), expected | {"steps": torch.tensor(9)}) < 1e-12
+    assert RunFolder(tmp_path).read_plan().micro_batch_size == 3
+
+
+def test_a_probe_that_runs_out_begins_again_and_measures_the_curve_of_one_with_room(tmp_path):
+    def curve(room):
+        job = job_for(cramped(tmp_path, room=room, cramped_from=6, evaluation_room=99, validation=20), 1)
+        probe = Probe(evaluations=(3, 9), validation_examples=20)
+        return TrialRunner().run(Trial(1, job, probe), World(0, 1, torch.device("cpu")), None).curve
+
+    assert curve(room=4) == [(step, pytest.approx(value, abs=1e-12)) for step, value in curve(room=99)]
+    assert [step for step, _ in curve(room=4)] == [3, 9]
 
 
 def test_running_out_in_an_evaluation_leaves_the_training_micro_batch_alone(tmp_path):
@@ -61,5 +84,5 @@ def test_running_out_in_an_evaluation_leaves_the_training_micro_batch_alone(tmp_
     ],
 )
 def test_a_size_that_was_set_or_is_one_example_fails_with_the_way_out(tmp_path, settings):
-    with pytest.raises(orchestrator.TrainingError, match=r"A smaller training\.micro_batch_size or evaluation"):
+    with pytest.raises(orchestrator.TrainingError, match=r"training\.micro_batch_size or evaluation\.batch_size"):
         orchestrator.run(cramped(tmp_path, **settings), in_process=True)

@@ -75,7 +75,7 @@ def test_a_larger_budget_goes_on_as_one_search_would_have(tmp_path, method):
 
 def test_a_time_budget_stops_the_trial_that_is_running_and_more_time_finishes_it(tmp_path, monkeypatch):
     config, clock = spaced(tmp_path, {"optimizer.lr": {"choice": [0.1]}}, budget="20 minutes"), itertools.count(0, 100)
-    monkeypatch.setattr("orchestrator.launch.trials.time", SimpleNamespace(time=lambda: time.time() + next(clock)))
+    monkeypatch.setattr("orchestrator.search.trials.time", SimpleNamespace(time=lambda: time.time() + next(clock)))
     result = search(config)
     assert [trial["ending"]["status"] for trial in trials(tmp_path)] == ["stopped"]
     assert "No trial ran to its end" in str(result)

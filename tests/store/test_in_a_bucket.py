@@ -17,11 +17,10 @@ from click.testing import CliRunner
 import orchestrator
 from orchestrator import InputError, TrainingError
 from orchestrator.cli import main
-from orchestrator.storage import retry
-from orchestrator.storage.locks import Superseded, lock_folder
+from orchestrator.storage import locks, retry
+from orchestrator.storage.locks import Superseded
 from orchestrator.storage.paths import StoragePath
-from orchestrator.store import locking
-from orchestrator.store.run_folder import RunFolder, WriteFence
+from orchestrator.store.run_folder import RunFolder, WriteFence, lock_output
 from tests.support.command import wait_until
 from tests.support.object_store import KEY, SECRET
 from tests.support.plain import largest_difference
@@ -207,32 +206,32 @@ def test_credentials_in_a_uri_are_refused_without_being_repeated(s3, tmp_path, f
 
 
 def test_a_live_owner_keeps_a_second_run_out_and_a_dead_one_does_not(s3, monkeypatch, capsys):
-    monkeypatch.setattr(locking, "RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.2)
     config = toy("Points", uri := s3.new_prefix())
     with (
-        lock_folder(StoragePath.of(uri)),
+        lock_output(StoragePath.of(uri), print),
         pytest.raises(InputError, match=rf"Another run is using {uri} \(process \d+ on"),
     ):
         run(config)
     assert s3.files(uri) == {}
 
-    monkeypatch.setattr(locking, "RENEWAL_SECONDS", 3600)
-    with lock_folder(StoragePath.of(uri)) as frozen:
-        monkeypatch.setattr(locking, "RENEWAL_SECONDS", 0.2)
-        monkeypatch.setattr(locking, "EXPIRY_SECONDS", 1)
+    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 3600)
+    with lock_output(StoragePath.of(uri), print) as frozen:
+        monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.2)
+        monkeypatch.setattr(locks, "EXPIRY_SECONDS", 1)
         assert run(config).status == "completed"
-        (owner := WriteFence(RunFolder(uri))).claim()
-        before, folder = s3.files(uri), RunFolder(uri, pickle.loads(pickle.dumps(frozen.check)))
+        (owner := WriteFence(StoragePath.of(uri))).claim()
+        before, folder = s3.files(uri), RunFolder(pickle.loads(pickle.dumps(frozen.folder)))
         for write in (
-            lambda: WriteFence(folder).claim(folder.check),
+            lambda: WriteFence(folder.path).claim(),
             lambda: folder.record(folder.read_config(), folder.read_plan(), None, {}),
             lambda: folder.write_restarts([]),
-            lambda: folder.forget(folder.result),
+            lambda: folder.remove_result(print),
             folder.archive,
         ):
             with pytest.raises(Superseded):
                 write()
-        owner.check()
+        owner.folder.path.check_fence()
         assert s3.files(uri) == before
 
 
@@ -241,10 +240,12 @@ def test_an_upload_that_is_called_off_leaves_the_old_object_and_holds_no_memory(
     for size in (3, 11 << 20):  # in one request, and in parts
         file, held = io.BytesIO(bytes(size)), pa.total_allocated_bytes()
         with pytest.raises(ZeroDivisionError):
-            StoragePath.of(uri).upload(file, check=lambda file=file, size=size: 1 / (size > 3 and not file.tell()))
+            StoragePath.of(uri).with_fence(lambda file=file, size=size: 1 / (size > 3 and not file.tell())).write_from(
+                file
+            )
         wait_until(lambda held=held: pa.total_allocated_bytes() < held + (1 << 16), 5)
         assert s3.read(uri) == b"old"
-    StoragePath.of(uri).write_bytes(data := bytes(range(251)) * 45_000)
+    StoragePath.of(uri).write_from(io.BytesIO(data := bytes(range(251)) * 45_000))
     assert s3.read(uri) == data
 
 
@@ -272,8 +273,8 @@ def test_an_outage_costs_nothing_whether_it_ends_in_time_or_not(s3, tmp_path, mo
             with pytest.raises(TrainingError, match=r"^Could not save .* cannot be reached .* same command resumes"):
                 train(uri)
             s3.start()
-            monkeypatch.setattr(locking, "EXPIRY_SECONDS", 1)
-            monkeypatch.setattr(locking, "RENEWAL_SECONDS", 0.2)
+            monkeypatch.setattr(locks, "EXPIRY_SECONDS", 1)
+            monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.2)
         assert train(uri).status == "completed"
         assert any("could not save the checkpoint of step 4" in text and "Training goes on" in text for text in said)
         assert ("Saving works again" if patience else "Resuming from the checkpoint at step 2.") in "\n".join(said)

@@ -10,20 +10,21 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from orchestrator.engine.callbacks import default_callbacks
 from orchestrator.engine.distributed import World
-from orchestrator.engine.loop import fit
+from orchestrator.engine.entry import train
 from orchestrator.tasks.loading import LoadedTask
 from tests.support.runs import job_for
 
 
 class NeverWaits(World):
-    """Takes the GPU's path, which decides on the device and reads each tally a step late."""
+    """Takes the GPU's path, which decides on the device and reads each result a step late."""
 
     may_wait = False
 
 
 @dataclass
-class Host:
+class Driver:
     """Asks to stop during its `stop_after`-th step."""
 
     stop_after: int | None = None
@@ -43,15 +44,22 @@ def _serve(rank, pipe):
     torch.set_num_threads(1)
     while True:
         job, store, stop_after, world_class = pipe.recv()
-        size, host = job.plan.workers, Host(stop_after if rank == 0 else None)
+        size, driver = job.plan.workers, Driver(stop_after if rank == 0 else None)
         dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), size, rank)
         try:
             world = world_class(rank, size, torch.device("cpu"))
-            answer = fit(LoadedTask(job.config, job.folders, job.fitted), job.config, job.plan, world, host)
+            answer = train(
+                LoadedTask(job.config, job.folders, job.fitted),
+                job.config,
+                job.plan,
+                world,
+                driver,
+                default_callbacks(job.output),
+            )
         except Exception as error:
             answer = error.with_traceback(None)
         dist.destroy_process_group()
-        pipe.send((answer, host.events))
+        pipe.send((answer, driver.events))
 
 
 class Ranks:

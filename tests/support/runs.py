@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from orchestrator.config.loading import load_config
-from orchestrator.launch.ray_backend.messages import Job
+from orchestrator.launch.job import Job
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve
 from orchestrator.planning.task_info import inspect_task, load_new_task
@@ -39,8 +39,8 @@ def written(config, path):
 def job_for(values, workers, device="cpu"):
     config, _ = load_config(values)
     Path(config.output).mkdir(parents=True, exist_ok=True)
-    survey = inspect_task(load_new_task(config), config)
-    return Job(config, resolve(config, survey, Devices(workers, device)), survey.folders, survey.fitted, Path.cwd())
+    info = inspect_task(load_new_task(config), config)
+    return Job(config, resolve(config, info, Devices(workers, device)), info.folders, info.fitted, Path.cwd())
 
 
 def weights(output):

@@ -1,11 +1,4 @@
-"""Starting a Ray of our own.
-
-Joining the user's Ray cluster.
-
-The room that a cluster has for workers, as its nodes come and go.
-
-A running Ray that is the user's own, on this machine alone. Its workers may be forks, as a private Ray's are.
-"""
+"""Starting a Ray of our own or joining the user's, and finding the room that it has for workers."""
 
 import os
 import shlex
@@ -19,29 +12,27 @@ from typing import Any
 
 import psutil
 import ray
-import ray._private.state
 from ray.exceptions import AuthenticationError
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
 from orchestrator.installation import PACKAGE_FOLDER
+from orchestrator.launch.environment import in_ray_job
+from orchestrator.launch.ray_backend import compat
 from orchestrator.launch.ray_backend.fork_client import SOCKET
 from orchestrator.launch.ray_backend.fork_server import PY_EXECUTABLE
 from orchestrator.launch.ray_backend.trainer import WorkerResources
 from orchestrator.planning.devices import Capacity, Devices, Nodes
 
 OBJECT_STORE_BYTES = 256 * 2**20  # no tensor of ours passes through it, and Ray's default is 30% of the memory
-_ATTEMPTS = 3
-
-_CONNECT_SECONDS = 5
-
+_ATTEMPTS, _CONNECT_SECONDS = 3, 5
 _SETTLING_SECONDS = 10  # nodes come in batches, and each change of size costs a restart
 
 
 def start_private(devices: Devices, scratch: Path, memory: int | None = None, address: str | None = None) -> str:
-    """Return where other hosts can join it, if it was given this host's `address`."""
-    _patiently(
+    """Start a head with just these devices. Return its address, which others can join if it is on `address`."""
+    _retry_start(
         ray.init,
         address="local",
         num_cpus=devices.workers,
@@ -49,17 +40,13 @@ def start_private(devices: Devices, scratch: Path, memory: int | None = None, ad
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
         runtime_env={"py_executable": PY_EXECUTABLE},
-        _temp_dir=str(scratch),
-        _memory=memory,
-        _node_ip_address=address,
+        **compat.private_init_options(scratch, memory, address),
     )
     return str(ray.get_runtime_context().gcs_address)
 
 
 def add_node(devices: Devices, scratch: Path, memory: int, address: str, head: str) -> psutil.Process:
     """Join this host to a Ray of ours, and return its raylet."""
-    from ray.scripts.scripts import start  # `ray start`, without another process's imports
-
     options = {
         "address": head,
         "node-ip-address": address,
@@ -73,7 +60,7 @@ def add_node(devices: Devices, scratch: Path, memory: int, address: str, head: s
         "max-worker-port": 0,
         "dashboard-agent-listen-port": 0,
     }
-    _patiently(start.main, [f"--{name}={value}" for name, value in options.items()], standalone_mode=False)
+    _retry_start(compat.ray_start, [f"--{name}={value}" for name, value in options.items()])
     return next(child for child in psutil.Process().children() if _is_live_raylet(child))
 
 
@@ -81,8 +68,8 @@ def _is_live_raylet(process: psutil.Process) -> bool:
     return process.name() == "raylet" and process.status() != psutil.STATUS_ZOMBIE
 
 
-def _patiently(start: Callable[..., object], *arguments: Any, **options: Any) -> None:
-    """A raylet gives its agents a fixed 15 seconds for their imports, which a cold network disk can use up."""
+def _retry_start(start: Callable[..., object], *arguments: Any, **options: Any) -> None:
+    # A raylet gives its agents a fixed 15 seconds for their imports, which a cold network disk can use up.
     for attempt in range(1, _ATTEMPTS + 1):
         try:
             start(*arguments, **options)
@@ -109,8 +96,9 @@ def join(address: str) -> Capacity:
 
 
 def capacity() -> Capacity:
-    """Of the cluster that this process has joined."""
-    return Capacity([Nodes(node["Resources"]) for node in ray.nodes() if node["Alive"]], _autoscaler_limits())
+    """The nodes that the joined cluster has, and those that its autoscaler may add."""
+    now = [Nodes(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return Capacity(now, [Nodes(resources, count) for resources, count in compat.autoscaler_limits()])
 
 
 def _cannot_join(address: str, reason: str) -> InputError:
@@ -119,13 +107,6 @@ def _cannot_join(address: str, reason: str) -> InputError:
         "--port, or null for a private Ray.",
         key="resources.address",
     )
-
-
-def _autoscaler_limits() -> list[Nodes]:
-    """Each node type that an autoscaler may add, and how many. Ray has no public way to ask."""
-    config = ray._private.state.state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return [Nodes(dict(group.resources), sys.maxsize if group.max_count < 0 else group.max_count) for group in groups]
 
 
 class CapacityProbe:
@@ -147,9 +128,11 @@ class CapacityProbe:
             remove_placement_group(self._groups.pop())
 
 
-def awaited(workers: int, needs: WorkerResources, held: int = 0) -> str | None:
-    """Why so many workers cannot start yet. We hold the places of `held` of them."""
-    cluster, free = capacity(), ray._private.state.available_resources_per_node().values()
+def why_no_room(workers: int, needs: WorkerResources, held: int = 0) -> str | None:
+    """Why so many workers cannot start yet, if that is known. We hold the places of `held` of them."""
+    if (free := compat.free_resources()) is None:
+        return None
+    cluster = capacity()
     room = held + sum(Nodes(resources).workers_on_each(needs.resources) for resources in free)
     if room >= workers:
         return None
@@ -166,10 +149,10 @@ def awaited(workers: int, needs: WorkerResources, held: int = 0) -> str | None:
     return f"Waiting for room for {counted(workers, 'worker')} ({each} each): the cluster has it for {room}. {why}."
 
 
-def awaited_by_a_group(workers: int, needs: WorkerResources) -> str | None:
-    """Ray Train's request for them holds nothing until it holds all, and then they are only starting."""
+def why_group_waits(workers: int, needs: WorkerResources) -> str | None:
+    """Why Ray Train's workers have no place yet. Its request holds nothing until it holds all."""
     waiting = (group for group in placement_group_table().values() if group["state"] == "PENDING")
-    return awaited(workers, needs) if any(len(group["bundles"]) == workers for group in waiting) else None
+    return why_no_room(workers, needs) if any(len(group["bundles"]) == workers for group in waiting) else None
 
 
 def every(seconds: float, after: float = 0) -> Callable[[], bool]:
@@ -185,14 +168,9 @@ def every(seconds: float, after: float = 0) -> Callable[[], bool]:
     return is_due
 
 
-def nodes_given_notice() -> set[str]:
-    """Those that are being drained. Ray's public way to ask costs an actor for each group of workers."""
-    return set(ray._private.state.state.get_draining_nodes())
-
-
 def own_raylets() -> list[str]:
-    """The command lines of those whose workers would have our user, our Python, and our view of the machine."""
-    if sys.platform != "linux" or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:  # a job brings its own environment
+    """The command lines of the raylets whose workers would have our user, our Python, and our view of the machine."""
+    if sys.platform != "linux" or in_ray_job():  # a job brings its own environment
         return []
     found = []
     for process in psutil.process_iter(["name", "uids"]):
@@ -206,26 +184,20 @@ def own_raylets() -> list[str]:
 
 
 def forking_environment(workers: int, needs: WorkerResources) -> dict[str, Any] | None:
-    """For a group that is certain to start on this machine, as no other node has our files."""
+    """The runtime environment that forks a group on the user's own Ray, if it is certain to start on this machine."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    if SOCKET not in os.environ or len(nodes) != 1 or capacity().at_most or awaited(workers, needs):
+    if SOCKET not in os.environ or len(nodes) != 1 or capacity().at_most or compat.free_resources() is None:
         return None
-    if not any(nodes[0]["RayletSocketName"] in raylet for raylet in own_raylets()):
+    if why_no_room(workers, needs) or not any(nodes[0]["RayletSocketName"] in raylet for raylet in own_raylets()):
         return None
-    _start_the_shared_actor()
+    if not compat.start_shared_actor():  # it outlives us, so it must not be our fork
+        return None
     ours = {name: value for name, value in os.environ.items() if name == SOCKET or name.startswith("RAY_TRAIN_")}
     return {"py_executable": PY_EXECUTABLE, "env_vars": ours}
 
 
-def _start_the_shared_actor() -> None:
-    """Ray Train starts one for the whole cluster if there is none. It outlives us, so it must not be our fork."""
-    from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator
-
-    default_autoscaling_coordinator.get_or_create_autoscaling_coordinator()
-
-
 def _is_our_python(command: list[str]) -> bool:
-    """By its folder too, since the Pythons of all virtual environments are links to one."""
+    # By its folder too, since the Pythons of all virtual environments are links to one.
     ours = Path(sys.executable)
     return any(Path(first).parent == ours.parent and ours.samefile(first) for first in command[:1])
 

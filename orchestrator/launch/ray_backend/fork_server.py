@@ -18,20 +18,16 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
-import ray
-
-from orchestrator.launch.ray_backend import fork_client
+from orchestrator.compat import import_compiler
+from orchestrator.launch.ray_backend import compat, fork_client
 
 PY_EXECUTABLE = shlex.join([sys.executable, "-I", "-S", fork_client.__file__])
 """On a node with no server, this starts Python as usual."""
 
-# torch's first optimizer imports the compiler.
-_WORKERS_IMPORTS = ("orchestrator.launch.ray_backend.worker", "torch._dynamo")
-
 
 def start(scratch: Path, closing: Iterable[int]) -> None:
     """Serve the Ray that this process starts or joins next. Call it before connecting to Ray or to a GPU."""
-    if sys.platform != "linux" or fork_client.is_turned_off():
+    if sys.platform != "linux" or fork_client.is_turned_off() or not compat.can_fork_workers():
         return
     with socket.create_server(str(scratch / "fork"), family=socket.AF_UNIX, backlog=socket.SOMAXCONN) as listener:
         os.environ[fork_client.SOCKET] = listener.getsockname()
@@ -40,8 +36,8 @@ def start(scratch: Path, closing: Iterable[int]) -> None:
         try:
             for descriptor in closing:
                 os.close(descriptor)
-            for name in _WORKERS_IMPORTS:
-                importlib.import_module(name)
+            importlib.import_module("orchestrator.launch.ray_backend.worker")
+            import_compiler()
             gc.freeze()  # or each worker's collector would write to, and so copy, all that they share
             if not _has_opened_a_gpu():
                 _serve(listener)
@@ -52,13 +48,13 @@ def start(scratch: Path, closing: Iterable[int]) -> None:
 
 
 def _has_opened_a_gpu() -> bool:
-    """No import is known to start CUDA, but a fork of a process in which one had could not use it."""
+    # No import is known to start CUDA, but a fork of a process in which one had could not use it.
     files = map(os.path.realpath, Path("/proc/self/fd").iterdir())
     return any(file.startswith(("/dev/nvidia", "/dev/dxg")) for file in files)
 
 
 def _serve(listener: socket.socket) -> None:
-    """Return only in a worker that has ended."""
+    """Fork a worker for each client. This returns only in a worker that has ended."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
     while True:
         client, _ = listener.accept()
@@ -80,9 +76,7 @@ def _work_for(client: socket.socket) -> None:
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(folder)
-    # Ray numbers a worker's GPUs by the mask that it saw on import, and a fork does not import it again.
-    visible = ray._private.utils.get_visible_accelerator_ids()
-    ray._private.worker.global_worker.original_visible_accelerator_ids = visible
+    compat.reread_visible_accelerators()
     sys.path[:0] = [path for path in variables.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", *sys.path)]
 
     def end_with_the_client() -> None:

@@ -1,15 +1,10 @@
 """What the driver, its Ray process and the workers send each other, beside the events of training."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import InputError, TrainingError
-from orchestrator.launch.job import Job as Job
 from orchestrator.planning.devices import Devices
-from orchestrator.planning.probes import Probe
-from orchestrator.search.asha import Asha
-from orchestrator.store.trials import TrialOutcome, TrialRecord
 
 
 @dataclass(frozen=True)
@@ -46,47 +41,15 @@ class Join:
 
 
 @dataclass(frozen=True)
-class Search:
-    """Start Tune, and answer each `Trial` from now on with its `TrialEnded`."""
+class StartService:
+    """Start a service, such as a search, whose `handle` gets each later message that the server does not know.
 
-    slots: int
-    trial_workers: int
-    on_gpus: bool
-    maximises: bool
-    pruned_against: list[TrialRecord] | None
-    """The trials so far, or None where ASHA is not wanted."""
+    Its class is given `settings`, whether our own Ray has GPUs, a scratch folder, and a function that answers.
+    """
 
-    def asha(self) -> Asha | None:
-        if self.pruned_against is None:
-            return None
-        asha = Asha(self.maximises)
-        for trial in self.pruned_against:
-            for step, value in trial.ending.curve if trial.ending else ():
-                asha.prunes(trial.number, step / trial.total_steps, value)
-        return asha
-
-
-@dataclass(frozen=True)
-class Trial:
-    number: int
-    job: Job
-    probe: Probe | None
-    """None for a whole run, with a folder of its own."""
-    deadline: float = math.inf
-    """By the wall clock, since a trial may wait, and then run on another machine."""
-
-
-@dataclass(frozen=True)
-class TrialEnded:
-    number: int
-    ending: TrialOutcome
-
-
-@dataclass(frozen=True)
-class TimeSteps:
-    """End the search, run these on the run's own workers, and answer with their endings."""
-
-    trials: list[Trial]
+    service_class: str
+    """As `package.module:Class`, so that the driver need not import Ray."""
+    settings: object
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,7 @@
 
 Ray takes over the signals, environment and console of the process that calls `ray.init`. In a child
 with a session of its own it gets none of the user's, and whichever of the two outlives the other ends
-all that Ray started.
-
-Every process that we started, and no other.
-
-Ray puts each worker in a process group of its own, but all stay in the session of our Ray process.
+all that Ray started. Ray puts each worker in a process group of its own, but all stay in that session.
 """
 
 import os
@@ -26,7 +22,8 @@ import psutil
 from orchestrator.errors import Interrupted, TrainingError
 from orchestrator.events import Event, Note
 from orchestrator.launch.environment import cluster_environment, private_environment
-from orchestrator.launch.ray_backend.messages import Cancelled, Failure, Job, Join, LogTo, StartPrivate, Stop
+from orchestrator.launch.job import Job
+from orchestrator.launch.ray_backend.messages import Cancelled, Failure, Join, LogTo, StartPrivate, Stop
 from orchestrator.launch.signals import StopSignals, shield_children
 from orchestrator.planning.devices import Capacity, Devices
 from orchestrator.store.records import Result
@@ -37,6 +34,7 @@ _BYSTANDERS = re.compile(
     r"|_AutoscalingCoordinatorActor|SynchronizationActor|TrainController)"
 )
 
+_SERVER = "orchestrator.launch.ray_backend.server"
 _POLL_SECONDS = 0.1
 
 
@@ -53,7 +51,7 @@ def end_session(session_id: int) -> None:
 
 
 def demote_bystanders(session_id: int) -> None:
-    """Let them run only on a core that is idle. One that takes a worker's core stalls every rank."""
+    """Let Ray's housekeeping run only on an idle core. A process that takes a worker's core stalls every rank."""
     if sys.platform != "linux":
         return
     for member in _members(session_id):
@@ -73,10 +71,10 @@ def _members(session_id: int) -> list[psutil.Process]:
 
 
 class RayProcess:
-    """Creating this only starts the child's imports. Ray starts with `start_private` or `join`."""
+    """The child process. Creating this only starts its imports; Ray starts with `start_private` or `join`."""
 
     def __init__(self, is_private: bool, lock: int | None = None, variables: Mapping[str, str | None] = {}) -> None:
-        """The child inherits `lock`, so that the run's folder stays locked while any worker lives.
+        """Start the child. It inherits `lock`, so that the run's folder stays locked while any worker lives.
 
         `variables` are set in the child, or with None unset.
         """
@@ -88,14 +86,7 @@ class RayProcess:
         environment = {**(private_environment(self._scratch) if is_private else cluster_environment()), **variables}
         with childs_end, self._log.open("wb") as log, shield_children():
             self._child = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "orchestrator.launch.ray_backend.server",
-                    str(childs_end.fileno()),
-                    self._scratch,
-                ],
+                [sys.executable, "-P", "-m", _SERVER, str(childs_end.fileno()), self._scratch],
                 env={name: value for name, value in environment.items() if value is not None},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pkgutil
 import queue
 import shutil
 import signal
@@ -14,17 +15,15 @@ from pathlib import Path
 
 from orchestrator.errors import InputError, TrainingError
 from orchestrator.launch.environment import preload
+from orchestrator.launch.job import Job
 from orchestrator.launch.ray_backend.messages import (
     Cancelled,
-    Job,
     Join,
     LogTo,
-    Search,
     StartNode,
     StartPrivate,
+    StartService,
     Stop,
-    TimeSteps,
-    Trial,
 )
 from orchestrator.launch.ray_backend.process import end_session
 
@@ -90,14 +89,10 @@ class _Server:
                     supervisor.train(
                         job, has_private_gpus or job.plan.device == "cuda", self._scratch, self._send, stop
                     )
-                case Search():
-                    from orchestrator.search.ray_tune import RunningSearch
-
-                    search = RunningSearch(request, has_private_gpus or request.on_gpus, self._scratch, self._send)
-                case Trial():
-                    search.offer(request)
-                case TimeSteps(trials):
-                    search.time(trials)
+                case StartService(service_class, settings):
+                    service = pkgutil.resolve_name(service_class)(settings, has_private_gpus, self._scratch, self._send)
+                case _:
+                    service.handle(request)
             self._is_connected = True
             # Ray's Jobs API signals all of a job's processes. The driver decides, and `ray.init` would exit.
             for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,8 +1,6 @@
 """Seeing a job through on Ray Train, with one group of workers after another.
 
 Ray Train's own restarts would neither save before a change of size, nor tell why, nor shrink the micro-batch.
-
-One group of Ray Train workers, from its start until it has a result or must give way to another.
 """
 
 import os
@@ -10,7 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,17 +21,18 @@ from orchestrator.formatting import counted
 from orchestrator.launch.job import Job
 from orchestrator.launch.ray_backend.cluster import (
     CapacityProbe,
-    awaited,
-    awaited_by_a_group,
     every,
     forking_environment,
-    nodes_given_notice,
+    why_group_waits,
+    why_no_room,
 )
-from orchestrator.launch.ray_backend.messages import Cancelled, Failure
+from orchestrator.launch.ray_backend.compat import draining_nodes
+from orchestrator.launch.ray_backend.messages import Cancelled
 from orchestrator.launch.ray_backend.process import demote_bystanders
-from orchestrator.launch.ray_backend.trainer import Lost, NoRoom, WorkerResources, meaning_of, start_here, torch_trainer
+from orchestrator.launch.ray_backend.restart_policy import GroupEnding, NoRoom, RestartState, after_group
+from orchestrator.launch.ray_backend.trainer import Lost, WorkerResources, interpret_failure, start_here, torch_trainer
 from orchestrator.launch.ray_backend.watchdog import LOSS, HeartbeatReport, Watchdog, name_ranks
-from orchestrator.launch.ray_backend.worker import Arrived, Finished, Mailbox, OutOfMemory, work
+from orchestrator.launch.ray_backend.worker import Arrived, Finished, Mailbox, RanOutOfMemory, work
 from orchestrator.planning.devices import cluster_address
 from orchestrator.planning.plan import resize_plan
 from orchestrator.store.records import Result
@@ -41,24 +40,20 @@ from orchestrator.store.records import Result
 _POLL_SECONDS = 0.25
 _AWAY_SECONDS = 3
 _ENDING_SECONDS = 15
-
-
-Ending = Result | Failure | Cancelled | Restarting | NoRoom
-
-_FAILURES = ("worker lost", "hang")
 _COUNTING_SECONDS = 1.5  # for the cluster to hear that the last group's places are free
 
 
-class Group(ExitStack):
+class WorkerGroup:
+    """One group of Ray Train workers, from its start until it has a result or must give way to another."""
+
     def __init__(self, job: Job, needs: WorkerResources, storage: Path, hang_seconds: float | None, spare: int) -> None:
-        """It would rather have `spare` more workers."""
-        super().__init__()
+        """Start the workers. `spare` is how many more the run could use if the cluster grows."""
         self.plan = job.plan
         self._resources, self._needs, self._spare = job.config.resources, needs, spare
         self.watchdog = Watchdog(hang_seconds, time.monotonic())
         self._workers: dict[int, Arrived] = {}
         self._has_started = self._was_asked_to_stop = False
-        self._scouts: CapacityProbe | None = None
+        self._probe: CapacityProbe | None = None
         self._giving_way: Restarting | None = None
         may_fork = job.may_fork and cluster_address(self._resources) is not None
         self._forking = forking_environment(job.plan.workers, needs) if may_fork else None
@@ -74,12 +69,11 @@ class Group(ExitStack):
         # On the main thread, `fit` would take over SIGINT.
         self._fitting = threading.Thread(target=self._fit, args=(trainer,), daemon=True)
         self._fitting.start()
-        self.callback(self._end)
 
-    def watch(self, send: Callable[[object], None], stop: threading.Event) -> Ending:
-        """Send its events on until it ends."""
+    def watch(self, send: Callable[[object], None], stop: threading.Event) -> GroupEnding:
+        """Pass the group's events on until it ends."""
         is_shared = cluster_address(self._resources) is not None
-        looks_around, says_why = every(1), every(60, after=10)
+        is_time_to_check, is_time_to_explain = every(1), every(60, after=10)
         mail, last_look = self._mailbox.take.remote(), time.monotonic()
         while True:
             if stop.is_set() and not self._has_started:
@@ -92,7 +86,7 @@ class Group(ExitStack):
                     if ending := self._read(message, send):
                         is_ours = isinstance(ending, Result) and ending.status == "interrupted" and not stop.is_set()
                         return (self._giving_way or ending) if is_ours else ending
-            if looks_around():
+            if is_time_to_check():
                 away, last_look = time.monotonic() - last_look, time.monotonic()
                 self.watchdog.disregard(away if away > _AWAY_SECONDS else 0)
                 if hang := self.watchdog.hang(last_look):
@@ -102,12 +96,12 @@ class Group(ExitStack):
                 if (
                     is_shared
                     and not self._workers
-                    and says_why()
-                    and (why := awaited_by_a_group(self.plan.workers, self._needs))
+                    and is_time_to_explain()
+                    and (why := why_group_waits(self.plan.workers, self._needs))
                 ):
                     send(Note(why))
 
-    def _read(self, message: object, send: Callable[[object], None]) -> Ending | None:
+    def _read(self, message: object, send: Callable[[object], None]) -> GroupEnding | None:
         match message:
             case HeartbeatReport():
                 self.watchdog.hear(message, time.monotonic())
@@ -118,7 +112,7 @@ class Group(ExitStack):
             case Finished(rank):
                 self.watchdog.forget(rank)
                 return None
-            case OutOfMemory(rank, plan):
+            case RanOutOfMemory(rank, plan):
                 self.plan = plan
                 return Restarting("out of memory", f"{self._named([rank])} ran out of memory.")
             case Result() | InputError() | TrainingError() | NoRoom():
@@ -139,13 +133,13 @@ class Group(ExitStack):
 
     def _consider_giving_way(self) -> None:
         """Where other workers would be better, have these save and end."""
-        leaving = nodes_given_notice()
+        leaving = draining_nodes()
         if ranks := [rank for rank, worker in sorted(self._workers.items()) if worker.node in leaving]:
             self._giving_way = Restarting("pre-emption", f"{self._named(ranks)} had notice to leave, so the run saved.")
         elif self._spare:
-            self._scouts = self._scouts or self.enter_context(closing(CapacityProbe(self._spare, self._needs)))
-            if self._scouts.has_settled() and self._scouts.placed:
-                more = counted(self._scouts.placed, "more worker")
+            self._probe = self._probe or CapacityProbe(self._spare, self._needs)
+            if self._probe.has_settled() and self._probe.placed:
+                more = counted(self._probe.placed, "more worker")
                 self._giving_way = Restarting("more workers", f"The cluster has room for {more}, so the run saved.")
         if self._giving_way:
             self._ask_to_stop()
@@ -167,8 +161,10 @@ class Group(ExitStack):
         except ray.exceptions.RayError as error:
             self._mailbox.post.remote([Lost([], str(error))])
 
-    def _end(self) -> None:
-        """Ray Train would wait for a worker that is stuck."""
+    def close(self) -> None:
+        """Kill the workers, since Ray Train would wait for one that is stuck."""
+        if self._probe:
+            self._probe.close()
         for worker in self._workers.values():
             ray.kill(worker.actor)
         self._fitting.join(_ENDING_SECONDS)
@@ -182,55 +178,43 @@ def _fit_or_tell_why(trainer: Any, mailbox: Any, workers: int) -> None:
         trainer.fit()
     except Exception as error:
         traceback.print_exception(error)
-        ray.wait([mailbox.post.remote([meaning_of(error, workers)])])
+        ray.wait([mailbox.post.remote([interpret_failure(error, workers)])])
 
 
 def train(job: Job, use_gpu: bool, storage: Path, send: Callable[[object], None], stop: threading.Event) -> None:
     """Send the job's events, and then its `Result`, `Failure` or `Cancelled`."""
-    resources, most = job.config.resources, job.plan.workers
+    resources, max_workers = job.config.resources, job.plan.workers
     needs = WorkerResources.of(resources, use_gpu)
-    hang_seconds = resources.hang_timeout.seconds if resources.hang_timeout else None
     is_elastic = resources.is_elastic and cluster_address(resources) is not None
     os.environ.setdefault("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", "1e9")  # the watchdog decides, by the config
-    failures, hung_at = 0, None
-    while True:
-        workers = _room(resources.min_workers or 1, most, needs, send, stop) if is_elastic else most
+    hang_seconds = resources.hang_timeout.seconds if resources.hang_timeout else None
+    state: RestartState | None = RestartState(resources.max_failures, hang_seconds)
+    while state:
+        workers = (
+            _wait_for_room(resources.min_workers or 1, max_workers, needs, send, stop) if is_elastic else max_workers
+        )
         if stop.is_set():
-            return send(Cancelled())
+            send(Cancelled())
+            return
         if workers != job.plan.workers:
             job = replace(job, plan=resize_plan(job.config, job.plan, workers))
             send(Replanned(job.plan))
 
-        with Group(job, needs, storage, hang_seconds, spare=most - workers) as group:
-            ending: Ending = group.watch(send, stop)
-            failures += isinstance(ending, Restarting) and ending.cause in _FAILURES
-            if isinstance(ending, Restarting) and failures > resources.max_failures:
-                allowance = f"resources.max_failures ({resources.max_failures}) allows no more restarts."
-                ending = TrainingError(f"{ending.detail}\n{allowance}")
-            if not isinstance(ending, NoRoom):
-                send(ending)
-        if not isinstance(ending, Restarting | NoRoom):
-            return None
-
+        with closing(WorkerGroup(job, needs, storage, state.hang_seconds, spare=max_workers - workers)) as group:
+            ending = group.watch(send, stop)
+            messages, state = after_group(state, ending, group.watchdog.step, group.plan)
+            for message in messages:
+                send(message)
         job = replace(job, plan=group.plan)
-        if isinstance(ending, Restarting) and ending.cause == "out of memory":
-            send(Replanned(job.plan))
-        if isinstance(ending, Restarting) and ending.cause == "hang" and hang_seconds:
-            if hung_at == group.watchdog.step:
-                hang_seconds *= 2
-                send(
-                    Note(
-                        "It hung at the same place before, and may only be slow. The watchdog now waits twice as long."
-                    )
-                )
-            hung_at = group.watchdog.step
 
 
-def _room(fewest: int, most: int, needs: WorkerResources, send: Callable[[object], None], stop: threading.Event) -> int:
-    """As many workers as can start now, once that is enough."""
-    says_why = every(60, after=5)
-    with closing(CapacityProbe(most, needs)) as scouts:
-        while not stop.wait(0.2) and not (scouts.has_settled(_COUNTING_SECONDS) and scouts.placed >= fewest):
-            if says_why() and (why := awaited(fewest, needs, held=scouts.placed)):
+def _wait_for_room(
+    min_workers: int, max_workers: int, needs: WorkerResources, send: Callable[[object], None], stop: threading.Event
+) -> int:
+    """Return how many workers can start, once that is enough."""
+    is_time_to_explain = every(60, after=5)
+    with closing(CapacityProbe(max_workers, needs)) as probe:
+        while not stop.wait(0.2) and not (probe.has_settled(_COUNTING_SECONDS) and probe.placed >= min_workers):
+            if is_time_to_explain() and (why := why_no_room(min_workers, needs, held=probe.placed)):
                 send(Note(why))
-        return scouts.placed
+        return probe.placed

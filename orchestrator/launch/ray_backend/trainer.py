@@ -1,11 +1,4 @@
-"""Where Ray puts our actors and Ray Train's workers.
-
-A Ray Train backend that leaves the process group to the workers.
-
-Ray's own lets torch's rendezvous store listen on every interface, whatever address it is given.
-
-What it means when Ray Train gives up a group of workers.
-"""
+"""Our use of Ray Train's `TorchTrainer`: where its workers go, and what its failures mean."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,22 +8,18 @@ from uuid import uuid4
 
 import ray
 from ray.exceptions import RayActorError
-from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train import FailureConfig, PreemptionError, RunConfig, ScalingConfig, WorkerGroupError
 from ray.train.backend import Backend, BackendConfig
 from ray.train.torch import TorchTrainer
-from ray.train.v2._internal.exceptions import (
-    WorkerGroupStartupFailedError,
-    WorkerGroupStartupTimeoutError,
-    WorkerHealthCheckFailedError,
-)
-from ray.train.v2.api.exceptions import PreemptionError, WorkerGroupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from torch.distributed import DistError
 
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.errors import TrainingError
 from orchestrator.launch.failures import is_lost_peer
+from orchestrator.launch.ray_backend import compat
 from orchestrator.launch.ray_backend.fork_client import FORK
+from orchestrator.launch.ray_backend.restart_policy import NoRoom
 from orchestrator.planning.devices import cluster_address, worker_needs
 
 
@@ -38,7 +27,9 @@ class _Backend(Backend):  # type: ignore[misc]
     share_cuda_visible_devices = True  # NCCL needs to see the node's other workers' GPUs
 
 
-class WorkersFormTheGroup(BackendConfig):  # type: ignore[misc]
+class _NoProcessGroupConfig(BackendConfig):  # type: ignore[misc]
+    """Leaves the process group to the workers. Ray's own lets torch's store listen on every interface."""
+
     backend = "chosen by the workers"
 
     @property
@@ -55,13 +46,13 @@ class WorkerResources:
 
     @classmethod
     def of(cls, resources: ResourcesConfig, on_gpus: bool) -> "WorkerResources":
-        """A Ray of our own was started with just what the workers need, whatever the config would ask of a cluster."""
+        # A Ray of our own was started with just what the workers need, whatever the config would ask of a cluster.
         asked = resources if cluster_address(resources) else ResourcesConfig()
         return cls(worker_needs(asked, on_gpus), asked.placement.upper())
 
 
 def start_here(actor_or_task: Any, *arguments: Any, **options: Any) -> Any:
-    """On the driver's node, which outlives the workers'."""
+    """Start an actor or a task on the driver's node, which outlives the workers'."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return ray.remote(num_cpus=0, scheduling_strategy=here, **options)(actor_or_task).remote(*arguments)
 
@@ -77,7 +68,7 @@ def torch_trainer(
     """One group of workers, which is not replaced. Unless it `waits`, it fails where they have no room for a while."""
     return TorchTrainer(
         loop,
-        torch_config=WorkersFormTheGroup(),
+        torch_config=_NoProcessGroupConfig(),
         scaling_config=ScalingConfig(
             num_workers=workers,
             use_gpu="GPU" in needs.resources,
@@ -97,23 +88,21 @@ def torch_trainer(
 
 @dataclass(frozen=True)
 class Lost:
+    """Ray Train gave a group up, because these ranks were lost."""
+
     ranks: list[int]
     """Empty where it cannot be told."""
     cause: str | None = None
     """Where there is more to say than that a process or a node has gone."""
 
 
-class NoRoom:
-    """The room that was counted had gone by the time that the workers were to take it."""
-
-
-def meaning_of(error: Exception, workers: int) -> Lost | NoRoom | TrainingError:
+def interpret_failure(error: Exception, workers: int) -> Lost | NoRoom | TrainingError:
     if isinstance(error, WorkerGroupError):
         return _lost(error.worker_failures, workers)
     cause = getattr(error, "controller_failure", error)
-    if isinstance(cause, WorkerGroupStartupTimeoutError):
+    if compat.is_error(cause, "startup timeout"):
         return NoRoom()
-    if isinstance(cause, RayActorError | WorkerGroupStartupFailedError | PreemptionError):
+    if isinstance(cause, RayActorError | PreemptionError) or compat.is_error(cause, "startup failure"):
         return Lost([], _in_words(cause))
     return TrainingError(f"Ray Train failed: {error}")
 
@@ -121,7 +110,7 @@ def meaning_of(error: Exception, workers: int) -> Lost | NoRoom | TrainingError:
 def _lost(failures: dict[int, Exception], workers: int) -> Lost:
     if lost := sorted(rank for rank, cause in failures.items() if not is_lost_peer(cause)):
         cause = failures[lost[0]]
-        return Lost(lost, None if isinstance(cause, WorkerHealthCheckFailedError) else _in_words(cause))
+        return Lost(lost, None if compat.is_error(cause, "health check failure") else _in_words(cause))
     # NCCL reports a wrong set-up, such as a small /dev/shm, in the same way as a lost peer.
     if told := [cause for cause in failures.values() if isinstance(cause, DistError)]:
         return Lost([], _in_words(told[0]))

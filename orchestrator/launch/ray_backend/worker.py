@@ -1,15 +1,4 @@
-"""What each of Ray Train's workers runs.
-
-The actor through which events leave one group of workers, and a stop request reaches it.
-
-`ray.train.report` would make all ranks wait for each other and for Ray's controller at every call.
-
-A Ray Train worker's device and torch process group: NCCL on GPUs, gloo on CPUs.
-
-Passing on what the task prints on rank 0.
-
-A worker's signs of life, read from a second thread so that a step pays nothing for them.
-"""
+"""What each of Ray Train's workers runs: it joins the process group, trains, and reports through a mailbox actor."""
 
 import asyncio
 import io
@@ -25,7 +14,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -36,12 +24,12 @@ import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
+from orchestrator import compat
+from orchestrator.engine.callbacks import default_callbacks
 from orchestrator.engine.distributed import Heartbeat, World
-from orchestrator.engine.journal import Journal
-from orchestrator.engine.loop import fit
-from orchestrator.engine.memory import after_running_out, fitted_to_memory, is_out_of_memory
+from orchestrator.engine.entry import OutOfMemory, train
 from orchestrator.errors import InputError
-from orchestrator.events import Printed, Replanned, Started
+from orchestrator.events import Printed, Started
 from orchestrator.launch.failures import describe_failure, from_the_tasks_code, is_lost_loader, is_lost_peer
 from orchestrator.launch.job import Job
 from orchestrator.launch.ray_backend.watchdog import HeartbeatReport
@@ -50,20 +38,9 @@ from orchestrator.planning.devices import installed_gpus, named_gpu
 from orchestrator.store.records import Plan
 
 _TIMEOUT = timedelta(hours=1)  # the other ranks wait in a collective while rank 0 saves; NCCL would allow 10 minutes
-
-# Files that are on a stack only while something compiles, which can happen at any step, and in backward's thread.
-_COMPILERS = (
-    "torch/_dynamo/convert_frame.py",
-    "torch/_inductor/compile_fx.py",
-    "torch/_inductor/async_compile.py",
-    "torch/utils/cpp_extension.py",
-    "triton/compiler/compiler.py",
-    "triton/runtime/autotuner.py",
-)
 _MAX_FRAMES = 20
-
 _POST_SECONDS = 1.0
-_SIGNS_IN_A_TIMEOUT = 5
+_REPORTS_IN_A_TIMEOUT = 5
 
 
 @dataclass(frozen=True)
@@ -78,7 +55,7 @@ class Arrived:
 
 
 @dataclass(frozen=True)
-class OutOfMemory:
+class RanOutOfMemory:
     """A worker's last message, where smaller batches can be tried."""
 
     rank: int
@@ -91,6 +68,11 @@ class Finished:
 
 
 class Mailbox:
+    """The actor through which events leave one group of workers, and a stop request reaches it.
+
+    `ray.train.report` would make all ranks wait for each other and for Ray's controller at every call.
+    """
+
     def __init__(self) -> None:
         self._messages: list[object] = []
         self._has_mail, self._stop = asyncio.Event(), asyncio.Event()
@@ -113,6 +95,7 @@ class Mailbox:
 
 
 def join_world(device_kind: str, heartbeat: Heartbeat) -> World:
+    """Claim this worker's device and join torch's process group: NCCL on GPUs, gloo on CPUs."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     device, device_name = claim_device(device_kind)
@@ -147,7 +130,7 @@ def join_world(device_kind: str, heartbeat: Heartbeat) -> World:
 
 
 def _serve_store(address: str, size: int) -> TCPStore:
-    """Given a socket, torch's store listens on that one address, and on a port that no one else can take."""
+    # Given a socket, torch's store listens on that one address, and on a port that no one else can take.
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     port = listener.getsockname()[1]
     return TCPStore(address, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -189,7 +172,7 @@ def printing_as_events(report: Callable[[Printed], None]) -> Iterator[None]:
 
 
 class _Lines(io.RawIOBase):
-    """Of a line that redraws itself, as a progress bar does, only the last state counts."""
+    """Reports each line written. Of one that redraws itself, as a progress bar does, only the last state counts."""
 
     name = "<rank 0>"
 
@@ -214,57 +197,54 @@ class _Lines(io.RawIOBase):
         return self._descriptor
 
 
-def sign_of(rank: int, heartbeat: Heartbeat, thread: int) -> HeartbeatReport:
-    """`thread` is the one that trains."""
+def heartbeat_report(rank: int, heartbeat: Heartbeat, thread: int) -> HeartbeatReport:
+    """Read the heartbeat and the stack of the thread that trains, from another, so that a step pays nothing."""
     frames = sys._current_frames()
     stack = from_the_tasks_code(traceback.extract_stack(frames[thread])) if thread in frames else []
-    group = dist.group.WORLD
     return HeartbeatReport(
         rank=rank,
         host=socket.gethostname(),
         step=heartbeat.step,
         beats=heartbeat.beats,
-        excuse=heartbeat.excuse or ("compiling" if any(map(_is_compiling, frames.values())) else None),
-        collectives=group._get_sequence_number_for_group() if group else 0,  # type: ignore[attr-defined]
+        phase=heartbeat.current_phase or ("compiling" if any(map(_is_compiling, frames.values())) else None),
+        collectives=compat.collectives_entered(),
         stack="".join(traceback.format_list(stack[-_MAX_FRAMES:])).rstrip(),
     )
 
 
 def _is_compiling(frame: FrameType) -> bool:
-    return any(caller.f_code.co_filename.endswith(_COMPILERS) for caller, _ in traceback.walk_stack(frame))
+    return any(compat.is_compiler_frame(caller) for caller, _ in traceback.walk_stack(frame))
 
 
 def work(job: Job, mailbox: Any, hang_seconds: float | None) -> None:
-    """A worker's own exception goes by the mailbox, so that it is not taken for a loss and retried."""
+    """Train as one rank. Its own exception goes by the mailbox, so that it is not taken for a loss and retried."""
     rank, context = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
-    host, heartbeat, plan, thread = _MailboxHost(mailbox), Heartbeat(), job.plan, threading.get_ident()
+    driver, heartbeat, thread = _MailboxLink(mailbox), Heartbeat(), threading.get_ident()
     group = ray.util.get_current_placement_group()
-    host.post(Arrived(rank, socket.gethostname(), context.get_node_id(), context.current_actor, group))
+    driver.post(Arrived(rank, socket.gethostname(), context.get_node_id(), context.current_actor, group))
     try:
         with ExitStack() as stack:
             if hang_seconds:
-                interval = hang_seconds / _SIGNS_IN_A_TIMEOUT
-                stack.callback(_repeating(lambda: host.post(sign_of(rank, heartbeat, thread)), interval).set)
+                interval = hang_seconds / _REPORTS_IN_A_TIMEOUT
+                stack.callback(_repeating(lambda: driver.post(heartbeat_report(rank, heartbeat, thread)), interval).set)
             if rank == 0:
-                stack.callback(_repeating(host.exchange, 0).set)
-                stack.enter_context(printing_as_events(host.report))
-            set_up_process(job, sharing=plan.workers)
-            world, task = join_world(plan.device, heartbeat), load_job_task(job)
-            plan = fitted_to_memory(task, job.config, plan, world)
-            if rank == 0 and plan != job.plan:
-                host.report(Replanned(plan))
-            journal = partial(Journal, fence=job.fence, traces=job.profile)
-            result = fit(task, job.config, plan, world, host, journal_class=journal)
-        host.post(result if rank == 0 else Finished(rank))
+                stack.callback(_repeating(driver.exchange, 0).set)
+                stack.enter_context(printing_as_events(driver.report))
+            set_up_process(job, sharing=job.plan.workers)
+            world, task = join_world(job.plan.device, heartbeat), load_job_task(job)
+            callbacks = default_callbacks(job.output, job.profile)
+            result = train(task, job.config, job.plan, world, driver, callbacks, is_restartable=True)
+        driver.post(result if rank == 0 else Finished(rank))
+    except OutOfMemory as error:
+        driver.post(RanOutOfMemory(rank, error.plan))
     except BaseException as error:
         if is_lost_peer(error) or is_lost_loader(error) or isinstance(error, ray.exceptions.RayError):
             raise
-        smaller = after_running_out(job.config, plan, heartbeat) if is_out_of_memory(error) else None
-        host.post(OutOfMemory(rank, smaller) if smaller else describe_failure(error, rank))
+        driver.post(describe_failure(error, rank))
 
 
 def _repeating(action: Callable[[], None], seconds: float) -> threading.Event:
-    """In a thread, from now until the event is set."""
+    """Repeat an action in a thread, from now until the event is set."""
     done = threading.Event()
 
     def repeat() -> None:
@@ -276,8 +256,8 @@ def _repeating(action: Callable[[], None], seconds: float) -> threading.Event:
     return done
 
 
-class _MailboxHost:
-    """A thread posts events in bundles and waits for the stop request, so a step never waits for Ray."""
+class _MailboxLink:
+    """A worker's `DriverLink`. A thread posts events in bundles and awaits the stop, so no step waits for Ray."""
 
     def __init__(self, mailbox: Any) -> None:
         self._mailbox = mailbox

@@ -13,7 +13,8 @@ from tests.support.command import wait_until
 from tests.support.runs import ROOT
 
 SERVER = (
-    "import sys, pathlib; from orchestrator.launch import fork_server; fork_server.start(pathlib.Path(sys.argv[1]), [])"
+    "import sys, pathlib; from orchestrator.launch.ray_backend import fork_server; "
+    "fork_server.start(pathlib.Path(sys.argv[1]), [])"
 )
 WORKER = """
 import os, sys

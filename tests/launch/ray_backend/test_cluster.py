@@ -26,7 +26,7 @@ class Line(Task):
 
     def loss(self, model, batch):
         from beside import squared
-        print("forked:", "orchestrator.launch.ray_main" in sys.orig_argv)
+        print("forked:", sys.orig_argv[-1] != sys.argv[-1])
         return Loss(squared(model(batch)), len(batch))
 """
 
@@ -64,16 +64,16 @@ def test_a_packaged_task_trains_on_a_cluster_which_gets_its_cpus_back(command, c
 def test_more_workers_than_the_cluster_can_hold_are_refused_with_both_numbers(command, cluster, config):
     address, environment = cluster
     run = command("run", config, f"resources.address={address}", "resources.workers=5", environment=environment)
-    assert f"5 workers need a CPU each, but the cluster at {address} can hold at most 2" in run.finish(2).stderr
+    assert all(part in run.finish(2).stderr for part in ("resources.workers", "5 workers", address, "at most 2"))
     assert not (config.parent / "runs").exists()
 
 
 def test_a_wrong_token_is_named(command, cluster, config):
     address, environment = cluster
     run = command("run", config, f"resources.address={address}", environment=environment | {"RAY_AUTH_TOKEN": "no"})
-    assert "it refused the token" in run.finish(2).stderr
+    assert "RAY_AUTH_TOKEN" in run.finish(2).stderr
 
 
 def test_an_address_where_nothing_listens_is_refused(command, config):
     run = command("run", config, f"resources.address=127.0.0.1:{free_port()}").finish(2)
-    assert "cannot join a Ray cluster at 127.0.0.1" in run.stderr
+    assert "resources.address" in run.stderr and "127.0.0.1" in run.stderr

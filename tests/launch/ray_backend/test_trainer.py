@@ -3,7 +3,7 @@ from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2.api.exceptions import WorkerGroupError
 from torch.distributed import DistBackendError
 
-from orchestrator.launch.ray_backend.trainer import Lost, meaning_of
+from orchestrator.launch.ray_backend.trainer import Lost, interpret_failure
 
 PEER = RuntimeError("Connection closed by peer")
 DEAD = WorkerHealthCheckFailedError("A worker health check failed.", OSError())
@@ -20,4 +20,4 @@ DEAD = WorkerHealthCheckFailedError("A worker health check failed.", OSError())
     ],
 )
 def test_the_rank_at_fault_is_told_from_its_peers_and_a_real_cause_is_kept(failures, expected):
-    assert meaning_of(WorkerGroupError("", failures), workers=3) == expected
+    assert interpret_failure(WorkerGroupError("", failures), workers=3) == expected

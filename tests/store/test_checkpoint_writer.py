@@ -8,19 +8,21 @@ import threading
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import orchestrator
 from orchestrator import InputError, TrainingError
-from orchestrator.storage.locks import Superseded, lock_folder
+from orchestrator.storage.locks import Superseded
 from orchestrator.storage.logs import Appender
+from orchestrator.storage.paths import StoragePath
 from orchestrator.storage.retry import StorageFailure
 from orchestrator.store.checkpoint_writer import BackgroundWriter, CheckpointWriter, HostCopy
 from orchestrator.store.checkpoints import newest_checkpoint, read_weights, rewind
 from orchestrator.store.records import State
-from orchestrator.store.run_folder import MetricsFile, RunFolder, WriteFence, read_metrics
+from orchestrator.store.run_folder import MetricsFile, RunFolder, WriteFence, lock_output, read_metrics
 from tests.support.command import wait_until
 from tests.support.disks import SmallDisk
 from tests.support.plain import largest_difference
@@ -34,13 +36,18 @@ def filled(value, size=4):
 
 
 def value_in(file):
-    (value,) = read_weights(file)["weight"].unique().tolist()
+    (value,) = read_weights(StoragePath.of(file))["weight"].unique().tolist()
     return value
 
 
-def saver_in(path, background, **options):
-    (writer := WriteFence(RunFolder(path))).claim()
-    return CheckpointWriter(RunFolder(path), 2, background, writer.check, **options)
+def fence_on(path):
+    (fence := WriteFence(StoragePath.of(path))).claim()
+    return fence
+
+
+def saver_in(path, background, before_checkpoint=None):
+    metrics = SimpleNamespace(sync=before_checkpoint) if before_checkpoint else None
+    return CheckpointWriter(fence_on(path).folder, 2, background, metrics)
 
 
 @pytest.fixture
@@ -53,13 +60,13 @@ def test_a_checkpoint_holds_its_own_step_though_training_and_a_new_best_overtake
     may_write, model, moment = threading.Event(), filled(1), torch.ones(3)
     with BackgroundWriter(print) as background:
         saver = saver_in(tmp_path, background, before_checkpoint=may_write.wait)
-        saver.keep_best(model, step=1)
+        saver.keep_best(model.state_dict(), step=1)
         model.weight.data.fill_(2)
-        saver.save(State(step=2, best={"step": 1}), model, optimizer := {"state": [moment], "lr": 0.1})
+        saver.save(State(step=2, best={"step": 1}), model.state_dict(), optimizer := {"state": [moment], "lr": 0.1})
         model.weight.data.fill_(3)
         moment.zero_()
         optimizer["lr"] = 0.2
-        saver.keep_best(model, step=3)
+        saver.keep_best(model.state_dict(), step=3)
         assert not (tmp_path / "checkpoints").exists()
         may_write.set()
     checkpoint = newest_checkpoint(RunFolder(tmp_path))
@@ -81,13 +88,13 @@ def test_the_best_model_comes_back_if_it_is_moved_away_during_the_run(tmp_path):
         (saver := saver_in(tmp_path, background)).keep_best(filled(1), step=1)
         wait_until((tmp_path / "model.safetensors").exists)
         (tmp_path / "model.safetensors").unlink()
-        saver.save(State(step=2, best={"step": 1}), filled(2), {})
+        saver.save(State(step=2, best={"step": 1}), filled(2).state_dict(), {})
     assert value_in(tmp_path / "model.safetensors") == 1
 
 
 def test_optimizer_state_that_could_not_be_loaded_is_refused_at_the_save(tmp_path):
     with pytest.raises(InputError, match="without running code"), BackgroundWriter(print) as background:
-        saver_in(tmp_path, background).save(State(step=1), filled(1), {"odd": threading.Event})
+        saver_in(tmp_path, background).save(State(step=1), filled(1).state_dict(), {"odd": threading.Event})
 
 
 @pytest.mark.parametrize("room", [0, 100_000, 400_000])  # for nothing, for part of the weights, and for them alone
@@ -97,12 +104,12 @@ def test_a_save_that_finds_the_disk_full_leaves_what_was_there_and_nothing_else(
 
     (disk.path / "run").mkdir()
     with pytest.raises(StorageFailure, match="No space left on device"), BackgroundWriter(print) as background:
-        (saver := saver_in(disk.path / "run", background)).save(State(step=1), filled(1, 256), {})
+        (saver := saver_in(disk.path / "run", background)).save(State(step=1), filled(1, 256).state_dict(), {})
         wait_until((disk.path / "run/model.safetensors").exists)
         background.make_way("checkpoint")
         before = files()
         disk.fill(but_for=room)
-        saver.save(State(step=2), filled(2, 256), {"moment": torch.ones(256, 256)})
+        saver.save(State(step=2), filled(2, 256).state_dict(), {"moment": torch.ones(256, 256)})
     assert files() == before
 
 
@@ -157,8 +164,10 @@ def save_for_ever(path, first_step):
     with BackgroundWriter(print) as background:
         saver = saver_in(path, background)
         for step in range(first_step, 10**6):
-            saver.keep_best(filled(step, 128), step)
-            saver.save(State(step=step, best={"step": step}), filled(step, 128), {"moment": torch.full([9], step)})
+            saver.keep_best(filled(step, 128).state_dict(), step)
+            saver.save(
+                State(step=step, best={"step": step}), filled(step, 128).state_dict(), {"moment": torch.full([9], step)}
+            )
 
 
 @pytest.fixture
@@ -191,7 +200,7 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint_and_a_whole_mo
         assert checkpoint.load(model)["moment"][0] == model.weight.unique() == step
         assert value_in(tmp_path / "model.safetensors") >= step
     assert said and all("is incomplete" in text for text in said)
-    WriteFence(RunFolder(tmp_path)).claim()
+    fence_on(tmp_path)
     assert not list(tmp_path.glob(".*partial*"))
 
 
@@ -204,8 +213,8 @@ def test_a_frozen_writer_that_wakes_after_a_restart_changes_nothing(tmp_path, sa
         with BackgroundWriter(print) as background:
             saver = saver_in(tmp_path, background)
             step = rewind(RunFolder(tmp_path), print).state.step + 1  # the one that the other was about to write
-            saver.keep_best(filled(-1, 128), step)
-            saver.save(State(step=step, best={"step": step}), filled(-1, 128), {})
+            saver.keep_best(filled(-1, 128).state_dict(), step)
+            saver.save(State(step=step, best={"step": step}), filled(-1, 128).state_dict(), {})
         os.kill(frozen.pid, signal.SIGCONT)
         frozen.join(60)
         checkpoint = newest_checkpoint(RunFolder(tmp_path))
@@ -214,44 +223,44 @@ def test_a_frozen_writer_that_wakes_after_a_restart_changes_nothing(tmp_path, sa
 
 
 def test_an_earlier_rank_0_can_add_no_row_and_learns_that_it_is_superseded(tmp_path):
-    (earlier := WriteFence(folder := RunFolder(tmp_path))).claim()
-    with MetricsFile(folder.metrics, 0, earlier.check) as old:
+    earlier, folder = fence_on(tmp_path).folder, RunFolder(tmp_path)
+    with closing(MetricsFile(earlier.metrics, 0)) as old:
         old.append({"step": 1})
-        WriteFence(folder).claim()
-        with MetricsFile(folder.metrics, 1) as new:
+        fence_on(tmp_path)
+        with closing(MetricsFile(folder.metrics, 1)) as new:
             old.append({"step": 2, "stale": True})
             new.append({"step": 2})
     assert read_metrics(folder.metrics) == [{"step": 1}, {"step": 2}]
     with pytest.raises(Superseded):
-        earlier.check()
+        earlier.path.check_fence()
 
 
 def saved(path, step, value):
     with BackgroundWriter(print) as background:
-        saver_in(path, background).save(State(step=step), filled(value), {})
+        saver_in(path, background).save(State(step=step), filled(value).state_dict(), {})
 
 
 def test_a_rank_0_that_wakes_just_before_its_checkpoint_leaves_its_successors_whole(tmp_path):
     with pytest.raises(Superseded), BackgroundWriter(print) as background:
         stale = saver_in(tmp_path, background, before_checkpoint=lambda: saved(tmp_path, 1, value=2))
-        stale.save(State(step=1), filled(1), {})
+        stale.save(State(step=1), filled(1).state_dict(), {})
     assert value_in(newest_checkpoint(RunFolder(tmp_path)).best_weights) == 2
 
 
 def test_a_rank_0_that_wakes_in_its_resume_leaves_a_save_that_is_under_way(tmp_path):
-    (stale := WriteFence(folder := RunFolder(tmp_path))).claim()
-    WriteFence(folder).claim()
+    stale = fence_on(tmp_path)
+    fence_on(tmp_path)
     (begun := tmp_path / "checkpoints/step-000000001").mkdir(parents=True)
     with pytest.raises(Superseded):
-        rewind(folder, print, stale.check)
+        rewind(stale.folder, print)
     assert begun.exists()
 
 
 def test_a_new_command_shuts_out_an_earlier_rank_0_before_it_has_workers_of_its_own(tmp_path):
-    (stale := WriteFence(RunFolder(tmp_path))).claim()
+    stale = fence_on(tmp_path)
     (tmp_path / ".writer-notes").touch()
-    with lock_folder(tmp_path), pytest.raises(Superseded):
-        stale.check()
+    with lock_output(StoragePath.of(tmp_path), print), pytest.raises(Superseded):
+        stale.folder.path.check_fence()
     assert (tmp_path / ".writer-notes").exists()
 
 
@@ -263,7 +272,7 @@ def test_a_failed_read_of_a_manifest_does_not_condemn_its_checkpoint(tmp_path, m
 
     for step in (1, 2):
         saved(tmp_path, step, value=step)
-    monkeypatch.setattr(Path, "read_text", fail_once)
+    monkeypatch.setattr(Path, "open", fail_once)
     with pytest.raises(OSError, match=os.strerror(number)):
         rewind(RunFolder(tmp_path), print)
     assert rewind(RunFolder(tmp_path), print).state.step == 2

@@ -6,10 +6,11 @@ import json
 import pytest
 
 import orchestrator
-from orchestrator.commands.run import Options, run
+from orchestrator.commands.run import run
 from orchestrator.config.loading import load_config
-from orchestrator.engine.profiling import Reading, bottleneck, usage_of
+from orchestrator.engine.profiling import RankUsage, bottleneck, usage_of
 from orchestrator.events import WorkerInfo
+from orchestrator.launch.job import Options
 from orchestrator.maths.flops import peak_flops
 from orchestrator.reporting.console import Console
 from orchestrator.store.records import Usage
@@ -20,7 +21,7 @@ SLOW = "paced.py:Slow"
 
 def reading(rank=0, data=0.0, compute=0.0, waiting=0.0, micro_batches=10, device="CPU"):
     seconds = {"starting": 50, "data": data, "compute": compute, "waiting": waiting, "evaluation": 7, "saving": 3}
-    return Reading(WorkerInfo(rank, f"node{rank}", 1, device), seconds, micro_batches, 1000 + rank, None)
+    return RankUsage(WorkerInfo(rank, f"node{rank}", 1, device), seconds, micro_batches, 1000 + rank, None)
 
 
 @pytest.mark.parametrize(("place", "least"), [("data", 5 * 0.02), ("compute", 5 * 0.02), ("evaluation", 2 * 0.02)])

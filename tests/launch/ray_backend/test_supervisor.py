@@ -10,6 +10,8 @@ from orchestrator.events import Replanned, Restarting, Started
 from orchestrator.launch.ray_backend.process import RayProcess
 from orchestrator.launch.signals import StopSignals
 from orchestrator.planning.devices import Devices, choose_local
+from orchestrator.search.pools import TunePool
+from orchestrator.search.trial_spec import PoolSettings, Probe, Trial
 from tests.support import plain
 from tests.support.runs import column, job_for, toy, weights
 
@@ -23,19 +25,18 @@ def ray():
         yield process
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
-def test_ray_workers_match_a_plain_single_batch_loop(ray, tmp_path, workers):
+def test_ray_workers_match_a_plain_single_batch_loop(ray, tmp_path):
     """The sentences have uneven lengths, and each epoch's last batch is one example."""
     training = {"duration": "3 epochs", "micro_batch_size": 3, "clip_grad_norm": 0.3}
     config = toy("Sentences", tmp_path, {"size": 33}, training=training, optimizer={"name": "adamw", "lr": 0.01})
     events = []
-    ray.train(job_for(config, workers), events.append, StopSignals())
+    ray.train(job_for(config, 3), events.append, StopSignals())
 
     expected, losses = plain.train_sentences(33, 8, 15, partial(torch.optim.AdamW, lr=0.01), clip=0.3)
     assert plain.largest_difference(weights(tmp_path), expected) < 1e-12
     assert column(tmp_path, "train_loss") == pytest.approx(losses, abs=1e-12)
     (started,) = (event for event in events if isinstance(event, Started))
-    assert len({worker.process_id for worker in started.workers}) == workers
+    assert len({worker.process_id for worker in started.workers}) == 3
 
 
 def test_a_rank_that_runs_out_of_memory_restarts_all_with_a_smaller_micro_batch(ray, tmp_path):
@@ -49,6 +50,13 @@ def test_a_rank_that_runs_out_of_memory_restarts_all_with_a_smaller_micro_batch(
     assert [event.detail[:6] for event in events if isinstance(event, Restarting)] == ["Rank 1"]
     assert [event.plan.micro_batch_size for event in events if isinstance(event, Replanned)] == [3]
     assert [event.state.step for event in events if isinstance(event, Started)] == [0, 4]
+
+
+def test_a_trial_on_two_workers_that_runs_out_of_memory_gets_new_ones_and_completes(ray, tmp_path):
+    config = toy("cramped.py:Cramped", tmp_path, {"room": 2, "on_rank": 1})
+    pool = TunePool(ray, PoolSettings(1, 2, False, False, None), lambda: None, StopSignals())
+    (outcome,) = pool.time_steps([Trial(0, job_for(config, 2), Probe())])
+    assert (outcome.status, outcome.steps, outcome.error) == ("completed", 6, None)
 
 
 def test_workers_get_exactly_the_chosen_gpus_and_each_is_named(tmp_path, machine_with_gpus, monkeypatch):

@@ -3,10 +3,13 @@ import torch
 from torch.optim import lr_scheduler
 
 from orchestrator.config.loading import load_config, source_folders
-from orchestrator.engine.optimizer import build_optimizer
+from orchestrator.engine.distributed import World
+from orchestrator.engine.optimizer import OptimizerContainer, build_optimizer
+from orchestrator.engine.strategy import SingleDevice
 from orchestrator.tasks.loading import LoadedTask
 from tests.support import plain, toys
 from tests.support.plain import largest_difference
+from tests.support.ranks import NeverWaits
 from tests.support.runs import column, toy, weights
 
 
@@ -59,3 +62,40 @@ def test_a_warm_up_of_100_steps_peaks_at_step_100_on_several_workers(ranks, tmp_
     rates = [0.1 * min(step / 100, 1) for step in range(1, 103)]
     assert column(tmp_path, "lr") == pytest.approx(rates)
     assert weights(tmp_path)["weight"].item() == pytest.approx(1 - sum(rates))
+
+
+@pytest.mark.parametrize("world", [World, NeverWaits])
+def test_two_optimizers_step_on_one_clipped_mean_gradient_skip_together_and_resume(world):
+    def build():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(3, 1).double()
+        return model, [
+            torch.optim.AdamW([model.weight], 0.1, fused=True),
+            torch.optim.Adam([model.bias], 0.3, fused=True),
+        ]
+
+    def contain(optimizers):
+        return OptimizerContainer(
+            optimizers, 0.5, None, SingleDevice(None, None, world(0, 1, torch.device("cpu")), None)
+        )
+
+    (expected, separate), (model, optimizers) = build(), build()
+    container, inputs = contain(optimizers), torch.randn(4, 5, 3, dtype=torch.float64)
+    for number, batch in enumerate(inputs):
+        expected.zero_grad()
+        expected(batch).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(expected.parameters(), 0.5)
+        for optimizer in separate:
+            optimizer.step()
+        for rows in (batch * torch.nan, batch):
+            model.zero_grad()
+            (total := model(rows).square().sum()).backward()
+            assert bool(container.step(torch.stack([total.detach(), total.new_tensor(5)]), 1.0, 1.0)) == (
+                rows is not batch
+            )
+        if number == 1:
+            state, weights_then = container.state_dict(), model.state_dict()
+            model, optimizers = build()
+            model.load_state_dict(weights_then)
+            (container := contain(optimizers)).load_state_dict(state)
+    assert largest_difference(model.state_dict(), expected.state_dict()) < 1e-12

@@ -37,8 +37,8 @@ def seen(tmp_path):
     for name in "ab":
         shutil.copy(DIGITS.with_name("digits.csv"), tmp_path / f"data/{name}.csv")
     config, _ = load_config(DIGITS, [f"data.train={tmp_path}/data", f"output={tmp_path}/run"])
-    with write_marker(RunFolder(config.output)) as mark:
-        yield config, driver_fingerprint(config, {}, mark)
+    with write_marker(RunFolder(config.output)) as marker:
+        yield config, driver_fingerprint(config, {}, marker)
 
 
 def test_a_copy_of_the_data_passes_whatever_its_times_and_the_notes_beside_it(seen, tmp_path):
@@ -65,14 +65,14 @@ def test_images_may_have_any_name_and_other_files_beside_them(tmp_path):
     image = next(project.glob("*/*.png"))
     shutil.copy(image, image.with_name(os.fsdecode(b"caf\xe9.png")))
     config, _ = load_config(ROOT / "tests/store/formats/1/images.yaml", [f"data.train={project}"])
-    (mark := tmp_path / "mark").touch()
-    view = driver_fingerprint(config, {}, mark)
+    (marker := tmp_path / "mark").touch()
+    fingerprint = driver_fingerprint(config, {}, marker)
     (project / "download-log.txt").write_text("only here")
-    check_fingerprint(config, view)
+    check_fingerprint(config, fingerprint)
     consistency._found_same.clear()
     image.unlink()
     with pytest.raises(InputError, match="the files there differ"):
-        check_fingerprint(config, view)
+        check_fingerprint(config, fingerprint)
 
 
 def test_an_outage_of_the_data_is_waited_out_and_not_blamed_on_the_host(seen, monkeypatch):

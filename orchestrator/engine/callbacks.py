@@ -1,0 +1,329 @@
+"""Callbacks: all that a run does beside its steps and evaluations, such as logging, checkpoints and early stopping."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from orchestrator.config.schema import Config, EvaluationConfig
+from orchestrator.engine.distributed import DriverLink, World
+from orchestrator.engine.noise_scale import Noise
+from orchestrator.engine.profiling import Throughput, rank_usage, tracer, usage_of
+from orchestrator.engine.step_stats import StepResult
+from orchestrator.engine.strategy import stored_buffers
+from orchestrator.engine.train_module import TrainModule
+from orchestrator.events import Evaluated, Note, Started, Stepped, WorkerInfo
+from orchestrator.planning.schedule import Schedule
+from orchestrator.storage.paths import StoragePath
+from orchestrator.storage.retry import retry_io
+from orchestrator.store.checkpoint_writer import BackgroundWriter, CheckpointWriter
+from orchestrator.store.checkpoints import Checkpoint, rewind
+from orchestrator.store.records import Metrics, Plan, Result, State, Status, Usage, result_of
+from orchestrator.store.run_folder import MetricsFile, RunFolder, WriteFence
+
+_PROGRESS_SECONDS = 0.5
+_STEPS_TO_FIRST_USAGE = 100  # a bottleneck should not have to wait for a checkpoint
+
+
+class Callback:
+    """Hooks into the loop. Each is called on every rank, at the same steps, in the order of the run's callbacks."""
+
+    def setup(self, run: "TrainingRun") -> None:
+        """Called before a checkpoint is loaded. A run that ran out of memory begins again here."""
+
+    def on_train_start(self, run: "TrainingRun") -> None:
+        """Called once every rank has its first weights, and `run.state` says where training goes on from."""
+
+    def on_step_end(self, run: "TrainingRun", result: StepResult) -> None:
+        """Called once for each step, in order.
+
+        On a GPU a result arrives one step late, so the model may be a step ahead of it. The gradients may not have been
+        divided by their count, since a fused optimizer does that inside its kernel.
+        """
+
+    def on_evaluation_end(self, run: "TrainingRun", metrics: dict[str, float]) -> None:
+        """Called with validation metrics that all ranks share. To stop, update `stopped_because` on every rank."""
+
+    def on_checkpoint(self, run: "TrainingRun") -> None:
+        """Called when a checkpoint is due. The model is at `run.state.step`."""
+
+    def on_test_start(self, run: "TrainingRun") -> None:
+        """Called after the last step, if there is a test split to evaluate."""
+
+    def on_train_end(self, run: "TrainingRun") -> None:
+        """Called when the run has completed or stopped early. What must happen at any end belongs on `run.stack`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The tensors and plain values that a resume needs. Rank 0's are saved, and every rank loads them."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called between `setup` and `on_train_start`, if the checkpoint has a state for this class."""
+
+
+@dataclass
+class TrainingRun:
+    """One rank's view of a run in progress, which the loop and its callbacks share."""
+
+    config: Config
+    plan: Plan
+    schedule: Schedule
+    world: World
+    module: TrainModule
+    driver: DriverLink
+    callbacks: Sequence[Callback]
+    stack: ExitStack
+    """Closed when the run ends, in whichever way."""
+    state: State = field(default_factory=State)
+    """Its step and seconds are brought up to date only for an evaluation or a checkpoint."""
+    checkpoint: Checkpoint | None = None
+    """The one to start from. A callback's `setup` sets it, along with `state`."""
+    workers: list[WorkerInfo] = field(default_factory=list)
+    folder: RunFolder | None = None
+    metrics_file: MetricsFile | None = None
+    """Only rank 0 has these three, and the last two only with a `Checkpointer`."""
+
+    def start(self) -> None:
+        """Set the callbacks up, and load the weights and state to start from."""
+        for callback in self.callbacks:
+            callback.setup(self)
+        if checkpoint := self.checkpoint:
+            stored = retry_io(f"resume in {self.config.output}", lambda: self.module.load_checkpoint(checkpoint))
+            for callback in self.callbacks:
+                if state := stored.get("callbacks", {}).get(type(callback).__qualname__):
+                    callback.load_state_dict(state)
+        else:
+            self.module.load_initial_weights()
+        self.workers = self.world.gather(self.world.worker)  # so nothing is written until all have loaded
+        for callback in self.callbacks:
+            callback.on_train_start(self)
+
+    def update(self, **changes: Any) -> None:
+        self.state = replace(self.state, **changes)
+
+    def log(self, text: str) -> None:
+        """Show the user a message, once for all ranks."""
+        if self.world.is_rank_zero:
+            self.driver.report(Note(text))
+
+    def result(self, status: Status, reason: str) -> Result:
+        return result_of(status, reason, self.state, self.plan, self.config.output)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """A pause in training that may take any time, and counts as saving."""
+        self.module.stopwatch.lap("compute")
+        with self.world.heartbeat.phase("saving"):
+            yield
+            self.world.barrier()  # or the others would put their wait for rank 0 down to the next step
+        self.module.stopwatch.lap("saving")
+
+
+def default_callbacks(output: StoragePath, profile: bool = False, extra: Sequence[Callback] = ()) -> list[Callback]:
+    """The callbacks of a run with a folder. Those that change the state come before those that write it."""
+    writing = [SpeedMonitor(), NoiseScaleMonitor(), Checkpointer(output), MetricsLogger()]
+    return [EarlyStopping(), *extra, *writing, *([Profiler()] if profile else [])]
+
+
+class EarlyStopping(Callback):
+    """Keeps track of the best evaluation, and stops the run at its target or when its patience has run out."""
+
+    def on_evaluation_end(self, run: TrainingRun, metrics: dict[str, float]) -> None:
+        run.state = after_evaluation(run.state, metrics, run.config.evaluation)
+
+
+def with_step(step: int, metrics: dict[str, float]) -> Metrics:
+    return {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def after_evaluation(state: State, metrics: dict[str, float], config: EvaluationConfig) -> State:
+    """The state that follows an evaluation. A value that is not finite only counts as no better."""
+    value, sign = metrics[config.monitor], 1 if config.maximises else -1
+
+    def beats(other: float | None, margin: float = 0.0) -> bool:
+        return math.isfinite(value) and (other is None or sign * (value - other) > margin)
+
+    state, stopping = replace(state, latest=with_step(state.step, metrics)), config.early_stopping
+    # The best model is the best seen, also where its lead is too small to renew the patience.
+    if beats(state.best[config.monitor] if state.best else None):
+        state = replace(state, best=state.latest)
+    if beats(state.value_to_beat, stopping.min_delta if stopping else 0.0):
+        state = replace(state, value_to_beat=value, bad_evaluations=0)
+    else:
+        state = replace(state, bad_evaluations=state.bad_evaluations + 1)
+
+    if stopping is None:
+        return state
+    if stopping.target is not None and (value == stopping.target or beats(stopping.target)):
+        return replace(state, stopped_because=f"{config.monitor} reached the target of {stopping.target:g}")
+    if stopping.patience is not None and state.bad_evaluations >= stopping.patience:
+        times = "an evaluation" if stopping.patience == 1 else f"{stopping.patience} evaluations in a row"
+        return replace(state, stopped_because=f"{config.monitor} was no better in {times}")
+    return state
+
+
+class SpeedMonitor(Callback):
+    """Reports where the time and memory of all ranks went, and puts that in rank 0's state."""
+
+    def on_train_start(self, run: TrainingRun) -> None:
+        self._resumed = run.state
+
+    def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
+        if result.step == self._resumed.step + _STEPS_TO_FIRST_USAGE:
+            self._report(run, result.step)
+
+    def on_checkpoint(self, run: TrainingRun) -> None:
+        if usage := self._report(run, run.state.step):
+            run.update(usage=asdict(usage))
+
+    on_train_end = on_checkpoint
+
+    def _report(self, run: TrainingRun, step: int) -> Usage | None:
+        module, resumed, examples_after = run.module, self._resumed, run.schedule.batching.examples_after
+        if not (ranks := run.world.gather(rank_usage(run.world, module.stopwatch, module.micro_batches.taken))):
+            return None
+        examples = max(examples_after(step) - examples_after(resumed.step + 1), 0)
+        earlier = Usage(**resumed.usage) if resumed.usage else None
+        run.driver.report(usage := usage_of(ranks, examples, module.flops_per_example, earlier))
+        return usage
+
+
+class NoiseScaleMonitor(Callback):
+    """Keeps the moving averages of the gradient noise scale in the state."""
+
+    def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
+        if result.noise:
+            noise = Noise(run.state.noise_variance, run.state.noise_signal).followed_by(result.noise)
+            run.update(noise_variance=noise.variance, noise_signal=noise.signal)
+
+
+class Checkpointer(Callback):
+    """Resumes from the newest whole checkpoint, and saves checkpoints and the best model. Only rank 0 writes."""
+
+    def __init__(self, output: StoragePath) -> None:
+        """The folder is left alone if the fence of `output` says, at the start, that its command has lost it."""
+        self._output = output
+        self._writer: CheckpointWriter | None = None
+
+    def setup(self, run: TrainingRun) -> None:
+        self._writer = checkpoint = None
+        if run.world.is_rank_zero:
+            fence = WriteFence(self._output)
+            run.stack.callback(fence.release)
+            run.folder = fence.folder
+
+            def take_over() -> Checkpoint | None:
+                fence.claim()
+                return rewind(fence.folder, run.log)
+
+            checkpoint = retry_io(f"resume in {self._output}", take_over, run.log)
+        run.checkpoint = run.world.broadcast_object(checkpoint)
+        run.state = run.checkpoint.state if run.checkpoint else State()
+
+    def on_train_start(self, run: TrainingRun) -> None:
+        if (folder := run.folder) is None:
+            return
+        doing, checkpoint = f"resume in {self._output}", run.checkpoint
+        metrics_file = retry_io(doing, lambda: MetricsFile(folder.metrics, run.state.step), run.log)
+        run.metrics_file = run.stack.enter_context(closing(metrics_file))
+        self._background = run.stack.enter_context(BackgroundWriter(run.log))
+        self._writer = writer = CheckpointWriter(folder, run.config.checkpoints.keep, self._background, metrics_file)
+        if checkpoint:
+            retry_io(doing, lambda: writer.resume_from(checkpoint), run.log)
+
+    def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
+        if self._writer:
+            self._background.raise_any_fault()
+
+    def on_evaluation_end(self, run: TrainingRun, metrics: dict[str, float]) -> None:
+        if run.state.is_best:
+            weights = run.module.weights()
+            if self._writer:
+                self._writer.keep_best(weights, run.state.step)
+
+    def on_checkpoint(self, run: TrainingRun) -> None:
+        run.module.synchronize()
+        weights, rest = run.module.weights(), run.module.optimizer_state()
+        if states := {type(one).__qualname__: state for one in run.callbacks if (state := one.state_dict())}:
+            rest |= {"callbacks": states}
+        if self._writer:
+            self._writer.save(run.state, weights, rest)
+
+    def on_test_start(self, run: TrainingRun) -> None:
+        best = self._writer.best if self._writer else None  # from memory, since the file may still be on its way
+        with run.world.heartbeat.phase("loading the best model"):
+            run.module.load_weights(best.weights if best else None, RunFolder(self._output).model)
+
+
+class MetricsLogger(Callback):
+    """Writes `metrics.jsonl`, and tells the driver how training goes. Only rank 0 does anything."""
+
+    def on_train_start(self, run: TrainingRun) -> None:
+        if run.world.is_rank_zero:
+            run.driver.report(Started(run.workers, run.world.group, run.state, list(stored_buffers(run.module.model))))
+            for note in run.module.start_notes:
+                run.log(note)
+        self._start = time.monotonic() - run.state.seconds
+        self._throughput = Throughput(run.schedule.batching.examples_after(run.state.step))
+        self._last_report: float | None = None
+        self._tokens_per_second: float | None = None
+        self._noise_scale: float | None = None
+
+    def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
+        if run.metrics_file is None:
+            return
+        self._throughput.note_step()
+        if self._last_report is None:
+            for note in run.module.first_step_notes():
+                run.log(note)
+        step, now = result.step, time.monotonic()
+        is_logged = run.schedule.logs_at(step) or result.noise is not None
+        if not is_logged and self._last_report is not None and now - self._last_report <= _PROGRESS_SECONDS:
+            return
+        self._last_report, tokens = now, run.plan.tokens_per_example
+        lr = run.plan.lr * run.schedule.rate.factor(step)
+        size = run.schedule.batching.size_at(step) if run.plan.stages else None
+        if is_logged:
+            row = self._position(run, step) | {"lr": lr, "train_loss": result.loss}
+            if size:
+                row["global_batch_size"] = size
+            if tokens:
+                self._tokens_per_second = self._throughput.examples_per_second(int(row["examples"])) * tokens
+                row["tokens_per_second"] = self._tokens_per_second
+            if result.noise:
+                row["noise_scale"] = self._noise_scale = Noise(run.state.noise_variance, run.state.noise_signal).scale
+                if tokens:
+                    row["noise_scale_tokens"] = self._noise_scale * tokens
+            run.metrics_file.append(row)
+        run.driver.report(Stepped(step, lr, result.loss, is_logged, self._tokens_per_second, size, self._noise_scale))
+
+    def on_evaluation_end(self, run: TrainingRun, metrics: dict[str, float]) -> None:
+        if run.metrics_file is not None:
+            run.metrics_file.append(self._position(run, run.state.step) | metrics)
+            run.driver.report(Evaluated(run.state, metrics))
+        self._throughput.note_pause()
+
+    def on_checkpoint(self, run: TrainingRun) -> None:
+        self._throughput.note_pause()
+
+    def _position(self, run: TrainingRun, step: int) -> dict[str, float]:
+        examples, tokens = run.schedule.batching.examples_after(step), run.plan.tokens_per_example
+        position = {"step": step, "examples": examples} | ({"tokens": examples * tokens} if tokens else {})
+        return position | {"seconds": round(time.monotonic() - self._start, 3)}
+
+
+class Profiler(Callback):
+    """Traces a few of rank 0's steps with torch's profiler, for `run --profile`."""
+
+    def on_train_start(self, run: TrainingRun) -> None:
+        self._tracer = None
+        if run.folder and (steps_left := run.plan.total_steps - run.state.step):
+            self._tracer = run.stack.enter_context(tracer(run.folder.trace, steps_left, run.log))
+
+    def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
+        if self._tracer is not None:
+            run.module.stopwatch.lap("compute")
+            self._tracer.step()
+            run.module.stopwatch.lap("saving")  # or writing the trace would pass for a slow rank

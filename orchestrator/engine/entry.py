@@ -1,0 +1,81 @@
+"""The one way into the training loop, for a Ray worker, `--in-process` and a search's trial."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, nullcontext
+
+import torch
+
+from orchestrator.config.schema import Config
+from orchestrator.engine.callbacks import Callback, TrainingRun
+from orchestrator.engine.ddp import DDP
+from orchestrator.engine.distributed import DriverLink, World
+from orchestrator.engine.loop import fit
+from orchestrator.engine.memory import fit_to_memory, is_out_of_memory, release_memory, smaller_plan
+from orchestrator.engine.precision import allowing_tf32
+from orchestrator.engine.strategy import SingleDevice, Strategy
+from orchestrator.engine.train_module import TrainModule
+from orchestrator.events import Replanned, Restarting
+from orchestrator.planning.schedule import Schedule
+from orchestrator.store.records import Plan, Result
+from orchestrator.tasks.loading import LoadedTask
+
+
+class OutOfMemory(Exception):
+    """A rank ran out of memory. New processes should go on from the last checkpoint with `plan`, which needs less."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.plan = plan
+
+
+def choose_strategy(config: Config, world: World) -> type[Strategy]:
+    return DDP if world.size > 1 else SingleDevice
+
+
+def train(
+    task: LoadedTask,
+    config: Config,
+    plan: Plan,
+    world: World,
+    driver: DriverLink,
+    callbacks: Sequence[Callback],
+    make_schedule: Callable[[Config, Plan], Schedule] = Schedule,
+    is_restartable: bool = False,
+) -> Result:
+    """Fit the micro-batch to the memory, and train. Every rank calls this.
+
+    A single rank that runs out of memory goes on here with smaller batches. Several cannot, as the others wait in a
+    collective, so that raises `OutOfMemory`. So does one that `is_restartable`, since a new process is the safer way.
+    """
+    while True:
+        world.heartbeat.reset()
+        try:
+            with torch.cuda.device(world.device) if world.device.type == "cuda" else nullcontext(), torch.enable_grad():
+                if (fitted := fit_to_memory(task, config, plan, world)) != plan and world.is_rank_zero:
+                    driver.report(Replanned(fitted))
+                plan = fitted
+                return _train_once(task, config, plan, world, driver, callbacks, make_schedule(config, plan))
+        except Exception as error:
+            if not (is_out_of_memory(error) and (smaller := smaller_plan(config, plan, world.heartbeat))):
+                raise
+            if is_restartable or world.size > 1:
+                raise OutOfMemory(smaller) from None
+        release_memory()  # only now that the traceback no longer holds the model
+        driver.report(Restarting("out of memory", "The worker ran out of memory."))
+        driver.report(Replanned(plan := smaller))
+
+
+def _train_once(
+    task: LoadedTask,
+    config: Config,
+    plan: Plan,
+    world: World,
+    driver: DriverLink,
+    callbacks: Sequence[Callback],
+    schedule: Schedule,
+) -> Result:
+    module = TrainModule(task, config, plan, world, choose_strategy(config, world))
+    with closing(module), ExitStack() as stack, world.heartbeat.training(), allowing_tf32(config.training.tf32):
+        run = TrainingRun(config, plan, schedule, world, module, driver, callbacks, stack)
+        run.start()
+        return fit(run)

@@ -1,0 +1,125 @@
+"""The `Strategy` interface: how the ranks divide a step's work, share its gradients, and hold the model's state."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator import compat
+from orchestrator.config.schema import TrainingConfig
+from orchestrator.data.sampler import Indices, assign_by_length
+from orchestrator.engine.distributed import World
+from orchestrator.engine.losses import Count, LossModule
+from orchestrator.engine.profiling import Stopwatch
+from orchestrator.maths.batching import assign_micro_batches
+from orchestrator.store.checkpoints import Weights, distinct_weights
+from orchestrator.store.records import Plan
+
+
+class Strategy(ABC):
+    """One rank's part in making the gradient of a global batch.
+
+    In a step, every rank runs `forward` and `backward` inside `micro_batch` at least once, and then calls `reduce`.
+    The methods that are not abstract suit any strategy in which each rank holds the whole model.
+    """
+
+    divisor = 1
+    """What `reduce` leaves the summed gradients and statistics divided by."""
+
+    def __init__(self, training: TrainingConfig, plan: Plan, world: World, stopwatch: Stopwatch) -> None:
+        self.training, self.plan, self.world, self.stopwatch = training, plan, world, stopwatch
+
+    def prepare_model(self, model: nn.Module) -> None:
+        """Put the model on the device. Its optimizer is built afterwards."""
+        model.to(self.world.device)
+
+    def wrap(self, loss: LossModule) -> None:
+        """Take the module that `forward` is to run. Which parameters train is settled by now."""
+        self.loss, self._parameters = loss, list(loss.parameters())
+
+    def assign(self, size: int, lengths: Indices | None) -> Mapping[int, slice | Indices]:
+        """This rank's micro-batches of a global batch, as positions by number. Given `lengths`, like go with like."""
+        micro_batch_size, rank, workers = self.plan.micro_batch_size, self.world.rank, self.world.size
+        if lengths is None:
+            return assign_micro_batches(size, micro_batch_size, rank, workers)
+        return assign_by_length(lengths, micro_batch_size, rank, workers)
+
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def micro_batch(self, number: int, is_last: bool) -> AbstractContextManager[object]:
+        """The context of one forward and backward pass. `number` does not depend on the worker count."""
+        return nullcontext()
+
+    def forward(self, batch: Any, weights: Mapping[str, Tensor] | None, is_usual: bool) -> tuple[Tensor, Count]:
+        return self.loss.forward(batch, weights, is_usual)
+
+    def backward(self, total: Tensor, scale: Tensor, stats: Tensor | None) -> None:
+        """Add the gradient of `scale * total`. This rank's `StepStats` come with its last micro-batch."""
+        if total.requires_grad:
+            torch.autograd.backward(total, scale)
+
+    @abstractmethod
+    def reduce(self, stats: Tensor) -> Tensor:
+        """Finish adding up the ranks' gradients, and return the sum of their `stats`."""
+
+    def has_reduced_all(self) -> bool:
+        """False where a gradient was not shared, because the loss did not use its parameter."""
+        return True
+
+    def grad_norm(self, gradients: list[Tensor]) -> Tensor:
+        """The 2-norm of the whole gradient, which must be the same on every rank."""
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(list(compat.norms(gradients))))
+        return norm
+
+    def are_finite(self, gradients: list[Tensor]) -> bool:
+        """Whether the whole gradient is finite. It stands in for `grad_norm` on a CPU, where a sum is quicker."""
+        return math.isfinite(sum(gradient.sum().item() for gradient in gradients))
+
+    def count_non_finite(self, parameters: Iterable[Tensor]) -> int:
+        return int(torch.stack([torch.count_nonzero(~parameter.isfinite()) for parameter in parameters]).sum())
+
+    @torch.no_grad()
+    def average_buffers(self, model: nn.Module, micro_batches: int) -> None:
+        """Give every rank the mean, weighted by the micro-batches that each has seen. Counters take rank 0's value."""
+        world, buffers = self.world, stored_buffers(model).values()
+        if world.size == 1 or not buffers:
+            return
+        weight = micro_batches / world.all_reduce(torch.tensor(micro_batches, device=world.device)).item()
+        for buffer in buffers:
+            first = world.broadcast(buffer.clone(memory_format=torch.contiguous_format))
+            if buffer.is_floating_point():
+                # Averaging the differences leaves a constant exactly as it is, an infinite one too.
+                first += world.all_reduce(torch.where(buffer == first, 0, buffer - first).contiguous() * weight)
+            buffer.copy_(first)
+
+    def weights(self, model: nn.Module) -> Weights:
+        """The weights for rank 0 to save. Every rank calls this."""
+        return distinct_weights(model) if self.world.is_rank_zero else {}
+
+    def optimizer_state(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """The optimizers' state for rank 0 to save, given this rank's. Every rank calls this."""
+        return state_dict
+
+    def broadcast_weights(self, model: nn.Module) -> None:
+        """Give every rank the weights that rank 0 has just loaded."""
+        for tensor in model.state_dict().values():
+            tensor.copy_(self.world.broadcast(tensor.contiguous()))
+
+
+class SingleDevice(Strategy):
+    """One worker, which has nothing to share."""
+
+    def reduce(self, stats: Tensor) -> Tensor:
+        return stats
+
+
+def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that are saved with the weights, such as BatchNorm's running statistics. The others are caches."""
+    stored = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}

@@ -1,0 +1,88 @@
+"""Each private name of torch is there and does what we take it to, and its absence breaks nothing."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+from orchestrator import compat
+
+
+@pytest.fixture
+def process_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield
+    dist.destroy_process_group()
+
+
+def test_the_compiler_is_found_and_need_not_be(monkeypatch):
+    assert importlib.util.find_spec(compat.COMPILER)
+    monkeypatch.setattr(compat, "COMPILER", "torch._renamed")
+    compat.import_compiler()
+
+
+@pytest.mark.parametrize("name", [name for name in compat.COMPILER_FILES if name.startswith("torch/")])
+def test_each_of_the_compilers_files_exists(name):
+    assert (Path(torch.__file__).parents[1] / name).is_file()
+
+
+def test_tensors_are_found_at_any_depth():
+    first, second = torch.ones(1), torch.ones(2)
+    tree = {"a": [first, "text"], "b": (1, {"c": second})}
+    assert (
+        [*map(id, compat.tensors_in(tree))]
+        == [*map(id, compat.tensors_by_path(tree).values())]
+        == [id(first), id(second)]
+    )
+
+
+@pytest.mark.parametrize("is_missing", [False, True])
+def test_the_foreach_kernels_divide_and_take_norms(monkeypatch, is_missing):
+    for name in ("_foreach_div_", "_foreach_norm"):
+        assert hasattr(torch, name)
+        if is_missing:
+            monkeypatch.delattr(torch, name)
+    compat.divide_all(tensors := [torch.tensor([6.0, 8.0]), torch.tensor([-2.0])], torch.tensor(2.0))
+    assert [tensor.tolist() for tensor in tensors] == [[3, 4], [-1]]
+    assert [norm.item() for norm in compat.norms(tensors)] == [5, 1]
+
+
+def test_ddp_says_that_it_waits_for_an_unused_parameter(process_group, monkeypatch):
+    model = torch.nn.Linear(1, 1)
+    model.unused = torch.nn.Parameter(torch.ones(1))
+    ddp = DistributedDataParallel(model)
+    assert compat.is_reduction_finished(ddp)
+    ddp(torch.ones(1)).backward()
+    assert not compat.is_reduction_finished(ddp)
+    monkeypatch.delattr(DistributedDataParallel, "_check_reducer_finalized")
+    assert compat.is_reduction_finished(ddp)
+
+
+def test_a_queued_call_comes_after_all_gradients(monkeypatch):
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    (doubled := 2 * leaf).register_hook(lambda _: compat.call_when_backward_ends(lambda: seen.append(leaf.grad.item())))
+    doubled.backward()
+    assert seen == [2]
+    monkeypatch.delattr(torch.autograd.Variable, "_execution_engine")
+    compat.call_when_backward_ends(seen.clear)
+    assert seen == [2]
+
+
+@pytest.mark.parametrize(("reduction", "expected"), [("mean", True), ("sum", False)])
+def test_a_losss_reduction_is_read_from_its_graph(reduction, expected):
+    loss = functional.mse_loss(torch.ones(2, requires_grad=True), torch.zeros(2), reduction=reduction)
+    assert compat.reduces_by_mean(loss.grad_fn) == expected
+    assert not compat.reduces_by_mean(object())
+
+
+def test_collectives_are_counted(process_group, monkeypatch):
+    before = compat.collectives_entered()
+    dist.all_reduce(torch.ones(1))
+    assert compat.collectives_entered() == before + 1
+    monkeypatch.delattr(dist.ProcessGroup, "_get_sequence_number_for_group")
+    assert compat.collectives_entered() == 0
