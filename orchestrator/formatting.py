@@ -1,4 +1,4 @@
-"""Numbers and lists in sentences."""
+"""Formatting of counts, lists, labelled paragraphs and tables for messages."""
 
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
@@ -8,12 +8,13 @@ _LABEL_WIDTH, _LINE_WIDTH = 15, 100
 
 
 def counted(number: float, noun: str) -> str:
+    """A number and its noun, singular or plural: "1 step", "1,200 steps"."""
     shown = f"{number:,.0f}" if number == int(number) or number >= 100 else f"{number:.3g}"
     return f"{shown} {noun}{'' if shown == '1' else 'es' if noun.endswith('tch') else 's'}"
 
 
 def abbreviated_list(names: Collection[object], shown: int = 6) -> str:
-    """The first few of them, and how many more there are."""
+    """The first few names, and how many more there are."""
     rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join("(no value)" if name is None else str(name) for name in islice(names, shown)) + rest
 
@@ -35,6 +36,6 @@ def labelled(topics: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """Aligned to the right, but for the last column."""
+    """The lines of a table whose columns are aligned to the right, except the last."""
     widths = [*(max(map(len, column)) for column in zip(header[:-1], *rows, strict=False)), 0]
     return ["  " + "  ".join(map(str.rjust, row, widths)).rstrip() for row in (header, *rows)]

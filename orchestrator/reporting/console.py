@@ -1,9 +1,4 @@
-"""Lines and a progress bar for whoever is watching.
-
-Lines for the console and, with their time, for a log file.
-
-Progress in a notebook: one display that is redrawn, where a line a step would flood the cell.
-"""
+"""Log lines and a progress bar, for a terminal, a notebook and a log file."""
 
 import io
 import os
@@ -26,13 +21,8 @@ _REDRAW_SECONDS = 0.5
 _EVALUATIONS_SHOWN = 8
 
 
-def suppress_stdout() -> AbstractContextManager[object]:
-    """Swallow what is printed, with a stream that has all that `sys.stdout` has."""
-    return redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding="utf-8"))
-
-
 class Console:
-    """A terminal or pipe that has closed must not cost the run its checkpoint, so writes never fail."""
+    """Output to a terminal or pipe. Writes never fail, since a closed one must not cost the run its checkpoint."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -43,11 +33,14 @@ class Console:
         return self._bar is not None
 
     def log(self, text: str) -> None:
-        with self._surviving_closure():
+        with self._ignore_closed_stream():
             if self._bar is not None:
                 self._bar.console.print(Text.from_ansi(text), soft_wrap=True)
             else:
                 print(text, file=self._stream, flush=True)
+
+    def log_evaluation(self, line: str) -> None:
+        self.log(line)
 
     def start_bar(self, step: int, total_steps: int) -> None:
         self.stop_bar()
@@ -72,12 +65,12 @@ class Console:
     def stop_bar(self) -> None:
         bar, self._bar = self._bar, None
         if bar is not None:
-            with self._surviving_closure():
+            with self._ignore_closed_stream():
                 bar.stop()
 
     @contextmanager
     def giving_way_to_a_debugger(self) -> Iterator[None]:
-        """`breakpoint()` takes the bar down, which would otherwise draw over the prompt."""
+        """Make `breakpoint()` remove the bar, which would otherwise draw over the prompt."""
         previous = sys.breakpointhook
 
         def hook(*args: Any, **options: Any) -> Any:
@@ -95,7 +88,7 @@ class Console:
             sys.breakpointhook = previous
 
     @contextmanager
-    def _surviving_closure(self) -> Iterator[None]:
+    def _ignore_closed_stream(self) -> Iterator[None]:
         try:
             yield
         except OSError:
@@ -104,33 +97,9 @@ class Console:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
-class LogFile:
-    """A command's log file, whose lines also go to the console."""
-
-    def __init__(self, path: StoragePath, console: Console) -> None:
-        self._console, self._mirror = console, Mirror(path)
-        self._file = Appender(self._mirror.path)
-
-    def log(self, text: str) -> None:
-        self.write(text)
-        self._console.log(text)
-
-    def write(self, text: str) -> None:
-        """Add lines to the file alone."""
-        stamp = time.strftime("%Y-%m-%d %H:%M:%S")
-        self._file.append("".join(f"{stamp}  {line}\n" for line in text.split("\n")))
-
-    def close(self) -> None:
-        self._file.close()
-        self._mirror.close()
-
-
-def callers_console() -> Console:
-    ipython = sys.modules.get("IPython")
-    return NotebookConsole() if ipython and hasattr(ipython.get_ipython(), "kernel") else Console(sys.stdout)
-
-
 class NotebookConsole(Console):
+    """Output to a notebook: one display that is redrawn, since a line for each step would flood the cell."""
+
     def __init__(self) -> None:
         super().__init__(sys.stdout)
         self._display: Any = None
@@ -142,12 +111,12 @@ class NotebookConsole(Console):
     def has_bar(self) -> bool:
         return self._is_running
 
-    def log(self, text: str) -> None:
-        if self._is_running and text.startswith("step ") and " val_" in text:
-            self._evaluations.append(text)
+    def log_evaluation(self, line: str) -> None:
+        if self._is_running:
+            self._evaluations.append(line)
             self._draw(at_once=False)
         else:
-            super().log(text)
+            self.log(line)
 
     def start_bar(self, step: int, total_steps: int) -> None:
         self._is_running, self._step, self._total_steps = True, step, total_steps
@@ -174,3 +143,35 @@ class NotebookConsole(Console):
         else:
             self._display.update(bundle, raw=True)
         self._drawn_at = time.monotonic()
+
+
+class LogFile:
+    """A command's log file, whose lines also go to the console."""
+
+    def __init__(self, path: StoragePath, console: Console) -> None:
+        self._console, self._mirror = console, Mirror(path)
+        self._file = Appender(self._mirror.path)
+
+    def log(self, text: str) -> None:
+        self.write(text)
+        self._console.log(text)
+
+    def write(self, text: str) -> None:
+        """Add lines to the file alone."""
+        stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+        self._file.append("".join(f"{stamp}  {line}\n" for line in text.split("\n")))
+
+    def close(self) -> None:
+        self._file.close()
+        self._mirror.close()
+
+
+def callers_console() -> Console:
+    """The console for a call of the Python API, which may come from a notebook."""
+    ipython = sys.modules.get("IPython")
+    return NotebookConsole() if ipython and hasattr(ipython.get_ipython(), "kernel") else Console(sys.stdout)
+
+
+def suppress_stdout() -> AbstractContextManager[object]:
+    """Swallow what is printed, with a stream that has all that `sys.stdout` has."""
+    return redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding="utf-8"))

@@ -1,6 +1,6 @@
-"""Finding out what a run runs on. It reads no environment variable and no remote, where secrets live.
+"""`environment.json`: the software, the commit and the hardware of each start.
 
-`environment.json`: the software, the commit and the hardware of each start.
+No environment variable and no git remote is read, since secrets live there.
 """
 
 import platform
@@ -10,10 +10,11 @@ import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Self
 
 from packaging.utils import canonicalize_name
 from pydantic import TypeAdapter, ValidationError
@@ -32,7 +33,7 @@ _GIT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Commit:
-    """Of the user's project."""
+    """The git commit of the user's project."""
 
     commit: str
     branch: str | None
@@ -42,7 +43,7 @@ class Commit:
 
 @dataclass(frozen=True)
 class Machine:
-    """The one that ran the command."""
+    """The machine that ran the command."""
 
     host: str
     system: str
@@ -66,57 +67,60 @@ class StartRecord:
     """ISO 8601, in UTC."""
     step: int
     versions: dict[str, str]
-    """Of Python and the few packages that matter most."""
+    """The versions of Python and of the few packages that matter most."""
     git: Commit | None
     machine: Machine
     workers: list[WorkerRecord]
     packages: dict[str, str] = field(default_factory=dict, repr=False)
-    """All that are installed."""
+    """The version of every installed package."""
 
 
 def read_starts(file: StoragePath) -> list[StartRecord]:
-    """Oldest first. A run from before this file existed has none."""
+    """The recorded starts, oldest first. A run from before this file existed has none."""
     with suppress(DamagedFile, ValidationError):
         return TypeAdapter(list[StartRecord]).validate_python(read_versioned(file).get("starts"))
     return []
 
 
-def add_start(file: StoragePath, start: StartRecord) -> None:
-    write_versioned(file, {"starts": [asdict(one) for one in (*read_starts(file), start)]})
-
-
-class EnvironmentLog(ExitStack):
+class EnvironmentLog:
     """Adds an entry to `environment.json` at each start. All of it happens in a thread, so no step waits."""
 
     def __init__(self, folder: RunFolder, config: Config, code: Iterable[Path] = ()) -> None:
-        """`code` is the task's files."""
-        super().__init__()
-        self._folder, self._thread = folder, self.enter_context(ThreadPoolExecutor(1))
-        self._found = self._thread.submit(_survey, config, list(code))
+        """`code` is the task's source files."""
+        self._folder, self._thread = folder, ThreadPoolExecutor(1)
+        self._environment = self._thread.submit(_inspect_environment, config, list(code))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started):
-            self.note(self._folder, event.state.step, [WorkerRecord(s.rank, s.host, s.device) for s in event.workers])
+            self.note(self._folder, event.state.step, [WorkerRecord(w.rank, w.host, w.device) for w in event.workers])
 
     def note(self, folder: RunFolder, step: int = 0, workers: Sequence[WorkerRecord] = ()) -> None:
+        """Record a start in this folder, which may be a trial's."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
 
         def write() -> None:
-            start = replace(self._found.result(), time=now, step=step, workers=list(workers))
-            add_start(folder.environment, start)
+            start = replace(self._environment.result(), time=now, step=step, workers=list(workers))
+            starts = [*read_starts(folder.environment), start]
+            write_versioned(folder.environment, {"starts": [asdict(one) for one in starts]})
 
         self._thread.submit(write)  # a failure stays in the future, as the record is not worth the run
 
 
-def _survey(config: Config, code: list[Path]) -> StartRecord:
-    packages = installed_packages()
+def _inspect_environment(config: Config, code: list[Path]) -> StartRecord:
+    packages = _installed_packages()
     versions = {"python": platform.python_version()}
     versions |= {name: packages[name] for name in _HEADLINE_PACKAGES if name in packages}
     if (torch := sys.modules.get("torch")) and torch.version.cuda:
         versions["cuda"] = torch.version.cuda
-    if driver := _text_of("/sys/module/nvidia/version").strip():
+    if driver := _read_if_present("/sys/module/nvidia/version").strip():
         versions["nvidia-driver"] = driver
-    processor = re.search(r"^model name\s*: (.+)", _text_of("/proc/cpuinfo"), re.MULTILINE)
+    processor = re.search(r"^model name\s*: (.+)", _read_if_present("/proc/cpuinfo"), re.MULTILINE)
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     machine = Machine(
         socket.gethostname(), system, processor[1] if processor else platform.machine(), core_count(), memory_bytes()
@@ -125,14 +129,14 @@ def _survey(config: Config, code: list[Path]) -> StartRecord:
     return StartRecord("", 0, versions, next(filter(None, commits), None), machine, [], packages)
 
 
-def installed_packages() -> dict[str, str]:
-    """By the names of their folders. `importlib.metadata` would parse a file for each, and hold the GIL meanwhile."""
+def _installed_packages() -> dict[str, str]:
+    # Folder names are enough. `importlib.metadata` would parse a file for each, and hold the GIL meanwhile.
     found = [info.stem.partition("-") for entry in reversed(sys.path) for info in Path(entry).glob("*.dist-info")]
     return dict(sorted({str(canonicalize_name(name)): version for name, _, version in found}.items()))
 
 
 def commit_of(folder: Path, code: Sequence[Path] = ()) -> Commit | None:
-    """None without git, outside a repository, or before its first commit."""
+    """The folder's commit, or None without git, outside a repository, or before its first commit."""
     try:
         status = _git(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no").splitlines()
         inside = [str(file) for file in code if file.is_relative_to(folder)]
@@ -146,7 +150,7 @@ def commit_of(folder: Path, code: Sequence[Path] = ()) -> Commit | None:
 
 
 def _likely_projects(config: Config, code: list[Path]) -> list[Path]:
-    """Where the task's code lies, or else the output, or else where the command was given."""
+    """Folders that may be in the user's repository: the task's code, the output, the working directory."""
     folders = sorted((file.parent for file in code), key=lambda folder: len(folder.parts))[:1]
     return list(dict.fromkeys([*folders, *([] if is_uri(config.output) else [Path(config.output)]), Path.cwd()]))
 
@@ -163,7 +167,7 @@ def _git(folder: Path, *arguments: str) -> str:
     ).stdout
 
 
-def _text_of(path: str) -> str:
+def _read_if_present(path: str) -> str:
     with suppress(OSError):
         return Path(path).read_text(errors="replace")
     return ""

@@ -1,7 +1,4 @@
-"""A run's events in words, on the console and in `train.log`.
-
-A run's use of its hardware, in words.
-"""
+"""The driver's log of a run: each event and the result in words, on the console and in `train.log`."""
 
 import math
 from collections import Counter
@@ -16,30 +13,8 @@ from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Plan, Restart, Result, State, Usage
 from orchestrator.store.run_folder import RunFolder
 
-_NAMES = {"starting": "the first step", "waiting": "waiting for other ranks"}
-
+_PHASE_NAMES = {"starting": "the first step", "waiting": "waiting for other ranks"}
 _MAX_RANKS_SHOWN = 32
-
-
-def describe_usage(usage: Usage) -> list[str]:
-    total = sum(usage.seconds.values())
-    by_size = sorted(usage.seconds.items(), key=lambda pair: -pair[1])
-    shares = [f"{_NAMES.get(name, name)} {seconds / total:.0%}" for name, seconds in by_size if seconds > total / 200]
-    speed = [f"{usage.examples_per_second:,.{0 if usage.examples_per_second >= 100 else 1}f} examples/s"]
-    if usage.flops_utilization:
-        speed.append(f"{usage.flops_utilization:.0%} of the GPUs' peak FLOPs")
-    memory = [f"{usage.peak_memory_bytes / 2**30:.2f} GiB"]
-    if usage.peak_gpu_memory_bytes:
-        memory.append(f"{usage.peak_gpu_memory_bytes / 2**30:.2f} GiB on its GPU")
-    lines = [f"Time: {_clock(total)}; {', '.join(shares)}."]
-    pace = f"Speed: {', '.join(speed)}. " if usage.examples_per_second else ""
-    return [*lines, f"{pace}A worker's peak memory: {', and '.join(memory)}.", *filter(None, [usage.bottleneck])]
-
-
-def _clock(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 class Reporter(LogFile):
@@ -51,12 +26,11 @@ class Reporter(LogFile):
         super().__init__(folder.log, console)
         self.plan, self._recorded_plan, self._folder, self._on_start = plan, plan, folder, on_start
         self.restarts: list[Restart] = []
-        self._is_restarting = False
         self.usage: Usage | None = None
-        self._has_named_a_bottleneck = False
         self.listeners: list[Callable[[Event], None]] = []
         self.state = State()
-        """The last that was heard, for the result of a run that ends without one."""
+        """The latest state that the workers sent, for the result of a run that ends without one."""
+        self._is_restarting = self._has_named_a_bottleneck = False
 
     def close(self) -> None:
         self._console.stop_bar()
@@ -68,9 +42,8 @@ class Reporter(LogFile):
                 self._started(event)
             case Stepped():
                 self._stepped(event)
-            case Evaluated(state, measured):
-                self.state = state
-                self.log(f"{self._step(state.step)}  {describe_metrics(measured)}{'  (best)' if state.is_best else ''}")
+            case Evaluated(state, metrics):
+                self._evaluated(state, metrics)
             case Note(text) | Printed(text):
                 self.log(text)
             case Usage():
@@ -78,17 +51,24 @@ class Reporter(LogFile):
             case Replanned(plan):
                 self._replanned(plan)
             case Restarting(cause, detail):
-                # New workers would take the folder back from a command that has taken it over.
-                with suppress(OSError):  # the workers wait out an outage
-                    self._folder.path.check_fence()
-                self._console.stop_bar()
-                self.log(f"{detail}\nStarting the workers again.")
-                self.restarts.append(
-                    Restart(self.state.step, cause, detail, self.plan.workers, self.plan.micro_batch_size)
-                )
-                self._is_restarting = True
+                self._restarting(cause, detail)
         for listener in self.listeners:
             listener(event)
+
+    def _evaluated(self, state: State, metrics: Mapping[str, float]) -> None:
+        self.state = state
+        line = f"{self._step(state.step)}  {describe_metrics(metrics)}{'  (best)' if state.is_best else ''}"
+        self.write(line)
+        self._console.log_evaluation(line)
+
+    def _restarting(self, cause: str, detail: str) -> None:
+        # New workers would take the folder back from a command that has taken it over.
+        with suppress(OSError):  # the workers wait out an outage
+            self._folder.path.check_fence()
+        self._console.stop_bar()
+        self.log(f"{detail}\nStarting the workers again.")
+        self.restarts.append(Restart(self.state.step, cause, detail, self.plan.workers, self.plan.micro_batch_size))
+        self._is_restarting = True
 
     def _note_usage(self, usage: Usage) -> None:
         self.usage = usage
@@ -126,13 +106,11 @@ class Reporter(LogFile):
                 self._folder.write_plan(self.plan)
                 self._folder.write_restarts(self.restarts)
         self._on_start, self._recorded_plan, self._is_restarting = None, self.plan, False
-        self.log(
-            f"Training on {size} device{'s' * (size > 1)} with dtype {self.plan.precision}: "
-            f"world size {size}, {event.group}."
-        )
+        devices = "1 device" if size == 1 else f"{size} devices"
+        self.log(f"Training on {devices} with dtype {self.plan.precision}: world size {size}, {event.group}.")
         for worker in event.workers:
-            tell = self.log if worker.rank < _MAX_RANKS_SHOWN else self.write
-            tell(f"  rank {worker.rank}: host {worker.host}, process {worker.process_id}, {worker.device}")
+            log = self.log if worker.rank < _MAX_RANKS_SHOWN else self.write
+            log(f"  rank {worker.rank}: host {worker.host}, process {worker.process_id}, {worker.device}")
         if size > _MAX_RANKS_SHOWN:
             self._console.log("  The other ranks are in train.log.")
         if event.state.step:
@@ -168,21 +146,42 @@ def describe_result(result: Result) -> str:
     verb = result.status.replace("early_stopped", "stopped early").capitalize()
     lines = [f"{verb} at step {result.steps:,}, after {result.examples:,} examples: {result.reason}."]
     if result.restarts:
-        causes = ", ".join(
-            f"{cause}: {count}" for cause, count in Counter(one.cause for one in result.restarts).items()
-        )
+        counts = Counter(restart.cause for restart in result.restarts)
+        causes = ", ".join(f"{cause}: {count}" for cause, count in counts.items())
         lines.append(f"It took {counted(len(result.restarts), 'restart')} ({causes}).")
     if result.skipped_steps:
         lines.append(f"It skipped {counted(result.skipped_steps, 'step')} whose loss or gradient was not finite.")
-    lines += describe_usage(result.usage) if result.usage else []
-    for label, figures in (("Best", result.best), ("Test", result.test)):
-        if figures and len(figures) > 1:
-            measured = {name: value for name, value in figures.items() if name != "step"}
-            lines.append(f"{label}, with the model of step {figures['step']:,}: {describe_metrics(measured)}")
+    lines += _describe_usage(result.usage) if result.usage else []
+    for label, metrics in (("Best", result.best), ("Test", result.test)):
+        if metrics and len(metrics) > 1:
+            measured = {name: value for name, value in metrics.items() if name != "step"}
+            lines.append(f"{label}, with the model of step {metrics['step']:,}: {describe_metrics(measured)}")
     if result.is_finished:
         return "\n".join([*lines, f"The model is {StoragePath.of(result.output) / 'model.safetensors'}"])
     return "\n".join([*lines, "The same command resumes it."])
 
 
-def describe_metrics(measured: Mapping[str, float | None]) -> str:
-    return "  ".join(f"{name} {math.nan if value is None else value:.4g}" for name, value in measured.items())
+def describe_metrics(metrics: Mapping[str, float | None]) -> str:
+    return "  ".join(f"{name} {math.nan if value is None else value:.4g}" for name, value in metrics.items())
+
+
+def _describe_usage(usage: Usage) -> list[str]:
+    total = sum(usage.seconds.values())
+    longest = sorted(usage.seconds.items(), key=lambda pair: -pair[1])
+    phases = [f"{_PHASE_NAMES.get(name, name)} {spent / total:.0%}" for name, spent in longest if spent > total / 200]
+    speed = [f"{usage.examples_per_second:,.{0 if usage.examples_per_second >= 100 else 1}f} examples/s"]
+    if usage.flops_utilization:
+        speed.append(f"{usage.flops_utilization:.0%} of the GPUs' peak FLOPs")
+    memory = [f"{usage.peak_memory_bytes / 2**30:.2f} GiB"]
+    if usage.peak_gpu_memory_bytes:
+        memory.append(f"{usage.peak_gpu_memory_bytes / 2**30:.2f} GiB on its GPU")
+    pace = f"Speed: {', '.join(speed)}. " if usage.examples_per_second else ""
+    time = f"Time: {_duration(total)}; {', '.join(phases)}."
+    lines = [time, f"{pace}A worker's peak memory: {', and '.join(memory)}."]
+    return [*lines, usage.bottleneck] if usage.bottleneck else lines
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

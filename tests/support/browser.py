@@ -18,8 +18,10 @@ class Browser(webdriver.Chrome):
     def __init__(self):
         options = webdriver.ChromeOptions()
         options.binary_location = need("chromium", "a browser")
-        for flag in _FLAGS + ["--no-sandbox"] * (os.geteuid() == 0):  # it refuses to start as root without
+        for flag in _FLAGS:
             options.add_argument(flag)
+        if os.geteuid() == 0:  # it refuses to start as root without
+            options.add_argument("--no-sandbox")
         options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
         super().__init__(options, webdriver.ChromeService(need("chromedriver", "a browser's driver")))
 

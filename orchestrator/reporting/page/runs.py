@@ -1,9 +1,4 @@
-"""What the page tells of a run, read from a folder that may be in any state.
-
-Values as the page's text.
-
-The software, commit and hardware of a run or search, as rows of a table.
-"""
+"""What the page shows of a run, read from a folder that may be in any state, and how it formats values."""
 
 import json
 import math
@@ -32,7 +27,9 @@ UNKNOWN = "–"
 
 
 @dataclass(frozen=True)
-class Run:
+class RunView:
+    """A run as the page's templates see it."""
+
     name: str
     config: Config
     plan: Plan
@@ -60,16 +57,16 @@ class Run:
 
     @property
     def warnings(self) -> list[str]:
-        skipped, damaged = self.result.skipped_steps if self.result else 0, self.damaged_lines
-        sentences = [
-            skipped and f"It skipped {counted(skipped, 'step')} whose loss or gradient was not finite.",
-            damaged and f"These lines of metrics.jsonl are damaged, and were left out: {abbreviated_list(damaged)}.",
-        ]
-        return [sentence for sentence in sentences if isinstance(sentence, str)]
+        warnings = []
+        if self.result and (skipped := self.result.skipped_steps):
+            warnings.append(f"It skipped {counted(skipped, 'step')} whose loss or gradient was not finite.")
+        if lines := abbreviated_list(self.damaged_lines):
+            warnings.append(f"These lines of metrics.jsonl are damaged, and were left out: {lines}.")
+        return warnings
 
     @cached_property
     def end(self) -> Position:
-        """A failed run may have logged steps past the last that its command heard of."""
+        """The furthest position reached. A failed run may have logged steps past the one in its result."""
         logged = [one.at[-1].tolist() for one in self.series.values()]
         ended = [[self.result.steps, self.result.examples, self.result.seconds or np.nan]] if self.result else []
         step, examples, _ = max([[0, 0, 0], *logged, *ended], key=lambda position: position[0])
@@ -91,14 +88,14 @@ class Run:
 
     @property
     def evaluations(self) -> dict[str, Metrics]:
-        """The best, the latest and the test, as far as there are any, with a figure under one name in all."""
+        """The best, latest and test metrics, as far as there are any, with their prefixes removed."""
         monitored = self.series.get(self.monitor)
         latest = self._evaluation(monitored.steps[-1]) if monitored else None
         found = {"Best": self.best, "Latest": latest, "Test": self.result.test if self.result else None}
         return {
-            label: {name.removeprefix("test_" if label == "Test" else "val_"): figures[name] for name in figures}
-            for label, figures in found.items()
-            if figures
+            label: {name.removeprefix("test_" if label == "Test" else "val_"): metrics[name] for name in metrics}
+            for label, metrics in found.items()
+            if metrics
         }
 
     @property
@@ -111,7 +108,7 @@ class Run:
         return {key: value for key, value in flatten(self.config.model_dump()).items() if not key.startswith("tune.")}
 
     def position_of(self, step: int) -> Position:
-        """Between logged steps, the seconds are interpolated."""
+        """A step's position on every axis. Between logged steps, the seconds are interpolated."""
         if step == self.end[0]:
             return self.end
         return step, self.plan.batching.examples_after(step), float(np.interp(step, *self._clock))
@@ -120,29 +117,29 @@ class Run:
     def _clock(self) -> tuple[Numbers, Numbers]:
         logged = [self.series[name].at for name in (self.monitor, "train_loss") if name in self.series]
         positions = np.concatenate([[[0, 0, 0]], *logged, [self.end]])
-        steps, places = np.unique(positions[:, 0], return_index=True)
-        return steps, positions[places, 2]
+        steps, indices = np.unique(positions[:, 0], return_index=True)
+        return steps, positions[indices, 2]
 
     def _evaluation(self, step: float) -> Metrics:
         measured = {name: one.values[one.steps == step] for name, one in self.series.items() if name.startswith("val_")}
         return {"step": int(step)} | {name: float(values[-1]) for name, values in measured.items() if values.size}
 
 
-def read_run(folder: RunFolder, name: str) -> Run:
+def read_run(folder: RunFolder, name: str) -> RunView:
     is_live = is_locked(folder.path)  # first, or a run that ends meanwhile would seem to have been killed
     plan, result = folder.read_plan(), folder.read_result()
     starts = read_starts(folder.environment)
     series, damaged_lines = read_series(folder.metrics)
     restarts = _with_resumes(folder.read_restarts() or (result.restarts if result else []), starts, plan)
     usage = (result and result.usage) or folder.read_usage()
-    return Run(name, folder.read_config(), plan, result, is_live, series, damaged_lines, restarts, usage, starts)
+    return RunView(name, folder.read_config(), plan, result, is_live, series, damaged_lines, restarts, usage, starts)
 
 
 def _with_resumes(restarts: list[Restart], starts: list[StartRecord], plan: Plan) -> list[Restart]:
-    """A later start that no fault accounts for was a command's."""
+    """The restarts, plus a "resumed" for each later start that no fault accounts for."""
     unmatched, resumes = [restart.step for restart in restarts], []
-    for number, start in enumerate(starts):
-        if start.step in unmatched and number:
+    for index, start in enumerate(starts):
+        if start.step in unmatched and index:
             unmatched.remove(start.step)
         elif start.step:
             detail = "The command was run again."
@@ -150,17 +147,29 @@ def _with_resumes(restarts: list[Restart], starts: list[StartRecord], plan: Plan
     return sorted(restarts + resumes, key=lambda restart: restart.step)
 
 
-def differing_settings(runs: Sequence[Run]) -> list[str]:
-    values = [run.settings for run in runs]
-
-    def is_same(key: str) -> bool:
-        first = values[0].get(key)
-        return all(key in one and (one[key] == first or repr(one[key]) == repr(first)) for one in values)  # as of NaN
-
-    return [key for key in dict.fromkeys(key for one in values for key in one) if key != "output" and not is_same(key)]
+def environment_of(starts: Sequence[StartRecord]) -> dict[str, str]:
+    """The rows of the environment's table. A value that changed between starts is shown as "a → b"."""
+    rows = [_environment_rows(start) for start in starts]
+    keys = dict.fromkeys(key for own in rows for key in own)
+    changes = {key: " → ".join(text for text, _ in groupby(own.get(key, "none") for own in rows)) for key in keys}
+    return {"started": starts[0].time} | changes if starts else {}
 
 
-def figure(value: float | None) -> str:
+def _environment_rows(start: StartRecord) -> dict[str, str]:
+    machine, rows = start.machine, dict(start.versions)
+    if git := start.git:
+        commit = f"{git.commit} on {git.branch}" if git.branch else git.commit
+        rows["commit"] = f"{commit}, with changes" if git.is_dirty else commit
+    rows["machine"] = f"{machine.host}, {machine.system}"
+    rows["processor"] = f"{machine.processor}, {counted(machine.cores, 'core')}"
+    rows["memory"] = f"{machine.memory_bytes / 2**30:,.0f} GiB"
+    if start.workers:
+        devices = ", ".join(f"{count} × {name}" for name, count in Counter(one.device for one in start.workers).items())
+        rows["workers"] = f"{devices}, on {counted(len({one.host for one in start.workers}), 'host')}"
+    return rows
+
+
+def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "not finite"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
@@ -183,30 +192,9 @@ def duration(seconds: float | None) -> str:
 
 
 def setting(value: Any) -> str:
-    """As a config would say it."""
+    """A setting's value as a config would spell it."""
     return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
 
 
 def status(name: str) -> str:
     return {"early_stopped": "stopped early", "reached": "reached the target"}.get(name, name)
-
-
-def environment_of(starts: Sequence[StartRecord]) -> dict[str, str]:
-    """What changed from one start to the next is given as a sequence."""
-    rows = [_rows(start) for start in starts]
-    keys = dict.fromkeys(key for own in rows for key in own)
-    changes = {key: " → ".join(text for text, _ in groupby(own.get(key, "none") for own in rows)) for key in keys}
-    return {"started": starts[0].time} | changes if starts else {}
-
-
-def _rows(start: StartRecord) -> dict[str, str]:
-    machine, rows = start.machine, dict(start.versions)
-    if git := start.git:
-        rows["commit"] = git.commit + f" on {git.branch}" * bool(git.branch) + ", with changes" * git.is_dirty
-    rows["machine"] = f"{machine.host}, {machine.system}"
-    rows["processor"] = f"{machine.processor}, {counted(machine.cores, 'core')}"
-    rows["memory"] = f"{machine.memory_bytes / 2**30:,.0f} GiB"
-    if start.workers:
-        devices = ", ".join(f"{count} × {name}" for name, count in Counter(one.device for one in start.workers).items())
-        rows["workers"] = f"{devices}, on {counted(len({one.host for one in start.workers}), 'host')}"
-    return rows

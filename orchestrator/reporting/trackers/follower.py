@@ -1,11 +1,7 @@
-"""The process that keeps one tracker up to date. Only it imports the tracker, and only it ever waits for one.
+"""The process that keeps one tracker up to date with a folder. Only it imports the tracker, or ever waits for one.
 
 It reads lines of JSON: its `Assignment`, the step of each start, and last the status with which the command ends.
-It answers with lines of `[kind, text]`.
-
-Bringing a tracker up to date with a folder. Following a live run and catching up are the same.
-
-`tracking/TRACKER.json`: which run a folder is in a tracker, and how much of it has been sent.
+It answers with lines of `[kind, text]`. Following a live run and catching up with a finished one are the same.
 """
 
 import importlib
@@ -25,102 +21,83 @@ from typing import Literal, TextIO
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from orchestrator.config.tracking import TrackerName, TrackingConfig
-from orchestrator.reporting.trackers.tracker import (
-    Ending,
-    Row,
-    Source,
-    Subject,
-    Tail,
-    Target,
-    TrackedRun,
-    destination_of,
-    position_of,
-)
+from orchestrator.reporting.trackers.source import FolderReader, MetricsTail
+from orchestrator.reporting.trackers.tracker import Ending, Subject, Target, TrackedRun, destination_of, position_of
 from orchestrator.storage.buckets import is_uri
 from orchestrator.store.formats import DamagedFile, read_versioned, write_versioned
-from orchestrator.store.run_folder import RunFolder
-
-_LEDGER_SECONDS = 2.0  # a long catch-up may be cut off
-
-Opener = Callable[[Target, Subject, int], TrackedRun]
 
 Answer = Literal["where", "progress", "problem", "up to date", "done"]
 
-QUIET_VARIABLES = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "WANDB_ERROR_REPORTING": "false",
-    "WANDB_SILENT": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # a retry of ours first asks what has arrived
-    "OMP_NUM_THREADS": "1",
-}
-
-_POLL_SECONDS, _BUCKET_POLL_SECONDS, _LONGEST_PAUSE = 2.0, 15.0, 60.0
+_RUN_CLASSES = {"tensorboard": "TensorBoardRun", "mlflow": "MlflowRun", "wandb": "WandbRun"}
+_POLL_SECONDS, _BUCKET_POLL_SECONDS, _MAX_BACKOFF_SECONDS = 2.0, 15.0, 60.0
+_LEDGER_SECONDS = 2.0  # a long catch-up may be cut off
 _ORPHAN_SECONDS = 3.0
 _LAST_RETRIES = 2  # one lost request at the end must not leave the run open
+
+
+class Assignment(BaseModel):
+    """Which folder a process follows, and for which tracker."""
+
+    tracker: TrackerName
+    config: TrackingConfig
+    output: str
+    is_search: bool
 
 
 @dataclass
 class Sent:
     position: int = 0
-    """Of the last row: twice its step, and one more for an evaluation."""
+    """The position of the last row that was sent. See `position_of`."""
     ending: str | None = None
-    """How the tracker has been told that it ended."""
+    """The ending that the tracker has been told of."""
 
 
 @dataclass
 class Ledger:
+    """`tracking/TRACKER.json`: which run a folder is in a tracker, and how much of it has been sent."""
+
     destination: str
-    """A digest of the server and the project. In another there is nothing to go on with."""
+    """A digest of the server and the project. Another destination gets a new ledger."""
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     sent: dict[str, Sent] = field(default_factory=dict)
-    """By trial. The run or the search itself has the empty key."""
+    """Keyed by trial. The run or the search itself has the empty key."""
 
 
-def read_ledger(folder: RunFolder, tracker: str, destination: str) -> Ledger:
-    """A new one where there is none for this destination."""
-    with suppress(DamagedFile, ValidationError):
-        ledger = TypeAdapter(Ledger).validate_python(read_versioned(folder.tracking / f"{tracker}.json"))
-        if ledger.destination == destination:
-            return ledger
-    return Ledger(destination)
+def _run_class(tracker: TrackerName) -> Callable[[Target, Subject, int], TrackedRun]:
+    """Import a tracker's library, and return our class for its runs."""
+    return getattr(importlib.import_module(f"{__package__}.{tracker}"), _RUN_CLASSES[tracker])  # type: ignore[no-any-return]
 
 
-def write_ledger(folder: RunFolder, tracker: str, ledger: Ledger) -> None:
-    folder.tracking.mkdir()
-    write_versioned(folder.tracking / f"{tracker}.json", asdict(ledger))
+class TrackerSync:
+    """Sends a tracker what it lacks of a folder, and keeps the ledger of what was sent."""
 
-
-def opener_of(tracker: TrackerName) -> Opener:
-    opener: Opener = importlib.import_module(f"{__package__}.{tracker}").Run
-    return opener
-
-
-class Copy:
-    def __init__(self, source: Source, tracker: TrackerName, config: TrackingConfig) -> None:
-        destination = destination_of(tracker, config)
-        self._source, self._tracker = source, tracker
-        self._ledger, self._kept = read_ledger(source.folder, tracker, destination.digest), object()
-        self._target = Target(destination, source.folder, self._ledger.id, config.tags)
+    def __init__(self, assignment: Assignment, on_progress: Callable[[], None] | None = None) -> None:
+        config, self._tracker, self._on_progress = assignment.config, assignment.tracker, on_progress
+        destination = destination_of(self._tracker, config)
+        self._source = FolderReader(assignment.output, config.name, assignment.is_search)
+        self._ledger_file = self._source.folder.tracking / f"{self._tracker}.json"
+        self._ledger = self._read_ledger(destination.digest)
+        self._saved_ledger: Ledger | None = None
+        self._saved_at = 0.0
+        self._target = Target(destination, self._source.folder, self._ledger.id, config.tags)
         self._open: dict[str, TrackedRun] = {}
-        self._tails: dict[str, Tail] = {}
-        self._kept_at = 0.0
+        self._tails: dict[str, MetricsTail] = {}
         self._checkpoint: int | None = None
         self.where: str | None = None
-        self.on_progress: Callable[[], object] = bool
 
     @property
     def is_complete(self) -> bool:
         return all(map(self._is_closed, self._source.subjects()))
 
     def go_back_to(self, step: int) -> None:
-        """The run has started from this step, and what came after it will come again."""
+        """Note that the run has started from this step, so that later steps will be logged again."""
         self._checkpoint = step if self._checkpoint is None else min(self._checkpoint, step)
 
     def update(self, last_status: str | None = None) -> None:
-        """With a `last_status` the command is ending, and what has no ending of its own gets that one."""
-        self._keep_ledger()  # the id first, or a kill could leave a run that is never found again
+        """Send what is new. A `last_status` says that the command is ending, and closes what is still open."""
+        self._save_ledger()  # the id first, or a kill could leave a run that is never found again
         for subject in self._source.subjects():
-            if not (subject.ending or _has_begun(subject)):
+            if not (subject.ending or subject.has_begun):
                 continue
             if last_status and not subject.ending:
                 subject = replace(subject, ending=Ending(last_status))
@@ -130,7 +107,7 @@ class Copy:
     def _update(self, subject: Subject) -> None:
         sent = self._ledger.sent.setdefault(subject.key, Sent())
         if subject.key not in self._open:
-            self._open[subject.key] = opener_of(self._tracker)(self._target, subject, sent.position)
+            self._open[subject.key] = _run_class(self._tracker)(self._target, subject, sent.position)
             sent.ending, self.where = None, self.where or self._open[subject.key].where
         run = self._open[subject.key]
         if self._checkpoint is not None:
@@ -138,91 +115,85 @@ class Copy:
                 run.go_back_to(position)
                 self._tails.clear()
             self._checkpoint = None
-        tail = subject.metrics and self._tails.setdefault(subject.key, Tail(subject.metrics))
+        tail = subject.metrics and self._tails.setdefault(subject.key, MetricsTail(subject.metrics))
         for rows in tail.batches() if tail else [subject.curve]:
-            self._log(run, rows)
-            if time.monotonic() > self._kept_at + _LEDGER_SECONDS:
-                self._note(run, sent)
-        self._note(run, sent)
+            position = run.position()
+            if new := [row for row in rows if position_of(row) > position]:
+                run.log(new)
+            self._report_progress()
+            if time.monotonic() > self._saved_at + _LEDGER_SECONDS:
+                self._record_position(run, sent)
+        self._record_position(run, sent)
         if subject.ending:
             run.close(subject.ending, self._source.facts())
             sent.ending = str(subject.ending)
             del self._open[subject.key]
-            self._keep_ledger()
-            self.on_progress()
+            self._save_ledger()
+            self._report_progress()
 
-    def _log(self, run: TrackedRun, rows: list[Row]) -> None:
-        position = run.position()
-        if new := [row for row in rows if position_of(row) > position]:
-            run.log(new)
-        self.on_progress()
+    def _report_progress(self) -> None:
+        if self._on_progress:
+            self._on_progress()
 
-    def _note(self, run: TrackedRun, sent: Sent) -> None:
+    def _record_position(self, run: TrackedRun, sent: Sent) -> None:
         run.flush()
         sent.position = run.position()
-        self._keep_ledger()
+        self._save_ledger()
 
     def _is_closed(self, subject: Subject) -> bool:
         sent = self._ledger.sent.get(subject.key, Sent())
         return subject.ending is not None and sent.ending == str(subject.ending)
 
-    def _keep_ledger(self) -> None:
-        if self._ledger != self._kept:
-            write_ledger(self._source.folder, self._tracker, self._ledger)
-            self._kept = deepcopy(self._ledger)
-        self._kept_at = time.monotonic()
+    def _read_ledger(self, destination: str) -> Ledger:
+        """The stored ledger, or a new one if there is none for this destination."""
+        with suppress(DamagedFile, ValidationError):
+            ledger = TypeAdapter(Ledger).validate_python(read_versioned(self._ledger_file))
+            if ledger.destination == destination:
+                return ledger
+        return Ledger(destination)
 
-
-def _has_begun(subject: Subject) -> bool:
-    """A trial may wait long for its turn."""
-    return not subject.key or (subject.metrics is not None and subject.metrics.is_file())
-
-
-class Assignment(BaseModel):
-    tracker: TrackerName
-    config: TrackingConfig
-    output: str
-    is_search: bool
-
-    def begin_copy(self) -> Copy:
-        return Copy(Source(self.output, self.config.name, self.is_search), self.tracker, self.config)
+    def _save_ledger(self) -> None:
+        if self._ledger != self._saved_ledger:
+            self._ledger_file.parent.mkdir()
+            write_versioned(self._ledger_file, asdict(self._ledger))
+            self._saved_ledger = deepcopy(self._ledger)
+        self._saved_at = time.monotonic()
 
 
 class _Follower:
     def __init__(self, assignment: Assignment, answers: TextIO) -> None:
         self._assignment, self._answers = assignment, answers
-        self._copy: Copy | None = None
+        self._sync: TrackerSync | None = None
         self._starts: list[int] = []
         self._has_said_where = False
 
-    def follow(self, orders: queue.SimpleQueue[int | str]) -> None:
+    def follow(self, messages: queue.SimpleQueue[int | str]) -> None:
         usual = _BUCKET_POLL_SECONDS if is_uri(self._assignment.output) else _POLL_SECONDS
         pause, last_status = None, None
         self._answer("progress")  # the imports are done
         while last_status is None:
             with suppress(queue.Empty):
-                for order in [orders.get(timeout=pause), *(orders.get() for _ in range(orders.qsize()))]:
-                    if isinstance(order, str):
-                        last_status = order
+                for message in [messages.get(timeout=pause), *(messages.get() for _ in range(messages.qsize()))]:
+                    if isinstance(message, str):
+                        last_status = message
                     else:
-                        self._starts.append(order)
-            if self._copy is None and not self._starts:  # it never trained, so it gets no run
-                return self._answer("done")
+                        self._starts.append(message)
+            if self._sync is None and not self._starts:  # it never trained, so it gets no run
+                self._answer("done")
+                return
             is_up_to_date = self._update(last_status)
-            pause = usual if is_up_to_date else min(2 * (pause or usual / 2), _LONGEST_PAUSE)
+            pause = usual if is_up_to_date else min(2 * (pause or usual / 2), _MAX_BACKOFF_SECONDS)
         for _ in range(_LAST_RETRIES):
             if not is_up_to_date:
                 time.sleep(1)
                 is_up_to_date = self._update(last_status)
-        return None
 
     def _update(self, last_status: str | None) -> bool:
         try:
-            copy = self._copy = self._copy or self._assignment.begin_copy()
-            copy.on_progress = self._progressed
+            self._sync = self._sync or TrackerSync(self._assignment, self._progressed)
             while self._starts:
-                copy.go_back_to(self._starts.pop())
-            copy.update(last_status)
+                self._sync.go_back_to(self._starts.pop())
+            self._sync.update(last_status)
         except Exception as error:  # whatever a library raises, the run goes on
             self._answer("problem", str(error) or type(error).__name__)
             return False
@@ -231,9 +202,9 @@ class _Follower:
         return True
 
     def _progressed(self) -> None:
-        if self._copy and self._copy.where and not self._has_said_where:
+        if self._sync and self._sync.where and not self._has_said_where:
             self._has_said_where = True
-            self._answer("where", self._copy.where)
+            self._answer("where", self._sync.where)
         self._answer("progress")
 
     def _answer(self, kind: Answer, text: str = "") -> None:
@@ -241,11 +212,11 @@ class _Follower:
             print(json.dumps([kind, text]), file=self._answers, flush=True)
 
 
-def _listen(orders: queue.SimpleQueue[int | str]) -> None:
-    """Where the command is killed, there is a moment to say so, whatever the tracker does."""
+def _listen(messages: queue.SimpleQueue[int | str]) -> None:
+    """Queue the command's messages. If it is killed, exit soon after, whatever the tracker is doing."""
     for line in sys.stdin:
-        orders.put(json.loads(line))
-    orders.put("interrupted")
+        messages.put(json.loads(line))
+    messages.put("interrupted")
     time.sleep(_ORPHAN_SECONDS)
     os._exit(1)
 
@@ -254,11 +225,11 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the libraries print goes nowhere
     assignment = Assignment.model_validate_json(sys.stdin.readline())
-    orders: queue.SimpleQueue[int | str] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(orders,), daemon=True).start()
+    messages: queue.SimpleQueue[int | str] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(messages,), daemon=True).start()
     with suppress(Exception):  # now, while the workers start. A failure comes again, and is told then
-        opener_of(assignment.tracker)
-    _Follower(assignment, answers).follow(orders)
+        _run_class(assignment.tracker)
+    _Follower(assignment, answers).follow(messages)
 
 
 if __name__ == "__main__":

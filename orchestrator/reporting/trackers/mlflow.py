@@ -1,4 +1,4 @@
-"""An MLflow server. It knows by itself which run is ours and how far that is, so a lost answer doubles nothing."""
+"""Runs on an MLflow server. Tags say which run is ours and how far it is, so a lost answer duplicates nothing."""
 
 import functools
 import getpass
@@ -12,15 +12,18 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
-from orchestrator.reporting.trackers.tracker import Ending, Row, Subject, Target, TrackedRun, figures_of, position_of
+from orchestrator.reporting.trackers.tracker import Ending, Row, Subject, Target, TrackedRun, metrics_of, position_of
 
 _ID, _POSITION = "orchestrator.id", "orchestrator.position"
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 _MAX_METRICS = 900  # past 1,000 the client makes several requests, and the position would not travel with them
-_LONGEST_NAME, _LONGEST_VALUE = 240, 5000
+_MAX_NAME_LENGTH, _MAX_VALUE_LENGTH = 240, 5000
 
 
-class Run(TrackedRun):
+_client = functools.cache(MlflowClient)
+
+
+class MlflowRun(TrackedRun):
     def __init__(self, target: Target, subject: Subject, position: int) -> None:
         server, self._client = target.destination.server or "", _client(target.destination.server)
         experiment = _experiment(self._client, target.destination.project)
@@ -56,7 +59,7 @@ class Run(TrackedRun):
     def log(self, rows: list[Row]) -> None:
         size = max(_MAX_METRICS // max(map(len, rows)), 1)
         for part in (rows[start : start + size] for start in range(0, len(rows), size)):
-            metrics = [metric for row in part for metric in _metrics(row["step"], figures_of(row))]
+            metrics = [metric for row in part for metric in _metrics(row["step"], metrics_of(row))]
             self._is_position_known, position = False, position_of(part[-1])
             self._client.log_batch(self._id, metrics, tags=[RunTag(_POSITION, str(position))], synchronous=True)
             self._is_position_known, self._position = True, position
@@ -65,15 +68,12 @@ class Run(TrackedRun):
         tags = {"status": ending.status, **facts}
         if "git.commit" in facts:
             tags["mlflow.source.git.commit"] = facts["git.commit"]
-        metrics = _metrics(ending.step, ending.figures)
+        metrics = _metrics(ending.step, ending.metrics)
         self._client.log_batch(self._id, metrics, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
         self._client.set_terminated(self._id, _STATUSES[ending.outcome])
 
     def _find(self, experiment: str, our_id: str) -> Any:
         return next(iter(self._client.search_runs([experiment], f"tags.`{_ID}` = '{our_id}'", max_results=1)), None)
-
-
-_client = functools.cache(MlflowClient)
 
 
 def _experiment(client: MlflowClient, name: str) -> str:
@@ -86,15 +86,15 @@ def _experiment(client: MlflowClient, name: str) -> str:
     return str(found.experiment_id)
 
 
-def _metrics(step: int, figures: dict[str, float]) -> list[Metric]:
+def _metrics(step: int, values: dict[str, float]) -> list[Metric]:
     now = int(time.time() * 1000)
-    return [Metric(_name(name), float(value), now, step) for name, value in figures.items()]
+    return [Metric(_name(name), float(value), now, step) for name, value in values.items()]
 
 
 def _name(text: str) -> str:
-    """MLflow refuses a whole batch for one name such as `val_recall@5`, or one that could be a path's `..`."""
-    return re.sub(r"[^\w .-]|^\.", "_", text)[:_LONGEST_NAME]
+    # MLflow refuses a whole batch for one name such as `val_recall@5`, or one that could be a path's `..`.
+    return re.sub(r"[^\w .-]|^\.", "_", text)[:_MAX_NAME_LENGTH]
 
 
 def _text(value: Any) -> str:
-    return (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
+    return (value if isinstance(value, str) else json.dumps(value))[:_MAX_VALUE_LENGTH]

@@ -1,4 +1,4 @@
-"""A command's trackers. Each is a process that reads the output folder, so the command tells it next to nothing."""
+"""The command's side of tracking: a process for each tracker, which reads the output folder by itself."""
 
 import json
 import math
@@ -20,22 +20,29 @@ from orchestrator.errors import InputError
 from orchestrator.events import Event, Started
 from orchestrator.launch.environment import cluster_environment
 from orchestrator.launch.signals import shield_children
-from orchestrator.reporting.trackers.follower import QUIET_VARIABLES, Assignment
+from orchestrator.reporting.trackers.follower import Answer, Assignment, TrackerSync
 from orchestrator.reporting.trackers.tracker import TITLES, active_trackers
-from orchestrator.storage.locks import lock_folder
-from orchestrator.store.run_folder import RunFolder
+from orchestrator.storage.paths import StoragePath
+from orchestrator.store.run_folder import lock_output
 
 _SHORT_WAIT_SECONDS = 3.0  # after a signal, and for a tracker that is known to be down
 _IMPORT_SECONDS = 120.0
-_LONGEST_PROBLEM = 300
+_MAX_PROBLEM_LENGTH = 300
+_QUIET_VARIABLES = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_SILENT": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # a retry of ours first asks what has arrived
+    "OMP_NUM_THREADS": "1",
+}
 
 
 class TrackerProcesses:
-    """Nothing reaches a tracker before `begin`. Leave the block once the result is written."""
+    """A command's trackers, which are sent nothing before `begin`. Leave the block once the result is written."""
 
     def __init__(self, config: Config, log: Callable[[str], None], is_search: bool = False) -> None:
         self._wait_seconds = config.tracking.wait_seconds
-        self._followers = [_Follower(assignment, log) for assignment in _assignments(config, is_search)]
+        self._followers = [_FollowerProcess(assignment, log) for assignment in _assignments(config, is_search)]
         self.is_catching_up = False
         """Whether the command has nothing else to do, and so waits for as long as rows are taken."""
 
@@ -44,7 +51,7 @@ class TrackerProcesses:
             self.begin(event.state.step)
 
     def begin(self, step: int = sys.maxsize) -> None:
-        """The steps after this one are about to be taken, perhaps for a second time."""
+        """Tell the trackers that the steps after this one are about to be taken, perhaps for a second time."""
         for follower in self._followers:
             follower.send(json.dumps(step))
 
@@ -55,47 +62,25 @@ class TrackerProcesses:
         is_stopped = kind is not None and issubclass(kind, KeyboardInterrupt)
         began, is_patient = time.monotonic(), self.is_catching_up and not kind
 
-        def seconds_left(follower: _Follower) -> float:
+        def seconds_left(follower: _FollowerProcess) -> float:
             if is_patient and follower.heard_at is None:  # its imports, which ask no server, may be slow
                 return min(began + _IMPORT_SECONDS - time.monotonic(), 1)
-            usual = max(self._wait_seconds, _SHORT_WAIT_SECONDS * is_patient)
+            usual = max(self._wait_seconds, _SHORT_WAIT_SECONDS) if is_patient else self._wait_seconds
             seconds = min(usual, _SHORT_WAIT_SECONDS if is_stopped or follower.is_down else math.inf)
             return (max(follower.heard_at or 0, began) if is_patient else began) + seconds - time.monotonic()
 
         with ExitStack() as stack:
             for follower in self._followers:
-                stack.callback(follower.dismiss)
+                stack.callback(follower.close)
                 follower.send(json.dumps("interrupted" if is_stopped else "failed" if kind else "completed"))
             for follower in self._followers:
                 while (left := seconds_left(follower)) > 0 and not follower.has_ended.wait(left):
                     pass
 
 
-def catch_up(config: Config, log: Callable[[str], None]) -> None:
-    """Send the trackers what they lack of a finished run."""
-    behind = [one.tracker for one in _assignments(config, is_search=False) if not one.begin_copy().is_complete]
-    if not behind:
-        return
-    try:
-        with (
-            lock_folder(RunFolder(config.output).path, log),
-            TrackerProcesses(replace_settings(config, {"tracking.trackers": behind}), log) as tracking,
-        ):
-            log(f"Sending it to {' and '.join(TITLES[tracker] for tracker in behind)}.")
-            tracking.is_catching_up = True
-            tracking.begin()
-    except InputError as error:
-        log(f"Warning: the trackers lack some of this run. {error}")
+class _FollowerProcess:
+    """The handle of one process that runs `follower.py`."""
 
-
-def _assignments(config: Config, is_search: bool) -> list[Assignment]:
-    return [
-        Assignment(tracker=tracker, config=config.tracking, output=config.output, is_search=is_search)
-        for tracker in active_trackers(config.tracking)
-    ]
-
-
-class _Follower:
     def __init__(self, assignment: Assignment, log: Callable[[str], None]) -> None:
         self._title, self._log = TITLES[assignment.tracker], log
         self._has_warned = self.is_down = self._is_done = False
@@ -104,7 +89,7 @@ class _Follower:
         with shield_children():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", Assignment.__module__],
-                env={"MLFLOW_HTTP_REQUEST_TIMEOUT": "30"} | cluster_environment() | QUIET_VARIABLES,
+                env={"MLFLOW_HTTP_REQUEST_TIMEOUT": "30"} | cluster_environment() | _QUIET_VARIABLES,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -116,10 +101,10 @@ class _Follower:
         self._listener.start()
 
     def send(self, line: str) -> None:
-        with suppress(OSError):  # it has died, which `dismiss` tells
+        with suppress(OSError):  # it has died, which `close` reports
             print(line, file=self._process.stdin, flush=True)
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         with suppress(psutil.Error):  # W&B's own process has a session of its own
             for child in psutil.Process(self._process.pid).children(recursive=True):
                 child.kill()
@@ -139,15 +124,15 @@ class _Follower:
         with suppress(ValueError):  # it was killed in the middle of a line
             for line in self._process.stdout:
                 self.heard_at = time.monotonic()
-                self._hear(*json.loads(line))
+                self._on_answer(*json.loads(line))
         self.has_ended.set()
 
-    def _hear(self, kind: str, text: str) -> None:
+    def _on_answer(self, kind: Answer, text: str) -> None:
         if kind == "where":
             self._log(f"{self._title}: {Secrets().hidden_in(text)}")
         elif kind == "problem" and not self._has_warned:
             self._has_warned = self.is_down = True
-            problem = textwrap.shorten(Secrets().hidden_in(text), _LONGEST_PROBLEM, placeholder=" ...")
+            problem = textwrap.shorten(Secrets().hidden_in(text), _MAX_PROBLEM_LENGTH, placeholder=" ...")
             self._log(
                 f"Warning: {self._title} is not taking this run's figures: {problem}\n"
                 "Nothing is lost: they are sent once it does, or by the same command later."
@@ -156,3 +141,27 @@ class _Follower:
             if self.is_down:
                 self._log(f"{self._title} has caught up.")
             self.is_down, self._is_done = False, kind == "done"
+
+
+def catch_up(config: Config, log: Callable[[str], None]) -> None:
+    """Send the trackers what they lack of a finished run."""
+    behind = [one.tracker for one in _assignments(config, is_search=False) if not TrackerSync(one).is_complete]
+    if not behind:
+        return
+    try:
+        with (
+            lock_output(StoragePath.of(config.output), log),
+            TrackerProcesses(replace_settings(config, {"tracking.trackers": behind}), log) as tracking,
+        ):
+            log(f"Sending it to {' and '.join(TITLES[tracker] for tracker in behind)}.")
+            tracking.is_catching_up = True
+            tracking.begin()
+    except InputError as error:
+        log(f"Warning: the trackers lack some of this run. {error}")
+
+
+def _assignments(config: Config, is_search: bool) -> list[Assignment]:
+    return [
+        Assignment(tracker=tracker, config=config.tracking, output=config.output, is_search=is_search)
+        for tracker in active_trackers(config.tracking)
+    ]

@@ -1,4 +1,4 @@
-"""TensorBoard's event files: one for each time that a run is taken up."""
+"""Runs as TensorBoard's event files: one file for each time that a run is opened."""
 
 import json
 import shlex
@@ -12,11 +12,11 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from orchestrator.reporting.trackers.tracker import Ending, Row, Subject, Target, TrackedRun, figures_of, position_of
+from orchestrator.reporting.trackers.tracker import Ending, Row, Subject, Target, TrackedRun, metrics_of, position_of
 from orchestrator.storage.logs import Mirror
 
 
-class Run(TrackedRun):
+class TensorBoardRun(TrackedRun):
     def __init__(self, target: Target, subject: Subject, position: int) -> None:
         root = target.folder.tracking / "tensorboard"
         (folder := root / subject.key).mkdir()
@@ -40,7 +40,7 @@ class Run(TrackedRun):
 
     def log(self, rows: list[Row]) -> None:
         for row in rows:
-            self._write_figures(row["step"], figures_of(row))
+            self._write_metrics(row["step"], metrics_of(row))
             self._position = position_of(row)
 
     def flush(self) -> None:
@@ -48,14 +48,14 @@ class Run(TrackedRun):
         self._mirror.sync()
 
     def close(self, ending: Ending, facts: dict[str, str]) -> None:
-        self._write_figures(ending.step, ending.figures)
+        self._write_metrics(ending.step, ending.metrics)
         self._write(step=ending.step, summary=text_pb("environment", _as_code(facts)))
         self.flush()
         self._file.close()
         self._mirror.close()
 
-    def _write_figures(self, step: int, figures: dict[str, float]) -> None:
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in figures.items()]
+    def _write_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
         self._write(step=step, summary=Summary(value=values))
 
     def _write(self, **fields: Any) -> None:
@@ -63,7 +63,7 @@ class Run(TrackedRun):
 
 
 def _as_code(values: dict[str, Any]) -> str:
-    """TensorBoard reads text as Markdown, but for lines that are indented."""
+    # TensorBoard reads text as Markdown, except for lines that are indented.
     return textwrap.indent("\n".join(f"{key}: {json.dumps(value)}" for key, value in values.items()), "    ")
 
 

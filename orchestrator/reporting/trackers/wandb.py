@@ -1,21 +1,21 @@
-"""Weights & Biases. Offline, each command writes a piece of the one run, and `wandb sync` joins them."""
+"""Runs in Weights & Biases. Offline, each command writes a piece of the one run, and `wandb sync` joins them."""
 
 import shlex
-from pathlib import Path
 
 import wandb
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.cache import cache_folder
-from orchestrator.reporting.trackers.tracker import Ending, Row, Subject, Target, TrackedRun, figures_of, position_of
+from orchestrator.reporting.trackers.tracker import Ending, Row, Subject, Target, TrackedRun, metrics_of, position_of
 
 _EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # W&B shows the last as killed
 _ANSWER_SECONDS = 30
 
 
-class Run(TrackedRun):
+class WandbRun(TrackedRun):
     def __init__(self, target: Target, subject: Subject, position: int) -> None:
-        folder = _local_folder(target)
+        # W&B cannot write to a bucket.
+        folder = target.folder.tracking.local or cache_folder(DataConfig()) / "tracking" / target.id
         folder.mkdir(parents=True, exist_ok=True)
         self._run = wandb.init(
             id=target.id_of(subject),
@@ -56,16 +56,10 @@ class Run(TrackedRun):
     def log(self, rows: list[Row]) -> None:
         for row in rows:
             # An evaluation is the last of its step. Otherwise W&B holds the row back, and adds to it.
-            self._run.log(figures_of(row), step=row["step"], commit="train_loss" not in row)
+            self._run.log(metrics_of(row), step=row["step"], commit="train_loss" not in row)
             self._position = position_of(row)
 
     def close(self, ending: Ending, facts: dict[str, str]) -> None:
         self._run.config.update(facts, allow_val_change=True)
-        self._run.summary.update({"status": ending.status, **ending.figures})
+        self._run.summary.update({"status": ending.status, **ending.metrics})
         self._run.finish(_EXIT_CODES[ending.outcome])
-
-
-def _local_folder(target: Target) -> Path:
-    """W&B cannot write to a bucket."""
-    tracking = target.folder.tracking
-    return tracking.local or cache_folder(DataConfig()) / "tracking" / target.id

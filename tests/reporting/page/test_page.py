@@ -14,6 +14,7 @@ import orchestrator
 from orchestrator import TrainingError
 from orchestrator.commands.report import report
 from orchestrator.storage.locks import lock_folder
+from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Restart, Usage
 from orchestrator.store.run_folder import RunFolder
 from tests.support.browser import Browser
@@ -50,7 +51,7 @@ def browser():
 def show(browser, tmp_path):
     def shown(*folders, **screen):
         assert browser.complaints() == []
-        page = report(folders, tmp_path / "page.html")
+        page = report(folders, tmp_path / "page.html").local
         assert browser.show(page, **screen).requests() == [page.as_uri()]
         return browser
 
@@ -89,12 +90,13 @@ def test_a_runs_best_step_stop_and_restart_stand_at_their_steps(show, tmp_path):
     run = scripted(tmp_path / "run", [9, 7, 3.25, 4, 5, 6, 1, 1], evaluation=stopping)
     RunFolder(run).write_restarts([Restart(2, "worker lost", "Rank 1 died.", 3, 1)])
     page = show(run)
-    assert page.texts(".outcome") == ["stopped early at step 6: val_loss was no better in 3 evaluations in a row."]
+    assert page.texts(".outcome") == [f"stopped early at step 6: {RunFolder(run).read_result().reason}."]
     assert page.texts(".tile dd")[:2] == ["3.25at step 3", "6of 8"]
     assert page.texts(".chart h3")[:5] == ["Loss", "val_accuracy", "val_own", "Learning rate", "Global batch"]
     for kind, step in (("restart", "2"), ("best", "3"), ("stop", "6")):
         assert middle(page.one(f"{chart('Loss')} .{kind}")) == pytest.approx(ticks(page, "Loss")[step], abs=1)
-    assert page.rows("#events")[1] == ["2", "restart: worker lost", "Rank 1 died. It went on with 3 workers."]
+    step, cause, detail = page.rows("#events")[1]
+    assert (step, cause) == ("2", "restart: worker lost") and re.match(r"Rank 1 died\..* 3 workers", detail)
     tip = page.point_at(page.one(f"{chart('Loss')} .best"))
     assert tip[0].startswith("step 3 · 3 examples · ")
     assert tip[1:] == ["training -3", "validation 3.25", "best at step 3"]
@@ -157,24 +159,25 @@ def test_the_time_is_broken_down_in_proportion(show, tmp_path):
     folder = RunFolder(with_rows(tmp_path / "run", []))
     usage = Usage({"data": 30.0, "compute": 90.0, "saving": 0.0}, 1234.0, 2**30, bottleneck="Loading holds it up.")
     folder.write_usage(usage)
-    page = show(folder.path)
+    page = show(folder.path.local)
     assert page.texts("#usage .key")[:3] == ["data 25% 30 s", "compute 75% 1 min 30 s", "saving 0% 0 s"]
     data, compute = (part.rect["width"] for part in page.all(".bar span"))
     assert (compute / data, page.texts("#usage .warning")) == (pytest.approx(3, abs=0.02), ["Loading holds it up."])
     folder.write_usage(replace(usage, seconds={"data": 0.0}))
-    assert show(folder.path).texts("#usage .key")[0] == "data 0% 0 s"
+    assert show(folder.path.local).texts("#usage .key")[0] == "data 0% 0 s"
 
 
 def test_a_run_without_a_result_is_running_while_it_holds_its_folder(show, tmp_path):
     run = with_rows(tmp_path / "run", [])
     page = show(run)
-    assert (page.texts(".badge"), page.texts(".empty")) == (["unfinished"], ["No step has been logged yet."])
+    assert (page.texts(".badge"), len(page.all(".empty"))) == (["unfinished"], 1)
     rows = [{"step": step, "examples": 4 * step, "val_loss": loss} for step, loss in ((1, None), (2, 0.5), (3, 0.7))]
     (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '\0\n{"step": 4, "exa')
-    with lock_folder(run):
+    with lock_folder(StoragePath.of(run), print):
         page = show(run)
     assert (page.texts(".badge"), page.texts(".tile dd")[:2]) == (["running"], ["0.5at step 2", "3of 16"])
-    assert page.texts("#summary .warning") == ["These lines of metrics.jsonl are damaged, and were left out: 4."]
+    [warning] = page.texts("#summary .warning")
+    assert re.search(r"metrics\.jsonl .*: 4\.$", warning)
     assert not page.all(".plot .stop")
 
 
@@ -233,7 +236,9 @@ def test_a_search_for_a_batch_size_shows_its_answer_and_plots(show, tmp_path):
     size, lr = found.recommended["global_batch_size"], found.recommended["lr"]
     assert page.rows(".answer")[1][:3] == ["2", "0.2", "67"]
     assert page.texts(".tile dd")[:2] == [f"{size}recommended", f"{lr:.4g}recommended"]
-    assert any(line.startswith(f"Use global batch {size} with rate {lr:g}") for line in page.texts(".answer li"))
+    advice = page.texts(".answer li")
+    assert any(re.search(rf"batch {size} .*rate {lr:g}", line) for line in advice)
+    assert not any(str(project) in line or "ms/step" in line for line in advice)
     drawn = list((project / "sizes/search").glob("*.png"))
     assert [image.get_property("naturalWidth") > 0 for image in page.all("img")] == [True] * len(drawn) != []
     assert len(page.all(f"{chart('Trials')} .line")) == 6

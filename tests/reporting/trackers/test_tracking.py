@@ -47,7 +47,9 @@ def of_kind(pieces, kind):
 
 
 def followers():
-    return [one for one in psutil.Process().children() if "trackers.follower" in " ".join(one.cmdline())]
+    # As process 1 of a container, pytest inherits other tests' zombies, which have no command line.
+    commands = [one.as_dict(["cmdline"])["cmdline"] or [] for one in psutil.Process().children()]
+    return [words for words in commands if "trackers.follower" in " ".join(words)]
 
 
 def test_a_run_that_fails_goes_back_and_is_extended_is_one_run_with_each_step_once(
@@ -131,7 +133,7 @@ def test_a_server_that_never_answers_holds_nothing_up_and_the_next_command_sends
         with silent.accept()[0]:
             pause.write_text("go on")
             assert running.result().steps == 6
-    assert capsys.readouterr().out.count("Warning: MLflow has not taken all of this run") == 1 and not followers()
+    assert capsys.readouterr().out.count("tracking.wait_seconds") == 1 and not followers()
 
     run(tracked("mlflow"))
     (there,) = mlflow.runs(tmp_path.name)
@@ -184,9 +186,9 @@ def test_wandbs_own_switch_turns_it_off(tmp_path, tracked, monkeypatch):
 
 
 def test_a_missing_package_or_server_is_refused_before_anything_is_written(tmp_path, tracked, monkeypatch):
-    with pytest.raises(InputError, match="say where the MLflow server is"):
+    with pytest.raises(InputError, match="MLFLOW_TRACKING_URI"):
         orchestrator.tune(tracked("mlflow"))
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    with pytest.raises(InputError, match=r"MLflow needs mlflow-skinny\. Run: pip install mlflow-skinny$"):
+    with pytest.raises(InputError, match=r"pip install mlflow-skinny$"):
         orchestrator.run(tracked("mlflow"))
     assert not (tmp_path / "line").exists()

@@ -1,6 +1,7 @@
 import json
 
-from orchestrator.reporting.trackers.tracker import Tail
+from orchestrator.reporting.trackers.source import MetricsTail
+from orchestrator.storage.paths import StoragePath
 
 
 def lines(steps, loss=1.0):
@@ -12,7 +13,7 @@ def steps(tail):
 
 
 def test_each_whole_row_comes_once_as_the_file_grows(tmp_path):
-    tail = Tail(file := tmp_path / "metrics.jsonl")
+    tail = MetricsTail(StoragePath.of(file := tmp_path / "metrics.jsonl"))
     assert steps(tail) == []
     file.write_text(lines(range(500))[:-1])
     assert steps(tail) == list(range(499))
@@ -21,7 +22,7 @@ def test_each_whole_row_comes_once_as_the_file_grows(tmp_path):
 
 
 def test_a_file_that_was_cut_and_has_grown_past_its_old_end_is_read_from_the_start(tmp_path):
-    tail = Tail(file := tmp_path / "metrics.jsonl")
+    tail = MetricsTail(StoragePath.of(file := tmp_path / "metrics.jsonl"))
     file.write_text(lines(range(5)))
     steps(tail)
     file.write_text(lines(range(2)) + lines(range(2, 9), loss=0.125))
@@ -29,7 +30,7 @@ def test_a_file_that_was_cut_and_has_grown_past_its_old_end_is_read_from_the_sta
 
 
 def test_a_batch_that_could_not_be_sent_comes_again(tmp_path):
-    tail = Tail(file := tmp_path / "metrics.jsonl")
+    tail = MetricsTail(StoragePath.of(file := tmp_path / "metrics.jsonl"))
     file.write_text(lines(range(3)))
     next(tail.batches())
     assert steps(tail) == [0, 1, 2]
