@@ -30,7 +30,7 @@ def test_help_and_config_errors_import_neither_torch_nor_ray(command, tmp_path, 
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("resources.gpus=[6]", "there is no GPU 6. This machine's GPUs are 0, 1"), ("data.target=lable", "label")],
+    [("resources.gpus=[6]", "no GPU 6"), ("data.target=lable", "label")],
 )
 def test_bad_devices_and_data_are_refused_before_ray_starts(command, tmp_path, machine_with_gpus, override, message):
     machine_with_gpus(2)

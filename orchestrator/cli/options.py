@@ -1,7 +1,4 @@
-"""What all commands have in common: how they take a config, print JSON and exit.
-
-What Tab offers in a shell.
-"""
+"""What the commands have in common: how they take a config, complete its settings, print JSON and exit."""
 
 import errno
 import signal
@@ -13,34 +10,22 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
-from click.shell_completion import BashComplete, CompletionItem, FishComplete, ZshComplete
+from click.shell_completion import CompletionItem
 
 from orchestrator.errors import InputError, Interrupted, TrainingError
 from orchestrator.registry import task_options
-from orchestrator.storage.buckets import is_uri
-
-_SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
-# The value follows the = at once, and bash would put a space between.
-_NO_SPACE_AFTER_A_KEY = """
-_orchestrator_with_keys() {
-    _orchestrator_completion "$@"
-    if [[ ${COMPREPLY[0]-} == *= ]]; then compopt -o nospace; fi
-}
-complete -o nosort -F _orchestrator_with_keys orchestrator"""
+from orchestrator.storage.buckets import BucketError, is_uri
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PASS_ON_UNKNOWN = {"ignore_unknown_options": True}  # to the overrides, whose error says how to write a setting
 PATH = click.Path(readable=False)  # only so that a shell completes it: its reader has the better errors
 
+_STORAGE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and the rest on stderr.")
 
 
-def completion_script(main: click.Command, shell: str) -> str:
-    script = _SHELLS[shell](main, {}, "orchestrator", "_ORCHESTRATOR_COMPLETE").source()
-    return script + _NO_SPACE_AFTER_A_KEY * (shell == "bash")
-
-
-def complete_override(context: click.Context, _argument: click.Parameter, typed: str) -> list[CompletionItem]:
+def _complete_override(context: click.Context, _argument: click.Parameter, typed: str) -> list[CompletionItem]:
     from orchestrator.config.fields import settings_of
     from orchestrator.config.json_schema import plain_text
     from orchestrator.config.schema import Config
@@ -59,7 +44,7 @@ def complete_override(context: click.Context, _argument: click.Parameter, typed:
 
 
 overrides_argument = click.argument(
-    "overrides", nargs=-1, metavar="[KEY.PATH=VALUE]...", shell_complete=complete_override
+    "overrides", nargs=-1, metavar="[KEY.PATH=VALUE]...", shell_complete=_complete_override
 )
 
 
@@ -76,7 +61,6 @@ def on_this_machine(_context: click.Context, _option: click.Parameter, path: str
 @contextmanager
 def exiting(as_json: bool) -> Iterator[Callable[[Any], None]]:
     """Turn our errors into exit codes. Yield a function that prints a record if JSON was asked for."""
-    from orchestrator.storage.buckets import BucketError
     from orchestrator.store.formats import FORMAT_VERSION, to_json
 
     stdout = sys.stdout
@@ -96,13 +80,7 @@ def exiting(as_json: bool) -> Iterator[Callable[[Any], None]]:
     except OSError as error:  # such as a full disk, or a name that is too long
         click.echo(error, err=True)
         answer({"error": str(error)})
-        is_storage = isinstance(error, BucketError) or error.errno in (
-            errno.ENOSPC,
-            errno.EDQUOT,
-            errno.EIO,
-            errno.ESTALE,
-        )
-        sys.exit(1 if is_storage else 2)
+        sys.exit(1 if isinstance(error, BucketError) or error.errno in _STORAGE_FAILURES else 2)
     except KeyboardInterrupt as interruption:
         answer(getattr(interruption, "result", None))
         sys.exit(128 + (interruption.signal_number if isinstance(interruption, Interrupted) else signal.SIGINT))

@@ -1,4 +1,4 @@
-"""The commands for the first five minutes."""
+"""The commands that set up a project, a machine, an editor or a shell."""
 
 import shlex
 from collections.abc import Iterator
@@ -7,22 +7,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
-from orchestrator.cli.options import (
-    PASS_ON_UNKNOWN,
-    PATH,
-    completion_script,
-    exiting,
-    json_flag,
-    on_this_machine,
-    overrides_argument,
-)
+from orchestrator.cli.options import PASS_ON_UNKNOWN, PATH, exiting, json_flag, on_this_machine, overrides_argument
 from orchestrator.registry import BUILT_IN_TASKS, task_spec
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
 
 _TASKS = click.Choice([*BUILT_IN_TASKS, "own"], case_sensitive=False)
+_SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
+# The value follows the = at once, and bash would put a space between.
+_NO_SPACE_AFTER_A_KEY = """
+_orchestrator_with_keys() {
+    _orchestrator_completion "$@"
+    if [[ ${COMPREPLY[0]-} == *= ]]; then compopt -o nospace; fi
+}
+complete -o nosort -F _orchestrator_with_keys orchestrator"""
 
 
 @click.command(context_settings=PASS_ON_UNKNOWN)
@@ -120,7 +121,7 @@ def schema() -> None:
 
 
 @click.command()
-@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.argument("shell", type=click.Choice(list(_SHELLS)))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
     """Print a script with which Tab completes commands and settings.
@@ -130,4 +131,5 @@ def completion(context: click.Context, shell: str) -> None:
     orchestrator completion zsh >> ~/.zshrc
     orchestrator completion fish > ~/.config/fish/completions/orchestrator.fish
     """
-    click.echo(completion_script(context.find_root().command, shell))
+    script = _SHELLS[shell](context.find_root().command, {}, "orchestrator", "_ORCHESTRATOR_COMPLETE").source()
+    click.echo(script + _NO_SPACE_AFTER_A_KEY if shell == "bash" else script)

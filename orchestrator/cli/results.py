@@ -1,9 +1,7 @@
-"""The commands that use a trained model.
-
-The command that shows runs.
-"""
+"""The commands that use a run: its model, or its logs for a report."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ import click
 from orchestrator.cli.options import PATH, exiting, json_flag, on_this_machine, overrides_argument
 
 _run_folder = click.argument("folder", metavar="RUN", type=PATH)
+_out_option = partial(click.option, "--out", required=True, type=PATH, callback=on_this_machine)
 
 
 @click.command()
@@ -29,25 +28,17 @@ def evaluate(folder: str, overrides: tuple[str, ...], data: str | None, split: s
     if data and split:
         raise click.UsageError("Give --data or --split, not both.")
     with exiting(as_json) as answer:
-        from orchestrator.commands import inference as command
-        from orchestrator.commands.inference import open_run
+        from orchestrator.commands import inference
         from orchestrator.reporting.console import Console
 
-        answer(command.evaluate(open_run(folder, overrides), data, split, Console(sys.stdout)))
+        answer(inference.evaluate(inference.open_run(folder, overrides), data, split, Console(sys.stdout)))
 
 
 @click.command()
 @_run_folder
 @click.argument("path", type=PATH)
 @overrides_argument
-@click.option(
-    "--out",
-    required=True,
-    type=PATH,
-    callback=on_this_machine,
-    metavar="FILE",
-    help="The .csv or .parquet file to write.",
-)
+@_out_option(metavar="FILE", help="The .csv or .parquet file to write.")
 def predict(folder: str, path: str, overrides: tuple[str, ...], out: Path) -> None:
     """Write a prediction for each row at PATH, in order.
 
@@ -55,11 +46,10 @@ def predict(folder: str, path: str, overrides: tuple[str, ...], out: Path) -> No
     orchestrator predict runs/digits new.csv --out predictions.csv
     """
     with exiting(as_json=False):
-        from orchestrator.commands import inference as command
-        from orchestrator.commands.inference import open_run
+        from orchestrator.commands import inference
         from orchestrator.reporting.console import Console
 
-        command.predict(open_run(folder, overrides), path, out, Console(sys.stdout))
+        inference.predict(inference.open_run(folder, overrides), path, out, Console(sys.stdout))
 
 
 @click.command()
@@ -78,17 +68,16 @@ def generate(folder: str, overrides: tuple[str, ...], prompt: str, seed: int, as
     orchestrator generate runs/shakespeare --prompt "ROMEO:"
     """
     with exiting(as_json) as answer:
-        from orchestrator.commands import inference as command
-        from orchestrator.commands.inference import open_run
+        from orchestrator.commands import inference
         from orchestrator.tasks.builtin import Sampling
 
-        completion = command.generate(open_run(folder, overrides), prompt, Sampling(**sampling), seed)
+        completion = inference.generate(inference.open_run(folder, overrides), prompt, Sampling(**sampling), seed)
         answer({"prompt": prompt, "completion": completion})
 
 
 @click.command()
 @_run_folder
-@click.option("--out", required=True, type=PATH, callback=on_this_machine, metavar="DIR", help="A new or empty folder.")
+@_out_option(metavar="DIR", help="A new or empty folder.")
 def export(folder: str, out: Path) -> None:
     """Write a run's model as a folder that transformers loads.
 
@@ -96,11 +85,10 @@ def export(folder: str, out: Path) -> None:
     orchestrator export runs/gpt2 --out my-gpt2
     """
     with exiting(as_json=False):
-        from orchestrator.commands import inference as command
-        from orchestrator.commands.inference import open_run
+        from orchestrator.commands import inference
 
-        command.check_export_folder(out)
-        command.export(open_run(folder), out)
+        inference.check_export_folder(out)
+        inference.export(inference.open_run(folder), out)
         click.echo(f"Wrote the model to {out}")
 
 

@@ -1,4 +1,4 @@
-"""The commands that train, plan for training, or write a SLURM script for it."""
+"""The commands that train or plan for training, and those that check a cluster's file or write a SLURM script."""
 
 import os
 import sys
@@ -12,6 +12,7 @@ import click
 from orchestrator import api
 from orchestrator.cli.options import PASS_ON_UNKNOWN, PATH, exiting, json_flag, takes_a_config
 from orchestrator.commands import dispatch
+from orchestrator.launch.environment import in_slurm_job
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
@@ -37,7 +38,6 @@ def run(config: str, overrides: tuple[str, ...], as_json: bool, **flags: bool) -
     orchestrator run config.yaml --in-process
     orchestrator run config.yaml resources.address=auto
     """
-
     _once(dispatch.run, config, overrides, as_json, **flags)
 
 
@@ -52,7 +52,6 @@ def tune(config: str, overrides: tuple[str, ...], as_json: bool, in_process: boo
     orchestrator tune config.yaml
     orchestrator tune config.yaml tune.batch_sizes=[32,64,128] tune.target=0.15
     """
-
     _once(dispatch.tune, config, overrides, as_json, in_process=in_process, restart=restart)
 
 
@@ -69,12 +68,7 @@ def _worker_counts(_context: click.Context, _option: click.Parameter, text: str)
 @click.option("--steps", default=5, show_default=True, type=click.IntRange(min=1), help="Steps on each count.")
 @click.option("--as-configured", is_flag=True, help="Use the config's precision and GPUs, not float64 on CPUs.")
 def verify(
-    config: str,
-    overrides: tuple[str, ...],
-    as_json: bool,
-    workers: list[int],
-    steps: int,
-    as_configured: bool,
+    config: str, overrides: tuple[str, ...], as_json: bool, workers: list[int], steps: int, as_configured: bool
 ) -> None:
     """Check that the weights do not depend on the worker count.
 
@@ -125,11 +119,12 @@ def plan(config: str, overrides: tuple[str, ...], as_json: bool, cluster_file: s
     orchestrator plan config.yaml resources.workers=8
     orchestrator plan config.yaml resources.workers=8 --cluster cluster/aws.yaml
     """
-    from orchestrator.launch.slurm.allocation import current_step
-
     with exiting(as_json) as answer:
-        if (step := current_step()) and step.task:  # under srun, the first task speaks for all
-            return
+        if in_slurm_job():
+            from orchestrator.launch.slurm.allocation import current_step
+
+            if (step := current_step()) and step.task:  # under srun, the first task speaks for all
+                return
         if cluster_file is None:
             made = api.plan(config, overrides)
             print(made)

@@ -1,4 +1,4 @@
-"""One process of the all-reduce check, run as a script."""
+"""One rank of `doctor`'s all-reduce check, run as a script."""
 
 import sys
 

@@ -1,36 +1,19 @@
-"""A run's task and model, from its folder alone.
+"""Using a trained model from its run's folder: `load_model`, `evaluate`, `predict`, `generate` and `export`."""
 
-`evaluate`: the saved model's figures, on a split of the run's own data or on other data.
-
-`generate`: text from a language model's run, printed as it comes.
-
-`export`: a folder that transformers' `from_pretrained` loads.
-
-`predict`: one row of results for each row of input, in order, with only a stretch of them in memory.
-
-Writing rows as they come, to a CSV or Parquet file that appears only once it is whole.
-"""
-
-import csv
-import io
-import json
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from glob import glob, iglob
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet
 import torch
 
 from orchestrator.config.differences import original_path
@@ -56,100 +39,20 @@ from orchestrator.errors import InputError
 from orchestrator.formatting import counted
 from orchestrator.launch.in_process import world_of_one
 from orchestrator.maths.batching import ceil_divide
-from orchestrator.planning.devices import choose_local
+from orchestrator.planning.devices import Devices, choose_local
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.reporter import describe_metrics
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.checkpoints import load_weights
+from orchestrator.store.predictions import check_destination, write_rows
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.task import defines
 from orchestrator.tasks.builtin import BuiltInTask, Sampling
 from orchestrator.tasks.loading import SPLITS, LoadedTask
 from orchestrator.tasks.user_code import unpack_code, user_code_errors
 
-_FORMULA = r"^[=+\-@\t\r]"
-_HARMLESS = r"(?i)^[+-]+([\d.,\s\p{Zs}\p{Sc}]*(e[+-]?\d+)?%?|inf)$"  # an amount, or a dash for no value
-
 _ROWS_AT_ONCE = 8192
-
-
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
-        raise InputError(f"--out: {path} must be a file that ends in .csv or .parquet.")
-
-
-def write_rows(path: Path, tables: Iterable[pa.Table]) -> tuple[int, list[str]]:
-    """Return the number of rows, and what the user should know. The first table decides the columns."""
-    pieces = iter(tables)
-    if (first := next(pieces, None)) is None:
-        raise InputError("There are no rows to predict for.")
-    writer = _Writer(first.schema)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with StoragePath.of(path).atomic_write() as partial:
-        write = writer.write_csv if path.suffix.lower() == ".csv" else writer.write_parquet
-        write(partial, writer.aligned(chain([first], pieces)))
-    return writer.rows, list(writer.notes)
-
-
-class _Writer:
-    def __init__(self, schema: pa.Schema) -> None:
-        self._schema = pa.schema([(field.name, _or_text(field.type)) for field in schema])
-        self.rows = 0
-        self.notes: dict[str, None] = {}
-
-    def aligned(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        names = self._schema.names
-        for table in tables:
-            own = {name.casefold(): name for name in table.column_names}
-            found = [name if name in table.column_names else own.get(name.casefold()) for name in names]
-            for name in sorted(set(table.column_names).difference(found)):
-                self.notes[f"The input's column {name!r} is left out, since its first rows lack it."] = None
-            self.rows += len(table)
-            yield pa.table([pa.nulls(len(table)) if name is None else table[name] for name in found], names)
-
-    def write_parquet(self, path: Path, tables: Iterable[pa.Table]) -> None:
-        with pyarrow.parquet.ParquetWriter(path, self._schema) as writer:
-            for table in tables:
-                try:
-                    writer.write_table(table.cast(self._schema))
-                except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-                    message = f"--out: a column changes its type, which Parquet cannot hold ({error}). Write a .csv."
-                    raise InputError(message) from None
-
-    def write_csv(self, path: Path, tables: Iterable[pa.Table]) -> None:
-        header = io.StringIO()
-        csv.writer(header, lineterminator="\n").writerow(self._as_cells(pa.array(self._schema.names)).to_pylist())
-        with path.open("wb") as file:
-            file.write(header.getvalue().encode())
-            for table in tables:
-                cells = pa.table([self._as_cells(column) for column in table.columns], table.column_names)
-                texts = [column for column in cells.columns if column.type == pa.large_string()]
-                # pyarrow quotes either all text or none, and a CSV's numbers are text here.
-                is_plain = not any(pc.any(pc.match_substring_regex(text, '[,"\r\n]')).as_py() for text in texts)
-                options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none" if is_plain else "needed")
-                pyarrow.csv.write_csv(cells, file, options)
-
-    def _as_cells(self, column: pa.Array) -> pa.Array:
-        if pa.types.is_primitive(column.type):
-            return column
-        try:
-            text = column.cast(pa.large_string())
-        except pa.ArrowException:  # lists, structs and bytes
-            values = [v if v is None else json.dumps(v, ensure_ascii=False, default=str) for v in column.to_pylist()]
-            return pa.array(values, pa.large_string())
-        is_formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _HARMLESS))
-        if not pc.any(is_formula).as_py():
-            return text
-        self.notes["Text that a spreadsheet would run as a formula now starts with '. Parquet keeps it as is."] = None
-        return pc.if_else(is_formula, pc.utf8_replace_slice(text, 0, 0, "'"), text)
-
-
-def _or_text(kind: pa.DataType) -> pa.DataType:
-    """A column that is empty so far could hold anything later."""
-    return pa.string() if pa.types.is_null(kind) else kind
-
-
-_FREE_FOR_A_TRAINED_MODEL = (
+_OVERRIDABLE = (
     *(f"data.{name}" for name in ("encoding", "delimiter", "decimal", "header_line", "missing", "cache")),
     "task.options.max_new_tokens",
     "evaluation.batch_size",
@@ -161,16 +64,17 @@ _FREE_FOR_A_TRAINED_MODEL = (
 
 @dataclass(frozen=True)
 class SavedRun:
+    """A run's task and trained model, loaded from its folder alone."""
+
     config: Config
     opened: LoadedTask
     model: torch.nn.Module
     batch_size: int
 
     @contextmanager
-    def on_a_device(self, doing: str) -> Iterator[tuple[World, Precision]]:
+    def on_device(self, doing: str) -> Iterator[tuple[World, Precision]]:
         """Move the model to the first GPU that may be used, if there is one."""
-        alone = self.config.resources.model_copy(update={"workers": 1})
-        devices = choose_local(alone, torch.backends.cuda.is_built())
+        devices = _one_device(self.config)
         os.environ.update(devices.environment)
         world = world_of_one(devices)
         with user_code_errors(doing), torch.no_grad():
@@ -191,13 +95,13 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = ()) -> SavedRun
     if not folder.model.exists():
         raise InputError(f"{path} has no model yet: the run has not reached an evaluation or a checkpoint.")
     plan = folder.read_plan()  # refuses a newer format by name
-    config = _as_used_here(folder, overrides)
+    config = _local_config(folder, overrides)
     # The originals are used while they equal the run's copy, as files that they read may lie beside them.
     originals = [] if folder.changed_code(config) else source_folders(config)
     copy = folder.code.local or unpack_code(folder.read_code())
     try:
         opened = LoadedTask(config, [*originals, copy], folder.read_data_state())
-        model = _build(opened)
+        model = _build_model(opened)
     except InputError as error:
         if not isinstance(error.__cause__, FileNotFoundError):
             raise
@@ -207,34 +111,38 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = ()) -> SavedRun
     return SavedRun(config, opened, model.eval(), plan.evaluation_batch_size if size == "auto" else size)
 
 
-def _as_used_here(folder: RunFolder, overrides: Overrides) -> Config:
+def _local_config(folder: RunFolder, overrides: Overrides) -> Config:
     """The run's config, less its ties to the machine and the place where it trained."""
     for key in parse_overrides(overrides):
-        if key not in _FREE_FOR_A_TRAINED_MODEL:
-            raise InputError(f"{key} cannot be changed here. These can: {', '.join(_FREE_FOR_A_TRAINED_MODEL)}.")
+        if key not in _OVERRIDABLE:
+            raise InputError(f"{key} cannot be changed here. These can: {', '.join(_OVERRIDABLE)}.")
     config = folder.read_config()
     stored = flatten(config.model_dump())
     changes: dict[str, object] = {"resources.address": None}
     try:
-        choose_local(config.resources.model_copy(update={"workers": 1}), torch.backends.cuda.is_built())
+        _one_device(config)
     except InputError:
         changes["resources.gpus"] = "auto"
     for key in (*DATA_PATH_KEYS, "task.name", "task.import_from"):
-        if str(stored[key]).startswith("/") and not _is_there(stored[key]):
+        if str(stored[key]).startswith("/") and not _exists(stored[key]):
             places = [original_path(stored[key])]
             if key in DATA_PATH_KEYS and folder.path.local:  # the whole project may have moved
                 places.insert(0, os.path.normpath(folder.path.local / os.path.relpath(stored[key], config.output)))
-            changes[key] = next(filter(_is_there, places), stored[key])
+            changes[key] = next(filter(_exists, places), stored[key])
     config = replace_settings(config, changes)
     return load_config(config.model_dump(), overrides)[0] if overrides else config
 
 
-def _is_there(location: str) -> bool:
+def _one_device(config: Config) -> Devices:
+    return choose_local(config.resources.model_copy(update={"workers": 1}), torch.backends.cuda.is_built())
+
+
+def _exists(location: str) -> bool:
     location = re.sub(r"(?<=\.py):[\w.]+$", "", location)  # a class, in a file
     return Path(location).exists() or any(iglob(location, recursive=True))  # noqa: PTH207
 
 
-def _build(task: LoadedTask) -> torch.nn.Module:
+def _build_model(task: LoadedTask) -> torch.nn.Module:
     with user_code_errors("Building the run's model"):
         try:
             return task.model(blank=True)
@@ -244,15 +152,16 @@ def _build(task: LoadedTask) -> torch.nn.Module:
 
 
 def evaluate(run: SavedRun, location: str | None, split: str | None, console: Console) -> dict[str, float]:
+    """The model's metrics, on the data at `location` or else on one of the run's own splits."""
     task, training = run.opened.task, run.config.training
-    with run.on_a_device("Evaluating") as (world, precision):
+    with run.on_device("Evaluating") as (world, precision):
         name, examples = (location, run.opened.examples_at(location)) if location else _own_split(run, split)
         if not examples:
             raise InputError(f"{name} has no examples.")
-        feed = feed_for(task, training, world)
-        figures = Evaluator(task, run.model, run.batch_size, training.seed, precision, feed, world).evaluate(examples)
-    console.log(f"On {name}, {counted(len(examples), 'example')}: {describe_metrics(figures)}")
-    return {"examples": len(examples)} | figures
+        loader = feed_for(task, training, world)
+        metrics = Evaluator(task, run.model, run.batch_size, training.seed, precision, loader, world).evaluate(examples)
+    console.log(f"On {name}, {counted(len(examples), 'example')}: {describe_metrics(metrics)}")
+    return {"examples": len(examples)} | metrics
 
 
 def _own_split(run: SavedRun, split: str | None) -> tuple[str, Examples]:
@@ -269,59 +178,15 @@ def _own_split(run: SavedRun, split: str | None) -> tuple[str, Examples]:
     raise InputError(f"This run has no {' or '.join(wanted)} data. Give --data PATH, or another --split.")
 
 
-def generate(run: SavedRun, prompt: str, sampling: Sampling, seed: int) -> str:
-    """Return what follows the prompt."""
-    task = run.opened.task
-    if not isinstance(task, BuiltInTask):
-        raise InputError("Only built-in tasks generate text. For your own, use orchestrator.load_model(run).")
-    pieces: list[str] = []
-    with run.on_a_device("Generating") as (world, precision), precision.autocast():
-        seed_generators(seed, world.device)
-        for piece in task.generate(run.model, prompt, sampling):
-            sys.stdout.write(piece if pieces else prompt + task.after_prompt() + piece)
-            sys.stdout.flush()
-            pieces.append(piece)
-    print("" if pieces else prompt)
-    return "".join(pieces)
-
-
-def check_export_folder(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"--out: {out} is in use. Give a new or empty folder.")
-
-
-def export(run: SavedRun, out: Path) -> None:
-    """The folder appears only once it is whole."""
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
-        (folder := Path(scratch, "export")).mkdir()
-        if isinstance(task := run.opened.task, BuiltInTask):
-            task.export(run.model, folder)
-        else:
-            _export_own(run.model, folder)
-        for file in folder.glob("*.safetensors"):  # safetensors writes a private file, whatever the umask
-            file.chmod(folder.stat().st_mode & 0o666)
-        folder.replace(out)
-
-
-def _export_own(model: Any, folder: Path) -> None:
-    if not hasattr(model, "save_pretrained"):
-        raise InputError(
-            f"This run's model, a {type(model).__name__}, is not one that transformers has. "
-            "Use orchestrator.load_model(run), or the weights in its model.safetensors."
-        )
-    (model.merge_and_unload() if hasattr(model, "merge_and_unload") else model).save_pretrained(folder)
-
-
 def predict(run: SavedRun, location: str, out: Path, console: Console) -> None:
+    """Write a row of results for each row of input, in order, with only a part of them in memory."""
     check_destination(out)
     data = run.config.data
     if any(_is_among(out, str(place)) for place in (location, data.train, data.validation, data.test)):
         raise InputError(f"--out: {out} is the data itself, or a part of it. Choose another file.")
-    with run.on_a_device("Predicting") as (world, precision):
-        feed = feed_for(run.opened.task, run.config.training, world)
-        rows, notes = write_rows(out, _tables(run, location, feed, precision))
+    with run.on_device("Predicting") as (world, precision):
+        loader = feed_for(run.opened.task, run.config.training, world)
+        rows, notes = write_rows(out, _tables(run, location, loader, precision))
     console.log("\n".join([*notes, f"Wrote {counted(rows, 'prediction')} to {out}"]))
 
 
@@ -330,10 +195,10 @@ def _is_among(file: Path, location: str) -> bool:
     return file.resolve() in places or (file.exists() and any(map(file.resolve().is_relative_to, places)))
 
 
-def _tables(run: SavedRun, location: str, feed: BatchLoader, precision: Precision) -> Iterator[pa.Table]:
+def _tables(run: SavedRun, location: str, loader: BatchLoader, precision: Precision) -> Iterator[pa.Table]:
     progress = Progress("Predicting", "rows")
     for examples, rows in _inputs(run, location):
-        batches, start = _predictions(run, examples, feed, precision), 0
+        batches, start = _predictions(run, examples, loader, precision), 0
         while tables := list(islice(batches, ceil_divide(_ROWS_AT_ONCE, run.batch_size))):
             predicted = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
             yield predicted if rows is None else _side_by_side(rows.slice(start, len(predicted)), predicted)
@@ -357,10 +222,10 @@ def _inputs(run: SavedRun, location: str) -> Iterator[tuple[Examples, pa.Table |
         yield examples, None
 
 
-def _predictions(run: SavedRun, examples: Examples, feed: BatchLoader, precision: Precision) -> Iterator[pa.Table]:
+def _predictions(run: SavedRun, examples: Examples, loader: BatchLoader, precision: Precision) -> Iterator[pa.Table]:
     task, starts = run.opened.task, range(0, len(examples), run.batch_size)
     requests = ((np.arange(start, min(start + run.batch_size, len(examples))), 0) for start in starts)
-    for start, batch in zip(starts, feed.batches(examples, requests), strict=True):
+    for start, batch in zip(starts, loader.batches(examples, requests), strict=True):
         seed_from(run.config.training.seed, "prediction", start, device=precision.device)
         with precision.autocast():
             returned = task.predict(run.model, precision.place(batch))
@@ -391,3 +256,48 @@ def _side_by_side(rows: pa.Table, predicted: pa.Table) -> pa.Table:
         while names[place] in predicted.column_names or (names[place] != name and names[place] in rows.column_names):
             names[place] = f"input_{names[place]}"
     return pa.table([*rows.columns, *predicted.columns], [*names, *predicted.column_names])
+
+
+def generate(run: SavedRun, prompt: str, sampling: Sampling, seed: int) -> str:
+    """Print the prompt and the text that follows it as it comes, and return that text."""
+    task = run.opened.task
+    if not isinstance(task, BuiltInTask):
+        raise InputError("Only built-in tasks generate text. For your own, use orchestrator.load_model(run).")
+    pieces: list[str] = []
+    with run.on_device("Generating") as (world, precision), precision.autocast():
+        seed_generators(seed, world.device)
+        for piece in task.generate(run.model, prompt, sampling):
+            sys.stdout.write(piece if pieces else prompt + task.after_prompt() + piece)
+            sys.stdout.flush()
+            pieces.append(piece)
+    print("" if pieces else prompt)
+    return "".join(pieces)
+
+
+def check_export_folder(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"--out: {out} is in use. Give a new or empty folder.")
+
+
+def export(run: SavedRun, out: Path) -> None:
+    """Write a folder that transformers' `from_pretrained` loads. It appears only once it is whole."""
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+        (folder := Path(scratch, "export")).mkdir()
+        if isinstance(task := run.opened.task, BuiltInTask):
+            task.export(run.model, folder)
+        else:
+            _export_own(run.model, folder)
+        for file in folder.glob("*.safetensors"):  # safetensors writes a private file, whatever the umask
+            file.chmod(folder.stat().st_mode & 0o666)
+        folder.replace(out)
+
+
+def _export_own(model: Any, folder: Path) -> None:
+    if not hasattr(model, "save_pretrained"):
+        raise InputError(
+            f"This run's model, a {type(model).__name__}, is not one that transformers has. "
+            "Use orchestrator.load_model(run), or the weights in its model.safetensors."
+        )
+    (model.merge_and_unload() if hasattr(model, "merge_and_unload") else model).save_pretrained(folder)

@@ -1,13 +1,10 @@
-"""`init`: a folder with a config that runs at once.
-
-A config as YAML with comments.
-"""
+"""`init`: a folder with a commented config that runs at once."""
 
 import io
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +20,7 @@ from orchestrator.errors import InputError
 from orchestrator.registry import task_spec
 from orchestrator.tasks.starter import Settings, Starter, Wish, own_task_starter
 
+CONFIG_FILE = "config.yaml"
 SCHEMA_FILE = "config.schema.json"
 
 _HEADER = f"""\
@@ -32,23 +30,133 @@ _HEADER = f"""\
 #     orchestrator plan config.yaml resources.workers=8    says what would happen; any setting can follow like this
 """
 _COMMENT_COLUMN = 30
-
-CONFIG_FILE = "config.yaml"
-
 _FLAGS = {"data.train": "--data", "data.target": "--target"}
 _ANOTHER_SETTING = re.compile(r"\b(data\.(?!train|target)|task\.options\.)\w+")
 
 
-class _SpellingNull(RoundTripRepresenter):
-    """Its parent leaves a blank."""
+@dataclass(frozen=True)
+class Project:
+    config: Config
+    """The config as it is read back from the folder."""
+    files: list[str]
+    findings: list[str]
+    """How the user's data was read, and what to look at."""
 
 
-_SpellingNull.add_representer(type(None), SafeRepresenter.represent_none)
+def init(folder: Path, task: str, given: Mapping[str, Any]) -> Project:
+    """Write a project, or nothing on an error. `given` has dotted keys, and paths from the current folder."""
+    if any(os.path.lexists(path) and not path.is_dir() for path in (folder, *folder.parents)):
+        raise InputError(f"{folder} cannot be a folder, as a file is in the way. Choose another name.")
+    if os.path.lexists(folder / CONFIG_FILE):
+        raise _exists_error(folder / CONFIG_FILE)
+    wish = Wish(flatten(given))
+    if "task.name" in wish.given:
+        raise InputError("Choose the task with --task, not with task.name.")
+    if "data.target" in wish.given and not wish.has_data:
+        raise InputError("--target names a column of your own data, so it needs --data.")
+    if (make_starter := spec.starter if (spec := task_spec(task)) else own_task_starter) is None:
+        raise InputError(f"init has no first config for the {task} task. Write one, or choose another --task.")
+    starter = make_starter(wish)
+    settings, findings = starter.sized(starter.sample_examples or 1) | starter.settings, list[str]()
+    config = _checked(settings, given)
+    if config.data.validation is None:
+        settings.pop("evaluation.early_stopping.patience", None)  # it would have nothing to watch
+        config = _checked(settings, given)
+    if wish.has_data:
+        from_data, findings = _settings_from_data(starter, config)
+        settings |= from_data
+
+    resolved = flatten(config.model_dump(mode="json"))
+    paths = {
+        key: _relative_to(folder, resolved[key])
+        for key in wish.given
+        if _is_resolved(wish.given[key], resolved.get(key))
+    }
+    comments = {key: comment for key, (_, comment) in settings.items()}
+    files = ({} if wish.has_data else starter.files()) | {
+        SCHEMA_FILE: json_schema_text().encode(),
+        CONFIG_FILE: commented_yaml(_nested(settings, {**given, **paths}), comments).encode(),  # last: it says "done"
+    }
+    _write(folder, files)
+    return Project(load_config(folder / CONFIG_FILE)[0], sorted({name.partition("/")[0] for name in files}), findings)
+
+
+def _nested(settings: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = dict.fromkeys(Config.model_fields)
+    ours = {key: value for key, (value, _) in settings.items()}
+    if "training.per_worker_batch_size" in flatten(given):
+        ours.pop("training.global_batch_size", None)
+    for key, value in (*ours.items(), *given.items()):
+        values = with_override(values, key, value)
+    return {name: section for name, section in values.items() if section is not None}
+
+
+def _checked(settings: Settings, given: Mapping[str, Any]) -> Config:
+    return load_config(_nested(settings, given), given)[0]
+
+
+def _settings_from_data(starter: Starter, config: Config) -> tuple[Settings, list[str]]:
+    """Read the user's data as `plan` does. Return the settings that suit it, and lines that describe it."""
+    from orchestrator.data.seeding import preserve_rng_state
+    from orchestrator.planning.task_info import inspect_task, load_new_task
+    from orchestrator.tasks.builtin import BuiltInTask
+
+    try:
+        with preserve_rng_state():
+            info = inspect_task(loaded := load_new_task(config, estimate=True), config)
+    except InputError as error:
+        flag = f"{_FLAGS[error.key]}: " if error.key in _FLAGS else ""
+        named = _ANOTHER_SETTING.search(str(error))
+        hint = f"\nA setting goes at the end of the command, as in {named[0]}=VALUE." if named else ""
+        raise InputError(f"{flag}{error}{hint}") from None
+    settings = starter.sized(info.sizes["train"])
+    assert isinstance(loaded.task, BuiltInTask)
+    metrics = ["val_loss", *(f"val_{name}" for name in loaded.task.metric_names())]
+    monitor = "val_rmse" if "val_rmse" in metrics else "val_loss"  # the same order, in the target's own units
+    others = ", ".join(name for name in metrics if name != monitor)
+    settings["evaluation.monitor"] = (monitor, f"the weights that do best on this are kept; or {others}")
+    return settings, [*info.description, *(f"Warning: {warning}" for warning in info.warnings)]
+
+
+def _is_resolved(typed: Any, resolved: Any) -> bool:
+    """Whether this is a path that was typed from the current folder."""
+    return isinstance(resolved, str) and resolved.startswith("/") and not str(typed).startswith("/")
+
+
+def _relative_to(folder: Path, path: str) -> str:
+    relative = os.path.relpath(path, folder.resolve())
+    # Without ./, a folder could be taken for a name on the Hub, and ~ for a home.
+    return relative if relative.startswith("../") else f"./{relative}"
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write the files, and overwrite none. One that is there with the same bytes is left from an earlier `init`."""
+    paths = {folder / name: data for name, data in files.items()}
+    new = {path: data for path, data in paths.items() if not (path.is_file() and path.read_bytes() == data)}
+    for path in new:
+        for part in (path, *path.parents):
+            if os.path.lexists(part) and (part == path or not part.is_dir()):
+                raise _exists_error(part)
+    for path, data in new.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            file.write(data)
+
+
+def _exists_error(path: Path) -> InputError:
+    return InputError(f"{path} is there already, and init overwrites nothing. Move it, or choose another folder.")
+
+
+class _NullRepresenter(RoundTripRepresenter):
+    """Writes None as `null`, where its parent leaves a blank."""
+
+
+_NullRepresenter.add_representer(type(None), SafeRepresenter.represent_none)
 
 
 def commented_yaml(values: Mapping[str, Any], comments: Mapping[str, str]) -> str:
     yaml, text = YAML(), io.StringIO()
-    yaml.Representer, yaml.width = _SpellingNull, 1 << 20
+    yaml.Representer, yaml.width = _NullRepresenter, 1 << 20
     yaml.brace_single_entry_mapping_in_flow_sequence = True
     text.write(_HEADER)
     for section, settings in values.items():
@@ -71,113 +179,3 @@ def _node(value: Any, comments: Mapping[str, str], prefix: str) -> Any:
         return sequence
     # Only between double quotes does every line break and control character come back as it was.
     return DoubleQuotedScalarString(value) if isinstance(value, str) and not value.isprintable() else value
-
-
-@dataclass(frozen=True)
-class Project:
-    config: Config
-    """As it is read from the folder."""
-    files: list[str]
-    findings: list[str]
-    """How the user's data was read, and what to look at."""
-
-
-def init(folder: Path, task: str, given: Mapping[str, Any]) -> Project:
-    """`given` maps dotted keys to values, whose paths start from the current folder. Nothing is written on an error."""
-    if any(os.path.lexists(path) and not path.is_dir() for path in (folder, *folder.parents)):
-        raise InputError(f"{folder} cannot be a folder, as a file is in the way. Choose another name.")
-    if os.path.lexists(folder / CONFIG_FILE):
-        raise _taken(folder / CONFIG_FILE)
-    wish = Wish(flatten(given))
-    if "task.name" in wish.given:
-        raise InputError("Choose the task with --task, not with task.name.")
-    if "data.target" in wish.given and not wish.has_data:
-        raise InputError("--target names a column of your own data, so it needs --data.")
-    if (make_starter := spec.starter if (spec := task_spec(task)) else own_task_starter) is None:
-        raise InputError(f"init has no first config for the {task} task. Write one, or choose another --task.")
-    starter = make_starter(wish)
-    settings, findings = starter.sized(starter.sample_examples or 1) | starter.settings, list[str]()
-    config = _checked(settings, given)
-    if config.data.validation is None:
-        settings.pop("evaluation.early_stopping.patience", None)  # it would have nothing to watch
-        config = _checked(settings, given)
-    if wish.has_data:
-        fitted, findings = _fitted(starter, config)
-        settings, starter = settings | fitted, replace(starter, files=dict)
-
-    resolved = flatten(config.model_dump(mode="json"))
-    paths = {
-        key: _from(folder, resolved[key]) for key in wish.given if _is_resolved(wish.given[key], resolved.get(key))
-    }
-    comments = {key: comment for key, (_, comment) in settings.items()}
-    files = starter.files() | {
-        SCHEMA_FILE: json_schema_text().encode(),
-        CONFIG_FILE: commented_yaml(_nested(settings, {**given, **paths}), comments).encode(),  # last: it says "done"
-    }
-    _write(folder, files)
-    return Project(load_config(folder / CONFIG_FILE)[0], sorted({name.partition("/")[0] for name in files}), findings)
-
-
-def _nested(settings: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
-    values: dict[str, Any] = dict.fromkeys(Config.model_fields)
-    has_other_batch = "training.per_worker_batch_size" in flatten(given)
-    ours = [(key, value) for key, (value, _) in settings.items() if not (has_other_batch and "global_batch" in key)]
-    for key, value in (*ours, *given.items()):
-        values = with_override(values, key, value)
-    return {name: section for name, section in values.items() if section is not None}
-
-
-def _checked(settings: Settings, given: Mapping[str, Any]) -> Config:
-    return load_config(_nested(settings, given), given)[0]
-
-
-def _fitted(starter: Starter, config: Config) -> tuple[Settings, list[str]]:
-    """Read the data as `plan` does."""
-    from orchestrator.data.seeding import preserve_rng_state
-    from orchestrator.planning.task_info import inspect_task, load_new_task
-    from orchestrator.tasks.builtin import BuiltInTask
-
-    try:
-        with preserve_rng_state():
-            survey = inspect_task(opened := load_new_task(config, estimate=True), config)
-    except InputError as error:
-        flag = f"{_FLAGS[error.key]}: " if error.key in _FLAGS else ""
-        named = _ANOTHER_SETTING.search(str(error))
-        hint = f"\nA setting goes at the end of the command, as in {named[0]}=VALUE." if named else ""
-        raise InputError(f"{flag}{error}{hint}") from None
-    settings = starter.sized(survey.sizes["train"])
-    assert isinstance(opened.task, BuiltInTask)
-    figures = ["val_loss", *(f"val_{name}" for name in opened.task.metric_names())]
-    monitor = "val_rmse" if "val_rmse" in figures else "val_loss"  # the same order, in the target's own units
-    others = ", ".join(figure for figure in figures if figure != monitor)
-    settings["evaluation.monitor"] = (monitor, f"the weights that do best on this are kept; or {others}")
-    return settings, [*survey.description, *(f"Warning: {warning}" for warning in survey.warnings)]
-
-
-def _is_resolved(typed: Any, resolved: Any) -> bool:
-    """Whether this is a path that was typed from the current folder."""
-    return isinstance(resolved, str) and resolved.startswith("/") and not str(typed).startswith("/")
-
-
-def _from(folder: Path, path: str) -> str:
-    relative = os.path.relpath(path, folder.resolve())
-    # Without ./, a folder could be taken for a name on the Hub, and ~ for a home.
-    return relative if relative.startswith("../") else f"./{relative}"
-
-
-def _write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """A file that is there with the same bytes is left from an earlier `init`."""
-    paths = {folder / name: data for name, data in files.items()}
-    new = {path: data for path, data in paths.items() if not (path.is_file() and path.read_bytes() == data)}
-    for path in new:
-        for part in (path, *path.parents):
-            if os.path.lexists(part) and (part == path or not part.is_dir()):
-                raise _taken(part)
-    for path, data in new.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as file:
-            file.write(data)
-
-
-def _taken(path: Path) -> InputError:
-    return InputError(f"{path} is there already, and init overwrites nothing. Move it, or choose another folder.")

@@ -15,7 +15,7 @@ from orchestrator.store.records import Plan
 
 
 def plan(config: Config, devices: Devices | None = None) -> Plan:
-    """`devices` stands in for those of this machine, or of `resources.address`."""
+    """Plan a run. `devices` stands in for those of this machine, or of `resources.address`."""
     try:
         earlier, notes = find_stored_run(config), []
     except DifferentRun:
@@ -24,13 +24,11 @@ def plan(config: Config, devices: Devices | None = None) -> Plan:
         then = "has finished, so `run` would only print its result" if earlier.finished else "would be resumed"
         notes.append(f"The run in {config.output} {then}.")
     with preserve_rng_state():
-        survey = inspect_task(
-            earlier.reopen(config, estimate=True) if earlier else load_new_task(config, estimate=True), config
-        )
-    made = explained_plan(config, survey, devices or _devices(config), earlier.plan if earlier else None)
-    return replace(
-        made, explanation=made.explanation + notes, warnings=made.warnings + (earlier.warnings if earlier else [])
-    )
+        task = earlier.reopen(config, estimate=True) if earlier else load_new_task(config, estimate=True)
+        info = inspect_task(task, config)
+    made = explained_plan(config, info, devices or _devices(config), earlier.plan if earlier else None)
+    warnings = earlier.warnings if earlier else []
+    return replace(made, explanation=made.explanation + notes, warnings=made.warnings + warnings)
 
 
 def _devices(config: Config) -> Devices:

@@ -27,8 +27,8 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Steps of one size, which begin after so many steps and examples, perhaps in the middle of an epoch."""
+class StageSpan:
+    """The steps of one stage. They begin after so many steps and examples, perhaps in the middle of an epoch."""
 
     train_examples: int
     size: int
@@ -60,7 +60,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Batching:
-    """Each epoch uses every example once, so its last batch may be short."""
+    """The map between steps and examples. Each epoch uses every example once, so its last batch may be short."""
 
     train_examples: int
     global_batch_size: int
@@ -69,37 +69,37 @@ class Batching:
 
     @property
     def steps_per_epoch(self) -> int:
-        """In the last stage."""
+        """The steps in an epoch of the last stage."""
         return ceil_divide(self.train_examples, self.global_batch_size)
 
     @cached_property
-    def stretches(self) -> list[Stretch]:
-        """One for each stage. It has no steps where the stage before it overshot its end."""
-        stretches, steps, examples = [], 0, 0
+    def spans(self) -> list[StageSpan]:
+        """One span for each stage. It has no steps if the stage before it overshot its end."""
+        spans, steps, examples = [], 0, 0
         for stage in self.ramp:
-            stretches.append(Stretch(self.train_examples, stage.size, steps, examples))
-            steps = stretches[-1].first_step_reaching(stage.until)
-            examples = stretches[-1].examples_after(steps)
-        return [*stretches, Stretch(self.train_examples, self.global_batch_size, steps, examples)]
+            spans.append(StageSpan(self.train_examples, stage.size, steps, examples))
+            steps = spans[-1].first_step_reaching(stage.until)
+            examples = spans[-1].examples_after(steps)
+        return [*spans, StageSpan(self.train_examples, self.global_batch_size, steps, examples)]
 
     def size_at(self, step: int) -> int:
         """The global batch of the step's stage, which the last step of an epoch may fall short of."""
-        return self._stretch_of(step).size
+        return self._span_of(step).size
 
     def step(self, number: int) -> Step:
-        stretch = self._stretch_of(number)
-        epoch, start = divmod(stretch.examples_after(number - 1), self.train_examples)
-        return Step(number, epoch, start, min(start + stretch.size, self.train_examples))
+        span = self._span_of(number)
+        epoch, start = divmod(span.examples_after(number - 1), self.train_examples)
+        return Step(number, epoch, start, min(start + span.size, self.train_examples))
 
     def examples_after(self, steps: int) -> int:
-        return self._stretch_of(steps).examples_after(steps)
+        return self._span_of(steps).examples_after(steps)
 
     def first_step_reaching(self, examples: Fraction | int) -> int:
-        index = bisect_left(self.stretches, examples, lo=1, key=lambda stretch: stretch.examples_before) - 1
-        return self.stretches[index].first_step_reaching(math.ceil(examples))
+        index = bisect_left(self.spans, examples, lo=1, key=lambda span: span.examples_before) - 1
+        return self.spans[index].first_step_reaching(math.ceil(examples))
 
-    def _stretch_of(self, step: int) -> Stretch:
-        return self.stretches[bisect_left(self.stretches, step, lo=1, key=lambda stretch: stretch.steps_before) - 1]
+    def _span_of(self, step: int) -> StageSpan:
+        return self.spans[bisect_left(self.spans, step, lo=1, key=lambda span: span.steps_before) - 1]
 
 
 def ceil_divide(numerator: int, denominator: int) -> int:
@@ -114,12 +114,17 @@ def assign_micro_batches(size: int, micro_batch_size: int, rank: int, workers: i
     }
 
 
+def accumulation_steps(size: int, micro_batch_size: int, workers: int) -> int:
+    """The number of micro-batches that the busiest worker takes in a step of `size` examples."""
+    return ceil_divide(ceil_divide(size, micro_batch_size), workers)
+
+
 def idle_workers(global_batch_size: int, micro_batch_size: int, workers: int) -> int:
     return max(workers - ceil_divide(global_batch_size, micro_batch_size), 0)
 
 
 def auto_micro_batch_size(global_batch_size: int, workers: int) -> int:
-    """An even share of the global batch, or one less where that would leave a worker idle."""
+    """The global batch divided evenly among the workers, or one less if that would leave a worker idle."""
     size = ceil_divide(global_batch_size, workers)
     return max(size - 1, 1) if idle_workers(global_batch_size, size, workers) else size
 

@@ -1,4 +1,4 @@
-"""The arithmetic that a transformer needs, and the most that a GPU can do."""
+"""The FLOPs that training a transformer needs, and the peak FLOPs of GPUs."""
 
 import re
 
@@ -27,7 +27,7 @@ def peak_flops(device_name: str) -> float | None:
 
 
 def transformer_flops(tokens: float, weights: float, trained_weights: float, layers: int, width: int) -> float:
-    """To train on one sequence, with so many weights in matrix products.
+    """The FLOPs to train on one sequence, given the number of weights in matrix products.
 
     Each weight multiplies and adds once forward, once backward, and once more for its own gradient. Attention's two
     products are counted whole, as is usual, though a causal mask lets a kernel skip half.

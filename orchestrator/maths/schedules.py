@@ -1,7 +1,4 @@
-"""The learning rate, and what else is due, as functions of the step. There is no state to restore.
-
-How the learning rate follows the global batch. The number of workers does not enter.
-"""
+"""Learning rate schedules, scaling rules and intervals. Each is a function of the step, with no state to restore."""
 
 import math
 from dataclasses import dataclass
@@ -11,14 +8,13 @@ from typing import Literal
 from orchestrator.maths.batching import Batching
 
 ScalingRule = Literal["linear", "sqrt"]
+Shape = Literal["constant", "linear", "cosine", "wsd"]
 
 EXPONENTS: dict[ScalingRule, float] = {"linear": 1.0, "sqrt": 0.5}
 
 # Goyal et al. 2017 kept ImageNet's accuracy from a batch of 256 up to 8,192, and lost it beyond.
 LARGEST_TESTED_BATCH = 8192
 LARGEST_TESTED_RATIO = 32
-
-Shape = Literal["constant", "linear", "cosine", "wsd"]
 
 
 def scaled_lr(lr: float, rule: ScalingRule, batch_size: int, from_batch_size: int) -> float:
@@ -32,6 +28,12 @@ def is_beyond_evidence(batch_size: int, from_batch_size: int) -> bool:
     return grows_past_tested_size or max(ratio, 1 / ratio) > LARGEST_TESTED_RATIO
 
 
+def stage_factor(size: int, batching: Batching, rule: ScalingRule | None) -> float:
+    """The peak learning rate of a stage of this size, as a fraction of the last stage's."""
+    limit = batching.train_examples
+    return scaled_lr(1.0, rule, min(size, limit), min(batching.global_batch_size, limit)) if rule else 1.0
+
+
 @dataclass(frozen=True)
 class RateSchedule:
     """A linear warm-up, a plateau, and a decay over the last `decay_steps`."""
@@ -43,7 +45,7 @@ class RateSchedule:
     final_ratio: float
 
     def factor(self, step: int) -> float:
-        """The share of the peak rate that a step, counted from 1, uses."""
+        """The fraction of the peak learning rate that a step, counted from 1, uses."""
         if step <= self.warmup_steps:
             return self._work(step) / self._work(self.warmup_steps)
         # The decay reaches its end as the last step finishes, so no step is wasted at rate 0.
@@ -56,13 +58,13 @@ class RateSchedule:
         return self.final_ratio + (1 - self.final_ratio) * left
 
     def _work(self, steps: int) -> int:
-        """How far so many steps take the schedule."""
+        """The schedule's progress after so many steps, in its own unit."""
         return steps
 
 
 @dataclass(frozen=True)
 class StagedRateSchedule(RateSchedule):
-    """Moves on with the examples, whatever the size of the steps, and scales the last stage's rate to each stage."""
+    """A schedule that advances by examples, and scales the last stage's learning rate to each stage."""
 
     batching: Batching
     rule: ScalingRule | None
@@ -72,12 +74,6 @@ class StagedRateSchedule(RateSchedule):
 
     def _work(self, steps: int) -> int:
         return self.batching.examples_after(steps)
-
-
-def stage_factor(size: int, batching: Batching, rule: ScalingRule | None) -> float:
-    """The peak rate of a stage of this size, as a share of the last stage's."""
-    most = batching.train_examples
-    return scaled_lr(1.0, rule, min(size, most), min(batching.global_batch_size, most)) if rule else 1.0
 
 
 @dataclass(frozen=True)
@@ -90,7 +86,7 @@ class EverySteps:
 
 @dataclass(frozen=True)
 class EveryExamples:
-    """Due at the first step that reaches each multiple of `examples`."""
+    """An interval that is due at the first step that reaches each multiple of `examples`."""
 
     examples: Fraction
     batching: Batching

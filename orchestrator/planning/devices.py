@@ -1,7 +1,4 @@
-"""Choosing GPUs, without opening a CUDA context on any.
-
-How many workers a cluster can hold, whether it is running or only described by a file.
-"""
+"""The devices of a run: this machine's GPUs or CPUs, or workers on a cluster. No CUDA context is opened."""
 
 import os
 import shutil
@@ -11,21 +8,18 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal
 
-import psutil
-
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import counted
-
-_WORKER_BYTES = 250 * 2**20  # the least that a process with torch and Ray takes
-_NVIDIA_SMI_SECONDS = 60
-_NO_MORE_GPUS = ("", "-1", "NoDevFiles")  # as people and SLURM write it in CUDA_VISIBLE_DEVICES
 
 NO_GPUS_FROM_SLURM = (
     "Training on CPUs: SLURM gave this job no GPUs, though nvidia-smi lists some. Ask for them with --gpus-per-node. "
     "Where the site gives whole nodes and has no GRES for GPUs, export CUDA_VISIBLE_DEVICES=0,1,... to name them."
 )
 
+_WORKER_BYTES = 250 * 2**20  # the least that a process with torch and Ray takes
+_NVIDIA_SMI_SECONDS = 60
+_NO_MORE_GPUS = ("", "-1", "NoDevFiles")  # as people and SLURM write it in CUDA_VISIBLE_DEVICES
 _ACCELERATOR = "accelerator_type:"
 
 
@@ -42,6 +36,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Devices:
+    """The number of workers, and what they train on."""
+
     workers: int
     kind: Literal["cpu", "cuda"]
     gpus: tuple[Gpu, ...] = ()
@@ -53,27 +49,6 @@ class Devices:
         """The variables under which a process sees the chosen GPUs and no others."""
         visible = ",".join(gpu.number for gpu in self.gpus)
         return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
-
-
-def installed_gpus() -> list[Gpu]:
-    if shutil.which("nvidia-smi") is None:
-        return []
-    command = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
-    try:
-        answer = subprocess.run(command, capture_output=True, text=True, check=False, timeout=_NVIDIA_SMI_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise InputError("nvidia-smi does not answer. Check the driver, or set resources.gpus=none for CPUs.") from None
-    rows = [[cell.strip() for cell in line.split(",", 2)] for line in answer.stdout.splitlines()]
-    return [Gpu(*row) for row in rows if len(row) == 3 and row[0].isdecimal()]
-
-
-def named_gpu(name: str, installed: Sequence[Gpu]) -> Gpu | None:
-    """The GPU that one entry of CUDA_VISIBLE_DEVICES means: a number, or the start of one UUID."""
-    if name.startswith("MIG-"):
-        return Gpu(name, name, "MIG slice")
-    by_uuid = name.upper().startswith("GPU-")
-    found = [gpu for gpu in installed if (gpu.uuid.lower().startswith(name.lower()) if by_uuid else gpu.number == name)]
-    return found[0] if len(found) == 1 else None
 
 
 def choose_local(resources: ResourcesConfig, torch_has_cuda: bool) -> Devices:
@@ -118,20 +93,25 @@ def check_memory(devices: Devices, memory: int | None = None) -> None:
         )
 
 
-def core_count() -> int:
-    """The cores that this process may use, which a scheduler may have limited."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))  # not every site binds a job to its cores
+def installed_gpus() -> list[Gpu]:
+    if shutil.which("nvidia-smi") is None:
+        return []
+    command = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, check=False, timeout=_NVIDIA_SMI_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise InputError("nvidia-smi does not answer. Check the driver, or set resources.gpus=none for CPUs.") from None
+    rows = [[cell.strip() for cell in line.split(",", 2)] for line in answer.stdout.splitlines()]
+    return [Gpu(*row) for row in rows if len(row) == 3 and row[0].isdecimal()]
 
 
-def memory_bytes() -> int:
-    """This machine's, or the part of it that SLURM gave."""
-    per_node, per_cpu, per_gpu, cpus, gpus = (
-        int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
-        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU", "CPUS_ON_NODE", "GPUS_ON_NODE")
-    )
-    total = psutil.virtual_memory().total
-    return min((per_node or per_cpu * cpus or per_gpu * gpus) * 2**20 or total, total)
+def named_gpu(name: str, installed: Sequence[Gpu]) -> Gpu | None:
+    """The GPU that one entry of CUDA_VISIBLE_DEVICES means: a number, or the start of one UUID."""
+    if name.startswith("MIG-"):
+        return Gpu(name, name, "MIG slice")
+    by_uuid = name.upper().startswith("GPU-")
+    found = [gpu for gpu in installed if (gpu.uuid.lower().startswith(name.lower()) if by_uuid else gpu.number == name)]
+    return found[0] if len(found) == 1 else None
 
 
 def masked_names() -> list[str]:
@@ -141,9 +121,27 @@ def masked_names() -> list[str]:
 
 
 def slurm_gave_no_gpus() -> bool:
-    """Where the site does not confine a job, nvidia-smi then lists other jobs' GPUs."""
+    """Whether this is a SLURM job without GPUs. If the site does not confine it, nvidia-smi lists other jobs'."""
     is_unnamed = os.environ.get("CUDA_VISIBLE_DEVICES") in (None, "NoDevFiles")
     return "SLURM_CPUS_ON_NODE" in os.environ and "SLURM_GPUS_ON_NODE" not in os.environ and is_unnamed
+
+
+def core_count() -> int:
+    """The cores that this process may use, which a scheduler may have limited."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))  # not every site binds a job to its cores
+
+
+def memory_bytes() -> int:
+    """This machine's memory, or the part of it that SLURM gave."""
+    import psutil  # `doctor` imports this module, and must be able to report that psutil is missing
+
+    per_node, per_cpu, per_gpu, cpus, gpus = (
+        int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU", "CPUS_ON_NODE", "GPUS_ON_NODE")
+    )
+    total = psutil.virtual_memory().total
+    return min((per_node or per_cpu * cpus or per_gpu * gpus) * 2**20 or total, total)
 
 
 def _cpus(resources: ResourcesConfig, *warnings: str) -> Devices:
@@ -199,10 +197,10 @@ def _numbers(gpus: Sequence[Gpu]) -> str:
 
 @dataclass(frozen=True)
 class Nodes:
-    """So many nodes of one kind."""
+    """A number of nodes of one kind."""
 
     resources: Mapping[str, float]
-    """Each one's, under Ray's names: CPU, GPU, accelerator_type:A100."""
+    """Each node's resources, under Ray's names: CPU, GPU, accelerator_type:A100."""
     count: int = 1
 
     def workers_on_each(self, needs: Mapping[str, float]) -> int:
@@ -211,23 +209,42 @@ class Nodes:
 
 @dataclass(frozen=True)
 class Capacity:
+    """The nodes of a cluster that is running, or that a file describes."""
+
     now: Sequence[Nodes]
     at_most: Sequence[Nodes] = ()
     """All that an autoscaler may hold."""
 
     def workers_now(self, resources: ResourcesConfig, on_gpus: bool) -> int:
-        return workers_on(self.now, resources, on_gpus)
+        return _workers_on(self.now, resources, on_gpus)
 
     def workers_ever(self, resources: ResourcesConfig, on_gpus: bool) -> int:
-        return max(workers_on(self.now, resources, on_gpus), workers_on(self.at_most, resources, on_gpus))
+        return max(_workers_on(self.now, resources, on_gpus), _workers_on(self.at_most, resources, on_gpus))
 
     @property
     def kinds(self) -> list[Nodes]:
         return [nodes for nodes in (*self.now, *self.at_most) if nodes.count]
 
 
+def choose_on_cluster(resources: ResourcesConfig, capacity: Capacity, cluster: str) -> Devices:
+    """The devices of a run on the cluster named `cluster`. A range of workers gets as many as it can ever hold."""
+    on_gpus = resources.gpus != "none" and any(nodes.resources.get("GPU") for nodes in capacity.kinds)
+    if resources.gpus != "none":
+        _check_accelerator(resources.accelerator, capacity, cluster)
+    automatic = max(capacity.workers_now(resources, on_gpus), 1) if on_gpus else 1
+    minimum, maximum = resources.min_workers or automatic, capacity.workers_ever(resources, on_gpus)
+    if minimum > maximum:
+        raise InputError(
+            f"resources.workers: {counted(minimum, 'worker')} {'needs' if minimum == 1 else 'need'} "
+            f"{_describe_needs(resources, on_gpus)}, but {cluster} can hold at most {maximum}. "
+            "Use fewer workers, or add nodes.",
+            key="resources.workers",
+        )
+    return Devices(min(resources.max_workers or automatic, maximum), "cuda" if on_gpus else "cpu")
+
+
 def cluster_address(resources: ResourcesConfig) -> str | None:
-    """Of the running cluster that is to be joined, if any. Outside a Ray job, RAY_ADDRESS is meant for `submit`."""
+    """The address of the cluster to join, if any. Outside a Ray job, RAY_ADDRESS is meant for `submit`."""
     jobs_cluster = os.environ.get("RAY_ADDRESS") if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else None
     return resources.address or jobs_cluster
 
@@ -239,7 +256,7 @@ def worker_needs(resources: ResourcesConfig, on_gpus: bool) -> dict[str, float]:
     return needs | ({_ACCELERATOR + resources.accelerator: 0.001} if on_gpus and resources.accelerator else {})
 
 
-def workers_on(cluster: Sequence[Nodes], resources: ResourcesConfig, on_gpus: bool) -> int:
+def _workers_on(cluster: Sequence[Nodes], resources: ResourcesConfig, on_gpus: bool) -> int:
     holding = [(nodes.workers_on_each(worker_needs(resources, on_gpus)), nodes.count) for nodes in cluster]
     match resources.placement:
         case "strict_pack":
@@ -250,24 +267,7 @@ def workers_on(cluster: Sequence[Nodes], resources: ResourcesConfig, on_gpus: bo
             return sum(workers * count for workers, count in holding)
 
 
-def choose_on_cluster(resources: ResourcesConfig, capacity: Capacity, cluster: str) -> Devices:
-    """`cluster` names it in a refusal. With a range of workers, this gives as many as the cluster can ever hold."""
-    on_gpus = resources.gpus != "none" and any(nodes.resources.get("GPU") for nodes in capacity.kinds)
-    if resources.gpus != "none":
-        _check_accelerator(resources.accelerator, capacity, cluster)
-    automatic = max(capacity.workers_now(resources, on_gpus), 1) if on_gpus else 1
-    fewest, most = resources.min_workers or automatic, capacity.workers_ever(resources, on_gpus)
-    if fewest > most:
-        raise InputError(
-            f"resources.workers: {counted(fewest, 'worker')} need{'s' * (fewest == 1)} "
-            f"{describe_needs(resources, on_gpus)}, but {cluster} can hold at most {most}. "
-            "Use fewer workers, or add nodes.",
-            key="resources.workers",
-        )
-    return Devices(min(resources.max_workers or automatic, most), "cuda" if on_gpus else "cpu")
-
-
-def describe_needs(resources: ResourcesConfig, on_gpus: bool) -> str:
+def _describe_needs(resources: ResourcesConfig, on_gpus: bool) -> str:
     cpus = "a CPU" if resources.cpus_per_worker == 1 else f"{resources.cpus_per_worker} CPUs"
     gpu = f"a GPU ({resources.accelerator}) and " if resources.accelerator else "a GPU and "
     where = {"strict_pack": ", all on one node", "strict_spread": ", on a node of its own"}

@@ -1,7 +1,4 @@
-"""A plan in words.
-
-What a plan warns of.
-"""
+"""A plan in words: the explanation and the warnings that `plan` and `run` print."""
 
 from dataclasses import replace
 
@@ -9,7 +6,7 @@ from orchestrator.config.schema import Config
 from orchestrator.data.examples import ENDLESS
 from orchestrator.data.sampler import fraction_saved
 from orchestrator.formatting import counted, labelled
-from orchestrator.maths.batching import ceil_divide, idle_workers
+from orchestrator.maths.batching import accumulation_steps, ceil_divide, idle_workers
 from orchestrator.maths.schedules import LARGEST_TESTED_BATCH, LARGEST_TESTED_RATIO, is_beyond_evidence
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve, tuned_batch_size
@@ -18,7 +15,203 @@ from orchestrator.planning.task_info import TaskInfo
 from orchestrator.store.records import Plan
 
 
-def plan_warnings(config: Config, plan: Plan, survey: TaskInfo, earlier: Plan | None) -> list[str]:
+def explained_plan(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | None) -> Plan:
+    """Resolve the plan, and add its explanation and warnings."""
+    plan = resolve(config, info, devices, earlier)
+    other_workers = 8 if plan.workers < 8 else 2 * plan.workers
+    other = resolve(config, info, Devices(other_workers, devices.kind), earlier)
+    topics = {
+        "Data": _data(plan, info),
+        "Start": _start(config),
+        "Workers": [_workers(config, plan)],
+        "Batch": _batch(config, plan, earlier),
+        **_stages(plan),
+        "Padding": _padding(config, plan, info),
+        "Learning rate": _learning_rate(config, plan, info),
+        "Warm-up": [_length(plan, plan.warmup_steps) if plan.warmup_steps else "None."],
+        "Total": [_length(plan, plan.total_steps)],
+        "Evaluation": _evaluation(config, plan),
+        "Noise scale": _noise_scale(config, plan),
+        f"On {other_workers} workers": _on_other_workers(config, plan, other),
+    }
+    warnings = [*devices.warnings, *info.warnings, *_warnings(config, plan, info, earlier)]
+    return replace(plan, explanation=labelled(topics), warnings=warnings)
+
+
+def _data(plan: Plan, info: TaskInfo) -> list[str]:
+    sizes = {"training": plan.train_examples, "validation": plan.validation_examples, "test": plan.test_examples}
+    sentences = [f"Examples: {', '.join(f'{size:,} {split}' for split, size in sizes.items() if size)}."]
+    if info.is_stream:
+        sentences.append(
+            "Training reads a stream in its own order. Every worker reads all of it, and a resume reads it again."
+        )
+        if info.sizes["train"] == ENDLESS:
+            sentences.append("It has no length, so the whole run counts as one epoch.")
+    return sentences + info.description
+
+
+def _start(config: Config) -> list[str]:
+    sentences = [f"From the weights of {config.task.init_from}."] if config.task.init_from else []
+    return sentences + ([f"Frozen: {', '.join(config.task.freeze)}."] if config.task.freeze else [])
+
+
+def _workers(config: Config, plan: Plan) -> str:
+    if plan.gpus:
+        where = f"{'GPUs' if len(plan.gpus) > 1 else 'GPU'} {', '.join(plan.gpus)}"
+    else:
+        where = "GPUs" if plan.device == "cuda" else "CPUs"
+    cluster = f" of the cluster at {config.resources.address}" if config.resources.address else ""
+    return f"{plan.workers} on {where}{cluster}, in {plan.precision}."
+
+
+def _batch(config: Config, plan: Plan, earlier: Plan | None) -> list[str]:
+    if plan.stages:
+        return [f"The global batch changes in {len(plan.stages)} stages. Every epoch still uses each example once."]
+    sentences = [f"Global batch {_split(plan, plan.full_batch_size)}."]
+    if plan.tokens_per_example:
+        sentences.append(f"That is {counted(plan.full_batch_size * plan.tokens_per_example, 'token')}.")
+    if size := config.training.per_worker_batch_size:
+        when = "when the run first started" if earlier else "and is fixed once the run starts"
+        sentences.append(f"It follows from per_worker_batch_size {size} {when}.")
+    last = plan.train_examples % plan.global_batch_size
+    short = f", the last with {counted(last, 'example')}" if last and plan.steps_per_epoch > 1 else ""
+    return [*sentences, f"An epoch is {counted(plan.steps_per_epoch, 'step')}{short}."]
+
+
+def _split(plan: Plan, size: int) -> str:
+    """How a step of `size` examples divides into workers and micro-batches, as an equation."""
+    accumulation = accumulation_steps(size, plan.micro_batch_size, plan.workers)
+    factors = f"{counted(plan.workers, 'worker')} × accumulation {accumulation} × micro-batch {plan.micro_batch_size:,}"
+    if size == plan.workers * accumulation * plan.micro_batch_size:
+        return f"{size:,} = {factors}"
+    whole, rest = divmod(size, plan.micro_batch_size)
+    groups = ((whole, plan.micro_batch_size), (1, rest))
+    parts = [f"{counted(count, 'micro-batch')} of {each:,}" for count, each in groups if count and each]
+    dealt = f"dealt to {counted(plan.workers, 'worker')} with accumulation {accumulation}"
+    return f"{size:,} = {' + '.join(parts)}, {dealt}"
+
+
+def _stages(plan: Plan) -> dict[str, list[str]]:
+    topics, done = {}, 0
+    for number, stage in enumerate(plan.stages, 1):
+        size, first, done = min(stage.global_batch_size, plan.train_examples), done + 1, done + stage.steps
+        span = f"Steps {first:,} to {done:,}" if stage.steps > 1 else f"Step {done:,}"
+        examples, tokens = plan.batching.examples_after(done), plan.tokens_per_example
+        reach = counted(examples * tokens, "token") if tokens else counted(examples, "example")
+        sentences = [f"{span}, up to {reach}, at peak rate {stage.lr:.4g}.", f"Global batch {_split(plan, size)}."]
+        if tokens:
+            sentences.append(f"That is {counted(size * tokens, 'token')}.")
+        topics[f"Stage {number}"] = sentences if stage.steps else ["Never reached."]
+    return topics
+
+
+def _padding(config: Config, plan: Plan, info: TaskInfo) -> list[str]:
+    lengths = info.some_lengths
+    saved = 0 if lengths is None else fraction_saved(lengths, plan.full_batch_size, plan.micro_batch_size)
+    if saved < 0.05:
+        return []
+    if plan.groups_by_length:
+        return [f"Examples of like length share a micro-batch, which saves about {saved:.0%} of the padded tokens."]
+    why = "It is off since the model has dropout, whose masks it changes as another seed would."
+    return [
+        f"training.group_by_length: true would save about {saved:.0%} of the padded tokens, for the same loss.",
+        *([why] if config.training.group_by_length == "auto" else []),
+    ]
+
+
+def _learning_rate(config: Config, plan: Plan, info: TaskInfo) -> list[str]:
+    optimizer = config.optimizer
+    if optimizer.scale_lr is None or plan.scaling_rule is None:
+        why = f"{plan.lr:.4g}, as given: the rate goes with the global batch, not with the number of workers."
+    else:
+        root = "√" if plan.scaling_rule == "sqrt" else ""
+        ratio = f"{root}({plan.full_batch_size:,} / {tuned_batch_size(config, info):,})"
+        usual = f", the usual one for {optimizer.name}" if optimizer.scale_lr.rule == "auto" else ""
+        why = f"{plan.lr:.4g} = {optimizer.lr:.4g} × {ratio}, by the {plan.scaling_rule} rule{usual}."
+    if plan.decay_steps:
+        shape = "cosine" if optimizer.schedule == "cosine" else "linear"
+        final = next((one.lr for one in reversed(plan.stages) if one.steps), plan.lr) * optimizer.final_lr_ratio
+        then = f"A {shape} decay takes it to {final:.4g} over the last {counted(plan.decay_steps, 'step')}."
+    else:
+        then = "It does not decay."
+    own = ["The task's optimizer() is given this rate."] if info.has_own_optimizer else []
+    return [why, *_lr_through_stages(config, plan), then, *own]
+
+
+def _lr_through_stages(config: Config, plan: Plan) -> list[str]:
+    if not plan.stages:
+        return []
+    if plan.scaling_rule is None:
+        sentences = ["All stages have this rate."]
+    elif config.optimizer.scale_lr:
+        sentences = ["That is the last stage's rate, and the others follow by the same rule."]
+    else:
+        sentences = [
+            f"That is the last stage's rate, and the others follow by the {plan.scaling_rule} rule, the usual one for "
+            f"{config.optimizer.name}. For one rate in all stages, set optimizer.scale_lr.rule to none."
+        ]
+    if plan.warmup_steps or plan.decay_steps:
+        sentences.append("The schedule moves on with the examples, not the steps.")
+    return sentences
+
+
+def _length(plan: Plan, steps: int) -> str:
+    examples = plan.batching.examples_after(steps)
+    amounts = [counted(steps, "step"), counted(examples, "example"), counted(examples / plan.train_examples, "epoch")]
+    if plan.tokens_per_example:
+        amounts.append(counted(examples * plan.tokens_per_example, "token"))
+    return " = ".join(amounts) + "."
+
+
+def _evaluation(config: Config, plan: Plan) -> list[str]:
+    evaluation, stopping = config.evaluation, config.evaluation.early_stopping
+    if plan.validation_examples:
+        best = "highest" if evaluation.maximises else "lowest"
+        sentences = [f"Every {evaluation.every:,}; the model with the {best} {evaluation.monitor} is kept."]
+    else:
+        sentences = ["None, as there is no validation data; the last model is kept."]
+    if stopping and stopping.patience:
+        margin = f" by more than {stopping.min_delta:g}" if stopping.min_delta else ""
+        sentences.append(f"Stops after {counted(stopping.patience, 'evaluation')} in a row no better{margin}.")
+    if stopping and stopping.target is not None:
+        sentences.append(f"Stops on reaching {stopping.target:g}.")
+    if stopping and stopping.time_limit:
+        sentences.append(f"Stops after {stopping.time_limit} of training.")
+    return sentences
+
+
+def _noise_scale(config: Config, plan: Plan) -> list[str]:
+    training = config.training
+    if training.noise_scale is None:
+        return []
+    sentences = [f"Measured every {training.noise_scale}, as a hint at the largest global batch worth using."]
+    if training.micro_batch_size == "auto" and plan.workers == 1:
+        sentences.append("It compares micro-batches, so the automatic size splits each step even on one worker.")
+    return sentences
+
+
+def _on_other_workers(config: Config, plan: Plan, other: Plan) -> list[str]:
+    if other.global_batch_size != plan.global_batch_size:
+        return [
+            f"A new run would have global batch {other.global_batch_size:,}, rate {other.lr:.4g}, "
+            f"{counted(other.warmup_steps, 'step')} of warm-up and {other.total_steps:,} in all, so its result would "
+            "differ. Set training.global_batch_size for the same result on any number of workers."
+        ]
+    smallest, where = min(plan.full_batch_sizes), " in the smallest stage" if plan.stages else ""
+    sentences = [f"The same steps, rate and warm-up; only the split changes, to {_split(other, smallest)}{where}."]
+    if idle := idle_workers(smallest, other.micro_batch_size, other.workers):
+        sentences.append(f"{idle} of them would be idle.")
+    if config.training.micro_batch_size == "auto":
+        sentences.append(
+            "The weights are the same up to rounding, unless the model has dropout, BatchNorm or an in-batch "
+            "loss: those need training.micro_batch_size set."
+        )
+    else:
+        sentences.append("The weights are the same up to rounding.")
+    return sentences
+
+
+def _warnings(config: Config, plan: Plan, info: TaskInfo, earlier: Plan | None) -> list[str]:
     training, optimizer, warnings = config.training, config.optimizer, []
     size, smallest = plan.full_batch_size, min(plan.full_batch_sizes)
     largest = max((stage.global_batch_size for stage in plan.stages if stage.steps), default=plan.global_batch_size)
@@ -30,7 +223,7 @@ def plan_warnings(config: Config, plan: Plan, survey: TaskInfo, earlier: Plan | 
     if idle := idle_workers(smallest, plan.micro_batch_size, plan.workers):
         micro_batches = counted(ceil_divide(smallest, plan.micro_batch_size), "micro-batch")
         warnings.append(
-            f"A step{' of the smallest stage' * bool(plan.stages)} has {micro_batches}, so {idle} of {plan.workers} "
+            f"A step{' of the smallest stage' if plan.stages else ''} has {micro_batches}, so {idle} of {plan.workers} "
             "workers stay idle. Use fewer workers, a smaller micro-batch or a larger global batch."
         )
     if earlier and earlier.micro_batch_size != plan.micro_batch_size:
@@ -39,7 +232,7 @@ def plan_warnings(config: Config, plan: Plan, survey: TaskInfo, earlier: Plan | 
             f"The micro-batch changes from {earlier.micro_batch_size:,} to {plan.micro_batch_size:,}, to {why}. "
             "Dropout masks and BatchNorm's statistics change with it."
         )
-    tuned = tuned_batch_size(config, survey) if optimizer.scale_lr and plan.scaling_rule else size
+    tuned = tuned_batch_size(config, info) if optimizer.scale_lr and plan.scaling_rule else size
     if plan.scaling_rule and (far := [one for one in plan.full_batch_sizes if is_beyond_evidence(one, tuned)]):
         warnings.append(
             f"Scaling the rate from a batch of {tuned:,} to {' and '.join(f'{one:,}' for one in far)} "
@@ -50,7 +243,7 @@ def plan_warnings(config: Config, plan: Plan, survey: TaskInfo, earlier: Plan | 
         wanted = Units.of(plan).last_steps(optimizer.decay, "optimizer.decay")
         if wanted > plan.decay_steps:
             warnings.append(f"Only {plan.decay_steps:,} of the decay's {wanted:,} steps fit after the warm-up.")
-    if survey.sizes["train"] == ENDLESS and plan.validation_examples and config.evaluation.every.unit == "epochs":
+    if info.sizes["train"] == ENDLESS and plan.validation_examples and config.evaluation.every.unit == "epochs":
         warnings.append("The whole run is one epoch of the stream. To evaluate sooner, give evaluation.every in steps.")
     if plan.warmup_steps > plan.total_steps:
         warnings.append("The warm-up is longer than the run, so the rate never reaches its peak.")
@@ -60,10 +253,10 @@ def plan_warnings(config: Config, plan: Plan, survey: TaskInfo, earlier: Plan | 
 
 def _unreached_stages(plan: Plan) -> list[str]:
     warnings = []
-    for number, (stage, stretch) in enumerate(zip(plan.stages, plan.batching.stretches, strict=False), 1):
+    for number, (stage, span) in enumerate(zip(plan.stages, plan.batching.spans, strict=False), 1):
         if stage.steps:
             continue
-        if stretch.steps_before >= plan.total_steps:
+        if span.steps_before >= plan.total_steps:
             why = f"the run ends after {counted(plan.total_examples, 'example')}. End the stages before it sooner"
         else:
             why = "the last step of an earlier stage already passes its end. Give it a later until"
@@ -107,205 +300,3 @@ def _per_worker_warnings(config: Config, plan: Plan) -> list[str]:
                 f'here. Write "{examples} examples" to keep it on any number of workers.'
             )
     return warnings
-
-
-def explained_plan(config: Config, survey: TaskInfo, devices: Devices, earlier: Plan | None) -> Plan:
-    plan = resolve(config, survey, devices, earlier)
-    other_workers = 8 if plan.workers < 8 else 2 * plan.workers
-    other = resolve(config, survey, Devices(other_workers, devices.kind), earlier)
-    topics = {
-        "Data": [_data(plan), *_stream(survey), *survey.description],
-        "Start": _start(config),
-        "Workers": [_workers(config, plan)],
-        "Batch": _batch(config, plan, earlier),
-        **_stages(plan),
-        "Padding": _padding(config, plan, survey),
-        "Learning rate": _rate(config, plan, survey),
-        "Warm-up": [_length(plan, plan.warmup_steps) if plan.warmup_steps else "None."],
-        "Total": [_length(plan, plan.total_steps)],
-        "Evaluation": _evaluation(config, plan),
-        "Noise scale": _noise_scale(config, plan),
-        f"On {other_workers} workers": _elsewhere(config, plan, other),
-    }
-    warnings = [*devices.warnings, *survey.warnings, *plan_warnings(config, plan, survey, earlier)]
-    return replace(plan, explanation=labelled(topics), warnings=warnings)
-
-
-def _data(plan: Plan) -> str:
-    sizes = {"training": plan.train_examples, "validation": plan.validation_examples, "test": plan.test_examples}
-    return f"Examples: {', '.join(f'{size:,} {split}' for split, size in sizes.items() if size)}."
-
-
-def _stream(survey: TaskInfo) -> list[str]:
-    if not survey.is_stream:
-        return []
-    endless = ["It has no length, so the whole run counts as one epoch."] if survey.sizes["train"] == ENDLESS else []
-    reading = "Training reads a stream in its own order. Every worker reads all of it, and a resume reads it again."
-    return [reading, *endless]
-
-
-def _start(config: Config) -> list[str]:
-    sentences = [f"From the weights of {config.task.init_from}."] if config.task.init_from else []
-    return sentences + ([f"Frozen: {', '.join(config.task.freeze)}."] if config.task.freeze else [])
-
-
-def _workers(config: Config, plan: Plan) -> str:
-    if plan.gpus:
-        where = f"GPU{'s' * (len(plan.gpus) > 1)} {', '.join(plan.gpus)}"
-    else:
-        where = "GPUs" if plan.device == "cuda" else "CPUs"
-    cluster = f" of the cluster at {config.resources.address}" if config.resources.address else ""
-    return f"{plan.workers} on {where}{cluster}, in {plan.precision}."
-
-
-def _sum(plan: Plan, size: int) -> str:
-    accumulation = ceil_divide(ceil_divide(size, plan.micro_batch_size), plan.workers)
-    factors = f"{counted(plan.workers, 'worker')} × accumulation {accumulation} × micro-batch {plan.micro_batch_size:,}"
-    if size == plan.workers * accumulation * plan.micro_batch_size:
-        return f"{size:,} = {factors}"
-    whole, rest = divmod(size, plan.micro_batch_size)
-    parts = [
-        f"{counted(n, 'micro-batch')} of {each:,}"
-        for n, each in ((whole, plan.micro_batch_size), (1, rest))
-        if n and each
-    ]
-    dealt = f"dealt to {counted(plan.workers, 'worker')} with accumulation {accumulation}"
-    return f"{size:,} = {' + '.join(parts)}, {dealt}"
-
-
-def _batch(config: Config, plan: Plan, earlier: Plan | None) -> list[str]:
-    if plan.stages:
-        return [f"The global batch changes in {len(plan.stages)} stages. Every epoch still uses each example once."]
-    sentences = [f"Global batch {_sum(plan, plan.full_batch_size)}."]
-    if plan.tokens_per_example:
-        sentences.append(f"That is {counted(plan.full_batch_size * plan.tokens_per_example, 'token')}.")
-    if size := config.training.per_worker_batch_size:
-        when = "when the run first started" if earlier else "and is fixed once the run starts"
-        sentences.append(f"It follows from per_worker_batch_size {size} {when}.")
-    last = plan.train_examples % plan.global_batch_size
-    short = f", the last with {counted(last, 'example')}" if last and plan.steps_per_epoch > 1 else ""
-    return [*sentences, f"An epoch is {counted(plan.steps_per_epoch, 'step')}{short}."]
-
-
-def _padding(config: Config, plan: Plan, survey: TaskInfo) -> list[str]:
-    lengths = survey.some_lengths
-    saved = 0 if lengths is None else fraction_saved(lengths, plan.full_batch_size, plan.micro_batch_size)
-    if saved < 0.05:
-        return []
-    if plan.groups_by_length:
-        return [f"Examples of like length share a micro-batch, which saves about {saved:.0%} of the padded tokens."]
-    why = "It is off since the model has dropout, whose masks it changes as another seed would."
-    return [
-        f"training.group_by_length: true would save about {saved:.0%} of the padded tokens, for the same loss.",
-        *([why] if config.training.group_by_length == "auto" else []),
-    ]
-
-
-def _stages(plan: Plan) -> dict[str, list[str]]:
-    topics, done = {}, 0
-    for number, stage in enumerate(plan.stages, 1):
-        size, first, done = min(stage.global_batch_size, plan.train_examples), done + 1, done + stage.steps
-        span = f"Steps {first:,} to {done:,}" if stage.steps > 1 else f"Step {done:,}"
-        examples, tokens = plan.batching.examples_after(done), plan.tokens_per_example
-        reach = counted(examples * tokens, "token") if tokens else counted(examples, "example")
-        sentences = [f"{span}, up to {reach}, at peak rate {stage.lr:.4g}.", f"Global batch {_sum(plan, size)}."]
-        if tokens:
-            sentences.append(f"That is {counted(size * tokens, 'token')}.")
-        topics[f"Stage {number}"] = sentences if stage.steps else ["Never reached."]
-    return topics
-
-
-def _rate_through_stages(config: Config, plan: Plan) -> list[str]:
-    if not plan.stages:
-        return []
-    if plan.scaling_rule is None:
-        sentences = ["All stages have this rate."]
-    elif config.optimizer.scale_lr:
-        sentences = ["That is the last stage's rate, and the others follow by the same rule."]
-    else:
-        sentences = [
-            f"That is the last stage's rate, and the others follow by the {plan.scaling_rule} rule, the usual one for "
-            f"{config.optimizer.name}. For one rate in all stages, set optimizer.scale_lr.rule to none."
-        ]
-    if plan.warmup_steps or plan.decay_steps:
-        sentences.append("The schedule moves on with the examples, not the steps.")
-    return sentences
-
-
-def _rate(config: Config, plan: Plan, survey: TaskInfo) -> list[str]:
-    optimizer = config.optimizer
-    if optimizer.scale_lr is None or plan.scaling_rule is None:
-        why = f"{plan.lr:.4g}, as given: the rate goes with the global batch, not with the number of workers."
-    else:
-        root = "√" if plan.scaling_rule == "sqrt" else ""
-        ratio = f"{root}({plan.full_batch_size:,} / {tuned_batch_size(config, survey):,})"
-        usual = f", the usual one for {optimizer.name}" if optimizer.scale_lr.rule == "auto" else ""
-        why = f"{plan.lr:.4g} = {optimizer.lr:.4g} × {ratio}, by the {plan.scaling_rule} rule{usual}."
-    if plan.decay_steps:
-        shape = "cosine" if optimizer.schedule == "cosine" else "linear"
-        final = next((one.lr for one in reversed(plan.stages) if one.steps), plan.lr) * optimizer.final_lr_ratio
-        then = f"A {shape} decay takes it to {final:.4g} over the last {counted(plan.decay_steps, 'step')}."
-    else:
-        then = "It does not decay."
-    own = ["The task's optimizer() is given this rate."] if survey.has_own_optimizer else []
-    return [why, *_rate_through_stages(config, plan), then, *own]
-
-
-def _length(plan: Plan, steps: int) -> str:
-    examples = plan.batching.examples_after(steps)
-    amounts = [
-        counted(steps, "step"),
-        counted(examples, "example"),
-        counted(examples / plan.train_examples, "epoch"),
-    ]
-    if plan.tokens_per_example:
-        amounts.append(counted(examples * plan.tokens_per_example, "token"))
-    return " = ".join(amounts) + "."
-
-
-def _evaluation(config: Config, plan: Plan) -> list[str]:
-    evaluation, stopping = config.evaluation, config.evaluation.early_stopping
-    if plan.validation_examples:
-        best = "highest" if evaluation.maximises else "lowest"
-        sentences = [f"Every {evaluation.every:,}; the model with the {best} {evaluation.monitor} is kept."]
-    else:
-        sentences = ["None, as there is no validation data; the last model is kept."]
-    if stopping and stopping.patience:
-        margin = f" by more than {stopping.min_delta:g}" if stopping.min_delta else ""
-        sentences.append(f"Stops after {counted(stopping.patience, 'evaluation')} in a row no better{margin}.")
-    if stopping and stopping.target is not None:
-        sentences.append(f"Stops on reaching {stopping.target:g}.")
-    if stopping and stopping.time_limit:
-        sentences.append(f"Stops after {stopping.time_limit} of training.")
-    return sentences
-
-
-def _noise_scale(config: Config, plan: Plan) -> list[str]:
-    training = config.training
-    if training.noise_scale is None:
-        return []
-    sentences = [f"Measured every {training.noise_scale}, as a hint at the largest global batch worth using."]
-    if training.micro_batch_size == "auto" and plan.workers == 1:
-        sentences.append("It compares micro-batches, so the automatic size splits each step even on one worker.")
-    return sentences
-
-
-def _elsewhere(config: Config, plan: Plan, other: Plan) -> list[str]:
-    if other.global_batch_size != plan.global_batch_size:
-        return [
-            f"A new run would have global batch {other.global_batch_size:,}, rate {other.lr:.4g}, "
-            f"{counted(other.warmup_steps, 'step')} of warm-up and {other.total_steps:,} in all, so its result would "
-            "differ. Set training.global_batch_size for the same result on any number of workers."
-        ]
-    smallest, where = min(plan.full_batch_sizes), " in the smallest stage" * bool(plan.stages)
-    sentences = [f"The same steps, rate and warm-up; only the split changes, to {_sum(other, smallest)}{where}."]
-    if idle := idle_workers(smallest, other.micro_batch_size, other.workers):
-        sentences.append(f"{idle} of them would be idle.")
-    if config.training.micro_batch_size == "auto":
-        sentences.append(
-            "The weights are the same up to rounding, unless the model has dropout, BatchNorm or an in-batch "
-            "loss: those need training.micro_batch_size set."
-        )
-    else:
-        sentences.append("The weights are the same up to rounding.")
-    return sentences

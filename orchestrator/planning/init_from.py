@@ -18,6 +18,7 @@ _KEY = "task.init_from"
 
 
 def origin_weights(config: Config) -> StoragePath:
+    """The weights file, checked to exist and to lie outside this run's folder."""
     path = StoragePath.from_user(str(config.task.init_from), _KEY, _KEY)
     file = RunFolder(path).model if path.exists() and not path.is_file() else path
     if file.parent.resolve() == StoragePath.of(config.output).resolve():
@@ -31,26 +32,14 @@ def origin_weights(config: Config) -> StoragePath:
 
 @contextmanager
 def origin_file(config: Config) -> Iterator[Path]:
-    """The weights on this machine's disk."""
-    with (place := origin_weights(config)).local_copy() as file:
-        _check_whole(file, place)
+    """Yield the weights as a file on this machine's disk."""
+    with (path := origin_weights(config)).local_copy() as file:
+        _check_whole(file, path)
         yield file
 
 
-def _check_whole(file: Path, place: StoragePath) -> None:
-    try:
-        with safe_open(file, "pt"):
-            pass
-    except (OSError, SafetensorError):
-        raise _unusable(place, "is not a whole .safetensors file") from None
-
-
-def _unusable(file: StoragePath, problem: str) -> InputError:
-    return InputError(f"{_KEY}: {file} {problem}. Give a run's folder, or a .safetensors file.", key=_KEY)
-
-
-def origin_fitted(config: Config) -> dict[str, Any] | None:
-    """What that run learnt from its data, where it ran the same built-in task."""
+def origin_data_state(config: Config) -> dict[str, Any] | None:
+    """What the earlier run learnt from its data, if it ran the same built-in task."""
     if config.task.init_from is None:
         return None
     folder = RunFolder(origin_weights(config).parent)
@@ -61,9 +50,9 @@ def origin_fitted(config: Config) -> dict[str, Any] | None:
     return folder.read_data_state()
 
 
-def check_same_heads(config: Config, fitted: dict[str, Any] | None) -> None:
-    """GPT-2's weights fit a model with any number of heads, and mean something with only one."""
-    if config.task.init_from is None or (ours := _heads(fitted or {})) is None:
+def check_same_heads(config: Config, data_state: dict[str, Any] | None) -> None:
+    """Refuse weights for another number of attention heads. GPT-2's would load, but mean nothing."""
+    if config.task.init_from is None or (ours := _heads(data_state or {})) is None:
         return
     folder = RunFolder(origin_weights(config).parent)
     exported = folder.path / "config.json"
@@ -73,8 +62,20 @@ def check_same_heads(config: Config, fitted: dict[str, Any] | None) -> None:
         raise InputError(f"{message} Give it {theirs}.", key=_KEY)
 
 
-def _heads(fitted: dict[str, Any]) -> Any:
-    """Of the language-model task's model, or of a Hugging Face GPT-2."""
-    if "shape" in fitted:
-        return fitted["shape"].get("heads")
-    return json.loads((fitted.get("config") or {}).get("config.json", "{}")).get("n_head")
+def _heads(data_state: dict[str, Any]) -> Any:
+    """The attention heads of the language-model task's model, or of a Hugging Face GPT-2."""
+    if "shape" in data_state:
+        return data_state["shape"].get("heads")
+    return json.loads((data_state.get("config") or {}).get("config.json", "{}")).get("n_head")
+
+
+def _check_whole(file: Path, path: StoragePath) -> None:
+    try:
+        with safe_open(file, "pt"):
+            pass
+    except (OSError, SafetensorError):
+        raise _unusable(path, "is not a whole .safetensors file") from None
+
+
+def _unusable(file: StoragePath, problem: str) -> InputError:
+    return InputError(f"{_KEY}: {file} {problem}. Give a run's folder, or a .safetensors file.", key=_KEY)

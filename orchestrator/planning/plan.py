@@ -1,9 +1,4 @@
-"""From a config, a surveyed task and devices to the numbers of a plan.
-
-The stages of a batch-size ramp, in examples.
-
-A run's plan for other workers or another micro-batch. The global batch, the rate and the steps stay.
-"""
+"""The numbers of a plan, resolved from a config, a task and devices."""
 
 import math
 from dataclasses import replace
@@ -14,79 +9,34 @@ from orchestrator.config.schema import Config, TrainingConfig
 from orchestrator.data.examples import ENDLESS
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
-from orchestrator.maths.batching import Batching, Stage, auto_micro_batch_size, ceil_divide, idle_workers
+from orchestrator.maths.batching import Batching, Stage, accumulation_steps, auto_micro_batch_size, idle_workers
 from orchestrator.maths.schedules import ScalingRule, scaled_lr, stage_factor
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.schedule import NoiseSteps, Schedule, Units
 from orchestrator.planning.task_info import TaskInfo
 from orchestrator.store.records import Plan, PlannedStage
 
-KEY = "training.global_batch_size"
-
+_KEY = "training.global_batch_size"
 _WSD_DECAY = Duration(Fraction(20), PERCENT)
 
 
-def in_examples(size: int | Duration, survey: TaskInfo, key: str) -> int:
-    """A batch size in tokens becomes the nearest whole number of examples."""
-    if isinstance(size, int):
-        return size
-    if not survey.tokens_per_example:
-        raise InputError(f"{key}: tokens need a task with a fixed tokens_per_example. Give examples.", key=key)
-    if size.amount < survey.tokens_per_example:
-        raise InputError(f"{key}: {size} is less than one example of {survey.tokens_per_example:,}.", key=key)
-    return round(size.amount / survey.tokens_per_example)
-
-
-def ramp_of(training: TrainingConfig, survey: TaskInfo) -> tuple[Stage, ...]:
-    """The stages before the last."""
-    ramp: list[Stage] = []
-    before = Fraction(0)
-    for number, stage in enumerate(training.stages[:-1], 1):
-        assert stage.until is not None
-        until = _end(stage.until, training.duration, survey)
-        if until <= before:
-            raise InputError(
-                f"{KEY}: stage {number} ends at {stage.until} ({counted(float(until), 'example')}), which is not after "
-                f"stage {number - 1} ({counted(float(before), 'example')}). Each until counts from the run's start.",
-                key=KEY,
-            )
-        ramp.append(Stage(in_examples(stage.size, survey, KEY), math.ceil(until)))
-        before = until
-    return tuple(ramp)
-
-
-def _end(until: Duration, duration: Duration, survey: TaskInfo) -> Fraction:
-    units = Units(Batching(survey.sizes["train"], 1), survey.tokens_per_example)
-    if until.unit == "epochs" and survey.sizes["train"] == ENDLESS:
-        raise InputError(f"{KEY}: the training stream has no __len__, so it has no epochs. Use examples or %.", key=KEY)
-    if until.unit != PERCENT:
-        return units.examples(until, KEY)
-    if duration.unit == "steps":
-        raise InputError(
-            f"{KEY}: {until} is a share of the run's examples, and how many {duration} hold depends on the stages. "
-            "Give training.duration in examples, tokens or epochs.",
-            key=KEY,
-        )
-    return units.examples(duration, "training.duration") * until.amount / 100
-
-
-def resolve(config: Config, survey: TaskInfo, devices: Devices, earlier: Plan | None = None) -> Plan:
-    """`earlier` is the plan of the run being resumed, whose global batch stays."""
+def resolve(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | None = None) -> Plan:
+    """Decide each `auto` and turn each duration into steps. A resume keeps the global batch of its `earlier` plan."""
     training, optimizer, workers = config.training, config.optimizer, devices.workers
-    batching = _batching(config, survey, workers, earlier)
+    batching = _batching(config, info, workers, earlier)
     if earlier is not None:
-        is_endless = survey.sizes["train"] == ENDLESS  # its one epoch is as long as the run, which may be extended
-        _check_same_data(earlier, survey.sizes | ({"train": earlier.train_examples} if is_endless else {}))
+        is_endless = info.sizes["train"] == ENDLESS  # its one epoch is as long as the run, which may be extended
+        _check_same_data(earlier, info.sizes | ({"train": earlier.train_examples} if is_endless else {}))
     last_batch = min(batching.global_batch_size, batching.train_examples)
     smallest_batch = min([last_batch, *(stage.size for stage in batching.ramp)])
     micro_batch_size = _micro_batch_size(config, smallest_batch, workers, earlier)
 
-    total_steps = Units(batching, survey.tokens_per_example).steps(training.duration, "training.duration")
-    units = Units(batching, survey.tokens_per_example, total_steps)
+    total_steps = Units(batching, info.tokens_per_example).steps(training.duration, "training.duration")
+    units = Units(batching, info.tokens_per_example, total_steps)
     warmup_steps = units.steps(optimizer.warmup, "optimizer.warmup") if optimizer.warmup else 0
-    lr, rule = optimizer.lr, _scaling_rule(config, survey)
+    lr, rule = optimizer.lr, _scaling_rule(config, info)
     if optimizer.scale_lr and rule:
-        lr = scaled_lr(lr, rule, last_batch, tuned_batch_size(config, survey))
+        lr = scaled_lr(lr, rule, last_batch, tuned_batch_size(config, info))
 
     evaluation_size = config.evaluation.batch_size
     if evaluation_size == "auto":  # an earlier one may have shrunk for want of memory
@@ -98,7 +48,7 @@ def resolve(config: Config, survey: TaskInfo, devices: Devices, earlier: Plan | 
         precision=training.precision,
         global_batch_size=batching.global_batch_size,
         micro_batch_size=micro_batch_size,
-        accumulation=ceil_divide(ceil_divide(last_batch, micro_batch_size), workers),
+        accumulation=accumulation_steps(last_batch, micro_batch_size, workers),
         evaluation_batch_size=evaluation_size,
         lr=lr,
         scaling_rule=rule,
@@ -108,12 +58,12 @@ def resolve(config: Config, survey: TaskInfo, devices: Devices, earlier: Plan | 
         total_examples=batching.examples_after(total_steps),
         steps_per_epoch=batching.steps_per_epoch,
         train_examples=batching.train_examples,
-        validation_examples=survey.sizes["validation"],
-        test_examples=survey.sizes["test"],
-        tokens_per_example=survey.tokens_per_example,
-        find_unused_parameters=training.find_unused_parameters and not survey.uses_all_parameters,
+        validation_examples=info.sizes["validation"],
+        test_examples=info.sizes["test"],
+        tokens_per_example=info.tokens_per_example,
+        find_unused_parameters=training.find_unused_parameters and not info.uses_all_parameters,
         stages=_stages(batching, total_steps, lr, rule) if batching.ramp else [],
-        groups_by_length=survey.groups_by_length,
+        groups_by_length=info.groups_by_length,
     )
     # These refuse an interval in a unit that the task lacks.
     Schedule(config, plan)
@@ -121,37 +71,87 @@ def resolve(config: Config, survey: TaskInfo, devices: Devices, earlier: Plan | 
     return plan
 
 
-def tuned_batch_size(config: Config, survey: TaskInfo) -> int:
-    """For a config whose `scale_lr` has a rule."""
+def resize_plan(config: Config, plan: Plan, workers: int | None = None, micro_batch_size: int | None = None) -> Plan:
+    """The plan for other workers or another micro-batch. The global batch, learning rate and steps stay."""
+    workers, size = workers or plan.workers, micro_batch_size or plan.micro_batch_size
+    follows = config.evaluation.batch_size == "auto"
+    return replace(
+        plan,
+        workers=workers,
+        micro_batch_size=size,
+        accumulation=accumulation_steps(plan.full_batch_size, size, workers),
+        evaluation_batch_size=min(plan.evaluation_batch_size, size) if follows else plan.evaluation_batch_size,
+    )
+
+
+def in_examples(size: int | Duration, info: TaskInfo, key: str) -> int:
+    """A batch size in examples. One in tokens becomes the nearest whole number of them."""
+    if isinstance(size, int):
+        return size
+    if not info.tokens_per_example:
+        raise InputError(f"{key}: tokens need a task with a fixed tokens_per_example. Give examples.", key=key)
+    if size.amount < info.tokens_per_example:
+        raise InputError(f"{key}: {size} is less than one example of {info.tokens_per_example:,}.", key=key)
+    return round(size.amount / info.tokens_per_example)
+
+
+def tuned_batch_size(config: Config, info: TaskInfo) -> int:
+    """The batch size at which the learning rate was tuned. The config's `scale_lr` must have a rule."""
     scale_lr = config.optimizer.scale_lr
     assert scale_lr is not None and scale_lr.from_batch_size is not None
-    return in_examples(scale_lr.from_batch_size, survey, "optimizer.scale_lr.from_batch_size")
+    return in_examples(scale_lr.from_batch_size, info, "optimizer.scale_lr.from_batch_size")
 
 
-def _batching(config: Config, survey: TaskInfo, workers: int, earlier: Plan | None) -> Batching:
+def _batching(config: Config, info: TaskInfo, workers: int, earlier: Plan | None) -> Batching:
     training, given = config.training, config.training.global_batch_size
     if earlier is not None:
         size = earlier.global_batch_size
     elif training.per_worker_batch_size:
-        size = workers * in_examples(training.per_worker_batch_size, survey, "training.per_worker_batch_size")
+        size = workers * in_examples(training.per_worker_batch_size, info, "training.per_worker_batch_size")
     else:
         last = given[-1].size if isinstance(given, list) else given
-        size = in_examples(last or 0, survey, "training.global_batch_size")
-    batching = Batching(survey.sizes["train"], size, earlier.batching.ramp if earlier else ramp_of(training, survey))
-    return replace(batching, train_examples=_epoch_size(config, survey, batching))
+        size = in_examples(last or 0, info, _KEY)
+    batching = Batching(info.sizes["train"], size, earlier.batching.ramp if earlier else _ramp(training, info))
+    return replace(batching, train_examples=_epoch_size(config, info, batching))
 
 
-def _stages(batching: Batching, total_steps: int, lr: float, rule: ScalingRule | None) -> list[PlannedStage]:
-    bounds = [*(min(stretch.steps_before, total_steps) for stretch in batching.stretches), total_steps]
-    untils = [*(stage.until for stage in batching.ramp), None]
-    return [
-        PlannedStage(stretch.size, until, end - start, lr * stage_factor(stretch.size, batching, rule))
-        for stretch, until, start, end in zip(batching.stretches, untils, bounds, bounds[1:], strict=False)
-    ]
+def _ramp(training: TrainingConfig, info: TaskInfo) -> tuple[Stage, ...]:
+    """The stages before the last."""
+    ramp: list[Stage] = []
+    before = Fraction(0)
+    for number, stage in enumerate(training.stages[:-1], 1):
+        assert stage.until is not None
+        until = _stage_end(stage.until, training.duration, info)
+        if until <= before:
+            raise InputError(
+                f"{_KEY}: stage {number} ends at {stage.until} ({counted(float(until), 'example')}), which is not "
+                f"after stage {number - 1} ({counted(float(before), 'example')}). "
+                "Each until counts from the run's start.",
+                key=_KEY,
+            )
+        ramp.append(Stage(in_examples(stage.size, info, _KEY), math.ceil(until)))
+        before = until
+    return tuple(ramp)
 
 
-def _epoch_size(config: Config, survey: TaskInfo, batching: Batching) -> int:
-    """For a stream with no length, the whole run counts as one epoch."""
+def _stage_end(until: Duration, duration: Duration, info: TaskInfo) -> Fraction:
+    units = Units(Batching(info.sizes["train"], 1), info.tokens_per_example)
+    if until.unit == "epochs" and info.sizes["train"] == ENDLESS:
+        message = f"{_KEY}: the training stream has no __len__, so it has no epochs. Use examples or %."
+        raise InputError(message, key=_KEY)
+    if until.unit != PERCENT:
+        return units.examples(until, _KEY)
+    if duration.unit == "steps":
+        raise InputError(
+            f"{_KEY}: {until} is a share of the run's examples, and how many {duration} hold depends on the stages. "
+            "Give training.duration in examples, tokens or epochs.",
+            key=_KEY,
+        )
+    return units.examples(duration, "training.duration") * until.amount / 100
+
+
+def _epoch_size(config: Config, info: TaskInfo, batching: Batching) -> int:
+    """The examples in an epoch. For a stream with no length, the whole run counts as one."""
     if batching.train_examples != ENDLESS:
         return batching.train_examples
     duration, optimizer = config.training.duration, config.optimizer
@@ -160,7 +160,16 @@ def _epoch_size(config: Config, survey: TaskInfo, batching: Batching) -> int:
         if length is not None and length.unit == "epochs":
             message = f"{key}: the training stream has no __len__, so it has no epochs. Use steps or examples."
             raise InputError(message, key=key)
-    return batching.examples_after(Units(batching, survey.tokens_per_example).steps(duration, "training.duration"))
+    return batching.examples_after(Units(batching, info.tokens_per_example).steps(duration, "training.duration"))
+
+
+def _stages(batching: Batching, total_steps: int, lr: float, rule: ScalingRule | None) -> list[PlannedStage]:
+    bounds = [*(min(span.steps_before, total_steps) for span in batching.spans), total_steps]
+    untils = [*(stage.until for stage in batching.ramp), None]
+    return [
+        PlannedStage(span.size, until, end - start, lr * stage_factor(span.size, batching, rule))
+        for span, until, start, end in zip(batching.spans, untils, bounds, bounds[1:], strict=False)
+    ]
 
 
 def _micro_batch_size(config: Config, batch_size: int, workers: int, earlier: Plan | None) -> int:
@@ -172,9 +181,9 @@ def _micro_batch_size(config: Config, batch_size: int, workers: int, earlier: Pl
     return auto_micro_batch_size(batch_size, parts)
 
 
-def _scaling_rule(config: Config, survey: TaskInfo) -> ScalingRule | None:
+def _scaling_rule(config: Config, info: TaskInfo) -> ScalingRule | None:
     if config.rate_rule == "auto":
-        return "linear" if survey.is_sgd else "sqrt"
+        return "linear" if info.is_sgd else "sqrt"
     return None if config.rate_rule == "none" else config.rate_rule
 
 
@@ -192,15 +201,3 @@ def _check_same_data(earlier: Plan, sizes: dict[str, int]) -> None:
                 f"The {split} split had {size:,} examples when this run began and has {sizes[split]:,} now, "
                 "so the run cannot go on exactly. Put the data back, or start afresh with --restart."
             )
-
-
-def resize_plan(config: Config, plan: Plan, workers: int | None = None, micro_batch_size: int | None = None) -> Plan:
-    workers, size = workers or plan.workers, micro_batch_size or plan.micro_batch_size
-    follows = config.evaluation.batch_size == "auto"
-    return replace(
-        plan,
-        workers=workers,
-        micro_batch_size=size,
-        accumulation=ceil_divide(ceil_divide(plan.full_batch_size, size), workers),
-        evaluation_batch_size=min(plan.evaluation_batch_size, size) if follows else plan.evaluation_batch_size,
-    )

@@ -32,24 +32,24 @@ _SAMPLE_SIZE, _SECONDS_A_SPLIT = 64, 2.0
 _FETCHES_TO_CONFIRM, _MAX_CONFIRMED, _SECONDS_TO_CONFIRM = 8, 4, 600
 
 Samples = dict[str, dict[str, Sketch]]
-"""By split, and then by the example's number."""
+"""Sketches by split, and then by the example's number."""
 
 
-def sampled(opened: LoadedTask, config: Config, code: Mapping[Path, Path]) -> tuple[dict[str, Any], list[str]]:
+def check_samples(loaded: LoadedTask, config: Config, code: Mapping[Path, Path]) -> tuple[dict[str, Any], list[str]]:
     """Return what the run is to store, and warnings. Refuse data that is not what the run stored before."""
-    sizes = {split: len(opened.examples(split) or ()) for split in _SPLITS}
-    earlier, warnings = opened.earlier_fitted or {}, []
-    record = {"format_version": FORMAT_VERSION, "circumstances": _circumstances(config, code), "sizes": sizes}
+    sizes = {split: len(loaded.examples(split) or ()) for split in _SPLITS}
+    earlier, warnings = loaded.earlier_fitted or {}, []
+    record = {"format_version": FORMAT_VERSION, "circumstances": _environment_digest(config, code), "sizes": sizes}
     # Other sizes are refused with the plan, which gives both numbers.
     if (earlier.get("format_version"), earlier.get("sizes")) == (FORMAT_VERSION, sizes):
         is_comparable = earlier["circumstances"] == record["circumstances"] and not torch.cuda.is_initialized()
-        now, differing = _compared(opened, earlier["samples"])
+        now, differing = _compared(loaded, earlier["samples"])
         if not differing:
             if is_comparable:
                 return earlier, []
-        elif is_comparable and _are_the_same_in_a_new_process(config, opened.code.folders, now):
+        elif is_comparable and _are_the_same_in_a_new_process(config, loaded.code.folders, now):
             raise InputError(
-                f"The data of {type(opened.task).__name__} has changed since this run started: {_named(differing)}. "
+                f"The data of {type(loaded.task).__name__} has changed since this run started: {_named(differing)}. "
                 "Put the earlier data back, or start afresh with --restart."
             )
         else:
@@ -58,11 +58,11 @@ def sampled(opened: LoadedTask, config: Config, code: Mapping[Path, Path]) -> tu
                 f"Some examples are not what they were when this run last started: {_named(differing)}. That may "
                 f"come from {cause}, so the run goes on. If the data has changed, start afresh with --restart."
             )
-    return record | {"samples": {split: _steady_sample(opened.examples(split)) for split in _SPLITS}}, warnings
+    return record | {"samples": {split: _steady_sample(loaded.examples(split)) for split in _SPLITS}}, warnings
 
 
 def _steady_sample(examples: Examples | None) -> dict[str, Sketch]:
-    """Nothing if any example differs when it is fetched again. A stream is left alone, as reading may use it up."""
+    """Sketches of evenly spaced examples, or none if any differs on a second fetch. Reading may use a stream up."""
     if not examples or examples.is_stream:
         return {}
     spread = np.linspace(0, len(examples) - 1, min(len(examples), _SAMPLE_SIZE)).astype(np.int64).tolist()
@@ -86,12 +86,12 @@ def _steady_sketch(examples: Examples | None, number: int, fetches: int) -> Sket
     return first if all(are_alike(first, other) for other in others) else None
 
 
-def _compared(opened: LoadedTask, earlier: Samples) -> tuple[Samples, dict[str, list[int]]]:
+def _compared(loaded: LoadedTask, earlier: Samples) -> tuple[Samples, dict[str, list[int]]]:
     """The sample as it is now, and the first few examples that are, time after time, not what they were."""
     now: Samples = {}
     differing: dict[str, list[int]] = {}
     for split, sample in earlier.items():
-        examples, now[split] = opened.examples(split), {}
+        examples, now[split] = loaded.examples(split), {}
         for number, was in sample.items():
             if (sketch := _steady_sketch(examples, int(number), fetches=1)) is None:
                 continue
@@ -104,11 +104,11 @@ def _compared(opened: LoadedTask, earlier: Samples) -> tuple[Samples, dict[str, 
 
 
 def _are_the_same_in_a_new_process(config: Config, folders: Sequence[Path], samples: Samples) -> bool:
-    """Randomness at import, or while the dataset is built, shows only there. A few examples could agree by chance."""
+    """Whether a new process gets this whole sample too. Randomness at import or in `dataset()` shows only there."""
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "same")
         # The path comes first, since this package may be importable only through it.
-        start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._answer()"
+        start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m._compare_in_child()"
         question = pickle.dumps((config.model_dump(), folders, samples, answer))
         try:
             command = [sys.executable, "-c", start, *map(str, sys.path)]
@@ -118,18 +118,18 @@ def _are_the_same_in_a_new_process(config: Config, folders: Sequence[Path], samp
         return answer.exists()
 
 
-def _answer() -> None:
+def _compare_in_child() -> None:
     values, folders, samples, answer = pickle.load(sys.stdin.buffer)
-    opened = LoadedTask(Config.model_validate(values), folders)
+    loaded = LoadedTask(Config.model_validate(values), folders)
     for split, sample in samples.items():
         for number, sketch in sample.items():
-            if not are_alike(_steady_sketch(opened.examples(split), int(number), fetches=1) or [], sketch):
+            if not are_alike(_steady_sketch(loaded.examples(split), int(number), fetches=1) or [], sketch):
                 return
     answer.touch()
 
 
-def _circumstances(config: Config, code: Mapping[Path, Path]) -> str:
-    """All but the data that may decide the examples."""
+def _environment_digest(config: Config, code: Mapping[Path, Path]) -> str:
+    """A digest of all that may decide the examples, apart from the data."""
     versions = [str(torch.__version__), np.__version__, *platform.python_version_tuple()[:2]]
     machine = [platform.machine(), torch.backends.cpu.get_cpu_capability()]
     digest = hashlib.blake2b(digest_size=12)
@@ -141,6 +141,6 @@ def _circumstances(config: Config, code: Mapping[Path, Path]) -> str:
 
 def _named(numbers: dict[str, list[int]]) -> str:
     return ", and ".join(
-        f"{split} example{'s' * (len(sample) > 1)} {abbreviated_list(sorted(sample))}"
+        f"{split} {'examples' if len(sample) > 1 else 'example'} {abbreviated_list(sorted(sample))}"
         for split, sample in numbers.items()
     )

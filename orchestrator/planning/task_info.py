@@ -14,8 +14,8 @@ from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
 from orchestrator.data.sampler import Indices
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.planning.init_from import check_same_heads, origin_fitted
-from orchestrator.planning.samples import sampled
+from orchestrator.planning.init_from import check_same_heads, origin_data_state
+from orchestrator.planning.samples import check_samples
 from orchestrator.task import Task, defines
 from orchestrator.tasks.builtin import BuiltInTask
 from orchestrator.tasks.loading import SPLITS, LoadedTask, check_options
@@ -32,6 +32,8 @@ _NEAR_MISSES = {
 
 @dataclass(frozen=True)
 class TaskInfo:
+    """The facts about a task and its data that a plan and the workers need."""
+
     sizes: dict[str, int]
     """The examples in each split; 0 where there is none, and `ENDLESS` for a stream with no length."""
     is_stream: bool
@@ -47,39 +49,40 @@ class TaskInfo:
     """What a worker must put on `sys.path` to import the task."""
     code: dict[Path, Path]
     some_lengths: Indices | None = None
-    """Those of training examples drawn at random, where the task tells them."""
+    """The lengths of training examples drawn at random, if the task knows them."""
     groups_by_length: bool = False
 
 
 def load_new_task(config: Config, estimate: bool = False) -> LoadedTask:
-    """For a run that starts afresh. Only `plan` can make do with an `estimate` of the data."""
-    opened = LoadedTask(config, source_folders(config), origin=origin_fitted(config), estimate=estimate)
-    check_same_heads(config, opened.fitted)
-    return opened
+    """Load the task of a run that starts afresh. Only `plan` can make do with an `estimate` of the data."""
+    loaded = LoadedTask(config, source_folders(config), origin=origin_data_state(config), estimate=estimate)
+    check_same_heads(config, loaded.fitted)
+    return loaded
 
 
-def inspect_task(opened: LoadedTask, config: Config) -> TaskInfo:
-    task, sizes, samples = opened.task, {}, {}
+def inspect_task(loaded: LoadedTask, config: Config) -> TaskInfo:
+    """Open each split and fetch a batch, so that what would fail on a worker is refused here."""
+    task, sizes, samples = loaded.task, {}, {}
     for split in SPLITS:
         with user_code_errors(f"{type(task).__name__}.dataset({split!r})"):
-            examples = opened.examples(split)
+            examples = loaded.examples(split)
         sizes[split] = len(examples or ())
         if examples:
             with user_code_errors(f"Fetching and collating the first {split} examples"):
                 samples[split] = examples.batch(np.arange(min(len(examples), _SAMPLE_SIZE)), epoch=0)
-    if not (train := opened.examples("train")):
+    if not (train := loaded.examples("train")):
         raise InputError(f"{type(task).__name__}.dataset('train') has no examples.")
     _check_monitor(task, config, has_validation=sizes["validation"] > 0)
-    optimizer_class = opened.optimizer_class()
+    optimizer_class = loaded.optimizer_class()
     _check_optimizer(optimizer_class, config)
 
     names = [config.task.name, config.optimizer.name]
     roots = [root for root in map(import_root_of, names) if root is not None]
-    code = opened.code.files(names)
+    code = loaded.code.files(names)
     if isinstance(task, BuiltInTask):
-        fitted, warnings = opened.fitted, task.warnings()
+        fitted, warnings = loaded.fitted, task.warnings()
     else:
-        fitted, warnings = sampled(opened, config, code)
+        fitted, warnings = check_samples(loaded, config, code)
         warnings += _own_task_warnings(task, config, samples)
     with user_code_errors(f"{type(task).__name__}.example_lengths"):
         lengths = train.lengths
@@ -93,7 +96,7 @@ def inspect_task(opened: LoadedTask, config: Config) -> TaskInfo:
         description=task.describe() if isinstance(task, BuiltInTask) else [],
         warnings=warnings,
         fitted=fitted,
-        folders=[*opened.code.folders, *roots],
+        folders=[*loaded.code.folders, *roots],
         code=code,
         some_lengths=None if lengths is None else np.random.default_rng(0).choice(lengths, _SOME_LENGTHS),
         groups_by_length=_groups_by_length(task, config, has_lengths=lengths is not None),
@@ -144,7 +147,7 @@ def _check_monitor(task: Task, config: Config, has_validation: bool) -> None:
     elif not (defines(task, "metrics") or defines(task, "counts")):
         offered = ["val_loss"]
     else:
-        return  # the task's own figures are known only once it has evaluated
+        return  # the task's own metrics are known only once it has evaluated
     check_monitor(monitor, offered)
 
 

@@ -1,4 +1,4 @@
-"""The records that the Python API returns, as a notebook shows them. Only `_element` writes markup."""
+"""The HTML in which a notebook shows the records that the Python API returns. Only `_element` writes markup."""
 
 from __future__ import annotations
 
@@ -38,17 +38,14 @@ def result_html(result: Result) -> str:
         "skipped steps": result.skipped_steps or None,
         "output": result.output,
     }
+    splits = (("best", "val_", result.best), ("final", "val_", result.final), ("test", "test_", result.test))
     columns = {
-        label: {name.removeprefix(prefix): value for name, value in figures.items()}
-        for label, prefix, figures in (
-            ("best", "val_", result.best),
-            ("final", "val_", result.final),
-            ("test", "test_", result.test),
-        )
-        if figures and len(figures) > 1
+        label: {name.removeprefix(prefix): value for name, value in metrics.items()}
+        for label, prefix, metrics in splits
+        if metrics and len(metrics) > 1
     }
-    names = dict.fromkeys(name for figures in columns.values() for name in figures)
-    rows = [[name, *(figures.get(name) for figures in columns.values())] for name in names]
+    names = dict.fromkeys(name for metrics in columns.values() for name in metrics)
+    rows = [[name, *(metrics.get(name) for metrics in columns.values())] for name in names]
     return _card(f"{verb}: {result.reason}", _table(rows, ["", *columns]), _table(_known(facts)))
 
 
@@ -73,7 +70,7 @@ def search_html(result: TuneResult) -> str:
 
 
 class _Markup(str):
-    pass
+    """HTML that is not to be escaped again."""
 
 
 def _element(tag: str, *content: str, attributes: str = "") -> _Markup:
@@ -88,7 +85,7 @@ def _card(title: str, *parts: str) -> str:
 
 def _table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:
     body = [
-        _element("tr", _element("th", _shown(name)), *(_element("td", _shown(v)) for v in rest)) for name, *rest in rows
+        _element("tr", _element("th", _cell(name)), *(_element("td", _cell(v)) for v in rest)) for name, *rest in rows
     ]
     head = _element("thead", _element("tr", *(_element("th", name) for name in header))) if header else ""
     return _element("table", head, _element("tbody", *body)) if body else ""
@@ -102,7 +99,7 @@ def _known(facts: Mapping[str, object]) -> list[tuple[str, object]]:
     return [(name, value) for name, value in facts.items() if value is not None]
 
 
-def _shown(value: object) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     return "–" if value is None else f"{value:,}" if type(value) is int else str(value)

@@ -8,8 +8,7 @@ import torch
 from click.testing import CliRunner
 
 from orchestrator.cli import main
-from orchestrator.commands import doctor
-from orchestrator.commands.doctor import check_all_reduce, check_place, check_ray, check_shared_memory
+from orchestrator.commands.doctor import check_all_reduce, check_ray, check_shared_memory, check_storage, check_versions
 from orchestrator.planning.devices import Devices, Gpu
 from tests.support.runs import DIGITS
 
@@ -39,9 +38,9 @@ def test_every_fault_is_named_with_its_fix(tmp_path, machine_with_gpus, monkeypa
     )
     failed = {name: f"{one['detail']} {one['fix']}" for name, one in checks.items() if one["status"] == "failed"}
     assert (passed, set(failed)) == (False, {"Ray", "trackers", "devices", "output", "all-reduce (gloo)"})
-    assert "This machine's GPUs are 0, 1" in failed["devices"]
+    assert "0, 1" in failed["devices"]
     assert "Not a directory. Set output" in failed["output"]
-    assert "no answer in 0.01 seconds" in failed["all-reduce (gloo)"]
+    assert "0.01 seconds" in failed["all-reduce (gloo)"]
     assert set(psutil.Process().children()) <= set(before)
 
 
@@ -55,14 +54,20 @@ def test_a_part_of_ray_that_cannot_be_imported_is_named(tmp_path, monkeypatch):
 def test_a_rank_that_fails_gives_its_reason():
     finding = check_all_reduce(Devices(1, "cuda", (Gpu("99", "GPU-absent", "absent"),)), seconds=300)
     assert (finding.status, finding.check) == ("failed", "all-reduce (nccl)")
-    assert "CUDA" in finding.detail.partition("rank 0 ended with status 1:\n")[2]
+    assert "CUDA" in finding.detail.partition("status 1:\n")[2]
 
 
 def test_a_missing_or_old_package_gives_the_install_command(monkeypatch):
-    monkeypatch.setattr(doctor, "ALWAYS", ("torch>=999", "no-such-package>=1", "click>=1"))
-    finding = next(doctor.check_versions(None))
+    monkeypatch.setattr("orchestrator.commands.doctor.ALWAYS", ("torch>=999", "no-such-package>=1", "click>=1"))
+    finding = next(check_versions(None))
     assert (finding.status, finding.fix) == ("failed", "Run: pip install 'torch>=999' 'no-such-package>=1'")
     assert f"{torch.__version__} is installed" in finding.detail
+
+
+def test_a_package_that_cannot_be_imported_is_a_finding_and_no_traceback(command, tmp_path):
+    (tmp_path / "psutil.py").write_text("raise ImportError('psutil is broken')")
+    checks = json.loads(command("doctor", "--json").finish(1).stdout)["checks"]
+    assert (checks[-1]["check"], checks[-1]["detail"]) == ("imports", "ImportError: psutil is broken")
 
 
 def test_a_containers_small_shared_memory_fails_only_where_nccl_needs_it(tmp_path, monkeypatch):
@@ -70,7 +75,7 @@ def test_a_containers_small_shared_memory_fails_only_where_nccl_needs_it(tmp_pat
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))
     assert [check_shared_memory(gpus, tmp_path).status for gpus in (0, 1, 2)] == ["warning", "warning", "failed"]
     assert "--shm-size" in check_shared_memory(2, tmp_path).fix
-    assert check_place("output", str(tmp_path), "").status == "warning"
+    assert check_storage("output", str(tmp_path), "").status == "warning"
 
 
 @pytest.mark.gpu

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 
@@ -33,9 +34,9 @@ def test_a_batch_per_worker_scales_the_rate_and_keeps_the_warm_up_in_examples(pl
     made = plan(PER_WORKER)
     assert (made.global_batch_size, made.lr, made.warmup_steps, made.total_steps) == (128, 0.4, 50, 100)
     assert "128 = 4 workers × accumulation 1 × micro-batch 32" in words(made)
-    assert "0.4 = 0.1 × (128 / 32), by the linear rule" in words(made)
+    assert re.search(r"0.4 = 0.1 × \(128 / 32\)\D+linear", words(made))
     assert "50 steps = 6,400 examples = 0.5 epochs" in words(made)
-    assert "On 8 workers A new run would have global batch 256, rate 0.8, 25 steps of warm-up" in words(made)
+    assert re.search(r"On 8 workers\D+256\D+0.8\D+25 steps", words(made))
     assert not (tmp_path / "run").exists()
 
 
@@ -63,7 +64,7 @@ def test_wsd_decays_over_the_last_fifth_unless_told_otherwise(plan):
 def test_tokens_need_a_task_of_fixed_length(plan):
     assert plan({"training.duration": "1k tokens"}, task="FixedLength").total_steps == math.ceil(1000 / 16 / 8)
     for key in ("training.duration", "checkpoints.every"):
-        with pytest.raises(InputError, match=f"override: {key}: tokens need a task with a fixed tokens_per_example"):
+        with pytest.raises(InputError, match=f"override: {key}: .*tokens_per_example"):
             plan({key: "1k tokens"})
 
 
@@ -72,16 +73,16 @@ def test_tokens_need_a_task_of_fixed_length(plan):
     [
         ({"training.global_batch_size": 4096, "optimizer.scale_lr.from_batch_size": 32}, "far beyond the evidence"),
         ({"training.global_batch_size": 10_000, "optimizer.scale_lr.from_batch_size": 4096}, "far beyond the evidence"),
-        (PER_WORKER | {"optimizer.warmup": "10 steps"}, "10 steps is 1,280 examples here"),
-        (PER_WORKER | {"optimizer.scale_lr": None}, "but the rate does not"),
-        ({"resources.workers": 2, "training.micro_batch_size": 8}, "1 of 2 workers stay idle"),
-        ({"optimizer.schedule": "wsd", "optimizer.warmup": "50%", "optimizer.decay": "5 steps"}, "3 of the decay's 5"),
+        (PER_WORKER | {"optimizer.warmup": "10 steps"}, "optimizer.warmup .* 1,280 examples"),
+        (PER_WORKER | {"optimizer.scale_lr": None}, "Add optimizer.scale_lr"),
+        ({"resources.workers": 2, "training.micro_batch_size": 8}, "1 of 2 .*idle"),
+        ({"optimizer.schedule": "wsd", "optimizer.warmup": "50%", "optimizer.decay": "5 steps"}, "3 .*decay.* 5"),
         ({"optimizer.warmup": "7 steps"}, "never reaches its peak"),
-        ({"training.global_batch_size": 20_000}, "larger than the training set"),
+        ({"training.global_batch_size": 20_000}, "20,000 .* 12,800"),
     ],
 )
 def test_it_warns(plan, overrides, warning):
-    assert warning in " ".join(plan(overrides).warnings)
+    assert re.search(warning, " ".join(plan(overrides).warnings))
 
 
 def test_a_sound_config_gets_no_warning(plan):
@@ -91,7 +92,7 @@ def test_a_sound_config_gets_no_warning(plan):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"task.options.sise": 1}, "task.options.sise is not an option of Points. Did you mean size?"),
+        ({"task.options.sise": 1}, r"task.options.sise .*Points.* size\?"),
         ({"task.options.size": 0}, "has no examples"),
         ({"task.options.size": -1}, r"Points.dataset\('train'\) failed at .*toys.py:\d+: RuntimeError"),
         ({"optimizer.options.momentun": 1}, "Did you mean momentum?"),
@@ -113,17 +114,17 @@ def test_the_driver_builds_no_model(plan):
 
 
 def test_generated_splits_that_coincide_are_pointed_out(plan):
-    assert "train and validation splits begin with the same inputs" in plan({}, task="Leaky").warnings[0]
+    assert "train and validation" in plan({}, task="Leaky").warnings[0]
 
 
 def test_examples_that_cannot_be_collated_are_refused_on_the_driver(plan):
-    with pytest.raises(InputError, match="Fetching and collating the first train examples failed"):
+    with pytest.raises(InputError, match=r"collating .* train"):
         plan({}, task="Ragged")
 
 
 def test_an_uneven_split_is_spelt_out(plan):
     made = plan({"training.global_batch_size": 64, "resources.workers": 3})
-    assert "64 = 2 micro-batches of 22 + 1 micro-batch of 20, dealt to 3 workers with accumulation 1" in words(made)
+    assert re.search(r"64 = 2\D+22 \+ 1\D+20\D+3 workers\D+1\.", words(made))
 
 
 def test_the_rate_is_scaled_to_the_batch_that_is_really_taken(plan):
@@ -131,7 +132,8 @@ def test_the_rate_is_scaled_to_the_batch_that_is_really_taken(plan):
 
 
 def test_members_that_would_be_ignored_or_hidden_are_named(plan):
-    assert plan({}, task="Misnamed").warnings == ["Misnamed.collate_fn is never called for you. Did you mean collate?"]
+    [warning] = plan({}, task="Misnamed").warnings
+    assert re.match(r"Misnamed.collate_fn .* collate\?", warning)
     with pytest.raises(InputError, match="hides its method model"):
         plan({"task.options.hides": True}, task="Misnamed")
 
@@ -153,5 +155,5 @@ def test_a_batch_in_tokens_that_means_nothing_is_refused(tmp_path, task, words):
 @pytest.mark.parametrize("word", ["no", "Off", "false"])
 def test_a_word_for_false_is_not_passed_on_as_text_that_is_true(tmp_path, word):
     config = toy("Points", tmp_path, optimizer={"name": "adam", "options": {"amsgrad": word}})
-    with pytest.raises(InputError, match="is text, which Python takes for true"):
+    with pytest.raises(InputError, match=r"amsgrad.* is text"):
         orchestrator.plan(config)

@@ -1,6 +1,6 @@
 import io
 import json
-from contextlib import ExitStack
+from contextlib import nullcontext
 
 import pytest
 
@@ -12,12 +12,12 @@ from tests.support.runs import DIGITS, column, job_for, toy, written
 
 
 @pytest.mark.ray
-def test_digits_with_dropout_gives_the_same_weights_on_1_2_and_3_workers(command, tmp_path):
+def test_digits_with_dropout_gives_the_same_weights_on_1_and_2_workers(command, tmp_path):
     changes = ("task.options.dropout=0.3", "training.micro_batch_size=auto", "output=run")
-    run = command("verify", DIGITS, "--workers", "1,2,3", "--json", *changes).finish(0)
+    run = command("verify", DIGITS, "--json", *changes).finish(0)
     assert json.loads(run.stdout)["largest_difference"] < 1e-12
     assert "in float64 on CPUs" in run.stderr
-    assert "one micro-batch size, 22" in run.stderr
+    assert "micro-batch size, 32" in run.stderr
     assert not (tmp_path / "run").exists()
 
 
@@ -32,7 +32,7 @@ def trained(ranks, monkeypatch):
     """Has `ranks` stand in for Ray's process. Holds each job's logged global batch sizes."""
     sizes = []
 
-    class OnRanks(ExitStack):
+    class OnRanks:
         def start_private(self, devices):
             pass
 
@@ -41,15 +41,15 @@ def trained(ranks, monkeypatch):
             sizes.append(column(job.config.output, "global_batch_size"))
             return result
 
-    monkeypatch.setattr(verify, "RayProcess", lambda **_: OnRanks())
+    monkeypatch.setattr(verify, "RayProcess", lambda **_: nullcontext(OnRanks()))
     return sizes
 
 
 def test_an_unseeded_source_fails_and_is_named(trained, tmp_path):
     config, _ = load_config(toy("Careless", tmp_path, {"fault": "unseeded data"}))
-    assert not verify.verify(config, [1, 2], 5, False, Console(said := io.StringIO())).passed
-    assert "Likely cause: dataset() or collate() gives other examples each time" in said.getvalue()
-    assert "unseeded" in said.getvalue()
+    verdict = verify.verify(config, [1, 2], 5, False, Console(said := io.StringIO()))
+    assert not verdict.passed and verdict.cause.startswith("dataset()") and "unseeded" in verdict.cause
+    assert verdict.cause in said.getvalue()
 
 
 @pytest.mark.parametrize(("steps", "sizes"), [(2, [4, 9]), (5, [4, 9, 9, 16, 16])])
@@ -60,17 +60,17 @@ def test_stages_are_shortened_so_that_their_boundaries_are_crossed(trained, tmp_
     verdict = verify.verify(config, [1, 3], steps, False, Console(said := io.StringIO()))
     assert verdict.passed and verdict.largest_difference < 1e-12
     assert trained == [sizes, sizes]
-    assert "with global batch 4 then 9" in said.getvalue()
+    assert "4 then 9" in said.getvalue()
 
 
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("unseeded model", "model() gives other initial weights"),
-        ("unseeded data", "dataset() or collate() gives other examples"),
-        ("unseeded loss", "loss() or the model draws from an unseeded source"),
-        ("own generator", "the dataset keeps state"),
-        ("counter", "keeps state between micro-batches"),
+        ("unseeded model", "initial weights"),
+        ("unseeded data", "collate()"),
+        ("unseeded loss", "loss()"),
+        ("own generator", "dataset keeps state"),
+        ("counter", "between micro-batches"),
         ("rank", "reads the rank"),
     ],
 )

@@ -1,8 +1,10 @@
+import re
+
 import pytest
 
 from orchestrator import InputError
-from orchestrator.config.schema import ResourcesConfig
-from orchestrator.planning.devices import choose_local
+from orchestrator.config.resources import ResourcesConfig
+from orchestrator.planning.devices import Capacity, Devices, Nodes, choose_local, choose_on_cluster
 
 
 @pytest.fixture
@@ -45,13 +47,13 @@ def test_a_cpu_run_hides_every_gpu(choose, installed, visible, gpus):
 @pytest.mark.parametrize(
     ("installed", "visible", "resources", "words"),
     [
-        (2, None, {"gpus": [6]}, "there is no GPU 6. This machine's GPUs are 0, 1"),
+        (2, None, {"gpus": [6]}, "no GPU 6.* 0, 1"),
         (0, None, {"gpus": [0]}, "nvidia-smi lists no GPUs"),
-        (2, None, {"workers": 3}, "3 workers need 3 GPUs, but only 2 can be used: 0, 1"),
-        (8, "6,4", {"gpus": [0]}, "GPU 0 is outside CUDA_VISIBLE_DEVICES=6,4"),
-        (2, "0,6", {}, "names 6 but this machine's GPUs are 0, 1"),
+        (2, None, {"workers": 3}, "resources.workers: 3 .* 2 .*: 0, 1"),
+        (8, "6,4", {"gpus": [0]}, "GPU 0 .*CUDA_VISIBLE_DEVICES=6,4"),
+        (2, "0,6", {}, "names 6 .* 0, 1"),
         (2, "GPU-", {}, "names GPU- but"),
-        (0, "6,4", {}, "names GPUs, but nvidia-smi lists none"),
+        (0, "6,4", {}, "=6,4 .*lists none"),
         (2, "0,0", {}, "names 0 twice"),
         (2, None, {"gpus": [0], "torch_has_cuda": False}, "built without CUDA"),
     ],
@@ -69,4 +71,45 @@ def test_falling_back_to_cpus_is_never_silent(choose):
 
 def test_more_cpu_workers_than_cores_are_allowed_with_a_warning(choose, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
-    assert "3 workers share 2 cores" in choose(0, workers=3, gpus="none").warnings[0]
+    assert re.match("3 workers .* 2 cores", choose(0, workers=3, gpus="none").warnings[0])
+
+
+HEAD = {"CPU": 4}
+A100S, T4S = {"CPU": 16, "GPU": 4, "accelerator_type:A100": 1}, {"CPU": 4, "GPU": 1, "accelerator_type:T4": 1}
+CLUSTER = Capacity(now=[Nodes(HEAD), Nodes(A100S)], at_most=[Nodes(HEAD), Nodes(A100S, 2), Nodes(T4S, 3)])
+
+
+def on_cluster(**resources):
+    return choose_on_cluster(ResourcesConfig(**resources), CLUSTER, "the cluster")
+
+
+def test_automatic_workers_are_the_gpus_that_a_cluster_has_now():
+    assert on_cluster() == Devices(4, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("resources", "maximum"),
+    [
+        ({}, 11),
+        ({"gpus": "none"}, 48),
+        ({"accelerator": "T4"}, 3),
+        ({"cpus_per_worker": 8}, 4),
+        ({"placement": "strict_pack"}, 4),
+        ({"placement": "strict_spread"}, 5),
+    ],
+)
+def test_a_cluster_is_judged_by_what_its_autoscaler_may_add(resources, maximum):
+    assert on_cluster(workers=maximum, **resources).workers == maximum
+    with pytest.raises(InputError, match=f"{maximum + 1} workers need .* at most {maximum}"):
+        on_cluster(workers=maximum + 1, **resources)
+
+
+def test_a_range_is_planned_for_all_that_the_cluster_can_hold_and_must_fit_at_its_smallest():
+    assert on_cluster(workers={"min": 1, "max": 99}).workers == 11
+    with pytest.raises(InputError, match=r"12 workers need .* at most 11"):
+        on_cluster(workers={"min": 12, "max": 99})
+
+
+def test_a_type_of_gpu_that_a_cluster_lacks_is_refused_with_those_it_has():
+    with pytest.raises(InputError, match=r"a100.* A100, T4.* A100\?"):
+        on_cluster(accelerator="a100")

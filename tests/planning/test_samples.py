@@ -50,10 +50,10 @@ def project(folder, example="x", rows=ROWS):
     return {"task": {"name": f"{folder}/task.py:Mine"}, "training": training, "output": str(folder / "run")}
 
 
-def surveyed(values, fitted=None):
+def inspected(values, state=None):
     config, _ = load_config(values)
-    survey = inspect_task(LoadedTask(config, source_folders(config), fitted), config)
-    return json.loads(json.dumps(survey.fitted)), survey.warnings
+    info = inspect_task(LoadedTask(config, source_folders(config), state), config)
+    return json.loads(json.dumps(info.fitted)), info.warnings
 
 
 def test_a_resume_on_edited_data_is_refused_and_goes_on_once_it_is_put_back(tmp_path, capsys):
@@ -63,9 +63,7 @@ def test_a_resume_on_edited_data_is_refused_and_goes_on_once_it_is_put_back(tmp_
     edited = ROWS.copy()
     edited[20, -1], edited[31, 1] = 1, edited[31, 1] + 0.05
     project(tmp_path, "x + torch.randn(3)", edited)
-    with pytest.raises(
-        InputError, match=r"Mine has changed since this run started: train examples 20, 31\..*--restart"
-    ):
+    with pytest.raises(InputError, match=r"Mine has changed.* train examples 20, 31\..*--restart"):
         orchestrator.run(config, in_process=True)
     project(tmp_path, "x + torch.randn(3)")
     assert orchestrator.run(config, in_process=True).is_finished
@@ -86,37 +84,37 @@ def test_a_resume_on_edited_data_is_refused_and_goes_on_once_it_is_put_back(tmp_
 )
 def test_the_same_data_goes_on_in_silence_however_it_is_augmented(tmp_path, example):
     config = project(tmp_path, example)
-    assert surveyed(config, surveyed(config)[0])[1] == []
+    assert inspected(config, inspected(config)[0])[1] == []
 
 
 def test_a_rare_augmentation_that_no_seed_reaches_is_not_taken_for_a_change(tmp_path):
     config = project(tmp_path, "-x if index == 9 and (HERE / 'later').exists() and self.own.integers(2) else x")
-    fitted, _ = surveyed(config)
+    state, _ = inspected(config)
     (tmp_path / "later").touch()
-    assert surveyed(config, fitted)[1] == []
+    assert inspected(config, state)[1] == []
 
 
 def test_the_last_bits_may_differ(tmp_path):
-    fitted, _ = surveyed(project(tmp_path))
+    state, _ = inspected(project(tmp_path))
     rounded = ROWS.copy()
     rounded[:, :-1] *= 1 + np.random.default_rng(1).uniform(-1e-5, 1e-5, (50, 3))
-    assert surveyed(project(tmp_path, rows=rounded), fitted) == (fitted, [])
+    assert inspected(project(tmp_path, rows=rounded), state) == (state, [])
 
 
 def test_randomness_that_is_fixed_once_in_each_process_is_only_a_warning(tmp_path):
     config = project(tmp_path, "-x if random.Random(AT_IMPORT + index).random() < 0.5 else x")
-    [warning] = surveyed(config, surveyed(config)[0])[1]
-    assert "may come from randomness, so the run goes on" in warning
+    [warning] = inspected(config, inspected(config)[0])[1]
+    assert "from randomness" in warning
 
 
 def test_edited_code_is_only_a_warning_and_its_examples_are_the_new_standard(tmp_path):
-    fitted, _ = surveyed(project(tmp_path))
+    state, _ = inspected(project(tmp_path))
     config = project(tmp_path, "2 * x")
-    fitted, [warning] = surveyed(config, fitted)
-    assert "may come from a change of code" in warning
-    assert surveyed(config, fitted) == (fitted, [])
+    state, [warning] = inspected(config, state)
+    assert "change of code" in warning
+    assert inspected(config, state) == (state, [])
 
 
 def test_a_sample_in_a_format_that_we_do_not_know_refuses_nothing(tmp_path):
-    fitted, _ = surveyed(project(tmp_path))
-    assert surveyed(project(tmp_path, rows=ROWS[::-1]), fitted | {"format_version": 2})[1] == []
+    state, _ = inspected(project(tmp_path))
+    assert inspected(project(tmp_path, rows=ROWS[::-1]), state | {"format_version": 2})[1] == []

@@ -5,7 +5,7 @@ import pyarrow.parquet
 import pytest
 
 from orchestrator import InputError
-from orchestrator.commands.inference import write_rows
+from orchestrator.store.predictions import write_rows
 
 
 def read_csv(path):

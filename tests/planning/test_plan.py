@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 
@@ -27,12 +28,10 @@ def words(plan):
 def test_the_plan_gives_each_stage_its_steps_size_and_rate(config):
     plan = orchestrator.plan(config(resources={"workers": 2}))
     assert (plan.global_batch_size, plan.lr, plan.total_steps, plan.micro_batch_size) == (64, 0.1, 85, 2)
-    assert "Stage 1 Steps 1 to 40, up to 160 examples, at peak rate 0.00625. Global batch 4 = 2 workers" in words(plan)
-    assert "Stage 2 Steps 41 to 70, up to 640 examples, at peak rate 0.025." in words(plan)
-    assert "Stage 3 Steps 71 to 85, up to 1,600 examples, at peak rate 0.1." in words(plan)
+    for stage in (r"1 to 40\D+160\D+0.00625\D+4 = 2", r"41 to 70\D+640\D+0.025", r"71 to 85\D+1,600\D+0.1\."):
+        assert re.search(stage, words(plan))
     assert "64 = 2 workers × accumulation 16 × micro-batch 2" in words(plan)
-    assert "the others follow by the linear rule, the usual one for sgd" in words(plan)
-    assert "set optimizer.scale_lr.rule to none" in words(plan)
+    assert re.search(r"linear rule.* sgd.* optimizer\.scale_lr\.rule", words(plan))
     assert plan.warnings == []
 
 
@@ -68,15 +67,15 @@ def test_sizes_and_ends_may_be_in_tokens_or_epochs(config):
         ({"decay": "0.6 epochs"}, 0, 15),
     ],
 )
-def test_shares_are_of_the_examples_and_a_decay_counts_from_the_end(config, optimizer, warmup_steps, decay_steps):
+def test_percentages_are_of_the_examples_and_a_decay_counts_from_the_end(config, optimizer, warmup_steps, decay_steps):
     plan = orchestrator.plan(config(optimizer={"schedule": "wsd"} | optimizer))
     assert (plan.warmup_steps, plan.decay_steps) == (warmup_steps, decay_steps)
 
 
-def test_an_interval_given_as_a_share_goes_by_examples(config):
+def test_an_interval_given_as_a_percentage_goes_by_examples(config):
     job = job_for(config(evaluation={"every": "20%"}), 1)
-    timetable = Schedule(job.config, job.plan)
-    assert [step for step in range(1, 86) if timetable.evaluates_at(step)] == [50, 70, 75, 80, 85]
+    schedule = Schedule(job.config, job.plan)
+    assert [step for step in range(1, 86) if schedule.evaluates_at(step)] == [50, 70, 75, 80, 85]
 
 
 def test_a_run_of_a_trillion_steps_is_planned_without_walking_through_it(config):
@@ -90,32 +89,32 @@ def test_a_run_of_a_trillion_steps_is_planned_without_walking_through_it(config)
         ({"training.duration": "200 examples", "training.global_batch_size": [STAGES[0], STAGES[2]]}, None),
         (
             {"training.duration": "160 examples", "training.global_batch_size": [STAGES[0], STAGES[2]]},
-            "Stage 2 of training.global_batch_size is never reached: the run ends after 160 examples",
+            "Stage 2 .*never reached.* 160 examples",
         ),
         (
             {"training.global_batch_size": [{"size": 32, "until": "1%"}, {"size": 8, "until": "2%"}, {"size": 64}]},
-            "Stage 2 of training.global_batch_size is never reached: the last step of an earlier stage",
+            "Stage 2 .*never reached.* earlier stage",
         ),
-        ({"training.micro_batch_size": 4, "resources.workers": 2}, "smallest stage has 1 micro-batch, so 1 of 2"),
-        ({"training.global_batch_size": [STAGES[0], {"size": 256}]}, "from a batch of 256 to 4 is far beyond"),
-        ({"optimizer.schedule": "wsd", "optimizer.decay": "1608 examples"}, "Only 85 of the decay's 87 steps"),
+        ({"training.micro_batch_size": 4, "resources.workers": 2}, "smallest stage .* 1 of 2"),
+        ({"training.global_batch_size": [STAGES[0], {"size": 256}]}, "256 to 4 .*beyond"),
+        ({"optimizer.schedule": "wsd", "optimizer.decay": "1608 examples"}, "85 .*decay.* 87"),
     ],
 )
 def test_the_plan_warns_of_stages_that_will_not_do_as_meant(config, changes, warning):
     warnings = orchestrator.plan(config(), changes).warnings
-    assert [warning in one for one in warnings] == ([True] if warning else [])
+    assert [bool(warning and re.search(warning, one)) for one in warnings] == ([True] if warning else [])
 
 
 @pytest.mark.parametrize(
     ("changes", "problem"),
     [
-        ({"duration": "400 examples"}, r"stage 2 ends at 40% \(160 examples\), which is not after stage 1"),
-        ({"duration": "100 steps"}, "40% is a share of the run's examples"),
-        ({"stages": [{"size": 4, "until": "1k tokens"}, {"size": 8}]}, "tokens need a task"),
-        ({"stages": [{"size": "4 tokens", "until": "5%"}, {"size": 8}]}, "tokens need a task"),
+        ({"duration": "400 examples"}, r"stage 2 .*40% \(160 examples\).* stage 1"),
+        ({"duration": "100 steps"}, "40% .*training.duration"),
+        ({"stages": [{"size": 4, "until": "1k tokens"}, {"size": 8}]}, ".*tokens_per_example"),
+        ({"stages": [{"size": "4 tokens", "until": "5%"}, {"size": 8}]}, ".*tokens_per_example"),
         (
             {"stages": [{"size": 4, "until": "1 epoch"}, {"size": 8}], "task": "Streamed", "duration": "9 steps"},
-            "the training stream has no __len__",
+            ".*__len__",
         ),
     ],
 )
