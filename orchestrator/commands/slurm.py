@@ -1,76 +1,121 @@
-"""`slurm`, and what `run` and `tune` do differently inside a SLURM job."""
+"""`slurm`, and what `run` and `tune` add inside a SLURM job: a requeue at the time limit, and one `--restart` only."""
 
+import signal
+import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.commands import run as running
-from orchestrator.commands import tune as tuning
+from orchestrator.commands import run as run_command
+from orchestrator.commands import tune as tune_command
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, Interrupted
 from orchestrator.launch.job import Options
-from orchestrator.launch.slurm.allocation import current_step, requeues
-from orchestrator.launch.slurm.rendezvous import ON_ITS_OWN
-from orchestrator.launch.slurm.sbatch import JobsRestart, Request, batch_script, requeue, was_warned
+from orchestrator.launch.signals import received_signals
+from orchestrator.launch.slurm.allocation import current_step, job_id, requeue_count
+from orchestrator.launch.slurm.rendezvous import SEPARATE_RUN_HINT
+from orchestrator.launch.slurm.sbatch import Request, batch_script
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.trackers.tracker import check_trackers
 from orchestrator.storage.paths import StoragePath
+from orchestrator.store.formats import DamagedFile, read_versioned, write_versioned
 from orchestrator.store.records import Result
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.search_folder import SearchFolder
 from orchestrator.store.trials import TuneResult
 
 
-def script(config: Config, path: str, overrides: Sequence[str], request: Request, searches: bool) -> str:
-    running.check_workers_can_import(config)
+def script(config: Config, path: str, overrides: Sequence[str], request: Request, is_search: bool) -> str:
+    """The batch script for the config at `path`."""
+    run_command.check_workers_can_import(config)
     check_trackers(config.tracking)  # the job has this Python and these variables, and may wait hours to start
-    arguments = ["tune" if searches else "run", path if "://" in path else str(Path(path).absolute()), *overrides]
+    arguments = ["tune" if is_search else "run", path if "://" in path else str(Path(path).absolute()), *overrides]
     return batch_script(config.output.rstrip("/").rpartition("/")[2], arguments, config.resources, request)
 
 
 def run(config: Config, options: Options, console: Console) -> Result:
     try:
-        return running.run(config, _in_a_job(options, _restart(config, options, searches=False), console), console)
+        restart = _RestartMarker(config, is_search=False) if options.restart else None
+        return run_command.run(config, _job_options(options, restart, console), console)
     except Interrupted as interruption:
-        if was_warned():
+        if signal.SIGUSR1 in received_signals:
             # A run that has begun to train takes a step before it stops, and one that has not reports step 0.
             stopped = interruption.result
-            console.log(requeue(has_advanced=isinstance(stopped, Result) and stopped.steps > 0))
+            console.log(_requeue(has_advanced=isinstance(stopped, Result) and stopped.steps > 0))
         raise
 
 
 def tune(config: Config, options: Options, console: Console) -> TuneResult:
-    restart = _restart(config, options, searches=True)
-    options = _in_a_job(options, restart, console)
-    before = _ended_trials(config) if not options.restart else 0
+    restart = _RestartMarker(config, is_search=True) if options.restart else None
+    options = _job_options(options, restart, console)
+    before = 0 if options.restart else _ended_trials(config)
     try:
-        return tuning.tune(config, options, console)
+        return tune_command.tune(config, options, console)
     except Interrupted:
-        if was_warned():
+        if signal.SIGUSR1 in received_signals:
             is_ours = restart is None or restart.is_done  # and not the earlier search, still in its place
-            console.log(requeue(has_advanced=is_ours and _ended_trials(config) > before))
+            console.log(_requeue(has_advanced=is_ours and _ended_trials(config) > before))
         raise
 
 
-def _restart(config: Config, options: Options, searches: bool) -> JobsRestart | None:
-    if not options.restart:
-        return None
-    output = StoragePath.from_user(config.output, "output", "output")
-    return JobsRestart(output, SearchFolder(output).state if searches else RunFolder(output).plan)
+class _RestartMarker:
+    """A file in the output that makes a job's `--restart` happen once, however early or often the job is requeued."""
+
+    def __init__(self, config: Config, is_search: bool) -> None:
+        output = StoragePath.from_user(config.output, "output", "output")
+        # A restart moves this file aside last, and writes it anew first.
+        self._witness = SearchFolder(output).state if is_search else RunFolder(output).plan
+        self._path = output / f".restart-{job_id()}-{self._witness.name}"
+
+    def write(self) -> None:
+        with suppress(OSError):  # the command is about to say what is wrong with its output
+            self._path.parent.mkdir()
+            write_versioned(self._path, {"earlier": self._witness_time()})
+
+    @property
+    def is_done(self) -> bool:
+        try:
+            return read_versioned(self._path).get("earlier") != self._witness_time()
+        except DamagedFile:  # this job has not come as far as writing the marker
+            return False
+
+    def _witness_time(self) -> float | None:
+        return self._witness.modified() if self._witness.is_file() else None
 
 
-def _in_a_job(options: Options, restart: JobsRestart | None, console: Console) -> Options:
+def _job_options(options: Options, restart: _RestartMarker | None, console: Console) -> Options:
+    """The options for this start of the job: without `--restart`, if an earlier start has done that."""
     if options.in_process and (step := current_step()):
         raise InputError(
             f"--in-process is one worker, and the rest of SLURM's {step.tasks} tasks would idle. Leave it out, or use "
-            f"one task. {ON_ITS_OWN}"
+            f"one task. {SEPARATE_RUN_HINT}"
         )
-    if restart and requeues() and restart.is_done:
+    if restart and requeue_count() and restart.is_done:
         console.log("This job was requeued, so it goes on where it stopped: it has done its --restart already.")
         return replace(options, restart=False)
     if restart:
-        restart.note_as_due()
+        restart.write()
     return options
+
+
+def _requeue(has_advanced: bool) -> str:
+    """Put the job back in the queue after the warning of its time limit, and return what became of it."""
+    job = job_id()
+    if set(received_signals) != {signal.SIGUSR1}:
+        return f"Job {job} is not requeued: it was also cancelled, pre-empted or out of time."
+    if not has_advanced:
+        return (
+            f"Job {job} is not requeued: it got no further before the warning came, and might never. "
+            "Submit it again with a longer --time."
+        )
+    try:
+        done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, check=False)
+    except OSError as error:
+        return f"Job {job} could not be requeued: scontrol: {error.strerror}. Submit it again to go on."
+    if done.returncode > 0:  # the signal that a requeue sets off may reach scontrol too
+        return f"Job {job} could not be requeued: {done.stderr.strip()}. Submit it again to go on."
+    return f"Job {job} is requeued, and goes on from here."
 
 
 def _ended_trials(config: Config) -> int:

@@ -14,7 +14,7 @@ from tests.support.programs import need, need_namespaces
 from tests.support.runs import ROOT
 
 ORCHESTRATOR = (sys.executable, "-m", "orchestrator")
-TELLING_STATUS = ("bash", "-c", '"$@"; status=$?; echo "task $SLURM_PROCID: $status"; exit $status', "-")
+PRINT_STATUS = ("bash", "-c", '"$@"; status=$?; echo "task $SLURM_PROCID: $status"; exit $status', "-")
 """Put before a task's command."""
 
 

@@ -1,1 +1,1 @@
-"""The tasks of one `srun` as one run: task 0 is its driver, and each host's first task keeps a Ray node."""
+"""The tasks of one `srun` as one run: task 0 is its driver, and each host's first task hosts a Ray node."""

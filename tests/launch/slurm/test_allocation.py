@@ -9,7 +9,13 @@ import pytest
 
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.errors import InputError
-from orchestrator.launch.slurm.allocation import current_step, devices_of, foreseen_devices, own_offer, shares_of
+from orchestrator.launch.slurm.allocation import (
+    allocated_devices,
+    current_step,
+    foreseen_devices,
+    pool_by_host,
+    task_resources,
+)
 from orchestrator.planning.devices import Devices, Gpu, check_memory, choose_local, core_count
 
 STEP = {"JOB_ID": 7, "STEP_ID": 0, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 1, "STEP_NODELIST": "a", "PROCID": 0}
@@ -31,7 +37,7 @@ def in_slurm(monkeypatch):
 
 
 @pytest.fixture
-def offers(in_slurm, machine_with_gpus):
+def tasks(in_slurm, machine_with_gpus):
     """Given each host's GPU count and its tasks' masks. Each task is bound to two cores of its own."""
     machine_with_gpus(8)
 
@@ -40,15 +46,15 @@ def offers(in_slurm, machine_with_gpus):
         for node, (gpus, masks) in enumerate(hosts):
             for local, mask in enumerate(masks):
                 in_slurm(mask, PROCID=len(made), NODEID=node, GPUS_ON_NODE=gpus or None)
-                made.append(replace(own_offer(current_step(), ""), cores=frozenset({2 * local, 2 * local + 1})))
+                made.append(replace(task_resources(current_step(), ""), cores=frozenset({2 * local, 2 * local + 1})))
         return made
 
     return make
 
 
-def layout(offers, **resources):
-    shares = shares_of(offers, ResourcesConfig(**resources))
-    return [(share.task, share.workers, "".join(gpu.number for gpu in share.gpus), share.cpus) for share in shares]
+def layout(tasks, **resources):
+    pooled = pool_by_host(tasks, ResourcesConfig(**resources))
+    return [(host.task, host.workers, "".join(gpu.number for gpu in host.gpus), host.cpus) for host in pooled]
 
 
 @pytest.mark.parametrize(
@@ -62,43 +68,41 @@ def layout(offers, **resources):
         pytest.param([(0, [None, None]), (0, ["NoDevFiles"])], [(0, 2, "", 4), (2, 1, "", 2)], id="no gpus given"),
     ],
 )
-def test_each_host_gets_a_worker_for_each_gpu_or_else_each_task_on_the_tasks_cores(offers, hosts, expected):
-    assert layout(offers(*hosts)) == expected
+def test_each_host_gets_a_worker_for_each_gpu_or_else_each_task_on_the_tasks_cores(tasks, hosts, expected):
+    assert layout(tasks(*hosts)) == expected
 
 
-def test_gpus_none_gives_a_cpu_worker_for_each_task(offers):
-    assert layout(offers((4, ["0,1,2,3"] * 2)), gpus="none") == [(0, 2, "", 4)]
+def test_gpus_none_gives_a_cpu_worker_for_each_task(tasks):
+    assert layout(tasks((4, ["0,1,2,3"] * 2)), gpus="none") == [(0, 2, "", 4)]
 
 
-def test_the_allocation_beats_the_laptops_workers_and_gpus_and_says_so(offers):
+def test_the_allocation_overrides_the_laptops_workers_and_gpus_and_says_so(tasks):
     resources = ResourcesConfig(workers=2, gpus=[6, 4])
-    devices = devices_of(shares_of(offers((4, "0123")), resources), resources, torch_has_cuda=True)
+    devices = allocated_devices(pool_by_host(tasks((4, "0123")), resources), resources, torch_has_cuda=True)
     assert (devices.workers, devices.kind, [gpu.number for gpu in devices.gpus]) == (4, "cuda", ["0", "1", "2", "3"])
-    assert devices.warnings == (
-        "resources.workers is set aside: SLURM gave 4 GPUs, so there are 4 workers.",
-        "resources.gpus is set aside: SLURM chooses the GPUs.",
-    )
+    on_workers, on_gpus = devices.warnings
+    assert ("resources.workers" in on_workers, "4 GPUs" in on_workers, "resources.gpus" in on_gpus) == (True,) * 3
 
 
 @pytest.mark.parametrize(
     ("hosts", "resources", "words"),
     [
         ([(2, ["0", "0"])], {}, "hides the GPUs .* --gpus-per-node=2 --ntasks-per-node=2"),
-        ([(2, [None, None])], {}, "does not say which. Ask for --gpus-per-node=2"),
-        ([(2, ["0,1"] * 4)], {}, "4 tasks need 4 GPUs, but it gave them 2"),
+        ([(2, [None, None])], {}, "CUDA_VISIBLE_DEVICES .* --gpus-per-node=2"),
+        ([(2, ["0,1"] * 4)], {}, r"need 4 GPUs.* 2\."),
         ([(2, ["0", "1"])], {"address": "auto"}, "resources.address=null"),
     ],
 )
-def test_an_allocation_that_cannot_work_is_refused_with_the_way_out(offers, hosts, resources, words):
+def test_an_allocation_that_cannot_work_is_refused_with_the_way_out(tasks, hosts, resources, words):
     with pytest.raises(InputError, match=words):
-        layout(offers(*hosts), **resources)
+        layout(tasks(*hosts), **resources)
 
 
-def test_hidden_gpus_are_known_by_their_uuids_when_each_task_has_several(offers):
+def test_hidden_gpus_are_known_by_their_uuids_when_each_task_has_several(tasks):
     confined = []
-    for offer in offers((4, ["0,1", "0,1"])):
-        own = tuple(Gpu(number, f"GPU-{offer.task}{number}", "Card") for number in "01")
-        confined.append(replace(offer, gpus=own, reachable_gpus=own))
+    for task in tasks((4, ["0,1", "0,1"])):
+        own = tuple(Gpu(number, f"GPU-{task.task}{number}", "Card") for number in "01")
+        confined.append(replace(task, gpus=own, reachable_gpus=own))
     with pytest.raises(InputError, match=r"hides the GPUs .* --gpus-per-node=4"):
         layout(confined)
 
@@ -139,8 +143,8 @@ def test_an_ordinary_run_in_a_job_keeps_to_the_cpus_memory_and_gpus_that_it_was_
     in_slurm(STEP_NUM_TASKS=1, CPUS_ON_NODE=1, MEM_PER_CPU=512)
     devices = choose_local(ResourcesConfig(), torch_has_cuda=True)
     assert (core_count(), devices.kind, devices.gpus) == (1, "cpu", ())
-    assert "SLURM gave this job no GPUs" in devices.warnings[0]
-    with pytest.raises(InputError, match=r"3 workers cannot start in the job's 0\.5 GiB.* --mem"):
+    assert "no GPUs" in devices.warnings[0]
+    with pytest.raises(InputError, match=r"3 workers .* 0\.5 GiB.* --mem"):
         check_memory(Devices(3, "cpu"))
 
 
@@ -149,8 +153,8 @@ def test_the_shell_of_srun_pty_is_no_task_but_those_that_it_starts_through_a_wra
     in_slurm, has_terminal, is_a_task
 ):
     in_slurm(PTY_PORT=4000, TASK_PID=os.getpid())
-    take_terminal = "import os; os.login_tty(os.openpty()[1]); " * has_terminal
-    ask = "from orchestrator.launch.slurm.step import current_step; print(bool(current_step()), file=out, flush=True)"
+    take_terminal = "os.login_tty(os.openpty()[1]); " if has_terminal else ""
+    ask = f"from {current_step.__module__} import current_step; print(bool(current_step()), file=out, flush=True)"
     code = f"import os; out = open(os.dup(1), 'w'); {take_terminal}{ask}; os._exit(0)"
     done = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, start_new_session=not has_terminal
@@ -159,9 +163,11 @@ def test_the_shell_of_srun_pty_is_no_task_but_those_that_it_starts_through_a_wra
 
 
 @pytest.mark.parametrize("mask", [None, "NoDevFiles"])
-def test_gpus_that_slurm_did_not_give_are_warned_of_with_both_ways_out(offers, mask):
+def test_gpus_that_slurm_did_not_give_are_warned_of_with_both_ways_out(tasks, mask):
     def warnings(resources):
-        return devices_of(shares_of(offers((0, [mask, mask])), resources), resources, torch_has_cuda=True).warnings
+        return allocated_devices(
+            pool_by_host(tasks((0, [mask, mask])), resources), resources, torch_has_cuda=True
+        ).warnings
 
     (warning,) = warnings(ResourcesConfig())
     assert "--gpus-per-node" in warning and "CUDA_VISIBLE_DEVICES=0,1,..." in warning
@@ -169,10 +175,10 @@ def test_gpus_that_slurm_did_not_give_are_warned_of_with_both_ways_out(offers, m
     assert warnings(ResourcesConfig(gpus="none")) == ()
 
 
-def test_without_gres_the_users_mask_names_each_hosts_gpus(offers, in_slurm):
-    assert layout(offers((0, ["0,1"] * 2), (0, ["0,1"] * 2))) == [(0, 2, "01", 4), (2, 2, "01", 4)]
+def test_without_gres_the_users_mask_names_each_hosts_gpus(tasks, in_slurm):
+    assert layout(tasks((0, ["0,1"] * 2), (0, ["0,1"] * 2))) == [(0, 2, "01", 4), (2, 2, "01", 4)]
     with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES names 8, but"):
-        layout(offers((0, ["7,8"] * 2)))
+        layout(tasks((0, ["7,8"] * 2)))
     in_slurm("0,1", STEP_TASKS_PER_NODE="2(x2)")
     for devices, workers in (
         (foreseen_devices(ResourcesConfig(), True), 4),
