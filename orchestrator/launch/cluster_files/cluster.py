@@ -1,7 +1,4 @@
-"""The cluster that a file describes, whichever tool would start it.
-
-Whether a config's workers fit on a cluster that is not running, and on which of its nodes.
-"""
+"""The cluster that a file describes, whichever tool would start it, and how a config's workers would fit on it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,13 +13,15 @@ UNLIMITED = 2**31 - 1  # KubeRay's own default for maxReplicas
 
 @dataclass(frozen=True)
 class NodeType:
+    """One kind of node, and how many of it there may be."""
+
     name: str
     machine: str
-    """What the file asks the provider for, where it does."""
+    """The provider's machine type, if the file names one."""
     resources: Mapping[str, float]
-    """Each node's, under Ray's names."""
-    fewest: int
-    most: int
+    """The resources of each node, under Ray's names."""
+    min_nodes: int
+    max_nodes: int
     is_head: bool = False
     is_spot: bool = False
     is_stated: bool = True
@@ -44,38 +43,43 @@ class NodeType:
         return Nodes(self.resources, count)
 
 
+_Counts = list[tuple[NodeType, int]]
+
+
 @dataclass(frozen=True)
 class Cluster:
+    """A cluster as its file describes it."""
+
     name: str
     kind: str
     """The launcher's provider, or KubeRay's kind."""
     node_types: list[NodeType]
-    most_worker_nodes: int = UNLIMITED
-    """Of all types together."""
+    max_worker_nodes: int = UNLIMITED
+    """The limit for all types together."""
     warnings: list[str] = field(default_factory=list)
     placeholders: list[str] = field(default_factory=list)
 
     @property
-    def room(self) -> int:
+    def spare_nodes(self) -> int:
         """How many nodes may be added to those that are up from the start."""
-        return self.most_worker_nodes - sum(kind.fewest for kind in self.node_types if not kind.is_head)
+        return self.max_worker_nodes - sum(kind.min_nodes for kind in self.node_types if not kind.is_head)
 
-    def at_start(self) -> list[tuple[NodeType, int]]:
-        return [(kind, kind.fewest) for kind in self.node_types]
+    def at_start(self) -> _Counts:
+        return [(kind, kind.min_nodes) for kind in self.node_types]
 
-    def at_most(self, worth: Callable[[NodeType], float]) -> list[tuple[NodeType, int]]:
-        """How many of each type, when the room that all types share goes to those that are worth most."""
-        room, counts = self.room, []
+    def at_most(self, worth: Callable[[NodeType], float]) -> _Counts:
+        """The largest count of each type, when the spare nodes go to the types that are worth most."""
+        spare, counts = self.spare_nodes, []
         for kind in sorted(self.node_types, key=worth, reverse=True):
-            added = min(kind.most - kind.fewest, room)
-            room -= added
-            counts.append((kind, kind.fewest + added))
+            added = min(kind.max_nodes - kind.min_nodes, spare)
+            spare -= added
+            counts.append((kind, kind.min_nodes + added))
         return counts
 
 
 @dataclass(frozen=True)
-class Used:
-    """So many nodes of one type, and the workers on all of them."""
+class NodeUsage:
+    """The nodes of one type that a run uses, and the workers on all of them."""
 
     node_type: NodeType
     nodes: int
@@ -83,22 +87,24 @@ class Used:
 
 
 @dataclass(frozen=True)
-class Fit:
+class ClusterFit:
+    """How a run's workers would be placed on a cluster."""
+
     devices: Devices
     max_workers: int
-    """That the cluster can ever hold."""
-    used: list[Used]
-    used_by_fewest: list[Used]
-    """At the low end of a range of workers."""
+    """The most that the cluster can ever hold."""
+    used: list[NodeUsage]
+    used_at_minimum: list[NodeUsage]
+    """The nodes for the low end of a range of workers."""
 
 
-def fit_on(cluster: Cluster, resources: ResourcesConfig, place: str) -> Fit:
+def fit_on(cluster: Cluster, resources: ResourcesConfig, place: str) -> ClusterFit:
     if unstated := [kind.name for kind in cluster.node_types if not kind.is_stated]:
         raise InputError(
             f"{place} does not say how many CPUs and GPUs its {unstated[0]} nodes have, so no fit can be worked out. "
             f"`cluster check {place}` says where to add them."
         )
-    on_gpus = resources.gpus != "none" and any(kind.gpus and kind.most for kind in cluster.node_types)
+    on_gpus = resources.gpus != "none" and any(kind.gpus and kind.max_nodes for kind in cluster.node_types)
     needs = worker_needs(resources, on_gpus)
 
     def holds(kind: NodeType) -> int:
@@ -106,54 +112,55 @@ def fit_on(cluster: Cluster, resources: ResourcesConfig, place: str) -> Fit:
         return min(workers, 1) if resources.placement == "strict_spread" else workers
 
     # Where no type will do, the refusal should speak of them all.
-    possible = cluster if any(map(holds, cluster.node_types)) else replace(cluster, most_worker_nodes=2**62)
+    possible = cluster if any(map(holds, cluster.node_types)) else replace(cluster, max_worker_nodes=2**62)
     capacity = Capacity(
         now=[kind.nodes(count) for kind, count in cluster.at_start()],
         at_most=[kind.nodes(count) for kind, count in possible.at_most(holds)],
     )
     devices = choose_on_cluster(resources, capacity, place)
     if isinstance(resources.gpus, list):
-        devices = replace(
-            devices, warnings=(*devices.warnings, "A cluster assigns its own GPUs: resources.gpus is not used.")
-        )
+        warning = "A cluster assigns its own GPUs: resources.gpus is not used."
+        devices = replace(devices, warnings=(*devices.warnings, warning))
     sizes = [(kind, holds(kind)) for kind in cluster.node_types if holds(kind)]
-    return Fit(
+    return ClusterFit(
         devices,
         capacity.workers_ever(resources, on_gpus),
-        _placed(devices.workers, sizes, cluster, resources.placement),
-        _placed(resources.min_workers or devices.workers, sizes, cluster, resources.placement),
+        _place_workers(devices.workers, sizes, cluster, resources.placement),
+        _place_workers(resources.min_workers or devices.workers, sizes, cluster, resources.placement),
     )
 
 
-def _placed(workers: int, sizes: list[tuple[NodeType, int]], cluster: Cluster, placement: str) -> list[Used]:
+def _place_workers(workers: int, sizes: _Counts, cluster: Cluster, placement: str) -> list[NodeUsage]:
     """Fill the nodes that are up from the start, and then add as few and as small ones as will do."""
     if placement == "strict_pack":
-        obtainable = [(kind, size) for kind, size in sizes if kind.fewest or (cluster.room and kind.most)]
+        obtainable = [
+            (kind, size) for kind, size in sizes if kind.min_nodes or (cluster.spare_nodes and kind.max_nodes)
+        ]
         whole = [(kind, size) for kind, size in obtainable if size >= workers]
-        return [Used(min(whole, key=lambda pair: (not pair[0].fewest, pair[1]))[0], 1, workers)]
+        return [NodeUsage(min(whole, key=lambda pair: (not pair[0].min_nodes, pair[1]))[0], 1, workers)]
     sizes = sorted(sizes, key=lambda pair: -pair[1])
     nodes, held, left = [0] * len(sizes), [0] * len(sizes), workers
 
-    def take(place: int, most_nodes: int, each: int) -> None:
+    def take(index: int, limit: int, each: int) -> None:
         nonlocal left
-        taken = min(most_nodes, ceil_divide(left, each))
-        nodes[place] += taken
-        held[place] += (placed := min(left, taken * each))
+        taken = min(limit, ceil_divide(left, each))
+        nodes[index] += taken
+        held[index] += (placed := min(left, taken * each))
         left -= placed
 
     if placement == "spread":  # one on each first, so that none stays empty
-        for place, (kind, _) in enumerate(sizes):
-            take(place, kind.fewest, 1)
-        for place, (kind, size) in enumerate(sizes):
-            held[place] += (placed := min(left, kind.fewest * (size - 1)))
+        for index, (kind, _) in enumerate(sizes):
+            take(index, kind.min_nodes, 1)
+        for index, (kind, size) in enumerate(sizes):
+            held[index] += (placed := min(left, kind.min_nodes * (size - 1)))
             left -= placed
     else:
-        for place, (kind, size) in enumerate(sizes):
-            take(place, kind.fewest, size)
+        for index, (kind, size) in enumerate(sizes):
+            take(index, kind.min_nodes, size)
     while left:
-        spare = [place for place, (kind, _) in enumerate(sizes) if nodes[place] < kind.most]
-        enough = [place for place in spare if sizes[place][1] >= left]
-        place = min(enough, key=lambda place: sizes[place][1]) if enough else spare[0]
-        kind, size = sizes[place]
-        take(place, min(kind.most - nodes[place], max(left // size, 1)), size)
-    return [Used(kind, nodes[place], held[place]) for place, (kind, _) in enumerate(sizes) if nodes[place]]
+        spare = [index for index, (kind, _) in enumerate(sizes) if nodes[index] < kind.max_nodes]
+        enough = [index for index in spare if sizes[index][1] >= left]
+        index = min(enough, key=lambda index: sizes[index][1]) if enough else spare[0]
+        kind, size = sizes[index]
+        take(index, min(kind.max_nodes - nodes[index], max(left // size, 1)), size)
+    return [NodeUsage(kind, nodes[index], held[index]) for index, (kind, _) in enumerate(sizes) if nodes[index]]

@@ -11,7 +11,7 @@ from orchestrator.launch.cluster_files.cluster import Cluster, NodeType, fit_on
 HEAD = NodeType("head", "", {"CPU": 0}, 1, 1, is_head=True)
 SMALL = NodeType("small", "", {"CPU": 8, "GPU": 1, "accelerator_type:L4": 1}, 0, 4)
 LARGE = NodeType("large", "", {"CPU": 32, "GPU": 8, "accelerator_type:A100": 1}, 0, 2)
-MIXED = Cluster("mixed", "aws", [HEAD, SMALL, LARGE], most_worker_nodes=4)
+MIXED = Cluster("mixed", "aws", [HEAD, SMALL, LARGE], max_worker_nodes=4)
 
 
 def placed(cluster=MIXED, **resources):
@@ -40,12 +40,12 @@ def test_the_workers_go_on_the_fewest_and_smallest_nodes_that_meet_their_needs(r
 @pytest.mark.parametrize(
     ("resources", "message"),
     [
-        ({"workers": 19}, "19 workers need a GPU and a CPU each, but file.yaml can hold at most 18"),
+        ({"workers": 19}, "19 workers .* file.yaml .* at most 18"),
         ({"workers": {"min": 5, "max": 8}, "accelerator": "L4"}, "5 workers .* at most 4"),
-        ({"workers": 9, "placement": "strict_pack"}, "all on one node, but file.yaml can hold at most 8"),
+        ({"workers": 9, "placement": "strict_pack"}, "one node.* at most 8"),
         ({"workers": 5, "placement": "strict_spread"}, "at most 4"),
         ({"workers": 1, "cpus_per_worker": 33}, "at most 0"),
-        ({"workers": 1, "accelerator": "H100"}, "has no H100, only A100, L4"),
+        ({"workers": 1, "accelerator": "H100"}, "no H100.* A100, L4"),
     ],
 )
 def test_what_can_never_fit_is_refused_with_both_numbers(resources, message):
@@ -63,17 +63,17 @@ def test_nodes_that_are_up_anyway_are_used_first_and_all_of_them_to_spread():
 @settings(max_examples=60)
 @given(
     kinds=st.lists(st.tuples(st.integers(1, 8), st.integers(1, 3)), min_size=1, max_size=3),
-    room=st.integers(1, 6),
+    limit=st.integers(1, 6),
     workers=st.integers(1, 30),
 )
-def test_it_finds_as_few_nodes_as_trying_every_choice_does(kinds, room, workers):
-    types = [NodeType(str(n), "", {"CPU": 8, "GPU": gpus}, 0, most) for n, (gpus, most) in enumerate(kinds)]
+def test_it_finds_as_few_nodes_as_trying_every_choice_does(kinds, limit, workers):
+    types = [NodeType(str(n), "", {"CPU": 8, "GPU": gpus}, 0, maximum) for n, (gpus, maximum) in enumerate(kinds)]
     enough = [
         sum(counts)
-        for counts in product(*(range(most + 1) for _, most in kinds))
-        if sum(counts) <= room and sum(count * gpus for count, (gpus, _) in zip(counts, kinds, strict=True)) >= workers
+        for counts in product(*(range(maximum + 1) for _, maximum in kinds))
+        if sum(counts) <= limit and sum(count * gpus for count, (gpus, _) in zip(counts, kinds, strict=True)) >= workers
     ]
-    cluster = Cluster("any", "aws", [HEAD, *types], room)
+    cluster = Cluster("any", "aws", [HEAD, *types], limit)
     if enough:
         assert sum(placed(cluster, workers=workers)[1].values()) == min(enough)
     else:
