@@ -9,21 +9,21 @@ import click
 from orchestrator.cli.options import PASS_ON_UNKNOWN, PATH, exiting, json_flag, takes_a_config
 
 if TYPE_CHECKING:
-    from orchestrator.launch.jobs.client import Dashboard
-    from orchestrator.reporting.console import Console
+    from orchestrator.commands.jobs import JobCommands
 
 _address = click.option("--address", metavar="URL", help="The dashboard, as http://HEAD:8265. Default: RAY_ADDRESS.")
 _job = click.argument("job")
 
 
-def _connect(address: str | None) -> "tuple[Dashboard, Console]":
-    from orchestrator.launch.jobs.client import dashboard_address
+def _connect(address: str | None) -> "JobCommands":
+    from orchestrator.launch.jobs.address import dashboard_address
 
     url = dashboard_address(address)  # before the seconds that importing Ray takes
+    from orchestrator.commands.jobs import JobCommands
     from orchestrator.launch.jobs.client import Dashboard
     from orchestrator.reporting.console import Console
 
-    return Dashboard(url), Console(sys.stdout)
+    return JobCommands(Dashboard(url), Console(sys.stdout))
 
 
 @click.command(context_settings=PASS_ON_UNKNOWN)
@@ -55,19 +55,18 @@ def submit(config: str, as_json: bool, address: str | None, detach: bool, **opti
 
     with exiting(as_json) as answer:
         checked, origins = load_config(config, options["overrides"])
-        dashboard, console = _connect(address)
-        from orchestrator.commands import jobs as command
-        from orchestrator.commands import jobs as looking
+        commands = _connect(address)
+        from orchestrator.commands.jobs import SubmitOptions
 
         try:
-            job = command.submit(checked, origins, command.Options(**options), dashboard, console)
+            job = commands.submit(checked, origins, SubmitOptions(**options))
         except InputError as error:
             raise InputError(f"{origins.place(error.key)}: {error}" if error.key else str(error)) from None
         if detach:
-            console.log(looking.how_to_go_on(dashboard, job.id))
+            commands.log(commands.next_commands(job.id))
             answer({"job": job.id, "output": job.output})
             return
-        job, result = looking.follow(dashboard, job.id, console)
+        job, result = commands.follow(job.id)
         answer(result)
     sys.exit(job.exit_code)
 
@@ -91,10 +90,7 @@ def list_jobs(address: str | None, as_json: bool) -> None:
     orchestrator jobs list --address http://localhost:8265
     """
     with exiting(as_json) as answer:
-        dashboard, console = _connect(address)
-        from orchestrator.commands import jobs as command
-
-        answer(command.list_jobs(dashboard, console))
+        answer(_connect(address).list_jobs())
 
 
 @jobs.command()
@@ -108,10 +104,7 @@ def status(job: str, address: str | None, as_json: bool) -> None:
     orchestrator jobs status JOB --address http://localhost:8265
     """
     with exiting(as_json) as answer:
-        dashboard, console = _connect(address)
-        from orchestrator.commands import jobs as command
-
-        answer(command.status(dashboard, job, console))
+        answer(_connect(address).status(job))
 
 
 @jobs.command()
@@ -125,12 +118,9 @@ def logs(job: str, address: str | None, follow: bool) -> None:
     orchestrator jobs logs JOB --follow
     """
     with exiting(as_json=False):
-        dashboard, console = _connect(address)
-        from orchestrator.commands import jobs as command
-
         if follow:
-            sys.exit(command.follow(dashboard, job, console)[0].exit_code)
-        command.logs(dashboard, job, console)
+            sys.exit(_connect(address).follow(job)[0].exit_code)
+        _connect(address).logs(job)
 
 
 @jobs.command()
@@ -144,17 +134,14 @@ def stop(job: str, address: str | None, as_json: bool) -> None:
     orchestrator jobs stop JOB
     """
     with exiting(as_json) as answer:
-        dashboard, console = _connect(address)
-        from orchestrator.commands import jobs as command
-
-        answer(command.stop(dashboard, job, console))
+        answer(_connect(address).stop(job))
 
 
 @jobs.command("carry-out", hidden=True)
-def carry_out() -> None:
+def entrypoint() -> None:
     """A submitted job's entrypoint. Its JSON reaches `submit` through the log."""
     with exiting(as_json=True) as answer:
-        from orchestrator.commands import job_entrypoint as command
+        from orchestrator.commands.job_entrypoint import run_job
         from orchestrator.reporting.console import Console
 
-        answer(command.carry_out(Path.cwd(), Console(sys.stdout)))
+        answer(run_job(Path.cwd(), Console(sys.stdout)))

@@ -1,13 +1,4 @@
-"""Ray's Jobs client, with time limits, and with errors that say what to do.
-
-Which cluster is meant.
-
-What is known of a job.
-
-Showing a job's log as it is written, across dropped connections.
-
-Asking a cluster what it has, with a short job. The Jobs API itself tells only Ray's version.
-"""
+"""The client for Ray's Jobs API: submitting and querying jobs, following a log, and probing the head."""
 
 import asyncio
 import json
@@ -32,58 +23,34 @@ from ray.exceptions import AuthenticationError
 
 from orchestrator.errors import InputError, TrainingError
 from orchestrator.launch.jobs import head_probe
-from orchestrator.launch.jobs.paths import Head
+from orchestrator.launch.jobs.address import ADDRESS_VARIABLES, DASHBOARD_PORT, without_secrets
+from orchestrator.launch.jobs.head_probe import HeadInfo
 from orchestrator.launch.ray_backend import compat
 
-ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")  # in Ray's own order
-DASHBOARD_PORT = 8265
+RECONNECT_SECONDS = 600
 
-
-_MARK = "orchestrator"
-_LABELS_VERSION = "1"
-
-_CONNECT_SECONDS, _GREETING_SECONDS, _ANSWER_SECONDS, _UPLOAD_SECONDS = 5, 10, 60, 600
-
-PATIENCE_SECONDS = 600
-_RETRY_SECONDS = 1
+_OUR_LABEL, _LABELS_VERSION = "orchestrator", "1"
+_CONNECT_SECONDS, _VERSION_SECONDS, _READ_SECONDS, _UPLOAD_SECONDS, _PROBE_SECONDS = 5, 10, 60, 600, 120
+_RETRY_SECONDS, _POLL_SECONDS = 1, 0.2
 _SILENCE_SECONDS = 120  # a connection that died without a word looks like a quiet job
 _RESULT_START = '{"format_version": '
-_RAYS_OWN = re.compile(r"Running entrypoint for job |.* -- Runtime env is setting up\.$")
-
-_PATIENCE_SECONDS, _POLL_SECONDS = 120, 0.2
+_RAY_LOG_LINE = re.compile(r"Running entrypoint for job |.* -- Runtime env is setting up\.$")
 # `python` on the head's PATH need not be the one that runs Ray. The Ray worker that starts an entrypoint has
 # the job's folder on its path, so it imports this, and the entrypoint inherits the variable.
 _SITECUSTOMIZE = "import os, sys\nos.environ['ORCHESTRATOR_PYTHON'] = sys.executable\n"
 
 
-def dashboard_address(flag: str | None) -> str:
-    """As a URL. The flag beats the variables, although Ray's own client has it the other way round."""
-    sources = {"--address": flag} | {name: os.environ.get(name) for name in ADDRESS_VARIABLES}
-    source, given = next(((source, text.strip()) for source, text in sources.items() if text), (None, ""))
-    if source is None:
-        raise InputError(f"Say which cluster: give --address http://HEAD:{DASHBOARD_PORT}, or set RAY_ADDRESS.")
-    url = (given if "://" in given else f"http://{given}").rstrip("/")
-    try:
-        parts = urlsplit(url)
-        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_usable = False
-    if not is_usable or given in ("auto", "local"):
-        raise InputError(
-            f"{source}: {without_secrets(given)} is not the address of a Ray dashboard. "
-            f"Give --address http://HEAD:{DASHBOARD_PORT}."
-        )
-    return url
+class Unreachable(InputError):
+    """The dashboard cannot be reached, or cannot answer just now."""
 
 
-def without_secrets(text: str) -> str:
-    """Less the user and password of each URL in it."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+class ServerError(Unreachable):
+    """The dashboard was reached, and failed at this request."""
 
 
 @dataclass(frozen=True)
 class JobRecord:
-    """It holds nothing of the job's environment, which may have secrets."""
+    """The state of a job. It holds nothing of the job's environment, which may have secrets."""
 
     id: str
     status: str
@@ -95,10 +62,10 @@ class JobRecord:
     started: str | None
     ended: str | None
     problem: str | None
-    """Ray's account of a failure outside the job's own program."""
+    """Ray's message for a failure outside the job's own program."""
 
     @property
-    def is_over(self) -> bool:
+    def has_ended(self) -> bool:
         return self.exit_code is not None
 
     @classmethod
@@ -109,17 +76,17 @@ class JobRecord:
             id=details.submission_id or details.job_id,
             status=status,
             exit_code=_exit_code(status, details),
-            command=labels.get("command") if _MARK in labels else None,
-            output=labels.get("output") if _MARK in labels else None,
-            started=_moment(details.start_time),
-            ended=_moment(details.end_time),
+            command=labels.get("command") if _OUR_LABEL in labels else None,
+            output=labels.get("output") if _OUR_LABEL in labels else None,
+            started=_iso_time(details.start_time),
+            ended=_iso_time(details.end_time),
             problem=_problem(details.message or "") if is_rays_failure else None,
         )
 
 
 def labels_for(command: str, output: str, digest: str) -> dict[str, str]:
-    """What Ray keeps with the job. `digest` tells whether a later submission is the same."""
-    return {_MARK: _LABELS_VERSION, "command": command, "output": output, "digest": digest}
+    """The labels that Ray keeps with a job. `digest` tells whether a later submission is the same."""
+    return {_OUR_LABEL: _LABELS_VERSION, "command": command, "output": output, "digest": digest}
 
 
 def _exit_code(status: str, details: Any) -> int | None:
@@ -132,30 +99,19 @@ def _exit_code(status: str, details: Any) -> int | None:
 
 
 def _problem(message: str) -> str:
-    """What pip said, without the traceback that Ray wraps it in."""
+    """Ray's message without passwords, and for a failed install only pip's output, without the traceback."""
     pips_output = re.split(r"Last \d+ lines of stdout:\n", message)[1:]
     problem = f"Installing the job's packages failed:\n{pips_output[-1]}" if pips_output else message
     return without_secrets(problem).strip()
 
 
-def _moment(milliseconds: int | None) -> str | None:
+def _iso_time(milliseconds: int | None) -> str | None:
     return datetime.fromtimestamp(milliseconds // 1000, UTC).isoformat() if milliseconds else None
 
 
-class NoAnswer(InputError):
-    """The dashboard cannot be reached, or cannot answer just now."""
-
-
-class Unanswerable(NoAnswer):
-    """The dashboard was reached, and failed at this request."""
-
-
-def _timeout_for(method: str, endpoint: str) -> object:
-    answer = _GREETING_SECONDS if endpoint == "/api/version" else _ANSWER_SECONDS
-    return _UPLOAD_SECONDS if method == "PUT" else (_CONNECT_SECONDS, answer)
-
-
 class Dashboard:
+    """Ray's Jobs client, with timeouts, and with errors that say what to do."""
+
     def __init__(self, address: str) -> None:
         self.address = without_secrets(address)
         for name in ("ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
@@ -164,53 +120,53 @@ class Dashboard:
         try:
             self._client, self.ray_version = compat.jobs_client(address, _timeout_for)
         except AuthenticationError as error:
-            raise self._refusal(error) from None
+            raise self._token_error(error) from None
         except (OSError, RuntimeError, KeyError, TypeError) as error:
-            raise NoAnswer(self._not_a_dashboard(error)) from None
+            raise Unreachable(self._not_a_dashboard(error)) from None
         finally:
             os.environ.update(overriding)
 
     def submit(self, job: str, entrypoint: str, environment: dict[str, Any], labels: dict[str, str]) -> None:
-        with self._asking():
+        with self._explaining_errors():
             self._client.submit_job(submission_id=job, entrypoint=entrypoint, runtime_env=environment, metadata=labels)
 
     def job(self, job: str) -> JobRecord:
-        with self._asking(job):
-            return JobRecord.of(self._client.get_job_info(_in_a_url(job)))
+        with self._explaining_errors(job):
+            return JobRecord.of(self._client.get_job_info(_quoted(job)))
 
     def jobs(self) -> dict[JobRecord, str]:
-        """Ours, oldest first, each with the digest of what was submitted."""
-        with self._asking():
+        """The jobs that `submit` started, oldest first, each with the digest of what was submitted."""
+        with self._explaining_errors():
             all_jobs = sorted(self._client.list_jobs(), key=lambda details: details.start_time or 0)
         records = ((JobRecord.of(details), details) for details in all_jobs if details.submission_id)
         return {record: details.metadata["digest"] for record, details in records if record.command}
 
     def log(self, job: str) -> str:
-        with self._asking(job):
-            return str(self._client.get_job_logs(_in_a_url(job)))
+        with self._explaining_errors(job):
+            return str(self._client.get_job_logs(_quoted(job)))
 
     def tail(self, job: str) -> AsyncGenerator[str, None]:
         """The log from its start, as it is written."""
-        pieces: AsyncGenerator[str, None] = self._client.tail_job_logs(_in_a_url(job))
+        pieces: AsyncGenerator[str, None] = self._client.tail_job_logs(_quoted(job))
         return pieces
 
     def stop(self, job: str) -> None:
-        with self._asking(job):
-            self._client.stop_job(_in_a_url(job))
+        with self._explaining_errors(job):
+            self._client.stop_job(_quoted(job))
 
-    def forget(self, job: str) -> None:
-        with self._asking(job):
-            self._client.delete_job(_in_a_url(job))
+    def delete(self, job: str) -> None:
+        with self._explaining_errors(job):
+            self._client.delete_job(_quoted(job))
 
     @contextmanager
-    def _asking(self, job: str | None = None) -> Iterator[None]:
+    def _explaining_errors(self, job: str | None = None) -> Iterator[None]:
         try:
             yield
         except AuthenticationError as error:
-            raise self._refusal(error) from None
+            raise self._token_error(error) from None
         except OSError as error:
             cause = _first_cause(error)
-            raise NoAnswer(f"{self.address} did not answer: {getattr(cause, 'strerror', None) or cause}.") from None
+            raise Unreachable(f"{self.address} did not answer: {getattr(cause, 'strerror', None) or cause}.") from None
         except RuntimeError as error:
             if job is not None and "status code 404" in str(error):
                 raise InputError(f"{self.address} has no job {job}. `jobs list` shows those it has.") from None
@@ -218,10 +174,10 @@ class Dashboard:
                 message = f"{self.address} refuses an upload of this size. Put the data at a URI or a shared path."
                 raise InputError(message) from None
             last_line = str(error).rstrip(". \n").splitlines()[-1]
-            kind = Unanswerable if "status code 500" in str(error) else NoAnswer
+            kind = ServerError if "status code 500" in str(error) else Unreachable
             raise kind(f"{self.address} failed: {last_line}.") from None
 
-    def _refusal(self, error: AuthenticationError) -> InputError:
+    def _token_error(self, error: AuthenticationError) -> InputError:
         if "invalid" in error.message:
             return InputError(
                 f"{self.address} refused the token. Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head."
@@ -248,26 +204,31 @@ class Dashboard:
         )
 
 
+def _timeout_for(method: str, endpoint: str) -> object:
+    read = _VERSION_SECONDS if endpoint == "/api/version" else _READ_SECONDS
+    return _UPLOAD_SECONDS if method == "PUT" else (_CONNECT_SECONDS, read)
+
+
 def _first_cause(error: BaseException) -> BaseException:
     while cause := error.__cause__ or error.__context__:
         error = cause
     return error
 
 
-def _in_a_url(job: str) -> str:
+def _quoted(job: str) -> str:
     return quote(job, safe="") or "-"
 
 
-class Transcript:
-    """Says each line of a log once, however often the log is read, and keeps the JSON that the job ends with."""
+class LogReader:
+    """Passes on each line of a job's log once, however often the log is read, and keeps the JSON that it ends with."""
 
     def __init__(self, log: Callable[[str], None]) -> None:
         self.log = log
         self.result: dict[str, Any] | None = None
         self._length, self._unfinished = 0, ""
 
-    def take(self, text: str, start: int = 0) -> None:
-        """`start` is where the text stands in the log."""
+    def feed(self, text: str, start: int = 0) -> None:
+        """Read a piece of the log that begins at the offset `start`."""
         new = text[self._length - start :]
         self._length += len(new)
         *lines, self._unfinished = (self._unfinished + new).split("\n")
@@ -275,7 +236,7 @@ class Transcript:
             self._read(line)
 
     def finish(self, whole_log: str) -> None:
-        self.take(whole_log)
+        self.feed(whole_log)
         if self._unfinished:
             self._read(self._unfinished)
 
@@ -284,27 +245,27 @@ class Transcript:
             with suppress(ValueError):
                 self.result = json.loads(line)
                 return
-        if not _RAYS_OWN.match(line):
+        if not _RAY_LOG_LINE.match(line):
             self.log(line)
 
 
-def follow(dashboard: Dashboard, job: str, transcript: Transcript) -> JobRecord:
-    """Return once the job is over and all of its log has been taken."""
+def follow(dashboard: Dashboard, job: str, reader: LogReader) -> JobRecord:
+    """Read a job's log as it is written, across dropped connections, until the job has ended."""
     lost_at = None
     while True:
         try:
-            if (record := dashboard.job(job)).is_over:
-                read_the_rest(dashboard, job, transcript)
+            if (record := dashboard.job(job)).has_ended:
+                read_whole_log(dashboard, job, reader)
                 return record
             if lost_at is not None:
                 lost_at = None
-                transcript.log("Connected again.")
-            asyncio.run(_read_until_cut_off(dashboard, job, transcript))
-        except NoAnswer as error:
+                reader.log("Connected again.")
+            asyncio.run(_tail_log(dashboard, job, reader))
+        except Unreachable as error:
             if lost_at is None:
                 lost_at = time.monotonic()
-                transcript.log(f"{error} The job does not need this connection. Trying again.")
-            if time.monotonic() - lost_at > PATIENCE_SECONDS:
+                reader.log(f"{error} The job does not need this connection. Trying again.")
+            if time.monotonic() - lost_at > RECONNECT_SECONDS:
                 raise TrainingError(
                     f"Gave up on {dashboard.address}. The job may well be running: "
                     f"python -m orchestrator jobs logs {job} --follow --address {dashboard.address}"
@@ -312,46 +273,47 @@ def follow(dashboard: Dashboard, job: str, transcript: Transcript) -> JobRecord:
         time.sleep(_RETRY_SECONDS)
 
 
-def read_the_rest(dashboard: Dashboard, job: str, transcript: Transcript) -> None:
+def read_whole_log(dashboard: Dashboard, job: str, reader: LogReader) -> None:
     try:
-        transcript.finish(dashboard.log(job))
-    except Unanswerable as error:
-        transcript.log(
+        reader.finish(dashboard.log(job))
+    except ServerError as error:
+        reader.log(
             f"Warning: Ray cannot give this job's log, as happens if it holds bytes that are not UTF-8. {error} "
             f"On the head it is job-driver-{job}.log, among Ray's logs."
         )
 
 
-async def _read_until_cut_off(dashboard: Dashboard, job: str, transcript: Transcript) -> None:
+async def _tail_log(dashboard: Dashboard, job: str, reader: LogReader) -> None:
     position = 0
     with suppress(StopAsyncIteration, OSError, RuntimeError, ClientError):  # the job's status says which it was
         async with aclosing(dashboard.tail(job)) as pieces:
             while True:
                 piece = await asyncio.wait_for(anext(pieces), _SILENCE_SECONDS)
-                transcript.take(piece, position)
+                reader.feed(piece, position)
                 position += len(piece)
 
 
-def look_at_head(dashboard: Dashboard, paths: Iterable[str], compared: Iterable[str]) -> Head:
-    job = f"orchestrator-scout-{uuid4().hex[:12]}"
+def probe_head(dashboard: Dashboard, paths: Iterable[str], compared: Iterable[str]) -> HeadInfo:
+    """Ask the head what it has, with a short job. The Jobs API itself tells only Ray's version."""
+    job = f"orchestrator-probe-{uuid4().hex[:12]}"
     with tempfile.TemporaryDirectory() as folder:
-        with ZipFile(archive := Path(folder, "scout.zip"), "w") as files:
-            files.write(head_probe.__file__, "scout.py")
+        with ZipFile(archive := Path(folder, "probe.zip"), "w") as files:
+            files.write(head_probe.__file__, "probe.py")
             files.writestr("sitecustomize.py", _SITECUSTOMIZE)
             files.writestr("paths.json", json.dumps([list(paths), list(compared)]))
-        dashboard.submit(job, 'exec "${ORCHESTRATOR_PYTHON:-python}" scout.py', {"working_dir": str(archive)}, {})
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not (record := dashboard.job(job)).is_over:
+        dashboard.submit(job, 'exec "${ORCHESTRATOR_PYTHON:-python}" probe.py', {"working_dir": str(archive)}, {})
+    deadline = time.monotonic() + _PROBE_SECONDS
+    while not (record := dashboard.job(job)).has_ended:
         if time.monotonic() > deadline:
             dashboard.stop(job)
             raise InputError(
-                f"{dashboard.address} did not run a trivial job within {_PATIENCE_SECONDS} seconds. Its head may be "
+                f"{dashboard.address} did not run a trivial job within {_PROBE_SECONDS} seconds. Its head may be "
                 "overloaded, or a shared folder may hang there."
             )
         time.sleep(_POLL_SECONDS)
     log = dashboard.log(job)
-    dashboard.forget(job)
-    _, found, answer = log.partition(head_probe.ANSWER_START)
+    dashboard.delete(job)
+    _, found, reply = log.partition(head_probe.REPLY_PREFIX)
     if not found:
         raise InputError(f"{dashboard.address} cannot run a trivial job:\n{record.problem or log.strip()}")
-    return Head(**json.JSONDecoder().raw_decode(answer)[0])
+    return HeadInfo(**json.JSONDecoder().raw_decode(reply)[0])

@@ -1,4 +1,4 @@
-"""A script for a cluster's head, which says what is there. It runs on an old Python too, with nothing installed."""
+"""A script that reports what a cluster's head has. It runs on an old Python too, with nothing installed."""
 
 from __future__ import annotations
 
@@ -10,12 +10,34 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-ANSWER_START = "The cluster has: "
+REPLY_PREFIX = "The cluster has: "
 _MAX_SIZES = 10_000  # each costs a round trip on a network disk
+
+
+@dataclass(frozen=True)
+class HeadInfo:
+    """A head's Python, packages and files, which decide what must be uploaded and installed."""
+
+    python: str
+    python_version: str
+    machine: str
+    home: str
+    versions: dict[str, str]
+    requires: dict[str, list[str]]
+    sizes: dict[str, int | None]
+    """The `size_at` of each path that was probed."""
+    listings: dict[str, str]
+    """The `listing_digest` of each path that was to be compared."""
+
+    def has(self, path: str) -> bool:
+        return self.sizes[path] is not None
+
+    def expanded(self, path: str) -> str:
+        return self.home + path[1:] if path.partition("/")[0] == "~" else path
 
 
 def size_at(text: str) -> int | None:
@@ -29,7 +51,7 @@ def size_at(text: str) -> int | None:
         return None
 
 
-def listing_of(text: str) -> str:
+def listing_digest(text: str) -> str:
     """A digest of the names of all files that a path or glob stands for, and of their sizes, evenly sampled."""
     path = str(Path(text).expanduser())
     found = [path] if os.path.lexists(path) else glob.glob(path, recursive=True)  # noqa: PTH207
@@ -49,20 +71,20 @@ def _files_in(path: str, within: tuple[Path, ...]) -> Iterator[str]:
                     yield from _files_in(entry.path, (*within, real)) if entry.is_dir() else [entry.path]
 
 
-def answer(paths: list[str], compared: list[str]) -> dict[str, Any]:
+def probe(paths: list[str], compared: list[str]) -> HeadInfo:
     # Reversed, so that of two with one name, that which an import would find stays.
     installed = {one.metadata["Name"]: one for one in reversed(list(metadata.distributions())) if one.metadata}
-    return {
-        "python": sys.executable,
-        "python_version": platform.python_version(),
-        "machine": platform.machine(),
-        "home": str(Path.home()),
-        "versions": {name: one.version for name, one in installed.items() if name and one.version},
-        "requires": {name: one.requires or [] for name, one in installed.items() if name and one.version},
-        "sizes": {path: size_at(path) for path in paths},
-        "listings": {path: listing_of(path) for path in compared if size_at(path) is not None},
-    }
+    return HeadInfo(
+        python=sys.executable,
+        python_version=platform.python_version(),
+        machine=platform.machine(),
+        home=str(Path.home()),
+        versions={name: one.version for name, one in installed.items() if name and one.version},
+        requires={name: one.requires or [] for name, one in installed.items() if name and one.version},
+        sizes={path: size_at(path) for path in paths},
+        listings={path: listing_digest(path) for path in compared if size_at(path) is not None},
+    )
 
 
 if __name__ == "__main__":
-    print(ANSWER_START + json.dumps(answer(*json.loads(Path("paths.json").read_text()))))
+    print(REPLY_PREFIX + json.dumps(asdict(probe(*json.loads(Path("paths.json").read_text())))))
