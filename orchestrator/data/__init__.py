@@ -1,1 +1,1 @@
-"""Which examples a step takes, and reading them."""
+"""Reading data files, and choosing and fetching the examples of each step."""

@@ -1,8 +1,6 @@
-"""Data that is prepared once, and then memory-mapped by every run and worker of a machine.
+"""Preparing data that may not fit in memory: the cache on disk, scratch arrays, and progress messages.
 
-Signs of life from work on data, which is silent while it is quick.
-
-Arrays with an entry for every row of a table that may be bigger than memory.
+An entry of the cache is built once, and then memory-mapped by every run and worker of a machine.
 """
 
 import hashlib
@@ -26,26 +24,9 @@ from orchestrator.errors import InputError
 from orchestrator.storage.locks import file_lock
 from orchestrator.storage.paths import StoragePath
 
-_SECONDS_BETWEEN = 10
-
+CHUNK_LENGTH = 1 << 18
 _SAMPLE_BYTES = 1 << 16
-
-STRETCH = 1 << 18
-
-
-def log(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-class Progress:
-    def __init__(self, doing: str, unit: str) -> None:
-        self._doing, self._unit, self._done, self._last = doing, unit, 0, time.monotonic()
-
-    def advance(self, amount: int) -> None:
-        self._done += amount
-        if time.monotonic() - self._last >= _SECONDS_BETWEEN:
-            self._last = time.monotonic()
-            log(f"{self._doing}: {self._done:,} {self._unit} so far")
+_PROGRESS_SECONDS = 10
 
 
 class CacheEntry:
@@ -64,20 +45,17 @@ class CacheEntry:
 
     def built(self, build: Callable[[Path], None]) -> Path:
         """Return the folder. If it is absent, `build` first fills an empty one."""
+        waiting = f"Waiting for another process, which is preparing {self.path}"
         try:
             if not self.exists:
-                self._build_once(build)
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                with file_lock(self.path.with_suffix(".lock"), on_wait=lambda: log(waiting)):
+                    if not self.exists:
+                        self._build(build)
         except OSError as error:
             problem = f"cannot write to {self.path.parent}: {error.strerror or error}"
             raise InputError(f"data.cache: {problem}. Make room, or choose another folder.", key="data.cache") from None
         return self.path
-
-    def _build_once(self, build: Callable[[Path], None]) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        waiting = f"Waiting for another process, which is preparing {self.path}"
-        with file_lock(self.path.with_suffix(".lock"), on_wait=lambda: log(waiting)):
-            if not self.exists:
-                self._build(build)
 
     def _build(self, build: Callable[[Path], None]) -> None:
         partial = self.path.with_suffix(".partial")
@@ -99,7 +77,7 @@ def cache_folder(data: DataConfig) -> Path:
 
 
 def fingerprint(files: Iterable[StoragePath]) -> str:
-    """Changes when a file is edited, renamed or touched. It reads only the two ends of each."""
+    """A digest that changes when a file is edited, renamed or touched. Only the two ends of each are read."""
     digest = hashlib.blake2b(digest_size=16)
     for file in files:
         with reading(file.path), file.filesystem.open_input_file(file.path) as stream:
@@ -117,7 +95,7 @@ class Scratch:
     folder: Path | None = None
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike, name: str | None = None) -> NDArray[Any]:
-        """With a name, the array stays in the folder as a .npy file. Without, its file goes when it does."""
+        """An uninitialised array. Its file stays in the folder as `name`.npy, or without a name is temporary."""
         if self.folder is None:
             return np.empty(shape, dtype)
         shape = shape if isinstance(shape, tuple) else (shape,)
@@ -136,14 +114,31 @@ class Scratch:
 IN_MEMORY = Scratch()
 
 
-def stretches(values: NDArray[Any], overlap: int = 0) -> Iterator[NDArray[Any]]:
-    """Views that are short enough to work on. Each also holds the first `overlap` values of the next."""
-    return (values[start : start + STRETCH + overlap] for start in range(0, len(values) - overlap, STRETCH))
-
-
 def _mapped(path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     array = np.lib.format.open_memmap(path, "w+", dtype, shape)
     if hasattr(os, "posix_fallocate"):  # on a full disk, a write to a sparse mapping kills the process
         with path.open("r+b") as file:
             os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
     return np.asarray(array)
+
+
+def chunks(values: NDArray[Any], overlap: int = 0) -> Iterator[NDArray[Any]]:
+    """Consecutive views of an array, short enough to work on. Each also has the first `overlap` values of the next."""
+    return (values[start : start + CHUNK_LENGTH + overlap] for start in range(0, len(values) - overlap, CHUNK_LENGTH))
+
+
+def log(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class Progress:
+    """Logs a running count at intervals, and nothing for work that is quick."""
+
+    def __init__(self, doing: str, unit: str) -> None:
+        self._doing, self._unit, self._done, self._last = doing, unit, 0, time.monotonic()
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if time.monotonic() - self._last >= _PROGRESS_SECONDS:
+            self._last = time.monotonic()
+            log(f"{self._doing}: {self._done:,} {self._unit} so far")

@@ -1,11 +1,4 @@
-"""Fetching the examples of one split as collated batches.
-
-An `IterableDataset`, read by position like any other data.
-
-Every worker reads the whole stream and keeps its own micro-batches, so the result is the same on any number
-of workers. The price is that reading does not get quicker with more of them, and that a resume reads again
-up to where it stopped.
-"""
+"""Fetching the examples of one split by position, as collated batches."""
 
 import copy
 import os
@@ -26,72 +19,19 @@ from orchestrator.task import Task, defines
 
 ENDLESS = sys.maxsize
 """The size of a training stream that has no length. It starts again whenever it runs out."""
+GIVEN = "given"
+"""The split name of data that was given to a command, such as `evaluate --data`."""
 
 _MAX_COUNTED = 1_000_000
 _END = object()
 
-GIVEN = "given"
-"""Stands for the split, for data that a command was given."""
-
-
-class Stream:
-    def __init__(self, dataset: Any, call: str, split: str, seed: int) -> None:
-        self._dataset, self._call, self._split, self._seed = dataset, call, split, seed
-        self._reading: tuple[int, int] | None = None  # the process too, since a forked one shares open files
-        self._items: Iterator[Any] = iter(())
-        self._position, self._generators = 0, RngState.now()
-        try:
-            self.size = len(dataset)
-        except TypeError:
-            self.size = ENDLESS if split == "train" else self._count()
-
-    def examples(self, positions: Indices, epoch: int) -> list[Any]:
-        wanted = sorted(set(positions.tolist()))
-        if self._reading != (os.getpid(), epoch) or wanted[0] < self._position:
-            self._start(epoch)
-        self._generators.restore()  # the stream must not notice what training drew meanwhile
-        found = {}
-        for position in wanted:
-            found[position] = next(islice(self._items, position - self._position, None), _END)
-            self._position = position + 1
-            if found[position] is _END:
-                raise InputError(f"{self._call} ended before the {self.size:,} examples that it should have.")
-        self._generators = RngState.now()
-        return [found[position] for position in positions.tolist()]
-
-    def _start(self, epoch: int) -> None:
-        self._reading, self._position = (os.getpid(), epoch), 0
-        self._items = self._passes() if self.size == ENDLESS else self._pass(epoch)
-        self._generators = RngState.now()
-
-    def _pass(self, number: int) -> Iterator[Any]:
-        seed_from(self._seed, self._split, "stream", number)
-        if hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(number)
-        yield from self._dataset
-
-    def _passes(self) -> Iterator[Any]:
-        for number in range(ENDLESS):
-            items = self._pass(number)
-            if (first := next(items, _END)) is _END:
-                cause = " when it is read again. Open its source in __iter__" if number else ""
-                raise InputError(f"{self._call} has no examples{cause}.")
-            yield first
-            yield from items
-
-    def _count(self) -> int:
-        count = sum(1 for _ in islice(self._pass(0), _MAX_COUNTED + 1))
-        if count > _MAX_COUNTED:
-            raise InputError(f"{self._call} goes on past {_MAX_COUNTED:,} examples. End it, or give it a __len__.")
-        return count
-
 
 class Examples:
-    """Randomness in the dataset depends on the seed, epoch and example, never on who fetches it."""
+    """One split's examples. Their randomness depends on the seed, epoch and example, never on who fetches them."""
 
     def __init__(self, task: Task, dataset: Any, split: str, seed: int) -> None:
         call = f"{type(task).__name__}.dataset({split!r})" if split != GIVEN else f"{type(task).__name__}.dataset_at"
-        self._stream = Stream(dataset, call, split, seed) if isinstance(dataset, IterableDataset) else None
+        self._stream = StreamReader(dataset, call, split, seed) if isinstance(dataset, IterableDataset) else None
         if self._stream is None:
             _check_indexable(dataset, call)
         self._task, self._split, self._seed = task, split, seed
@@ -130,7 +70,7 @@ class Examples:
         return lengths
 
     def cut_to(self, size: int) -> "Examples":
-        """So many, spread evenly over the split, or the first of a stream."""
+        """A subset of `size` examples: spread evenly over the split, or the first of a stream."""
         cut = copy.copy(self)
         cut._size, rows = size, np.arange(size, dtype=np.int64) * self._size // size
         cut._rows = rows if self._rows is None else self._rows[rows]
@@ -177,3 +117,62 @@ def _check_indexable(dataset: Any, call: str) -> None:
             f"{call} returned a tuple of tensors, which would be {len(dataset)} examples. "
             "Return TensorDataset(*tensors), or a list of examples."
         )
+
+
+class StreamReader:
+    """Reads an `IterableDataset` by position.
+
+    Every worker reads the whole stream and keeps its own micro-batches, so the result is the same on any number
+    of workers. The price is that reading does not get quicker with more of them, and that a resume reads again
+    up to where it stopped.
+    """
+
+    def __init__(self, dataset: Any, call: str, split: str, seed: int) -> None:
+        self._dataset, self._call, self._split, self._seed = dataset, call, split, seed
+        self._reading: tuple[int, int] | None = None  # the process too, since a forked one shares open files
+        self._items: Iterator[Any] = iter(())
+        self._position, self._rng_state = 0, RngState.now()
+        try:
+            self.size = len(dataset)
+        except TypeError:
+            self.size = ENDLESS if split == "train" else self._count()
+
+    def examples(self, positions: Indices, epoch: int) -> list[Any]:
+        wanted = sorted(set(positions.tolist()))
+        if self._reading != (os.getpid(), epoch) or wanted[0] < self._position:
+            self._start(epoch)
+        self._rng_state.restore()  # the stream must not notice what training drew meanwhile
+        found = {}
+        for position in wanted:
+            found[position] = next(islice(self._items, position - self._position, None), _END)
+            self._position = position + 1
+            if found[position] is _END:
+                raise InputError(f"{self._call} ended before the {self.size:,} examples that it should have.")
+        self._rng_state = RngState.now()
+        return [found[position] for position in positions.tolist()]
+
+    def _start(self, epoch: int) -> None:
+        self._reading, self._position = (os.getpid(), epoch), 0
+        self._items = self._passes() if self.size == ENDLESS else self._pass(epoch)
+        self._rng_state = RngState.now()
+
+    def _pass(self, number: int) -> Iterator[Any]:
+        seed_from(self._seed, self._split, "stream", number)
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(number)
+        yield from self._dataset
+
+    def _passes(self) -> Iterator[Any]:
+        for number in range(ENDLESS):
+            items = self._pass(number)
+            if (first := next(items, _END)) is _END:
+                cause = " when it is read again. Open its source in __iter__" if number else ""
+                raise InputError(f"{self._call} has no examples{cause}.")
+            yield first
+            yield from items
+
+    def _count(self) -> int:
+        count = sum(1 for _ in islice(self._pass(0), _MAX_COUNTED + 1))
+        if count > _MAX_COUNTED:
+            raise InputError(f"{self._call} goes on past {_MAX_COUNTED:,} examples. End it, or give it a __len__.")
+        return count

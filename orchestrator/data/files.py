@@ -27,7 +27,7 @@ def reading(location: str) -> Iterator[None]:
 
 
 def find_files(location: str, extensions: Collection[str]) -> tuple[list[StoragePath], list[StoragePath]]:
-    """Return the files at a location, sorted by path, and those in a folder that lack these extensions."""
+    """Return the files at a location, sorted by path, and those that a folder has with other extensions."""
     with reading(location):
         bucket, path = parse_data_location(location)
         filesystem, path = StoragePath(path, bucket).filesystem, path.rstrip("/") or "/"

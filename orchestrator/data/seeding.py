@@ -12,8 +12,8 @@ from orchestrator.data.sampler import derive_seed
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
-    """Seed torch, NumPy and `random`. `torch.manual_seed` is slow, and would visit every GPU."""
-    torch.default_generator.manual_seed(seed)
+    """Seed torch, NumPy and `random`."""
+    torch.default_generator.manual_seed(seed)  # `torch.manual_seed` is slow, and would visit every GPU
     np.random.seed(seed >> 32 or seed)  # given the low bits, which torch uses, it would draw what torch draws
     random.seed(seed)
     if device is not None and device.type == "cuda":
@@ -25,7 +25,7 @@ def seed_from(*parts: int | str, device: torch.device | None = None) -> None:
 
 
 def rng_positions() -> tuple[object, ...]:
-    """Changes whenever one of the CPU's generators is drawn from."""
+    """A value that changes whenever one of the CPU's generators is drawn from."""
     _, numpy_words, numpy_position, *_ = np.random.get_state()
     return torch.get_rng_state().numpy().tobytes(), bytes(cast(Any, numpy_words)), numpy_position, random.getstate()
 
@@ -49,7 +49,7 @@ class RngState(NamedTuple):
 
 @contextmanager
 def preserve_rng_state() -> Iterator[None]:
-    """Hand the calling program its generators back as they were."""
+    """Restore the CPU's generators on leaving, so that the calling program does not notice what was drawn."""
     before = RngState.now()
     try:
         yield

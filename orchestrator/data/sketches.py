@@ -1,8 +1,6 @@
-"""A few numbers that stand for a batch, and stay alike when only its last bits differ.
+"""Sketches: a few numbers that identify a batch, and stay close when only its last bits differ.
 
 Run folders hold them, so what is computed here changes only together with `planning.samples.FORMAT_VERSION`.
-
-What a batch holds, whatever it is made of.
 """
 
 import hashlib
@@ -14,15 +12,18 @@ import numpy as np
 import torch
 
 Sketch = list[list[Any]]
-"""For each tensor: what must be equal, how far apart the rest may be, and the rest."""
+"""For each tensor: a text that must be equal, a tolerance, and the projections that must be within it."""
 
 _MAX_TENSORS, _MAX_NUMBERS, _PROJECTIONS = 16, 1 << 18, 4
-_FINE, _COARSE = 1e-3, 0.05
+_FINE, _COARSE = 1e-3, 0.05  # relative tolerances
 _PIXELS = 256  # from so many numbers up it may be an image, which two decoders give a level or two apart
 
 
 class Contents(pickle.Pickler):
-    """Pickling finds the way into any container, a user's own too. It raises where that cannot be done."""
+    """Collects the tensors, arrays and plain values in a batch that is passed to `dump`.
+
+    Pickling finds the way into any container, a user's own too. It raises where that cannot be done.
+    """
 
     def __init__(self) -> None:
         super().__init__(io.BytesIO())
@@ -46,7 +47,7 @@ def sketch_of(batch: Any) -> Sketch:
     contents.dump(batch)
     # A path would change when the project moves.
     texts = sorted(text for text in contents.plain if isinstance(text, str) and "/" not in text)
-    numbers = [torch.as_tensor(one) for one in contents.numbers if not isinstance(one, np.ndarray) or _is_real(one)]
+    numbers = [torch.as_tensor(one) for one in contents.numbers if torch.is_tensor(one) or one.dtype.kind in "biuf"]
     plain = [one for one in numbers if one.layout == torch.strided and not one.is_complex()]
     return [[_digest(ascii(texts).encode()), 0], *map(_of_tensor, plain[:_MAX_TENSORS])]
 
@@ -65,16 +66,12 @@ def _of_tensor(tensor: torch.Tensor) -> list[Any]:
     if not (flat.is_floating_point() or may_be_pixels):
         return [f"{shape} {_digest(flat.numpy().astype('<i8').tobytes())}", 0]
     values = flat[:: len(flat) // _MAX_NUMBERS + 1].double().nan_to_num(0, 0, 0).clamp(-1e100, 1e100).numpy()
-    share = _COARSE if may_be_pixels or flat.element_size() <= 2 else _FINE
+    tolerance = _COARSE if may_be_pixels or flat.element_size() <= 2 else _FINE
     floor = 1 if flat.dtype == torch.uint8 else 1e-5
     # A random sum of signs moves by about the length of the change, wherever in the tensor that is.
     signs = np.unpackbits(np.frombuffer(hashlib.shake_128().digest(len(values) * _PROJECTIONS // 8 + 1), np.uint8))
     projections = (2.0 * signs[: len(values) * _PROJECTIONS] - 1).reshape(_PROJECTIONS, -1) @ values
-    return [shape, float(share * np.linalg.norm(values) + floor * len(values) ** 0.5), *projections.tolist()]
-
-
-def _is_real(array: np.ndarray) -> bool:
-    return array.dtype.kind in "biuf"
+    return [shape, float(tolerance * np.linalg.norm(values) + floor * len(values) ** 0.5), *projections.tolist()]
 
 
 def _digest(content: bytes) -> str:

@@ -3,8 +3,8 @@
 A resume works the split out again, so what this module returns for a seed must never change.
 
 Each row has a random key. Each class is sorted by key and spread evenly from 0 to 1, which interleaves the
-classes so that any stretch holds them in proportion. The shares take their rows from the front of that order,
-which leaves out the last row of each class. So a share is, in each class, a range of keys, and finding the
+classes so that any stretch holds them in proportion. Held-out splits take rows from the front of that order,
+which leaves out the last row of each class. So a split is, in each class, a range of keys, and finding the
 ranges needs no array of all rows other than the sorted keys.
 """
 
@@ -14,40 +14,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.cache import IN_MEMORY, Scratch, stretches
+from orchestrator.data.cache import IN_MEMORY, Scratch, chunks
 from orchestrator.data.sampler import Indices, derive_seed, scramble
 from orchestrator.errors import InputError
 
 HELD_OUT = ("validation", "test")
 
 _BISECTIONS = 60
-_DOUBTFUL_PLACES = 4  # of each class, round where a share ends; rounding cannot move the end further
+_DOUBTFUL_PLACES = 4  # of each class, round where a split ends; rounding cannot move the end further
 
 
 def shares_of(data: DataConfig) -> dict[str, float]:
-    """The splits that are held out of `data.train`."""
-    return {split: share for split in HELD_OUT if isinstance(share := getattr(data, split), float)}
+    """The fraction of `data.train` that each held-out split takes."""
+    return {split: fraction for split in HELD_OUT if isinstance(fraction := getattr(data, split), float)}
 
 
 def locations_of(data: DataConfig) -> dict[str, str]:
-    """The splits that have files of their own."""
+    """The location of each split that has files of its own."""
     return {split: place for split in ("train", *HELD_OUT) if isinstance(place := getattr(data, split), str)}
 
 
 def split_rows(
-    classes: Indices, shares: Mapping[str, float], seed: int, scratch: Scratch = IN_MEMORY
+    classes: Indices, fractions: Mapping[str, float], seed: int, scratch: Scratch = IN_MEMORY
 ) -> dict[str, Indices]:
-    """Return the rows of each share, and the rest as "train", each in ascending order.
+    """Return the rows of each held-out split, and the rest as "train", each in ascending order.
 
-    `classes` numbers each row's class from 0; pass zeros for a plain split. Each share takes the nearest
+    `classes` numbers each row's class from 0; pass zeros for a plain split. Each split takes the nearest
     whole number of rows, at least one, from all classes in proportion. Every class keeps a training row.
     """
     order = _Interleaving(classes, seed, scratch)
     sizes: dict[str, int] = {}
     ends = []
-    # Test comes first, so that it keeps its rows when the validation share changes.
-    for name, share in sorted(shares.items()):
-        size, spare = max(1, int(share * len(classes) + 0.5)), order.spare - sum(sizes.values())
+    # Test comes first, so that it keeps its rows when the validation fraction changes.
+    for name, fraction in sorted(fractions.items()):
+        size, spare = max(1, int(fraction * len(classes) + 0.5)), order.spare - sum(sizes.values())
         if size > spare:
             raise InputError(
                 f"data.{name} asks for {size:,} of the {len(classes):,} rows, but training can spare only "
@@ -69,9 +69,11 @@ def split_rows(
 
 
 class _Interleaving:
+    """The order in which rows are held out, kept as the sorted keys of each class."""
+
     def __init__(self, classes: Indices, seed: int, scratch: Scratch) -> None:
         count = int(classes.max(initial=0)) + 1
-        counts = (np.bincount(own, minlength=count) for own in stretches(classes))
+        counts = (np.bincount(own, minlength=count) for own in chunks(classes))
         self._sizes: Indices = sum(counts, start=np.zeros(count, np.int64))
         self._starts = np.cumsum(self._sizes) - self._sizes
         self._spares = np.maximum(self._sizes - 1, 0)
@@ -104,9 +106,9 @@ class _Interleaving:
 
 
 def _keyed(classes: Indices, seed: int) -> Iterator[tuple[Indices, Indices, NDArray[np.uint64]]]:
-    """Stretches of rows, with their classes and keys."""
+    """Chunks of row numbers, with their classes and keys."""
     start = 0
-    for own in stretches(classes):
+    for own in chunks(classes):
         rows = np.arange(start, start + len(own))
         yield rows, own, scramble(rows, derive_seed(seed, "split"))
         start += len(own)

@@ -1,4 +1,4 @@
-"""A text file of any size, as blocks of whole lines in UTF-8."""
+"""Decoding a text file of any size, piece by piece. The encoding is never guessed."""
 
 import codecs
 import io
@@ -7,68 +7,79 @@ from itertools import islice
 from typing import NamedTuple
 
 from orchestrator.data.files import reading
-from orchestrator.data.tables import sheet
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 
-LONGEST_ROW = 1 << 27  # in bytes; without a limit, one stray quote would pull the rest of a file into memory
+MAX_ROW_BYTES = 1 << 27  # without a limit, one stray quote would pull the rest of a file into memory
 
-_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_ADVICE = 'Save it as UTF-8, or set data.encoding: Excel writes cp1252, or utf-16 for "Unicode Text".'
+_UTF16_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_TABLE_ADVICE = 'Save it as UTF-8, or set data.encoding: Excel writes cp1252, or utf-16 for "Unicode Text".'
+
+# A bad byte ends the text with a lone surrogate. An exception would lose the text before it, whose lines are needed.
+_BAD_BYTE, _MARK_BAD_BYTE = "\ud800", "orchestrator.mark"
+codecs.register_error(_MARK_BAD_BYTE, lambda error: (_BAD_BYTE, len(error.object)))
 
 
-class Block(NamedTuple):
+def decode(
+    file: StoragePath, encoding: str, size: int, advice: str, *, translate_newlines: bool, needs_bom: bool
+) -> Iterator[tuple[str, bool]]:
+    """Yield the text of each `size` bytes of a file, and whether it is the last. A byte order mark is left out.
+
+    A CRLF is never split. `advice` ends the message about a bad byte. Unless `needs_bom`, UTF-16 without a byte order
+    mark is little-endian.
+    """
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(_MARK_BAD_BYTE), translate_newlines)
+    line, is_start = 1, True
+    with reading(file.path), file.filesystem.open_input_stream(file.path, file.codec) as stream:
+        following = stream.read(size)
+        if not needs_bom and codecs.lookup(encoding).name == "utf-16" and not following.startswith(_UTF16_BOMS):
+            decoder.decode(codecs.BOM_UTF16_LE)
+        while raw := following:
+            following = stream.read(size)
+            text = decoder.decode(raw, final=not following)
+            if is_start and text:
+                text, is_start = text.removeprefix("\N{BYTE ORDER MARK}"), False
+            good, bad, _ = text.partition(_BAD_BYTE)
+            line += _line_ends(good.encode(errors="replace"))
+            if bad:
+                raise InputError(f"{file.path}:{line}: this is not {encoding.upper()} text. {advice}")
+            yield text, not following
+
+
+class TextBlock(NamedTuple):
+    """Whole lines of a file, in UTF-8."""
+
     line: int
     """The number of its first line, from 1."""
     content: bytes
 
-    def after(self, size: int) -> "Block":
-        """What is left without the first `size` bytes, which are whole lines."""
-        return Block(self.line + _line_ends(self.content[:size]), self.content[size:])
+    def after(self, size: int) -> "TextBlock":
+        """The block without its first `size` bytes."""
+        return TextBlock(self.line + _line_ends(self.content[:size]), self.content[size:])
 
-    def below(self, line: int) -> "Block":
+    def below(self, line: int) -> "TextBlock":
         lines = io.TextIOWrapper(io.BytesIO(self.content), encoding="utf-8", newline="")
         return self.after(sum(len(above.encode()) for above in islice(lines, max(line + 1 - self.line, 0))))
 
-    def joined(self, following: "Block") -> "Block":
-        return Block(self.line, self.content + following.content)
+    def joined(self, following: "TextBlock") -> "TextBlock":
+        return TextBlock(self.line, self.content + following.content)
 
 
-def read_blocks(file: StoragePath, encoding: str) -> Iterator[Block]:
-    decoder, rest = codecs.getincrementaldecoder(encoding)(), Block(1, b"")
-    for number, (raw, is_last) in enumerate(_raw_blocks(file)):
-        if not number and codecs.lookup(encoding).name == "utf-16" and not raw.startswith(_MARKS):
-            raw = codecs.BOM_UTF16_LE + raw  # as `bytes.decode` takes it; a decoder would refuse it
-        try:
-            text = decoder.decode(raw, is_last)
-        except UnicodeError as error:
-            before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
-            line = rest.line + _line_ends(rest.content + before)
-            raise InputError(f"{file}:{line}: this is not {encoding.upper()} text. {_ADVICE}") from None
-        if "\0" in text:
-            line = rest.line + _line_ends(rest.content + text.partition("\0")[0].encode())
-            raise InputError(f"{file}:{line}: this has a zero byte, so it is not {encoding.upper()} text. {_ADVICE}")
-        if rest == (1, b""):
-            text = text.removeprefix("\N{BYTE ORDER MARK}")
-        block = Block(rest.line, rest.content + text.encode())
-        # A last \r may be the first half of \r\n.
-        end = len(block.content) if is_last else max(block.content.rfind(b"\n"), block.content.rfind(b"\r", 0, -1)) + 1
+def read_blocks(file: StoragePath, encoding: str, size: int) -> Iterator[TextBlock]:
+    """Read a table's file as the lines that end in each `size` bytes, with their line endings as written."""
+    rest = TextBlock(1, b"")
+    for text, is_last in decode(file, encoding, size, _TABLE_ADVICE, translate_newlines=False, needs_bom=False):
+        block = TextBlock(rest.line, rest.content + text.encode())
+        if (zero := block.content.find(b"\0")) >= 0:
+            problem = f"this has a zero byte, so it is not {encoding.upper()} text"
+            raise InputError(f"{file.path}:{block.after(zero).line}: {problem}. {_TABLE_ADVICE}")
+        end = len(block.content) if is_last else max(block.content.rfind(b"\n"), block.content.rfind(b"\r")) + 1
         if end:
-            yield Block(block.line, block.content[:end])
+            yield TextBlock(block.line, block.content[:end])
         rest = block.after(end)
-        if len(rest.content) > LONGEST_ROW:
-            raise InputError(
-                f"{file}:{rest.line}: this line is longer than {LONGEST_ROW >> 20} MB. Write a row a line."
-            )
-
-
-def _raw_blocks(file: StoragePath) -> Iterator[tuple[bytes, bool]]:
-    """Each stretch of bytes, and whether it is the last."""
-    with reading(file.path), file.filesystem.open_input_stream(file.path, file.codec) as stream:
-        following = stream.read(sheet.SHEET_BYTES)
-        while raw := following:
-            following = stream.read(sheet.SHEET_BYTES)
-            yield raw, not following
+        if len(rest.content) > MAX_ROW_BYTES:
+            problem = f"this line is longer than {MAX_ROW_BYTES >> 20} MB"
+            raise InputError(f"{file.path}:{rest.line}: {problem}. Write a row a line.")
 
 
 def _line_ends(content: bytes) -> int:

@@ -1,9 +1,7 @@
-"""Figures of merit over a whole split. A NaN among the model's outputs makes the figure NaN.
+"""Classification and regression metrics of a whole split: from all its outputs, or from running totals.
 
 `scores` has a row per example and a column per class. `labels` holds column numbers. With two classes,
-the second is the positive one.
-
-The metrics of a split that is too large to keep a row of outputs for each example.
+the second is the positive one. A NaN among the model's outputs makes the metric NaN.
 """
 
 import math
@@ -15,29 +13,39 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Floats = NDArray[np.floating]
-Labels = NDArray[np.integer]
+Integers = NDArray[np.integer]
 
-_BINS, _MIN_BINS_A_CLASS = 1 << 18, 1024
-
-
-def accuracy(scores: Floats, labels: Labels) -> float:
-    if np.isnan(scores).any():
-        return math.nan
-    return float(np.mean(scores.argmax(axis=1) == labels))
+_BINS, _MIN_BINS_PER_CLASS = 1 << 18, 1024
 
 
-def f1(scores: Floats, labels: Labels) -> float:
+def accuracy(scores: Floats, labels: Integers) -> float:
+    return math.nan if np.isnan(scores).any() else _accuracy(_class_counts(scores, labels))
+
+
+def f1(scores: Floats, labels: Integers) -> float:
     """F1 of the positive class. With more than two, the mean over those that occur or are predicted."""
-    if np.isnan(scores).any():
-        return math.nan
-    classes, predicted = scores.shape[1], scores.argmax(axis=1)
-    hits = np.bincount(labels[predicted == labels], minlength=classes)
-    mentions = np.bincount(labels, minlength=classes) + np.bincount(predicted, minlength=classes)
-    per_class = 2 * hits / np.maximum(mentions, 1)
-    return float(per_class[1] if classes == 2 else per_class[mentions > 0].mean())
+    return math.nan if np.isnan(scores).any() else _f1(_class_counts(scores, labels))
 
 
-def auroc(scores: Floats, labels: Labels) -> float:
+def _class_counts(scores: Floats, labels: Integers) -> Integers:
+    """Three counts for each class: its rows, its predictions, and its right predictions."""
+    predicted = scores.argmax(axis=1)
+    groups = (labels, predicted, labels[predicted == labels])
+    return np.stack([np.bincount(classes, minlength=scores.shape[1]) for classes in groups])
+
+
+def _accuracy(counts: Integers) -> float:
+    rows, _, hits = counts
+    return float(hits.sum() / rows.sum())
+
+
+def _f1(counts: Integers) -> float:
+    rows, predictions, hits = counts
+    per_class = 2 * hits / np.maximum(rows + predictions, 1)
+    return float(per_class[1] if len(rows) == 2 else per_class[rows + predictions > 0].mean())
+
+
+def auroc(scores: Floats, labels: Integers) -> float:
     """Area under the ROC curve. With more than two classes, the one-against-rest mean over those that occur.
 
     It is NaN where only one class occurs.
@@ -46,11 +54,11 @@ def auroc(scores: Floats, labels: Labels) -> float:
     if np.isnan(scores).any() or len(present) < 2:
         return math.nan
     positives = [1] if scores.shape[1] == 2 else present.tolist()
-    return float(np.mean([_share_outranked(scores[labels == c, c], scores[labels != c, c]) for c in positives]))
+    return float(np.mean([_fraction_outranked(scores[labels == c, c], scores[labels != c, c]) for c in positives]))
 
 
-def _share_outranked(positives: Floats, negatives: Floats) -> float:
-    """The share of pairs in which the positive scores higher. A tie counts as half."""
+def _fraction_outranked(positives: Floats, negatives: Floats) -> float:
+    """The fraction of pairs in which the positive scores higher. A tie counts as half."""
     negatives = np.sort(negatives)
     below = np.searchsorted(negatives, positives, side="left")
     below_or_tied = np.searchsorted(negatives, positives, side="right")
@@ -66,9 +74,12 @@ def mae(predictions: Floats, targets: Floats) -> float:
 
 
 CLASSIFICATION_METRICS = {"accuracy": accuracy, "f1": f1, "auroc": auroc}
+REGRESSION_METRICS = {"rmse": rmse, "mae": mae}
 
 
 class ErrorTotals:
+    """RMSE and MAE from running sums of standardised errors, in the target's own units."""
+
     def __init__(self, deviation: float) -> None:
         self._deviation, self._sums = deviation, np.zeros(3)
 
@@ -82,12 +93,12 @@ class ErrorTotals:
 
 
 class ClassTotals:
-    """Accuracy and F1 are exact. AUROC counts two scores in one narrow bin as a tie."""
+    """Accuracy and F1 from running counts, and AUROC from a histogram, in which scores that share a bin are tied."""
 
     def __init__(self, classes: int) -> None:
         self._positives = [1] if classes == 2 else list(range(classes))
-        self._bins = max(_BINS // len(self._positives), _MIN_BINS_A_CLASS)
-        self._counts = np.zeros((3, classes), np.int64)  # of each class: its rows, its predictions, and the hits
+        self._bins = max(_BINS // len(self._positives), _MIN_BINS_PER_CLASS)
+        self._counts = np.zeros((3, classes), np.int64)
         self._scores = np.zeros((len(self._positives), 2, self._bins), np.int64)  # of the other rows, and of its own
         self._has_nan = False
 
@@ -96,9 +107,7 @@ class ClassTotals:
         if probabilities.isnan().any():
             self._has_nan = True
             return
-        predicted = probabilities.argmax(dim=1).numpy()
-        for counts, classes in zip(self._counts, (labels, predicted, labels[predicted == labels]), strict=True):
-            counts += np.bincount(classes, minlength=len(counts))
+        self._counts += _class_counts(probabilities.numpy(), labels)
         # Log odds, squeezed into -1 to 1: a sure model's scores differ only in their far decimals.
         odds = probabilities[:, self._positives].logit().clamp(-1e4, 1e4)
         bins = ((odds / (odds.abs() + 4) + 1) / 2 * self._bins).long().numpy()
@@ -107,16 +116,11 @@ class ClassTotals:
 
     def metrics(self, others: Sequence[Self]) -> dict[str, float]:
         if any(totals._has_nan for totals in (self, *others)):
-            return dict.fromkeys(("accuracy", "f1", "auroc"), math.nan)
-        rows, predictions, hits = sum((other._counts for other in others), self._counts)
-        f1 = 2 * hits / np.maximum(rows + predictions, 1)
+            return dict.fromkeys(CLASSIFICATION_METRICS, math.nan)
+        counts = sum((other._counts for other in others), self._counts)
         areas = [
             np.dot(own / own.sum(), (rest.cumsum() - rest / 2) / rest.sum())
             for rest, own in sum((other._scores for other in others), self._scores)
             if own.any() and rest.any()
         ]
-        return {
-            "accuracy": float(hits.sum() / rows.sum()),
-            "f1": float(f1[1] if len(rows) == 2 else f1[rows + predictions > 0].mean()),
-            "auroc": float(np.mean(areas)) if areas else math.nan,
-        }
+        return {"accuracy": _accuracy(counts), "f1": _f1(counts), "auroc": float(np.mean(areas)) if areas else math.nan}

@@ -1,8 +1,6 @@
-"""What the cells of one sheet mean: a number, a label, or nothing.
+"""What the cells of one sheet mean: a number, a label, or a missing value.
 
-The decimal mark of each column of one file, which must be the same in all its sheets.
-
-Numbers as they are written: 1234.5, 1,234.5, 1.234,5, 1 234,5 or 1'234.5, and amounts such as $5, 5% or (5).
+A number may be written 1234.5, 1,234.5, 1.234,5, 1 234,5 or 1'234.5, or as an amount such as $5, 5% or (5).
 """
 
 from collections import Counter, defaultdict
@@ -20,152 +18,33 @@ from orchestrator.config.data import DataConfig
 from orchestrator.data.tables.sheet import Sheet
 from orchestrator.errors import InputError
 
+TextColumns = Iterator[tuple[str, pa.Array, bool]]
+"""The name and cells of each text column of each sheet, and whether it counts towards other columns' marks."""
+
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", r"\N")
+# Among words these may be meant: "none" is a fair answer to "pain?".
+_MISSING_NUMBER = (*_MISSING, "None", "none", "na", "n.a.", "Null", "?", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}")
+
 _GAPS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _GROUPING = {"point": f"[,{_GAPS}]", "comma": f"[.{_GAPS}]"}
 _SIGN = "[-+\N{MINUS SIGN}]?"
 _SPACE = r"[\s\p{Zs}]*"
 _UNIT = r"%|(?:\b[A-Z]{1,2})?\p{Sc}"  # R$ is not $
 _ANY_UNIT = f"{_SPACE}(?:{_UNIT})?{_SPACE}"
+
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 _SAMPLE_SIZE = 1000
 
 
-Texts = Iterator[tuple[str, pa.Array, bool]]
-"""The name and cells of each text column of each sheet, and whether it has a say in other columns' marks."""
-
-_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", r"\N")
-# Among words these may be meant: "none" is a fair answer to "pain?".
-_MISSING_NUMBER = (
-    *_MISSING,
-    "None",
-    "none",
-    "na",
-    "n.a.",
-    "Null",
-    "?",
-    ".",
-    "-",
-    "--",
-    "\N{EN DASH}",
-    "\N{EM DASH}",
-)
-_LARGEST = float(np.finfo(np.float32).max)
-
-
-def _pattern(mark: str) -> str:
-    character = r"\." if mark == "point" else ","
-    lakhs = r"|[1-9]\d?(,\d\d)+,\d{3}" if mark == "point" else ""
-    whole = rf"(\d+|[1-9]\d{{0,2}}({_GROUPING[mark]}\d{{3}})+{lakhs})"
-    return rf"(?i:{_SIGN}(({whole}({character}\d*)?|{character}\d+)(e[-+]?\d+)?|inf|infinity))"
-
-
-def parse_numbers(text: pa.Array, mark: str) -> NDArray[np.float64]:
-    """Read text whose decimal mark is a "point" or a "comma". What is not a number becomes NaN."""
-    if mark == "point":
-        with suppress(pa.ArrowInvalid):  # the usual case, and ten times faster
-            return as_floats(text)
-    text = pc.if_else(pc.match_substring_regex(text, f"^{_pattern(mark)}$"), text, None)
-    text = pc.replace_substring_regex(text, _GROUPING[mark], "")
-    return as_floats(pc.replace_substring(pc.replace_substring(text, ",", "."), "\N{MINUS SIGN}", "-"))
-
-
-def units_of(text: pa.Array) -> pa.Array:
-    """Each cell's currency or percent sign, or null."""
-    return pc.struct_field(pc.extract_regex(text, f"(?P<unit>{_UNIT})"), "unit")
-
-
-def without_units(text: pa.Array) -> pa.Array:
-    """Also with a minus for the brackets, or the minus at the end, by which accountants mark a loss."""
-    if not pc.match_substring_regex(text, r"[%\p{Sc}(]|-$").true_count:
-        return text
-    text = pc.replace_substring_regex(text, rf"^([-+(\x{{2212}}]?){_SPACE}(?:{_UNIT}){_SPACE}", r"\1")
-    text = pc.replace_substring_regex(text, rf"{_SPACE}(?:{_UNIT})([-)]?)$", r"\1")
-    return pc.replace_substring_regex(text, r"^(?:\(([\d.,].*)\)|([\d.,].*)-)$", r"-\1\2")
-
-
-def as_floats(values: pa.Array) -> NDArray[np.float64]:
-    return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
-
-
-def cells_that_fit(text: pa.Array) -> Counter[str]:
-    """How many of a sample of the cells with a point or a comma are numbers, under each decimal mark."""
-    marked = _sample(text.filter(pc.or_(pc.match_substring(text, "."), pc.match_substring(text, ","))))
-    marked = without_units(marked)
-    return Counter({mark: _count(marked, _pattern(mark)) for mark in _GROUPING})
-
-
-def mostly_numbers(text: pa.Array) -> bool:
-    """Whether half the filled cells, or most of the different values, are numbers. (1) and 1- alone are labels."""
-    number = f"{_SIGN}{_ANY_UNIT}({_pattern('point')}|{_pattern('comma')}){_ANY_UNIT}"
-    cells = _sample(text.drop_null())
-    values = cells.unique()
-    return 2 * _count(cells, number) >= len(cells) or 2 * _count(values, number) > len(values)
-
-
-def sample_places(size: int) -> NDArray[np.int64]:
-    return np.linspace(0, size - 1, min(size, _SAMPLE_SIZE), dtype=np.int64)
-
-
-def _sample(text: pa.Array) -> pa.Array:
-    return text.take(sample_places(len(text)))
-
-
-def _count(text: pa.Array, pattern: str) -> int:
-    return int(pc.match_substring_regex(text, f"^{pattern}$").true_count)
-
-
-@dataclass
-class _Evidence:
-    fits: Counter[str] = field(default_factory=Counter)
-    has_commas: bool = False
-    lead_of_numbers: int = 0
-
-
-class DecimalMarks:
-    """Let the column decide, then the rest of the file. Never guess at 1,234."""
-
-    def __init__(self, read_again: Callable[[], Texts]) -> None:
-        self._read_again = read_again
-        self._decided: dict[str, set[str]] = {}
-
-    def possible(self, name: str, text: pa.Array, point_is_usual: bool) -> set[str]:
-        """One mark, unless the whole file leaves it in doubt. `text` is the column in one sheet."""
-        if name in self._decided:
-            return self._decided[name]
-        marks = _likeliest(cells_that_fit(text))
-        if not marks:
-            return {"point"}  # whole numbers, which either mark reads alike
-        if len(marks) == 2:
-            marks = _likeliest(self._whole_file[name].fits)
-        if len(marks) != 1:
-            others = (_likeliest(other.fits) for other in self._whole_file.values() if other.lead_of_numbers > 0)
-            is_usual = point_is_usual and not self._whole_file[name].has_commas
-            marks = {min(other) for other in others if len(other) == 1} | ({"point"} if is_usual else set())
-        if len(marks) == 1:
-            self._decided[name] = marks
-        return marks
-
-    @cached_property
-    def _whole_file(self) -> dict[str, _Evidence]:
-        columns: dict[str, _Evidence] = defaultdict(_Evidence)
-        for name, text, has_a_say in self._read_again():
-            column = columns[name]
-            column.fits.update(cells_that_fit(text))
-            column.has_commas |= bool(pc.any(pc.match_substring(text, ",")).as_py())
-            if has_a_say:
-                column.lead_of_numbers += (len(text) - text.null_count) * (1 if mostly_numbers(text) else -1)
-        return columns
-
-
-def _likeliest(fits: Counter[str]) -> set[str]:
-    """The marks that explain most of the cells: both for 1,234 alone, and none for whole numbers."""
-    return {mark for mark, count in fits.items() if count and count == max(fits.values())}
-
-
 class Cells:
+    """Reads the columns of a sheet as text or as numbers.
+
+    `has_elsewhere` says whether a column that the sheet lacks is in the file, and so just empty here.
+    """
+
     def __init__(
-        self, sheet: Sheet, data: DataConfig, marks: DecimalMarks, has_elsewhere: Callable[[str], bool]
+        self, sheet: Sheet, data: DataConfig, marks: "DecimalMarks", has_elsewhere: Callable[[str], bool]
     ) -> None:
-        """`has_elsewhere` says whether a column that the sheet lacks is in the file, and so just empty here."""
         self.sheet, self.has_elsewhere, self._marks = sheet, has_elsewhere, marks
         self.has_decimal_commas = False  # among the columns read so far
         self._decimal, self._missing = data.decimal, data.missing
@@ -194,18 +73,18 @@ class Cells:
         """
         mark, units = "point", pa.nulls(self.sheet.size, pa.string())
         if self.is_typed(name):
-            numbers = as_floats(self.sheet.columns[name].combine_chunks())
+            numbers = _as_floats(self.sheet.columns[name].combine_chunks())
             is_missing = np.isnan(numbers)
         else:
             text = self.text(name, among_numbers=True)
             mark = self._decimal_mark(name, text)
             self.has_decimal_commas |= mark == "comma"
-            numbers = parse_numbers(text, mark)
+            numbers = _parse_numbers(text, mark)
             is_missing = text.is_null().to_numpy(zero_copy_only=False)
             if (np.isnan(numbers) & ~is_missing).any():
-                numbers, units = parse_numbers(without_units(text), mark), units_of(text)
+                numbers, units = _parse_numbers(_without_units(text), mark), _units(text)
         is_missing |= np.isin(numbers, self._missing_numbers)
-        if (is_bad := ~is_missing & ~(np.abs(numbers) <= _LARGEST)).any():
+        if (is_bad := ~is_missing & ~(np.abs(numbers) <= _MAX_FLOAT32)).any():
             row = int(is_bad.argmax())
             raise self._not_a_number(name, row, numbers[row], mark, advice)
         numbers = np.where(is_missing, np.nan, numbers)
@@ -217,7 +96,7 @@ class Cells:
         """The first currency or percent sign in the column, or nothing."""
         if self.is_typed(name):
             return ""
-        units = units_of(self.text(name, among_numbers=True)).drop_null()
+        units = _units(self.text(name, among_numbers=True)).drop_null()
         return str(units[0]) if len(units) else ""
 
     def is_typed(self, name: str) -> bool:
@@ -229,10 +108,10 @@ class Cells:
         columns = self.sheet.columns
         return columns[name] if name in columns else pa.chunked_array([pa.nulls(self.sheet.size)])
 
-    def _check_units(self, name: str, units: NDArray[np.str_], matter: NDArray[np.bool], unit: str) -> None:
-        """A currency may be left unsaid. But 5 beside 5% could mean 5% or 500%."""
+    def _check_units(self, name: str, units: NDArray[np.str_], nonzero: NDArray[np.bool], unit: str) -> None:
+        """Refuse mixed units. A currency may be left out, but 5 beside 5% could mean 5% or 500%."""
         unit = unit or next((own for own in units if own not in ("", "%")), "")
-        if (differs := matter & (units != unit) & ((units != "") | (unit == "%"))).any():
+        if (differs := nonzero & (units != unit) & ((units != "") | (unit == "%"))).any():
             row = int(differs.argmax())
             others = f"are in {unit}" if unit else "have no percent sign"
             problem = f"has {self._shown(name, row)}, but its other values, here or in training, {others}."
@@ -246,12 +125,8 @@ class Cells:
         if not np.isnan(value):
             return self.error(name, row, f"has {cell}, which is too large to train on. Correct the cell.")
         manner = "" if (self._decimal, mark) == ("auto", "point") else f" with a decimal {mark} (data.decimal)"
-        return self.error(
-            name,
-            row,
-            f"has {cell!r}, which is not a plain number{manner}. Correct the cell, or list it in "
-            f"data.missing if it stands for no value. {advice}".strip(),
-        )
+        remedy = f"Correct the cell, or list it in data.missing if it stands for no value. {advice}".strip()
+        return self.error(name, row, f"has {cell!r}, which is not a plain number{manner}. {remedy}")
 
     def _decimal_mark(self, name: str, text: pa.Array) -> str:
         if self._decimal != "auto":
@@ -259,18 +134,127 @@ class Cells:
         marks = self._marks.possible(name, text, self.sheet.point_is_usual)
         if len(marks) == 1:
             return min(marks)
-        point, comma = (parse_numbers(without_units(text), mark) for mark in ("point", "comma"))
+        point, comma = (_parse_numbers(_without_units(text), mark) for mark in ("point", "comma"))
         if not (differs := np.abs(point - comma) > 0).any():
             return "point"  # the column mixes 1.5 and 1,5, and the latter is about to be refused
         row = int(differs.argmax())
-        raise self.error(
-            name,
-            row,
-            f"has {text[row]}, which could be read two ways. Set data.decimal to point if it means "
-            f"{point[row]:g}, or to comma if it means {comma[row]:g}.",
-        )
+        remedy = f"Set data.decimal to point if it means {point[row]:g}, or to comma if it means {comma[row]:g}."
+        raise self.error(name, row, f"has {text[row]}, which could be read two ways. {remedy}")
 
     @cached_property
     def _missing_numbers(self) -> NDArray[np.float64]:
-        """So that `missing: -999` also covers -999.0."""
-        return parse_numbers(pa.array(self._missing or [], pa.string()), "point")
+        """The numbers in `data.missing`, so that -999 also covers -999.0."""
+        return _parse_numbers(pa.array(self._missing or [], pa.string()), "point")
+
+
+class DecimalMarks:
+    """The decimal mark of each column of a file. The column decides, then the rest of the file; 1,234 is no guess."""
+
+    def __init__(self, read_again: Callable[[], TextColumns]) -> None:
+        self._read_again = read_again
+        self._decided: dict[str, set[str]] = {}
+
+    def possible(self, name: str, text: pa.Array, point_is_usual: bool) -> set[str]:
+        """A column's possible marks: one, unless the whole file leaves doubt. `text` is its cells in one sheet."""
+        if name in self._decided:
+            return self._decided[name]
+        marks = _likeliest(_cells_that_fit(text))
+        if not marks:
+            return {"point"}  # whole numbers, which either mark reads alike
+        if len(marks) == 2:
+            marks = _likeliest(self._whole_file[name].fits)
+        if len(marks) != 1:
+            others = (_likeliest(other.fits) for other in self._whole_file.values() if other.lead_of_numbers > 0)
+            is_usual = point_is_usual and not self._whole_file[name].has_commas
+            marks = {min(other) for other in others if len(other) == 1} | ({"point"} if is_usual else set())
+        if len(marks) == 1:
+            self._decided[name] = marks
+        return marks
+
+    @cached_property
+    def _whole_file(self) -> dict[str, "_Evidence"]:
+        columns: dict[str, _Evidence] = defaultdict(_Evidence)
+        for name, text, counts_for_others in self._read_again():
+            column = columns[name]
+            column.fits.update(_cells_that_fit(text))
+            column.has_commas |= bool(pc.any(pc.match_substring(text, ",")).as_py())
+            if counts_for_others:
+                column.lead_of_numbers += (len(text) - text.null_count) * (1 if mostly_numbers(text) else -1)
+        return columns
+
+
+@dataclass
+class _Evidence:
+    """What all the cells of a column say about its decimal mark."""
+
+    fits: Counter[str] = field(default_factory=Counter)
+    has_commas: bool = False
+    lead_of_numbers: int = 0
+
+
+def _likeliest(fits: Counter[str]) -> set[str]:
+    """The marks that explain most of the cells: both for 1,234 alone, and none for whole numbers."""
+    return {mark for mark, count in fits.items() if count and count == max(fits.values())}
+
+
+def _cells_that_fit(text: pa.Array) -> Counter[str]:
+    """How many of a sample of the cells with a point or a comma are numbers, under each decimal mark."""
+    marked = _sample(text.filter(pc.or_(pc.match_substring(text, "."), pc.match_substring(text, ","))))
+    marked = _without_units(marked)
+    return Counter({mark: _count(marked, _pattern(mark)) for mark in _GROUPING})
+
+
+def mostly_numbers(text: pa.Array) -> bool:
+    """Whether half the filled cells, or most of the different values, are numbers. (1) and 1- alone are labels."""
+    number = f"{_SIGN}{_ANY_UNIT}({_pattern('point')}|{_pattern('comma')}){_ANY_UNIT}"
+    cells = _sample(text.drop_null())
+    values = cells.unique()
+    return 2 * _count(cells, number) >= len(cells) or 2 * _count(values, number) > len(values)
+
+
+def _parse_numbers(text: pa.Array, mark: str) -> NDArray[np.float64]:
+    """Read text whose decimal mark is a "point" or a "comma". What is not a number becomes NaN."""
+    if mark == "point":
+        with suppress(pa.ArrowInvalid):  # the usual case, and ten times faster
+            return _as_floats(text)
+    text = pc.if_else(pc.match_substring_regex(text, f"^{_pattern(mark)}$"), text, None)
+    text = pc.replace_substring_regex(text, _GROUPING[mark], "")
+    return _as_floats(pc.replace_substring(pc.replace_substring(text, ",", "."), "\N{MINUS SIGN}", "-"))
+
+
+def _pattern(mark: str) -> str:
+    """A regular expression for a number with this decimal mark."""
+    character = r"\." if mark == "point" else ","
+    lakhs = r"|[1-9]\d?(,\d\d)+,\d{3}" if mark == "point" else ""
+    whole = rf"(\d+|[1-9]\d{{0,2}}({_GROUPING[mark]}\d{{3}})+{lakhs})"
+    return rf"(?i:{_SIGN}(({whole}({character}\d*)?|{character}\d+)(e[-+]?\d+)?|inf|infinity))"
+
+
+def _units(text: pa.Array) -> pa.Array:
+    """Each cell's currency or percent sign, or null."""
+    return pc.struct_field(pc.extract_regex(text, f"(?P<unit>{_UNIT})"), "unit")
+
+
+def _without_units(text: pa.Array) -> pa.Array:
+    """Remove currency and percent signs, and rewrite an accountant's (5) or 5- as -5."""
+    if not pc.match_substring_regex(text, r"[%\p{Sc}(]|-$").true_count:
+        return text
+    text = pc.replace_substring_regex(text, rf"^([-+(\x{{2212}}]?){_SPACE}(?:{_UNIT}){_SPACE}", r"\1")
+    text = pc.replace_substring_regex(text, rf"{_SPACE}(?:{_UNIT})([-)]?)$", r"\1")
+    return pc.replace_substring_regex(text, r"^(?:\(([\d.,].*)\)|([\d.,].*)-)$", r"-\1\2")
+
+
+def _as_floats(values: pa.Array) -> NDArray[np.float64]:
+    return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
+def sample_places(size: int) -> NDArray[np.int64]:
+    return np.linspace(0, size - 1, min(size, _SAMPLE_SIZE), dtype=np.int64)
+
+
+def _sample(text: pa.Array) -> pa.Array:
+    return text.take(sample_places(len(text)))
+
+
+def _count(text: pa.Array, pattern: str) -> int:
+    return int(pc.match_substring_regex(text, f"^{pattern}$").true_count)

@@ -1,11 +1,7 @@
-"""CSV, TSV and their kin. Every cell is read as text, so that no guess of a type can lose anything.
+"""Reading CSV, TSV and other delimited text. Every cell is read as text, so that no guess of a type loses anything.
 
-Finding the delimiter and the header of a delimited file.
-
-The header is the row that names a column we are looking for. That settles both at once, whatever title
-rows stand above it and whatever commas its numbers hold.
-
-Where the cells of delimited text end, and rewriting its dialects as the standard CSV that pyarrow reads.
+The header is the row that names an expected column. That settles the delimiter too, whatever title rows stand
+above it and whatever commas the numbers hold. Other ways of quoting are rewritten as the CSV that pyarrow reads.
 """
 
 import csv
@@ -27,23 +23,23 @@ from numpy.typing import NDArray
 from orchestrator.config.data import DELIMITERS, DataConfig
 from orchestrator.data.files import reading
 from orchestrator.data.tables.sheet import Sheet, check_columns, loosely, named_columns, tidy
-from orchestrator.data.text import LONGEST_ROW, Block, read_blocks
+from orchestrator.data.text import MAX_ROW_BYTES, TextBlock
 from orchestrator.errors import InputError
-from orchestrator.storage.paths import StoragePath
+
+_HEAD_BYTES = 1 << 20  # the least that the layout is judged by
+_SAMPLE_ROWS = 100
+_MAX_CELL_LENGTH = 2**31 - 1
 
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _ESCAPED = r'"(?:[^"\\\r\n]++|\\[^\r\n])*+"'  # \" for a quote, as Spark and R write it
-
-_SAMPLE_ROWS = 100
-_LONGEST_CELL = 2**31 - 1
 # A Markdown fence, a database's count of the rows, or DOS's end of file.
 _ASIDE = re.compile(r"\s*(```\w*|\(\d+ rows?( affected)?\)|\x1a+)\s*")
-
-_HEAD_BYTES = 1 << 20  # the least that the layout is judged by
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a file delimits and quotes its cells."""
+
     delimiter: str
     is_padded: bool = False
     """Whether spaces may stand before an opening quote. Between spaces as delimiters, a run of them is one."""
@@ -59,18 +55,18 @@ class Dialect:
         return match.end() if match else len(content)
 
     def standard(self, rows: bytes) -> bytes:
-        """The same cells on the same lines."""
+        """Rewrite rows as standard CSV, with the same cells on the same lines."""
         if self.is_aligned:
             return re.sub(rf"((?<![^ \r\n]){_QUOTED})|(?<![^ \r\n]) ++| ++(?![^\r\n])".encode(), rb"\1", rows)
         return rows if self._is_standard(rows) else self._odd_cells.sub(_requoted, rows)
 
     def leaves_a_quote_open(self, line: bytes) -> bool:
-        """Or closes one in the middle of a cell."""
+        """Whether a cell starts with a quote that does not close at the cell's end."""
         cells = line.split(self.delimiter.encode())
         return any(cell.startswith(b'"') and not re.fullmatch(f"{_QUOTED} *".encode(), cell) for cell in cells)
 
     def _is_standard(self, content: bytes) -> bool:
-        """Several times quicker than going cell by cell."""
+        """Whether all quotes enclose whole cells. This test is several times quicker than going cell by cell."""
         if not self.has_quoting or b'"' not in content:
             return True
         edge = rf"[^{re.escape(self.delimiter)}\r\n]"
@@ -85,7 +81,7 @@ class Dialect:
 
     @cached_property
     def _odd_cells(self) -> re.Pattern[bytes]:
-        """All that is standard, and then the next cell that is not. A quote left open is for the caller to refuse."""
+        """Matches standard cells and then one that is not. A quote left open is for the caller to refuse."""
         padding, rest, end = self._parts
         standard = rf'(?:(?:{_QUOTED} *+|(?!{padding}"){rest})[{re.escape(self.delimiter)}\r\n])*+'
         whole = rf"{padding}(?:(?P<quoted>{_QUOTED}(?= *+{end}))|(?P<escaped>{_ESCAPED}{end}))"
@@ -122,6 +118,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a file's header is, and how its rows divide into cells."""
+
     dialect: Dialect
     header: Row
     width: int
@@ -129,42 +127,25 @@ class Layout:
 
     @property
     def names(self) -> list[str]:
-        """One for each cell of a row, even where only the header, or only the rows, end in a delimiter."""
+        """A name for each cell of a row, even where only the header, or only the rows, end in a delimiter."""
         return (self.header.cells + [""] * self.width)[: self.width]
 
 
-def is_an_aside(line: str) -> bool:
-    """Asked only of a line that has not got the cells of a row."""
-    return _ASIDE.fullmatch(line) is not None
+def read_delimited(
+    path: str, blocks: Iterator[TextBlock], data: DataConfig, expected: Sequence[str]
+) -> Iterator[Sheet]:
+    """A sheet for each block of the file at `path`, whose header has one of the `expected` names."""
+    first = []
+    for block in blocks:
+        first.append(block)
+        if sum(len(block.content) for block in first) >= _HEAD_BYTES:
+            break
+    layout = _find_layout(path, reduce(TextBlock.joined, first, TextBlock(1, b"")), data, expected)
+    bodies = chain([block.below(layout.header.last_line) for block in first], blocks)
+    return (_sheet(path, body, layout) for body in _whole_rows(path, bodies, layout.dialect))
 
 
-def rows_of(path: str, block: Block, dialect: Dialect, *, strict: bool = False) -> Iterator[Row]:
-    """The rows that hold anything, with their line numbers, which pyarrow does not keep."""
-    csv.field_size_limit(_LONGEST_CELL)
-    reader = csv.reader(
-        io.TextIOWrapper(io.BytesIO(block.content), encoding="utf-8", newline=""),
-        delimiter=dialect.delimiter,
-        skipinitialspace=dialect.is_padded,
-        quoting=csv.QUOTE_MINIMAL if dialect.has_quoting else csv.QUOTE_NONE,
-        strict=strict,
-    )
-    line = block.line
-    try:
-        for cells in reader:
-            if "".join(cells).strip():
-                yield Row(line, block.line + reader.line_num - 1, cells)
-            line = block.line + reader.line_num
-    except csv.Error:
-        raise unclosed_quote(path, line) from None
-
-
-def unclosed_quote(path: str, line: int) -> InputError:
-    return InputError(
-        f'{path}:{line}: a quote opens a cell and does not close it. Close it. Inside quotes, write " as "".'
-    )
-
-
-def find_layout(path: str, head: Block, data: DataConfig, expected: Sequence[str]) -> Layout:
+def _find_layout(path: str, head: TextBlock, data: DataConfig, expected: Sequence[str]) -> Layout:
     """Choose the layout whose header has an expected name; failing that, the one with the most columns."""
     wanted = set(map(loosely, expected))
 
@@ -172,7 +153,7 @@ def find_layout(path: str, head: Block, data: DataConfig, expected: Sequence[str
         return any(loosely(cell) in wanted for cell in row.cells)
 
     def under(dialect: Dialect) -> Layout | None:
-        return _layout(path, head, dialect, data.header_line, names_one)
+        return _try_layout(path, head, dialect, data.header_line, names_one)
 
     delimiters = ",;\t|" if data.delimiter == "auto" else DELIMITERS[data.delimiter]
     layouts = [layout for delimiter in delimiters if (layout := under(Dialect(delimiter, is_padded=delimiter != " ")))]
@@ -184,17 +165,17 @@ def find_layout(path: str, head: Block, data: DataConfig, expected: Sequence[str
     is_unsplit = data.delimiter == "auto" and best.header.reach == 1 and not names_one(best.header)
     if is_unsplit or delimiters == " ":
         spaced = under(Dialect(" ", is_padded=True))
-        if spaced and names_one(spaced.header) and (aligned := _aligned(path, head, spaced)):
+        if spaced and names_one(spaced.header) and (aligned := _aligned_layout(path, head, spaced)):
             best = aligned if is_unsplit or aligned.names != best.names or b"  " in head.content else best
     check_columns(best.width, path)
-    return replace(best, dialect=_dialect(head, best))
+    return replace(best, dialect=_refined_dialect(head, best))
 
 
-def _layout(
-    path: str, head: Block, dialect: Dialect, header_line: int | str, names_one: Callable[[Row], bool]
+def _try_layout(
+    path: str, head: TextBlock, dialect: Dialect, header_line: int | str, names_one: Callable[[Row], bool]
 ) -> Layout | None:
     has_escapes = b'\\"' in head.content  # at which the csv module would count a row's cells wrongly
-    rows = rows_of(path, head._replace(content=dialect.standard(head.content)) if has_escapes else head, dialect)
+    rows = _rows(path, head._replace(content=dialect.standard(head.content)) if has_escapes else head, dialect)
     if header_line != "auto":
         rows = dropwhile(lambda row: row.line != header_line, rows)
     elif not dialect.is_aligned:
@@ -210,17 +191,17 @@ def _layout(
     return Layout(dialect, header, max(header.reach, mode(widths or [0])), has_title=header is not sample[0])
 
 
-def _aligned(path: str, head: Block, layout: Layout) -> Layout | None:
-    """None unless runs of spaces part the first rows alike. Any text has spaces, so less would not do."""
+def _aligned_layout(path: str, head: TextBlock, layout: Layout) -> Layout | None:
+    """The layout of space-aligned columns, or None. Any text has spaces, so all the first rows must split alike."""
     names = layout.header.cells[: layout.header.reach]
     names = names[1:] if names[0] == "#" else names
-    rows = islice(rows_of(path, head.below(layout.header.last_line), layout.dialect), _SAMPLE_ROWS)
+    rows = islice(_rows(path, head.below(layout.header.last_line), layout.dialect), _SAMPLE_ROWS)
     if {row.reach for row in rows} != {len(names)}:
         return None
     return replace(layout, header=layout.header._replace(cells=names), width=len(names))
 
 
-def _dialect(head: Block, layout: Layout) -> Dialect:
+def _refined_dialect(head: TextBlock, layout: Layout) -> Dialect:
     delimiter = layout.dialect.delimiter
     if delimiter == " ":
         return layout.dialect
@@ -235,27 +216,27 @@ def _dialect(head: Block, layout: Layout) -> Dialect:
     return replace(dialect, has_quoting=not is_bare)
 
 
-def read_delimited(file: StoragePath, data: DataConfig, expected: Sequence[str]) -> Iterator[Sheet]:
-    blocks = read_blocks(file, data.encoding)
-    layout, blocks = _take_header(file, blocks, data, expected)
-    for body in _whole_rows(file, blocks, layout.dialect):
-        yield _sheet(file, body, layout)
+def _rows(path: str, block: TextBlock, dialect: Dialect, *, strict: bool = False) -> Iterator[Row]:
+    """The rows that hold anything, with their line numbers, which pyarrow does not keep."""
+    csv.field_size_limit(_MAX_CELL_LENGTH)
+    reader = csv.reader(
+        io.TextIOWrapper(io.BytesIO(block.content), encoding="utf-8", newline=""),
+        delimiter=dialect.delimiter,
+        skipinitialspace=dialect.is_padded,
+        quoting=csv.QUOTE_MINIMAL if dialect.has_quoting else csv.QUOTE_NONE,
+        strict=strict,
+    )
+    line = block.line
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield Row(line, block.line + reader.line_num - 1, cells)
+            line = block.line + reader.line_num
+    except csv.Error:
+        raise _unclosed_quote(path, line) from None
 
 
-def _take_header(
-    file: StoragePath, blocks: Iterator[Block], data: DataConfig, expected: Sequence[str]
-) -> tuple[Layout, Iterator[Block]]:
-    """Return the layout, and the blocks below the header."""
-    first = []
-    for block in blocks:
-        first.append(block)
-        if sum(len(block.content) for block in first) >= _HEAD_BYTES:
-            break
-    layout = find_layout(file.path, reduce(Block.joined, first, Block(1, b"")), data, expected)
-    return layout, chain([block.below(layout.header.last_line) for block in first], blocks)
-
-
-def _whole_rows(file: StoragePath, blocks: Iterator[Block], dialect: Dialect) -> Iterator[Block]:
+def _whole_rows(path: str, blocks: Iterator[TextBlock], dialect: Dialect) -> Iterator[TextBlock]:
     """Cut the blocks again, so that none ends inside quotes."""
     rest = None
     for following in blocks:
@@ -263,32 +244,38 @@ def _whole_rows(file: StoragePath, blocks: Iterator[Block], dialect: Dialect) ->
         end = dialect.end_of_whole_rows(block.content)
         rest = block.after(end) if end < len(block.content) else None
         if end:
-            yield Block(block.line, block.content[:end])
-        if rest and len(rest.content) > LONGEST_ROW:
-            raise unclosed_quote(file.path, rest.line)
+            yield TextBlock(block.line, block.content[:end])
+        if rest and len(rest.content) > MAX_ROW_BYTES:
+            raise _unclosed_quote(path, rest.line)
     if rest:  # only now is it certain that a backslash or a space was what made a quote seem open
         standard = dialect.standard(rest.content)
         if replace(dialect, is_padded=False).end_of_whole_rows(standard) < len(standard):
-            raise unclosed_quote(file.path, rest.line)
+            raise _unclosed_quote(path, rest.line)
         yield rest
 
 
-def _sheet(file: StoragePath, written: Block, layout: Layout) -> Sheet:
-    body, delimiter = Block(written.line, layout.dialect.standard(written.content)), layout.dialect.delimiter
+def _unclosed_quote(path: str, line: int) -> InputError:
+    return InputError(
+        f'{path}:{line}: a quote opens a cell and does not close it. Close it. Inside quotes, write " as "".'
+    )
+
+
+def _sheet(path: str, written: TextBlock, layout: Layout) -> Sheet:
+    body, delimiter = TextBlock(written.line, layout.dialect.standard(written.content)), layout.dialect.delimiter
 
     def rows(*, strict: bool = False) -> Iterator[Row]:
-        found = rows_of(file.path, body, replace(layout.dialect, is_padded=False), strict=strict)
+        found = _rows(path, body, replace(layout.dialect, is_padded=False), strict=strict)
         return (row for row in found if len(row.cells) == layout.width or not _is_no_row(row.cells, delimiter))
 
-    with reading(file.path):
+    with reading(path):
         try:
             cells = _parse(body.content, layout)
         except pa.ArrowInvalid:
-            _check_widths(file.path, rows(), layout)
+            _check_widths(path, rows(), layout)
             raise
     if _has_cells_that_span_lines(body.content, cells):
         # pyarrow lets a quote that is left open swallow the rows up to the next quote.
-        _check_widths(file.path, rows(strict=True), layout)
+        _check_widths(path, rows(strict=True), layout)
 
     table = _without_blanks(cells, layout.names)
     is_heading, notes = _are_headings(table), list(_notes(layout))
@@ -296,21 +283,17 @@ def _sheet(file: StoragePath, written: Block, layout: Layout) -> Sheet:
     if is_heading.any():
         table = table.take(kept)
         notes.append("rows that repeat the header, or only rule it off, are left out")
-    columns, index, index_notes = named_columns(table, f"{file}:{layout.header.line}")
+    columns, index, index_notes = named_columns(table, f"{path}:{layout.header.line}")
     return Sheet(
-        file.path,
+        path,
         columns,
         len(kept),
-        place=lambda row: f"{file}:{next(islice(rows(), int(kept[row]), None)).line}",
+        place=lambda row: f"{path}:{next(islice(rows(), int(kept[row]), None)).line}",
         notes=[*notes, *index_notes],
         point_is_usual=delimiter == "," or layout.dialect.is_aligned,
         index=index,
         text_bytes=len(written.content),
     )
-
-
-def _is_no_row(cells: list[str], delimiter: str) -> bool:
-    return not "".join(cells).replace('""', "").strip() or is_an_aside(delimiter.join(cells))
 
 
 def _parse(body: bytes, layout: Layout) -> list[pa.ChunkedArray]:
@@ -329,6 +312,11 @@ def _parse(body: bytes, layout: Layout) -> list[pa.ChunkedArray]:
         convert_options=pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
     )
     return list(table.columns)
+
+
+def _is_no_row(cells: list[str], delimiter: str) -> bool:
+    """Whether a line with the wrong number of cells is blank or an aside, and so may be skipped."""
+    return not "".join(cells).replace('""', "").strip() or _ASIDE.fullmatch(delimiter.join(cells)) is not None
 
 
 def _has_cells_that_span_lines(body: bytes, cells: list[pa.ChunkedArray]) -> bool:
@@ -356,7 +344,7 @@ def _without_blanks(cells: list[pa.ChunkedArray], names: list[str]) -> pa.Table:
 
 
 def _are_headings(table: pa.Table) -> NDArray[np.bool]:
-    """The header again, where files were joined, and the line of dashes under it."""
+    """Which rows repeat the header, as where files were joined, or are a line of dashes under it."""
     names = [tidy(name).lower() for name in table.column_names]
     # Under one name, or under numbers, such a row may well be data.
     repeats = rules = np.full(len(table), len(names) > 1 and any(map(str.isalpha, "".join(names))))

@@ -1,7 +1,4 @@
-"""JSON Lines: one object a line, or objects that have been put on one each.
-
-JSON objects that are not one to a line: in an array, or indented one after another.
-"""
+"""Reading JSON objects as rows: one on each line, in an array, or indented one after another."""
 
 import json
 import re
@@ -17,29 +14,45 @@ import pyarrow as pa
 import pyarrow.json
 
 from orchestrator.data.tables.sheet import MAX_COLUMNS, Sheet, as_text, check_columns, loosely, named_columns, tidy
-from orchestrator.data.text import LONGEST_ROW, Block, read_blocks
+from orchestrator.data.text import MAX_ROW_BYTES, TextBlock
 from orchestrator.errors import InputError
-from orchestrator.storage.paths import StoragePath
 
 Line = tuple[int, bytes]
 """The number of the line on which an object starts, and the object on one line."""
 
-_BETWEEN = re.compile(r"[\s,]*")
-_ADVICE = 'Write an array of objects, or one object a line, such as {"x": 1.5, "label": "cat"}.'
-
 MAX_CELLS = 10**8  # of a block, with a cell for every key in every row
 MAX_DEPTH = 100
+
+_SPANS_LINES = re.compile(rb"\s*(\[\s*(\{|\]|\Z)|\{[ \t]*[\r\n])")  # the start of an array, or of an indented object
+_NEXT_VALUE = re.compile(r"[^\s,]")
 _KEY = re.compile(rb'"([^"]*+)(?<!\\)"\s*+:')
-_HALF = re.compile(r"[\ud800-\udfff]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _ALL_BUT_BRACKETS = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[^"\[\]{}]++')
+_ADVICE = 'Write an array of objects, or one object a line, such as {"x": 1.5, "label": "cat"}.'
 
 
-def spans_lines(start: bytes) -> bool:
-    return re.match(rb"\s*(\[\s*(\{|\]|\Z)|\{[ \t]*[\r\n])", start) is not None
+def read_json_lines(path: str, blocks: Iterator[TextBlock]) -> Iterator[Sheet]:
+    """Yield a sheet for each block of the file at `path`."""
+    blocks = dropwhile(lambda block: block.content.isspace(), blocks)
+    if (first := next(blocks, None)) is None:
+        return
+    blocks_again = chain([first], blocks)
+    if _SPANS_LINES.match(first.content):
+        for objects, size in _objects(path, blocks_again):
+            yield _sheet(path, b"\n".join(line for _, line in objects), partial(iter, objects), size)
+    else:
+        for block in blocks_again:
+            yield _sheet(path, block.content, partial(_lines, block), len(block.content))
 
 
-def objects_of(file: StoragePath, blocks: Iterator[Block]) -> Iterator[tuple[list[Line], int]]:
-    """The objects that end in each block, and the size of that block. No more than one is held over."""
+def _lines(block: TextBlock) -> Iterator[Line]:
+    return (
+        (number, line) for number, line in enumerate(map(bytes.strip, block.content.splitlines()), block.line) if line
+    )
+
+
+def _objects(path: str, blocks: Iterator[TextBlock]) -> Iterator[tuple[list[Line], int]]:
+    """Yield the objects that end in each block, each put on one line, and the size of that block."""
     decoder = json.JSONDecoder(parse_int=str)
     text, line, is_array, is_closed = "", 0, False, False
     for block in blocks:
@@ -48,57 +61,34 @@ def objects_of(file: StoragePath, blocks: Iterator[Block]) -> Iterator[tuple[lis
             line, is_array = block.line, text.lstrip().startswith("[")
             text = text.replace("[", " ", 1) if is_array else text
         found, done = [], 0
-        while (start := _skip(text, done)) < len(text):
+        while value := _NEXT_VALUE.search(text, done):
+            start = value.start()
             line, done = line + text.count("\n", done, start), start
             if is_array and not is_closed and text[start] == "]":
                 is_closed, done = True, start + 1
                 continue
             if is_closed:
-                raise InputError(f"{file}:{line}: there is more after the end of the array. {_ADVICE}")
+                raise InputError(f"{path}:{line}: there is more after the end of the array. {_ADVICE}")
             try:
                 _, done = decoder.raw_decode(text, start)
             except RecursionError:
-                raise InputError(f"{file}:{line}: this is nested too deeply. Flatten it.") from None
+                raise InputError(f"{path}:{line}: this is nested too deeply. Flatten it.") from None
             except json.JSONDecodeError as error:
-                if error.pos == len(text) and len(text) - start <= LONGEST_ROW:  # it goes on in the next block
+                if error.pos == len(text) and len(text) - start <= MAX_ROW_BYTES:  # it goes on in the next block
                     break
                 line += text.count("\n", start, error.pos)
-                raise InputError(f"{file}:{line}: this is not JSON ({error.msg}). {_ADVICE}") from None
+                raise InputError(f"{path}:{line}: this is not JSON ({error.msg}). {_ADVICE}") from None
             found.append((line, text[start:done].replace("\n", " ").encode()))
             line += text.count("\n", start, done)
         text = text[done:]
         yield found, len(block.content)
     if text.strip(", \t\n") or is_array != is_closed:
-        raise InputError(f"{file}:{line}: the file ends before its last bracket is closed. Is it cut short?")
+        raise InputError(f"{path}:{line}: the file ends before its last bracket is closed. Is it cut short?")
 
 
-def _skip(text: str, start: int) -> int:
-    match = _BETWEEN.match(text, start)
-    return match.end() if match else start
-
-
-def read_json_lines(file: StoragePath, encoding: str) -> Iterator[Sheet]:
-    blocks = dropwhile(lambda block: block.content.isspace(), read_blocks(file, encoding))
-    if (first := next(blocks, None)) is None:
-        return
-    blocks_again = chain([first], blocks)
-    if spans_lines(first.content):
-        for objects, size in objects_of(file, blocks_again):
-            yield _sheet(file, b"\n".join(line for _, line in objects), partial(iter, objects), size)
-    else:
-        for block in blocks_again:
-            yield _sheet(file, block.content, partial(_lines, block), len(block.content))
-
-
-def _lines(block: Block) -> Iterator[Line]:
-    return (
-        (number, line) for number, line in enumerate(map(bytes.strip, block.content.splitlines()), block.line) if line
-    )
-
-
-def _sheet(file: StoragePath, content: bytes, lines: Callable[[], Iterator[Line]], text_bytes: int) -> Sheet:
+def _sheet(path: str, content: bytes, lines: Callable[[], Iterator[Line]], text_bytes: int) -> Sheet:
     def place(row: int) -> str:
-        return next((f"{file}:{number}" for number, _ in islice(lines(), row, None)), file.path)
+        return next((f"{path}:{number}" for number, _ in islice(lines(), row, None)), path)
 
     @cache
     def originals() -> dict[str, list[Any]]:
@@ -106,7 +96,7 @@ def _sheet(file: StoragePath, content: bytes, lines: Callable[[], Iterator[Line]
 
     for number, line in lines():
         if line.count(b"[") + line.count(b"{") > MAX_DEPTH:
-            _check_depth(f"{file}:{number}", line)
+            _check_depth(f"{path}:{number}", line)
 
     table = None
     # pyarrow also takes objects that span lines, whose rows could then not be placed.
@@ -114,27 +104,27 @@ def _sheet(file: StoragePath, content: bytes, lines: Callable[[], Iterator[Line]
         table = _read_typed(content)
     is_typed = table is not None
     if table is None:
-        rows = [_parse_line(f"{file}:{number}", line) for number, line in lines()]
-        _check_width(file.path, rows)
+        rows = [_parse_line(f"{path}:{number}", line) for number, line in lines()]
+        _check_width(path, rows)
         try:
             table = pa.table({name: as_text(values) for name, values in _by_key(rows).items()})
         except UnicodeError:
-            row = next(n for n, row in enumerate(rows) if _HALF.search(json.dumps(row, ensure_ascii=False)))
+            row = next(n for n, row in enumerate(rows) if _SURROGATE.search(json.dumps(row, ensure_ascii=False)))
             problem = "this has half of a character, as where a text was cut in an emoji. Remove that \\ud escape."
             raise InputError(f"{place(row)}: {problem}") from None
-    columns, index, notes = named_columns(table, file.path)
+    columns, index, notes = named_columns(table, path)
     as_written = None if is_typed else originals
-    return Sheet(file.path, columns, len(table), place, notes, index=index, originals=as_written, text_bytes=text_bytes)
+    return Sheet(path, columns, len(table), place, notes, index=index, originals=as_written, text_bytes=text_bytes)
 
 
 def _is_narrow(content: bytes) -> bool:
-    """pyarrow makes a column of every key at any depth, so keys that are IDs would take rows × rows cells."""
-    most = min(MAX_COLUMNS, MAX_CELLS // (content.count(b"\n") + 1))
-    return content.count(b":") <= most or len(set(_KEY.findall(content))) <= most
+    # pyarrow makes a column of every key at any depth, so keys that are IDs would take rows × rows cells.
+    max_keys = min(MAX_COLUMNS, MAX_CELLS // (content.count(b"\n") + 1))
+    return content.count(b":") <= max_keys or len(set(_KEY.findall(content))) <= max_keys
 
 
 def _check_depth(place: str, line: bytes) -> None:
-    """pyarrow's parser would overflow the stack, and Python's would raise."""
+    """Refuse nesting so deep that pyarrow's parser would overflow the stack, and Python's would raise."""
     brackets = np.frombuffer(_ALL_BUT_BRACKETS.sub(b"", line), np.uint8)
     if np.where(np.isin(brackets, list(b"[{")), np.int8(1), np.int8(-1)).cumsum().max(initial=0) > MAX_DEPTH:
         raise InputError(f"{place}: this is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
@@ -151,7 +141,7 @@ def _check_width(path: str, rows: list[dict[str, Any]]) -> None:
 
 
 def _read_typed(content: bytes) -> pa.Table | None:
-    """pyarrow is fast, but refuses a column that mixes numbers and text, and names no line for a fault."""
+    """Parse with pyarrow, or return None. It is fast, but refuses mixed types and names no line for a fault."""
     with suppress(pa.ArrowException):
         options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
         table = pyarrow.json.read_json(pa.BufferReader(content), options)
@@ -183,7 +173,7 @@ def _parse_line(place: str, line: bytes) -> dict[str, Any]:
 
 
 def _by_key(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    """Keys that differ only in letter case are one column, unless a row has two of them."""
+    """Turn rows into columns. Keys that differ only in letter case are one, unless a row has two of them."""
     names = dict.fromkeys(name for row in rows for name in row)
     columns = {name: [row.get(name) for row in rows] for name in names}
     for first, *others in _spellings(names):
@@ -196,7 +186,7 @@ def _by_key(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _spellings(names: Iterable[str]) -> list[list[str]]:
-    """The names that could be the same, in groups."""
+    """The groups of names that differ only in letter case or spacing."""
     groups = defaultdict(list)
     for name in names:
         groups[loosely(name)].append(name)

@@ -1,13 +1,4 @@
-"""Reading the files at a location: piece by piece, or as one table.
-
-One file as a row of sheets, and what only the whole file can tell about one of them.
-
-Parking sheets on disk, so that a table bigger than memory is parsed once and then read column by column.
-
-Parquet.
-
-About how much a file holds, from its start.
-"""
+"""Reading the table files at a location, of any format: piece by piece, as one table, or to estimate their size."""
 
 import os
 import shutil
@@ -21,96 +12,91 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet
-from pyarrow.parquet import ParquetFile
+from pyarrow.parquet import ParquetFile, read_metadata
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.cache import Progress
 from orchestrator.data.files import JSON, PARQUET, find_files, reading
 from orchestrator.data.sampler import Indices
 from orchestrator.data.tables import sheet as sheets
-from orchestrator.data.tables.cells import Cells, DecimalMarks, Texts
+from orchestrator.data.tables.cells import Cells, DecimalMarks, TextColumns
 from orchestrator.data.tables.delimited import read_delimited
 from orchestrator.data.tables.json_lines import read_json_lines
-from orchestrator.data.tables.sheet import (
-    Sheet,
-    check_columns,
-    common_schema,
-    matching,
-    named_columns,
-    parquet_file,
-    tidy,
-)
+from orchestrator.data.tables.sheet import Sheet, check_columns, matching, named_columns, tidy
 from orchestrator.data.tables.table import Table
+from orchestrator.data.text import read_blocks
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 
-_MIN_ROW_BYTES = 32  # a row also costs memory in what is made of it, however narrow it is
-_BATCHES_A_SHEET = 4
-_PROBED_ROWS = 8
-
-_NOT_READ = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".zip", ".xz", ".tar", ".arrow", ".feather", ".npy", ".pkl")
-
 # A folder's .txt and .json files tend to describe the data, so those are read only where they are named.
 IN_FOLDERS = (".csv", ".tsv", *PARQUET, ".jsonl", ".ndjson")
+_NOT_READ = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".zip", ".xz", ".tar", ".arrow", ".feather", ".npy", ".pkl")
 
-_HEAD_BYTES = 1 << 23
-
-
-def read_parquet(file: StoragePath) -> Iterator[Sheet]:
-    with reading(file.path), _opened(file) as parquet:
-        held: list[pa.RecordBatch] = []
-        first_row = size = 0
-        for batch in _batches(parquet):
-            if size >= sheets.SHEET_BYTES:
-                yield (full := _sheet(file, held, first_row))
-                first_row, size, held = first_row + full.size, 0, []
-            held.append(batch)
-            size += _cost(batch)
-        if held:
-            yield _sheet(file, held, first_row)
+_HEAD_BYTES = 1 << 23  # that an estimate is made from
+_MIN_ROW_BYTES = 32  # a row also costs memory in what is made of it, however narrow it is
+_BATCHES_PER_SHEET = 4
+_PROBED_ROWS = 8
 
 
-@contextmanager
-def _opened(file: StoragePath) -> Iterator[ParquetFile]:
-    # Without these options, pyarrow holds a whole row group, which may be the whole file.
-    options = {"pre_buffer": False, "buffer_size": 1 << 16}
-    if file.codec is None:
-        with file.filesystem.open_input_file(file.path) as source:
-            yield parquet_file(source, file.path, **options)
-    else:  # the footer comes first, and a compressed stream cannot seek to it
-        with file.filesystem.open_input_stream(file.path, file.codec) as stream, tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(stream, copy)
-            yield parquet_file(copy, file.path, **options)
+def read_table(location: str, data: DataConfig, expected: Sequence[str], scratch: IO[bytes] | None = None) -> Table:
+    """Read a file, folder, glob or URI. A header is known by having one of the `expected` names.
+
+    Given a `scratch` file, the table keeps its rows there and not in memory.
+    """
+    files, passed_over = find_files(location, IN_FOLDERS)
+    spool, progress = scratch and _Spool(scratch), Progress(f"Reading {location}", "rows")
+    filled: list[Cells] = []
+    for file in files:
+        source, before = _TableFile(file, location, data, expected), len(filled)
+        for number, sheet in enumerate(source.sheets()):
+            filled.append(source.cells(spool.store(sheet, source, number) if spool else sheet))
+            progress.advance(sheet.size)
+        if len(filled) == before:
+            passed_over.append(file)
+    if not filled:
+        raise InputError(f"{location} has no rows of data.")
+    return Table(filled, passed_over)
 
 
-def _batches(parquet: ParquetFile) -> Iterator[pa.RecordBatch]:
-    # The footer counts a repeated value once, so a few rows are measured too.
-    probe = next(parquet.iter_batches(_PROBED_ROWS, use_threads=False), None)
-    if probe is None or not len(probe):
-        return
-    probed_width = _cost(probe) // len(probe)
-    for number in range(parquet.num_row_groups):
-        if (group := parquet.metadata.row_group(number)).num_rows:
-            width = max(probed_width, group.total_byte_size // group.num_rows)
-            rows = max(1, sheets.SHEET_BYTES // _BATCHES_A_SHEET // width)
-            yield from parquet.iter_batches(rows, row_groups=[number], use_threads=False)
+def read_pieces(
+    files: Sequence[StoragePath], location: str, data: DataConfig, expected: Sequence[str]
+) -> Iterator[Table]:
+    """The rows of the files at a location, in order, as tables of a few megabytes of which none is empty."""
+    for file in files:
+        source = _TableFile(file, location, data, expected)
+        for sheet in source.sheets():
+            yield Table([source.cells(sheet)], [])
 
 
-def _cost(batch: pa.RecordBatch) -> int:
-    """The bytes that the rows take, counting each cell as a float64 at least."""
-    sizes = (max(getattr(column, "indices", column).nbytes, 8 * len(batch)) for column in batch.columns)
-    return max(sum(sizes), _MIN_ROW_BYTES * len(batch))
+def read_schema(files: Sequence[StoragePath], location: str, data: DataConfig, expected: Sequence[str]) -> pa.Schema:
+    """The columns and types that `Table.as_arrow` can give every piece."""
+    schema = pa.schema([])
+    for file in files:
+        source = _TableFile(file, location, data, expected)
+        for sheet in islice(source.sheets(), 1 if source.has_a_schema else None):
+            schema = sheets.common_schema(schema, sheet.as_arrow().schema)
+    return schema
 
 
-def _sheet(file: StoragePath, batches: list[pa.RecordBatch], first_row: int) -> Sheet:
-    table = pa.Table.from_batches(batches)
-    table.validate(full=True)
-    columns, index, notes = named_columns(table, file.path)
-    return Sheet(file.path, columns, len(table), lambda row: f"{file}, row {first_row + row + 1}", notes, index=index)
+def estimate_rows(file: StoragePath, first_piece: Table, encoding: str) -> float:
+    """Estimate a file's number of rows from its first piece. Parquet states it exactly."""
+    if file.extension in PARQUET:
+        with reading(file.path), file.filesystem.open_input_file(file.path) as stored:
+            return float(read_metadata(stored).num_rows)
+    return estimate_text_bytes(file, encoding) * len(first_piece) / first_piece.text_bytes
 
 
-class Source:
+def estimate_text_bytes(file: StoragePath, encoding: str) -> float:
+    """Estimate a file's size, uncompressed and in UTF-8, from its start."""
+    with reading(file.path), file.filesystem.open_input_file(file.path) as stored:
+        stream = pa.CompressedInputStream(stored, file.codec) if file.codec else stored
+        head = stream.read(_HEAD_BYTES).decode(encoding, "ignore").encode()
+        return float(len(head) * stored.size() / stored.tell())
+
+
+class _TableFile:
+    """One file as a series of sheets, and what only the whole file can tell about them."""
+
     def __init__(self, file: StoragePath, location: str, data: DataConfig, expected: Sequence[str]) -> None:
         self._file, self._location, self._data, self._expected = file, location, data, expected
         self._marks = DecimalMarks(self._texts)
@@ -129,16 +115,13 @@ class Source:
     def cells(self, sheet: Sheet) -> Cells:
         return Cells(sheet, self._data, self._marks, self._has_elsewhere)
 
-    def sheet_at(self, number: int) -> Sheet:
-        return next(islice(self.sheets(), number, None))
-
     def _has_elsewhere(self, name: str) -> bool:
-        """A key of JSON Lines may be absent from every row of a sheet."""
+        """Whether any sheet has this column. A key of JSON Lines may be absent from every row of one."""
         if self.has_a_schema:
             return False
         return bool(matching(name, self._keys)) or any(matching(name, sheet.columns) for sheet in self.sheets())
 
-    def _texts(self) -> Texts:
+    def _texts(self) -> TextColumns:
         for cells in map(self.cells, self.sheets()):
             for name, values in cells.sheet.columns.items():
                 if not cells.is_typed(name):
@@ -148,12 +131,14 @@ class Source:
     def _read(self) -> Iterator[Sheet]:
         file = self._file
         if file.extension in PARQUET:
-            return read_parquet(file)
-        if not self.has_a_schema:
-            return read_json_lines(file, self._data.encoding)
+            return _read_parquet(file)
         if file.extension in _NOT_READ:
-            raise InputError(f"{file}: {file.extension} is not read. Save the table as CSV, Parquet or JSON Lines.")
-        return read_delimited(file, self._data, self._expected)
+            advice = "Save the table as CSV, Parquet or JSON Lines."
+            raise InputError(f"{file.path}: {file.extension} is not read. {advice}")
+        blocks = read_blocks(file, self._data.encoding, sheets.SHEET_BYTES)
+        if file.extension in JSON:
+            return read_json_lines(file.path, blocks)
+        return read_delimited(file.path, blocks, self._data, self._expected)
 
 
 def _with_partitions(sheet: Sheet, location: str) -> Sheet:
@@ -167,13 +152,68 @@ def _with_partitions(sheet: Sheet, location: str) -> Sheet:
     return replace(sheet, columns=columns)
 
 
-class Spool:
+def _read_parquet(file: StoragePath) -> Iterator[Sheet]:
+    with reading(file.path), _open_parquet(file) as parquet:
+        held: list[pa.RecordBatch] = []
+        first_row = size = 0
+        for batch in _parquet_batches(parquet):
+            if size >= sheets.SHEET_BYTES:
+                yield (full := _parquet_sheet(file.path, held, first_row))
+                first_row, size, held = first_row + full.size, 0, []
+            held.append(batch)
+            size += _cost(batch)
+        if held:
+            yield _parquet_sheet(file.path, held, first_row)
+
+
+@contextmanager
+def _open_parquet(file: StoragePath) -> Iterator[ParquetFile]:
+    # Without these options, pyarrow holds a whole row group, which may be the whole file.
+    options = {"pre_buffer": False, "buffer_size": 1 << 16}
+    if file.codec is None:
+        with file.filesystem.open_input_file(file.path) as source:
+            yield sheets.parquet_file(source, file.path, **options)
+    else:  # the footer comes first, and a compressed stream cannot seek to it
+        with file.filesystem.open_input_stream(file.path, file.codec) as stream, tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(stream, copy)
+            yield sheets.parquet_file(copy, file.path, **options)
+
+
+def _parquet_batches(parquet: ParquetFile) -> Iterator[pa.RecordBatch]:
+    # The footer counts a repeated value once, so a few rows are measured too.
+    probe = next(parquet.iter_batches(_PROBED_ROWS, use_threads=False), None)
+    if probe is None or not len(probe):
+        return
+    probed_width = _cost(probe) // len(probe)
+    for number in range(parquet.num_row_groups):
+        if (group := parquet.metadata.row_group(number)).num_rows:
+            width = max(probed_width, group.total_byte_size // group.num_rows)
+            rows = max(1, sheets.SHEET_BYTES // _BATCHES_PER_SHEET // width)
+            yield from parquet.iter_batches(rows, row_groups=[number], use_threads=False)
+
+
+def _cost(batch: pa.RecordBatch) -> int:
+    """The bytes that the rows take, counting each cell as a float64 at least."""
+    sizes = (max(getattr(column, "indices", column).nbytes, 8 * len(batch)) for column in batch.columns)
+    return max(sum(sizes), _MIN_ROW_BYTES * len(batch))
+
+
+def _parquet_sheet(path: str, batches: list[pa.RecordBatch], first_row: int) -> Sheet:
+    table = pa.Table.from_batches(batches)
+    table.validate(full=True)
+    columns, index, notes = named_columns(table, path)
+    return Sheet(path, columns, len(table), lambda row: f"{path}, row {first_row + row + 1}", notes, index=index)
+
+
+class _Spool:
+    """Keeps sheets in a file, so that a table bigger than memory is parsed once and then read column by column."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._places: dict[tuple[str, ...], dict[str, int]] = {}  # shared, since a table may be very wide
 
-    def parked(self, sheet: Sheet, source: Source, number: int) -> Sheet:
-        """The same sheet, holding none of its rows in memory. `number` is its place in the source."""
+    def store(self, sheet: Sheet, source: _TableFile, number: int) -> Sheet:
+        """Write a sheet out, and return one that reads from the spool. `number` is its place in the source."""
         offsets = [self._file.tell()]
         for values in sheet.columns.values():
             table = pa.table([values], [""])
@@ -185,14 +225,14 @@ class Spool:
         places = self._places.setdefault(names, {name: place for place, name in enumerate(names)})
         return replace(
             sheet,
-            columns=_ParkedColumns(self._file, places, np.array(offsets)),
-            place=lambda row: source.sheet_at(number).place(row),
+            columns=_SpooledColumns(self._file, places, np.array(offsets)),
+            place=lambda row: next(islice(source.sheets(), number, None)).place(row),
             index={},
             originals=None,
         )
 
 
-class _ParkedColumns(Mapping[str, pa.ChunkedArray]):
+class _SpooledColumns(Mapping[str, pa.ChunkedArray]):
     def __init__(self, file: IO[bytes], places: dict[str, int], offsets: Indices) -> None:
         self._file, self._places, self._offsets = file, places, offsets
 
@@ -209,58 +249,3 @@ class _ParkedColumns(Mapping[str, pa.ChunkedArray]):
 
     def __len__(self) -> int:
         return len(self._places)
-
-
-def read_pieces(
-    files: Sequence[StoragePath], location: str, data: DataConfig, expected: Sequence[str]
-) -> Iterator[Table]:
-    """The rows of the files at a location, in order, as tables of a few megabytes of which none is empty."""
-    for file in files:
-        source = Source(file, location, data, expected)
-        for sheet in source.sheets():
-            yield Table([source.cells(sheet)], [])
-
-
-def read_schema(files: Sequence[StoragePath], location: str, data: DataConfig, expected: Sequence[str]) -> pa.Schema:
-    """The columns and types that `Table.as_arrow` can give every piece."""
-    schema = pa.schema([])
-    for file in files:
-        source = Source(file, location, data, expected)
-        for sheet in islice(source.sheets(), 1 if source.has_a_schema else None):
-            schema = common_schema(schema, sheet.as_arrow().schema)
-    return schema
-
-
-def read_table(location: str, data: DataConfig, expected: Sequence[str], scratch: IO[bytes] | None = None) -> Table:
-    """Read a file, folder, glob or URI. A header is known by having one of the `expected` names.
-
-    Given a `scratch` file, the table keeps its rows there and not in memory.
-    """
-    files, passed_over = find_files(location, IN_FOLDERS)
-    spool, progress = scratch and Spool(scratch), Progress(f"Reading {location}", "rows")
-    filled: list[Cells] = []
-    for file in files:
-        source, before = Source(file, location, data, expected), len(filled)
-        for number, sheet in enumerate(source.sheets()):
-            filled.append(source.cells(spool.parked(sheet, source, number) if spool else sheet))
-            progress.advance(sheet.size)
-        if len(filled) == before:
-            passed_over.append(file)
-    if not filled:
-        raise InputError(f"{location} has no rows of data.")
-    return Table(filled, passed_over)
-
-
-def estimate_text_bytes(file: StoragePath, encoding: str) -> float:
-    """Uncompressed, and as UTF-8."""
-    with reading(file.path), file.filesystem.open_input_file(file.path) as stored:
-        stream = pa.CompressedInputStream(stored, file.codec) if file.codec else stored
-        head = stream.read(_HEAD_BYTES).decode(encoding, "ignore").encode()
-        return float(len(head) * stored.size() / stored.tell())
-
-
-def estimate_rows(file: StoragePath, first_piece: Table, encoding: str) -> float:
-    if file.extension in PARQUET:
-        with reading(file.path), file.filesystem.open_input_file(file.path) as stored:
-            return float(pyarrow.parquet.read_metadata(stored).num_rows)
-    return estimate_text_bytes(file, encoding) * len(first_piece) / first_piece.text_bytes

@@ -1,15 +1,13 @@
-"""What the reader of any format makes of a stretch of one file.
+"""A sheet: a few megabytes of rows from one file, as the reader of any format gives them.
 
-How wide a table may be, and how many classes it may have. Both are checked before the memory is spent.
-
-One schema for rows from files, or stretches of JSON Lines, whose columns and types differ.
+The rules for column names, the limits on columns and classes, and the joining of schemas hold for all formats too.
 """
 
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any
@@ -19,22 +17,24 @@ from pyarrow.parquet import ParquetFile
 
 from orchestrator.errors import InputError
 
-SHEET_BYTES = 1 << 23  # of text or of values; working on a sheet takes several times as much
+ArrowColumns = Mapping[str, pa.ChunkedArray]
 
-Columns = Mapping[str, pa.ChunkedArray]
+SHEET_BYTES = 1 << 23  # of text or of values; working on a sheet takes several times as much
+# Both are checked before the memory is spent.
+MAX_COLUMNS = 100_000
+MAX_CLASSES = 100_000
 
 _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _UNSEEN = dict.fromkeys([0x200B, 0x200E, 0x200F, 0x2060, 0xFEFF])  # spaces of no width, and marks of direction
 
-MAX_COLUMNS = 100_000
-MAX_CLASSES = 100_000
-
 
 @dataclass(frozen=True)
 class Sheet:
+    """Consecutive rows of one file."""
+
     path: str
-    columns: Columns
-    """With the file's own types, which for CSV means text."""
+    columns: ArrowColumns
+    """The values in the file's own types, which for CSV means text."""
     size: int
     place: Callable[[int], str]
     """Where a row is, for a message. It may read the file again."""
@@ -42,7 +42,7 @@ class Sheet:
     """What the reader decided or left out."""
     point_is_usual: bool = True
     """Whether 1.234 is a decimal unless other cells say otherwise."""
-    index: Columns = field(default_factory=dict)
+    index: ArrowColumns = field(default_factory=dict)
     """The saved row index, which is no column to learn from."""
     originals: Callable[[], Mapping[str, list[Any]]] | None = None
     """The values as written, where `columns` had to turn them into text."""
@@ -69,17 +69,17 @@ def tidy(name: str) -> str:
 
 
 def loosely(name: str) -> str:
-    """What a column is known by, if not by its very name. NumPy starts a header with #."""
+    """A column's name without regard to letter case, spacing, or the # with which NumPy starts a header."""
     return tidy(name).casefold().removeprefix("# ")
 
 
 def matching(wanted: str, names: Collection[str]) -> list[str]:
-    """The name itself, or else those that differ from it only in letter case."""
+    """The names that `wanted` may mean: itself, or else those that differ from it only in letter case."""
     wanted, loose = tidy(wanted), loosely(wanted)
     return [wanted] if wanted in names else [name for name in names if name.casefold().removeprefix("# ") == loose]
 
 
-def named_columns(table: pa.Table, place: str) -> tuple[Columns, Columns, list[str]]:
+def named_columns(table: pa.Table, place: str) -> tuple[ArrowColumns, ArrowColumns, list[str]]:
     """Key the columns by their tidied names. Set a saved row index apart, with a note."""
     columns, index, notes = {}, {}, []
     for number, (name, values) in enumerate(zip(map(tidy, table.column_names), table.columns, strict=True), 1):
@@ -109,22 +109,17 @@ def check_classes(count: int, place: str, advice: str, key: str) -> None:
 
 
 def parquet_file(source: Any, path: str, **options: Any) -> ParquetFile:
-    """A footer that lists a million columns takes gigabytes to read, so its lists are cut short."""
-    with _as_too_wide(path):
-        # Room for nested columns, each level of which is an entry.
-        parquet = ParquetFile(source, thrift_container_size_limit=3 * MAX_COLUMNS, **options)
-    check_columns(parquet.metadata.num_columns, path)
-    return parquet
-
-
-@contextmanager
-def _as_too_wide(path: str) -> Iterator[None]:
+    """Open a Parquet file, unless it has too many columns."""
+    # A footer that lists a million columns takes gigabytes to read. Each level of a nested column is an entry.
+    max_entries = 3 * MAX_COLUMNS
     try:
-        yield
+        parquet = ParquetFile(source, thrift_container_size_limit=max_entries, **options)
     except OSError as error:
         if "Exceeded size limit" not in str(error):
             raise
-        raise _too_wide(path, f", or of {3 * MAX_COLUMNS:,} row groups") from None
+        raise _too_wide(path, f", or of {max_entries:,} row groups") from None
+    check_columns(parquet.metadata.num_columns, path)
+    return parquet
 
 
 def _too_wide(place: str, other_limit: str = "") -> InputError:
@@ -135,7 +130,7 @@ def _too_wide(place: str, other_limit: str = "") -> InputError:
 
 
 def common_schema(known: pa.Schema, new: pa.Schema) -> pa.Schema:
-    """The columns of both. Where no type holds the values of both, text does."""
+    """A schema with the columns of both. Where no type holds the values of both, text does."""
     types = dict(zip(known.names, known.types, strict=True))
     unclaimed = [name for name in known.names if name not in new.names]
     for column in new:
@@ -149,6 +144,7 @@ def common_schema(known: pa.Schema, new: pa.Schema) -> pa.Schema:
 
 
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The table cast to a common schema, with nulls for the columns that it lacks."""
     unclaimed = [name for name in table.column_names if name not in schema.names]
     present = set(table.column_names)
     columns = []

@@ -1,9 +1,4 @@
-"""One table from one or more files.
-
-Classes and categories, which stay the same however a program spells them.
-
-Counting the labels of a column, of which there may be more than memory holds.
-"""
+"""A table from one or more files, and its labels, which stay the same however a program spells them."""
 
 import re
 import sqlite3
@@ -28,10 +23,9 @@ from orchestrator.storage.paths import StoragePath
 
 Label = str | None  # None is a missing value
 
+_NAMES_SHOWN = 8
 _FLOAT_SPELLING = re.compile(r"-?\d+[.,](?!000$)0+|-?\d[.,]\d+e\+\d\d")  # exactly three zeros may be thousands
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
-
-_NAMES_SHOWN = 8
 
 # Beside MIN, SQLite takes the other columns from the row of the minimum: the label's first spelling.
 _TOTALS = """CREATE TABLE totals AS SELECT rank, meaning, spelling, MIN(rowid), SUM(rows) AS rows
@@ -42,53 +36,8 @@ _COMMONEST = """SELECT spelling, rows FROM (SELECT * FROM totals ORDER BY rows D
     ORDER BY rank, meaning"""
 
 
-@dataclass(frozen=True)
-class Labels:
-    """A column as its different values, in sorted order, and each row's place among them."""
-
-    values: list[Label]
-    codes: Indices
-
-    @classmethod
-    def of(cls, text: pa.Array) -> "Labels":
-        encoded = text.dictionary_encode(null_encoding="encode")
-        spellings = encoded.dictionary.to_pylist()
-        meanings = [_meaning(spelling) for spelling in spellings]
-        first_spellings = dict(zip(reversed(meanings), reversed(spellings), strict=True))
-        places = {meaning: place for place, meaning in enumerate(sorted(first_spellings, key=_ranked))}
-        codes = np.array([places[meaning] for meaning in meanings], np.int64)[encoded.indices.to_numpy()]
-        return cls([first_spellings[meaning] for meaning in places], codes)
-
-    def places_in(self, known: Sequence[Label]) -> Indices:
-        """Each row's place among the known values, or -1."""
-        places = {_meaning(value): place for place, value in enumerate(known)}
-        exact = {value: place for place, value in enumerate(known)}  # an older run may keep two spellings apart
-        found = [exact[value] if value in exact else places.get(_meaning(value), -1) for value in self.values]
-        return np.array(found, np.int64)[self.codes]
-
-
-def _meaning(label: Label) -> str:
-    """Excel writes TRUE for true. For 1, pandas writes 1.0 and NumPy writes 1.000000000000000000e+00."""
-    if label is None:
-        return ""
-    if label.lower() in ("true", "false"):
-        return label.lower()
-    if _FLOAT_SPELLING.fullmatch(label):
-        return f"{Decimal(label.replace(',', '.')).normalize():f}"
-    return tidy(label)
-
-
-def sort_key(label: Label) -> tuple[float, str]:
-    """Numbers by value, then words by code point."""
-    return _ranked(_meaning(label))
-
-
-def _ranked(meaning: str) -> tuple[float, str]:
-    return float(meaning) if _NUMBER.fullmatch(meaning) else np.inf, meaning
-
-
 class Table:
-    """The rows of its sheets, one after another. Columns are found by name, in any order or case."""
+    """The rows of several sheets, one after another. Columns are found by name, in any order or case."""
 
     def __init__(self, sheets: Sequence[Cells], passed_over: Sequence[StoragePath]) -> None:
         self._sheets, self._passed_over = sheets, passed_over
@@ -103,7 +52,7 @@ class Table:
         return names
 
     def pieces(self) -> Iterator[tuple[slice, "Table"]]:
-        """Stretches of rows that are small enough to work on, each with its place in the table."""
+        """Yield each sheet as a table of its own, with its place in this one."""
         start = 0
         for cells in self._sheets:
             yield slice(start, start + cells.sheet.size), Table([cells], [])
@@ -125,7 +74,7 @@ class Table:
         if any(cells.has_decimal_commas for cells in self._sheets):
             notes.append("numbers have a decimal comma")
         if self._passed_over:
-            notes.append(f"{len(self._passed_over):,} file(s) gave no rows, such as {self._passed_over[0]}")
+            notes.append(f"{len(self._passed_over):,} file(s) gave no rows, such as {self._passed_over[0].path}")
         return notes
 
     def find(self, wanted: str, key: str) -> str:
@@ -152,16 +101,16 @@ class Table:
         unit = self.unit(name) if unit is None else unit
         return np.concatenate([cells.numbers(own, advice, unit) for cells, own in self._parts(name)])
 
-    def labels(self, name: str) -> Labels:
+    def labels(self, name: str) -> "Labels":
         return Labels.of(pa.concat_arrays([cells.text(own) for cells, own in self._parts(name)]))
 
-    def plainly_has_more_labels(self, name: str, most: int) -> bool:
-        """Quick, and in bounded memory: it stops at the first rows that show it, and may miss a near thing."""
+    def has_more_labels_than(self, name: str, limit: int) -> bool:
+        """Whether a column has over `limit` labels. It stops at the first rows that show so, and may miss a few."""
         seen = pa.array([], pa.large_string())
         for cells, own in self._parts(name):
             seen = pc.unique(pa.concat_arrays([seen, cells.text(own).drop_null()]))
-            if len(seen) > most:
-                return len(Labels.of(seen[: most + most // 10]).values) > most  # two spellings may be one label
+            if len(seen) > limit:
+                return len(Labels.of(seen[: limit + limit // 10]).values) > limit  # two spellings may be one label
         return False
 
     def values(self, name: str) -> list[Any]:
@@ -217,7 +166,50 @@ def _find(wanted: str, names: Collection[str], path: str, key: str | None) -> st
     raise InputError(f"{path} has no column {wanted!r}. It has {shown}.{advice}", key=key)
 
 
-class Tally(NamedTuple):
+@dataclass(frozen=True)
+class Labels:
+    """A column as its different values, in sorted order, and each row's place among them."""
+
+    values: list[Label]
+    codes: Indices
+
+    @classmethod
+    def of(cls, text: pa.Array) -> "Labels":
+        encoded = text.dictionary_encode(null_encoding="encode")
+        spellings = encoded.dictionary.to_pylist()
+        meanings = [_meaning(spelling) for spelling in spellings]
+        first_spellings = dict(zip(reversed(meanings), reversed(spellings), strict=True))
+        places = {meaning: place for place, meaning in enumerate(sorted(first_spellings, key=_sort_key))}
+        codes = np.array([places[meaning] for meaning in meanings], np.int64)[encoded.indices.to_numpy()]
+        return cls([first_spellings[meaning] for meaning in places], codes)
+
+    def places_in(self, known: Sequence[Label]) -> Indices:
+        """Each row's place among the known values, or -1."""
+        places = {_meaning(value): place for place, value in enumerate(known)}
+        exact = {value: place for place, value in enumerate(known)}  # an older run may keep two spellings apart
+        found = [exact[value] if value in exact else places.get(_meaning(value), -1) for value in self.values]
+        return np.array(found, np.int64)[self.codes]
+
+
+def _meaning(label: Label) -> str:
+    """A label's canonical spelling. Excel writes TRUE for true; for 1, pandas writes 1.0 and NumPy 1.000e+00."""
+    if label is None:
+        return ""
+    if label.lower() in ("true", "false"):
+        return label.lower()
+    if _FLOAT_SPELLING.fullmatch(label):
+        return f"{Decimal(label.replace(',', '.')).normalize():f}"
+    return tidy(label)
+
+
+def _sort_key(meaning: str) -> tuple[float, str]:
+    """Order numbers by value, and then words by code point."""
+    return float(meaning) if _NUMBER.fullmatch(meaning) else np.inf, meaning
+
+
+class LabelCounts(NamedTuple):
+    """How often the labels of a column occur."""
+
     different: int
     filled: int
     """The number of rows that have a value."""
@@ -226,15 +218,16 @@ class Tally(NamedTuple):
     """The labels in sorted order, with their numbers of rows."""
 
 
-def tally(pieces: Iterable[tuple[Labels, Indices | slice]], most: int | None) -> Tally:
-    """Count the given rows of each piece. Of equally common labels, those that sort first are kept."""
+def count_labels(pieces: Iterable[tuple[Labels, Indices | slice]], limit: int | None) -> LabelCounts:
+    """Count the labels in the given rows of each piece. Keep the `limit` commonest; in a tie, those that sort first."""
     with closing(sqlite3.connect("")) as database:  # in memory while it is small, and then in a temporary file
         database.execute("CREATE TABLE counts (rank, meaning, spelling, rows)")
         for labels, rows in pieces:
             counts = np.bincount(labels.codes[rows], minlength=len(labels.values)).tolist()
-            entries = ((*sort_key(label), label, count) for label, count in zip(labels.values, counts, strict=True))
+            pairs = zip(labels.values, counts, strict=True)
+            entries = ((*_sort_key(_meaning(label)), label, count) for label, count in pairs)
             database.executemany("INSERT INTO counts VALUES (?, ?, ?, ?)", entries)
         database.execute(_TOTALS)
         different, filled = database.execute(_SIZES).fetchone()
-        commonest = dict(database.execute(_COMMONEST, [different if most is None else most]))
-        return Tally(different, int(filled), database.execute(_FIRST).fetchone()[0], commonest)
+        commonest = dict(database.execute(_COMMONEST, [different if limit is None else limit]))
+        return LabelCounts(different, int(filled), database.execute(_FIRST).fetchone()[0], commonest)

@@ -16,7 +16,7 @@ _ALIGNMENT = 64
 _IMPOSSIBLE = -60_000.0  # a logit whose probability is exactly 0, and which float16 can hold
 
 
-class Memory:
+class KVCache:
     """One layer's keys and values for the tokens so far."""
 
     def __init__(self, context: int) -> None:
@@ -50,12 +50,12 @@ class Attention(nn.Module):
         self.c_proj = Projection(shape.width, shape.width, output_deviation)
         self.register_load_state_dict_pre_hook(_refuse_transposed)  # type: ignore[no-untyped-call]
 
-    def forward(self, hidden: Tensor, memory: Memory | None) -> Tensor:
+    def forward(self, hidden: Tensor, cache: KVCache | None) -> Tensor:
         parts = self.c_attn(hidden).chunk(3, dim=-1)
         queries, keys, values = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        is_start = memory is None or not memory.length  # after it comes one token at a time, which sees all
-        if memory is not None:
-            keys, values = memory.extended(keys, values)
+        is_start = cache is None or not cache.length  # after it comes one token at a time, which sees all
+        if cache is not None:
+            keys, values = cache.extended(keys, values)
         mixed = functional.scaled_dot_product_attention(
             queries, keys, values, dropout_p=self.dropout if self.training else 0.0, is_causal=is_start
         )
@@ -83,8 +83,8 @@ class Block(nn.Module):
         self.ln_2, self.mlp = nn.LayerNorm(shape.width), FeedForward(shape.width, deviation)
         self.drop = nn.Dropout(dropout)
 
-    def forward(self, hidden: Tensor, memory: Memory | None) -> Tensor:
-        hidden = hidden + self.drop(self.attn(self.ln_1(hidden), memory))
+    def forward(self, hidden: Tensor, cache: KVCache | None) -> Tensor:
+        hidden = hidden + self.drop(self.attn(self.ln_1(hidden), cache))
         output: Tensor = hidden + self.drop(self.mlp(self.ln_2(hidden)))
         return output
 
@@ -97,18 +97,20 @@ class Transformer(nn.Module):
         self.h = nn.ModuleList(Block(shape, dropout) for _ in range(shape.layers))
         self.ln_f = nn.LayerNorm(shape.width)
 
-    def forward(self, tokens: Tensor, memories: list[Memory] | None = None) -> Tensor:
-        start = memories[0].length if memories else 0
+    def forward(self, tokens: Tensor, caches: list[KVCache] | None = None) -> Tensor:
+        start = caches[0].length if caches else 0
         if (stop := start + tokens.shape[1]) > self.wpe.num_embeddings:
             raise ValueError(f"{stop:,} tokens do not fit the model's context of {self.wpe.num_embeddings:,}.")
         hidden = self.drop(self.wte(tokens) + self.wpe.weight[start:stop])
         for number, block in enumerate(self.h):
-            hidden = block(hidden, memories[number] if memories else None)
+            hidden = block(hidden, caches[number] if caches else None)
         output: Tensor = self.ln_f(hidden)
         return output
 
 
 class GPT2(nn.Module):
+    """The transformer, and an output layer that is tied to its token embedding."""
+
     def __init__(self, shape: Shape, vocabulary_size: int, dropout: float) -> None:
         super().__init__()
         self.shape = shape
@@ -139,7 +141,7 @@ def _embedding(rows: int, width: int) -> nn.Embedding:
 
 
 def _refuse_transposed(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: object) -> None:
-    """Of a GPT-2 made of `nn.Linear`, `task.init_from` finds that only the square matrices fit."""
+    """Refuse the weights of a GPT-2 made of `nn.Linear`, of which only the square matrices fit."""
     if f"{prefix}c_proj.weight" in state and f"{prefix}c_attn.weight" not in state:
         raise InputError(
             f"task.init_from: {prefix}c_proj.weight fits but {prefix}c_attn.weight does not, so the matrices seem to "

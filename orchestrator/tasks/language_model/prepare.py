@@ -1,7 +1,4 @@
-"""Reading the corpus for a new run, or for a plan.
-
-The model's sizes and its vocabulary, from the options and from the run that it starts from.
-"""
+"""Preparing a new run or a plan: choosing the model's sizes and vocabulary, and reading the corpus."""
 
 import json
 from collections.abc import Collection
@@ -11,18 +8,50 @@ from orchestrator.data.splits import HELD_OUT, locations_of
 from orchestrator.errors import InputError
 from orchestrator.tasks.language_model.corpus import Corpus, source_of, span_of
 from orchestrator.tasks.language_model.spec import BYTES, CHARACTERS, GPT2_TOKENIZER, PRESETS, LanguageModelOptions
-from orchestrator.tasks.language_model.state import Fitted, Shape, Vocabulary
-from orchestrator.tasks.language_model.token_files import Stream
-from orchestrator.tasks.language_model.tokenizers import BYTE_VOCABULARY, KEY, fetch_vocabulary
+from orchestrator.tasks.language_model.state import LanguageModelState, Shape, Vocabulary
+from orchestrator.tasks.language_model.token_files import TokenStream
+from orchestrator.tasks.language_model.tokenizers import BYTE_VOCABULARY, TOKENIZER_KEY, fetch_vocabulary
 
 _UNFETCHED_GPT2 = Vocabulary(tokenizer=GPT2_TOKENIZER, size=50_257, end_of_text=50_256)
-_ASSUMED_CHARACTERS = 100
-
-_ASSUMED_TOKENS = 100 * 10**9
+_ASSUMED_CHARACTERS, _ASSUMED_TOKENS = 100, 100 * 10**9  # by a plan without data
 _AMPLE_HELD_OUT = 10**7
 
 
+def fit(
+    data: DataConfig, options: LanguageModelOptions, origin: LanguageModelState | None, estimate: bool
+) -> tuple[LanguageModelState, dict[str, TokenStream]]:
+    """Return what the run stores, and the stream of each split that has files of its own."""
+    if data.train is None and not estimate:
+        raise InputError(
+            "data.train is not set. Pass data.train=PATH: text, JSON Lines, Parquet or .bin tokens.", key="data.train"
+        )
+    shape = choose_shape(options, origin.shape if origin else None)
+    corpora = {split: Corpus(at, data, options.text, estimate) for split, at in locations_of(data).items()}
+    vocabulary, caveats = _choose_vocabulary(options, origin.vocabulary if origin else None, corpora.values(), estimate)
+    streams = {split: corpus.stream(vocabulary) for split, corpus in corpora.items()}
+    warnings = [warning for stream in streams.values() for warning in stream.warnings]
+    if data.train is None:
+        streams["train"] = TokenStream.placeholder(_ASSUMED_TOKENS, "assumed")
+        warnings.append(f"data.train is not set, so this assumes {_ASSUMED_TOKENS:,} tokens. Pass data.train=PATH.")
+    lengths = {
+        split: len(span_of(split, data, streams[source_of(split, data)].length))
+        for split in ("train", *HELD_OUT)
+        if split == "train" or getattr(data, split)
+    }
+    _check_lengths(lengths, data, shape)
+    fitted = LanguageModelState(
+        shape=shape,
+        vocabulary=vocabulary,
+        lengths={split: stream.length for split, stream in streams.items()},
+        checksums={split: stream.checksum for split, stream in streams.items()},
+        description=_description(shape, vocabulary, streams, lengths),
+        warnings=warnings + caveats + (_warnings(data, corpora, lengths) if data.train else []),
+    )
+    return fitted, streams
+
+
 def choose_shape(options: LanguageModelOptions, origin: Shape | None) -> Shape:
+    """The model's sizes: each from its option, or else the preset, or else the run in `task.init_from`."""
     sizes = origin.model_dump() if origin and not options.preset else PRESETS[options.preset or "small"]
     shape = Shape(**{name: getattr(options, name) or size for name, size in sizes.items()})
     key = "task.options.heads"
@@ -38,10 +67,10 @@ def choose_shape(options: LanguageModelOptions, origin: Shape | None) -> Shape:
     return shape
 
 
-def choose_vocabulary(
+def _choose_vocabulary(
     options: LanguageModelOptions, origin: Vocabulary | None, corpora: Collection[Corpus], estimate: bool
 ) -> tuple[Vocabulary, list[str]]:
-    """The vocabulary, and warnings. A plan may have no corpora."""
+    """Return the vocabulary, and warnings about it. A plan may have no corpora."""
     name, has_text = options.tokenizer or GPT2_TOKENIZER, any(corpus.is_text for corpus in corpora)
     if origin:
         _check_agrees(options, origin)
@@ -62,16 +91,16 @@ def choose_vocabulary(
 def _characters(corpora: Collection[Corpus]) -> Vocabulary:
     if not all(corpus.is_text for corpus in corpora):
         raise InputError(
-            f"{KEY}: the characters are learnt from text, and a .bin file has only ids. Give the text, or replace "
-            "this with task.options.vocabulary_size.",
-            key=KEY,
+            f"{TOKENIZER_KEY}: the characters are learnt from text, and a .bin file has only ids. Give the text, or "
+            "replace this with task.options.vocabulary_size.",
+            key=TOKENIZER_KEY,
         )
     characters = "".join(sorted({character for corpus in corpora for character in corpus.characters()}))
     return Vocabulary(tokenizer=CHARACTERS, size=len(characters), characters=characters)
 
 
 def _gpt2_for_token_files() -> tuple[Vocabulary, list[str]]:
-    """Training on ids needs only their number, and many clusters cannot reach the hub."""
+    """GPT-2's vocabulary, or only its size: that is all that ids need, and many clusters cannot reach the hub."""
     try:
         return fetch_vocabulary(GPT2_TOKENIZER), []
     except InputError as error:
@@ -82,7 +111,7 @@ def _check_agrees(options: LanguageModelOptions, origin: Vocabulary) -> None:
     if options.vocabulary_size not in (None, origin.size):
         key = "task.options.vocabulary_size"
     elif options.tokenizer not in (None, origin.tokenizer) and not _has_same_tokens(str(options.tokenizer), origin):
-        key = KEY
+        key = TOKENIZER_KEY
     else:
         return
     kind = f"the tokenizer {origin.tokenizer}" if origin.tokenizer else "no tokenizer"
@@ -94,44 +123,11 @@ def _check_agrees(options: LanguageModelOptions, origin: Vocabulary) -> None:
 
 
 def _has_same_tokens(name: str, origin: Vocabulary) -> bool:
-    """One tokenizer goes by many names."""
+    """Whether `name` is just another name for the tokenizer of `origin`."""
     if name in (CHARACTERS, BYTES) or not origin.files:
         return False
     ours, theirs = (json.loads(one.files["tokenizer.json"]) for one in (fetch_vocabulary(name), origin))
     return all(ours["model"].get(part) == theirs["model"].get(part) for part in ("vocab", "merges"))
-
-
-def fit(
-    data: DataConfig, options: LanguageModelOptions, origin: Fitted | None, estimate: bool
-) -> tuple[Fitted, dict[str, Stream]]:
-    """Also return the stream of each split that has files of its own."""
-    if data.train is None and not estimate:
-        raise InputError(
-            "data.train is not set. Pass data.train=PATH: text, JSON Lines, Parquet or .bin tokens.", key="data.train"
-        )
-    shape = choose_shape(options, origin.shape if origin else None)
-    corpora = {split: Corpus(at, data, options.text, estimate) for split, at in locations_of(data).items()}
-    vocabulary, caveats = choose_vocabulary(options, origin.vocabulary if origin else None, corpora.values(), estimate)
-    streams = {split: corpus.stream(vocabulary) for split, corpus in corpora.items()}
-    warnings = [warning for stream in streams.values() for warning in stream.warnings]
-    if data.train is None:
-        streams["train"] = Stream.imagined(_ASSUMED_TOKENS, "assumed")
-        warnings.append(f"data.train is not set, so this assumes {_ASSUMED_TOKENS:,} tokens. Pass data.train=PATH.")
-    lengths = {
-        split: len(span_of(split, data, streams[source_of(split, data)].length))
-        for split in ("train", *HELD_OUT)
-        if split == "train" or getattr(data, split)
-    }
-    _check_lengths(lengths, data, shape)
-    fitted = Fitted(
-        shape=shape,
-        vocabulary=vocabulary,
-        lengths={split: stream.length for split, stream in streams.items()},
-        checksums={split: stream.checksum for split, stream in streams.items()},
-        description=_description(shape, vocabulary, streams, lengths),
-        warnings=warnings + caveats + (_warnings(data, corpora, lengths) if data.train else []),
-    )
-    return fitted, streams
 
 
 def _check_lengths(lengths: dict[str, int], data: DataConfig, shape: Shape) -> None:
@@ -148,7 +144,7 @@ def _check_lengths(lengths: dict[str, int], data: DataConfig, shape: Shape) -> N
 
 
 def _description(
-    shape: Shape, vocabulary: Vocabulary, streams: dict[str, Stream], lengths: dict[str, int]
+    shape: Shape, vocabulary: Vocabulary, streams: dict[str, TokenStream], lengths: dict[str, int]
 ) -> list[str]:
     tokenizer = f"The tokenizer is {vocabulary.tokenizer}" if vocabulary.tokenizer else "There is no tokenizer"
     return [
@@ -164,13 +160,13 @@ def _warnings(data: DataConfig, corpora: dict[str, Corpus], lengths: dict[str, i
     warnings, trained_on = [], {file.path for file in corpora["train"].files}
     for split in HELD_OUT:
         if split in corpora:
-            if shared := [file for file in corpora[split].files if file.path in trained_on]:
+            if shared := [file.path for file in corpora[split].files if file.path in trained_on]:
                 warnings.append(f"{shared[0]} is in both data.train and data.{split}, so it is not held out.")
         elif lengths.get(split, 0) > 10 * _AMPLE_HELD_OUT:
-            share = getattr(data, split) * _AMPLE_HELD_OUT / lengths[split]
+            fraction = getattr(data, split) * _AMPLE_HELD_OUT / lengths[split]
             warnings.append(
                 f"data.{split} keeps {lengths[split]:,} tokens out of training, and each evaluation reads them all. "
-                f"Ten million are plenty: set data.{split}={share:.1g}."
+                f"Ten million are plenty: set data.{split}={fraction:.1g}."
             )
     if data.target:
         warnings.append("A language model has no data.target. The column of text is task.options.text.")

@@ -1,7 +1,4 @@
-"""`task.options` of the built-in language-model task.
-
-A ship's log in a small made-up grammar.
-"""
+"""The `language-model` task's entry in the registry: its options, and a starter project about a ship's log."""
 
 import random
 from collections.abc import Callable
@@ -23,6 +20,12 @@ PRESETS = {
     "xl": {"layers": 48, "heads": 25, "width": 1600, "context": 1024},
 }
 CHARACTERS, BYTES, GPT2_TOKENIZER = "character", "byte", "gpt2"
+_PRESET_NAMES = {"gpt2": "small"} | {f"gpt2-{name}": name for name in PRESETS}
+_TOKENIZER_NAMES = {
+    **dict.fromkeys(("char", "chars", "character", "characters"), CHARACTERS),
+    **dict.fromkeys(("byte", "bytes"), BYTES),
+    **dict.fromkeys(("gpt2", "openai-community/gpt2"), GPT2_TOKENIZER),
+}
 
 _DAYS, _CONTEXT = 1200, 64
 _PHRASES = (
@@ -31,14 +34,6 @@ _PHRASES = (
     ("sighted", "drew", "dreamt of", "asked about", "steered clear of"),
     ("a green island.", "two whales.", "the northern reef.", "a drifting boat.", "the harbour lights."),
 )
-
-
-_PRESET_NAMES = {"gpt2": "small"} | {f"gpt2-{name}": name for name in PRESETS}
-_TOKENIZER_NAMES = {
-    **dict.fromkeys(("char", "chars", "character", "characters"), CHARACTERS),
-    **dict.fromkeys(("byte", "bytes"), BYTES),
-    **dict.fromkeys(("gpt2", "openai-community/gpt2"), GPT2_TOKENIZER),
-}
 
 
 class LanguageModelOptions(Section):
@@ -91,10 +86,10 @@ def starter(wish: Wish) -> Starter:
         **common(lr=1e-3 if wish.has_data else 5e-3),
     }
     steps = 2000 if wish.has_data else 400
-    return Starter(settings, steps, most_epochs=20, largest_batch=16, sample_examples=_DAYS, files=_log)
+    return Starter(settings, steps, most_epochs=20, largest_batch=16, sample_examples=_DAYS, files=_ships_log)
 
 
-def _log() -> dict[str, bytes]:
+def _ships_log() -> dict[str, bytes]:
     draw = random.Random(0)
     return {"log.txt": "".join(" ".join(map(draw.choice, _PHRASES)) + "\n" for _ in range(_DAYS)).encode()}
 

@@ -1,6 +1,6 @@
 """What a run stores, so that its model can be built and used without the corpus."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -10,6 +10,8 @@ FORMAT_VERSION = 1
 
 
 class Shape(BaseModel, frozen=True):
+    """The sizes of a GPT-2."""
+
     layers: int
     heads: int
     width: int
@@ -21,27 +23,29 @@ class Shape(BaseModel, frozen=True):
 
 
 class Vocabulary(BaseModel, frozen=True):
+    """The token ids, and all that is needed to make their tokenizer again."""
+
     tokenizer: str | None
-    """Its name. None where there are only ids."""
+    """The tokenizer's name, or None where there are only ids."""
     size: int
     end_of_text: int | None = None
     characters: str = ""
-    """The character tokenizer's, in the order of their ids."""
+    """The character tokenizer's characters, in the order of their ids."""
     files: dict[str, str] = {}
-    """A Hugging Face tokenizer's. Empty where it was not fetched."""
+    """A Hugging Face tokenizer's files. Empty where it was not fetched."""
 
 
-class Fitted(BaseModel, frozen=True):
+class LanguageModelState(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     shape: Shape
     vocabulary: Vocabulary
     lengths: dict[str, int]
     checksums: dict[str, str]
-    """Both of the tokens of each split that has files of its own."""
+    """Like `lengths`, of the tokens of each split that has files of its own."""
     description: list[str]
     warnings: list[str]
 
-
-def read_data_state(stored: dict[str, Any]) -> Fitted:
-    check_readable(stored, FORMAT_VERSION)
-    return Fitted(**stored)
+    @classmethod
+    def stored(cls, values: dict[str, Any]) -> Self:
+        check_readable(values, FORMAT_VERSION)
+        return cls(**values)

@@ -1,9 +1,4 @@
-"""The `language-model` task.
-
-Writing the model and its tokenizer as transformers saves them.
-
-Sampling text from the model.
-"""
+"""The `language-model` task, with the sampling of text from its model and the export to transformers."""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice, takewhile
@@ -20,104 +15,14 @@ from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Sampling, decaying_only_matrices
 from orchestrator.tasks.language_model.corpus import Corpus, source_of, span_of
-from orchestrator.tasks.language_model.model import GPT2, NO_TARGET, Memory
+from orchestrator.tasks.language_model.documents import Piece
+from orchestrator.tasks.language_model.model import GPT2, NO_TARGET, KVCache
 from orchestrator.tasks.language_model.prepare import fit
 from orchestrator.tasks.language_model.spec import BYTES, CHARACTERS, LanguageModelOptions
-from orchestrator.tasks.language_model.state import Vocabulary, read_data_state
-from orchestrator.tasks.language_model.token_files import Batch, Stream, Windows
-from orchestrator.tasks.language_model.tokenizers import END_OF_TEXT, Piece, Tokenizer, fetch_vocabulary, tokenizer_of
+from orchestrator.tasks.language_model.state import LanguageModelState, Vocabulary
+from orchestrator.tasks.language_model.token_files import Batch, TokenStream, Windows
+from orchestrator.tasks.language_model.tokenizers import END_OF_TEXT, Tokenizer, fetch_vocabulary, tokenizer_of
 from orchestrator.tasks.pretrained import from_files, import_transformers
-
-
-def export(model: GPT2, vocabulary: Vocabulary, dropout: float, folder: Path) -> None:
-    transformers, shape = import_transformers("export"), model.shape
-    if vocabulary.tokenizer:
-        tokenizer = _tokenizer(transformers, vocabulary)
-        tokenizer.model_max_length = shape.context
-        # GPT-2 would add the embedding of each token type, which some tokenizers give, to that of the token.
-        names = ["input_ids", "attention_mask"]
-        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
-        tokenizer.save_pretrained(folder)
-    config = transformers.GPT2Config(
-        vocab_size=vocabulary.size,
-        n_positions=shape.context,
-        n_embd=shape.width,
-        n_layer=shape.layers,
-        n_head=shape.heads,
-        bos_token_id=vocabulary.end_of_text,
-        eos_token_id=vocabulary.end_of_text,
-        **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), dropout),
-    )
-    with torch.device("meta"):
-        theirs = transformers.GPT2LMHeadModel(config)
-    theirs.load_state_dict(model.state_dict(), assign=True)
-    theirs.tie_weights()
-    theirs.save_pretrained(folder)
-
-
-def _tokenizer(transformers: Any, vocabulary: Vocabulary) -> Any:
-    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-
-    if vocabulary.tokenizer == CHARACTERS:
-        backend = Tokenizer(models.WordLevel({character: id_ for id_, character in enumerate(vocabulary.characters)}))
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated"), decoders.Fuse()
-        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
-    if vocabulary.tokenizer == BYTES:
-        # A printable byte is written as itself, and the others, in order, as the characters from 256 on.
-        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
-        symbols = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
-        backend = Tokenizer(models.BPE({symbol: id_ for id_, symbol in enumerate([*symbols, END_OF_TEXT])}, []))
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT)
-    return from_files(transformers.AutoTokenizer, vocabulary.files or fetch_vocabulary(str(vocabulary.tokenizer)).files)
-
-
-def generate(model: GPT2, vocabulary: Vocabulary, prompt: str, sampling: Sampling) -> Iterator[str]:
-    tokenizer = tokenizer_of(vocabulary, "generate")
-    tokens = _starting_tokens(tokenizer, vocabulary, prompt)
-    following = islice(_following(model, tokens[:], sampling), sampling.max_tokens)
-    # A token's text can depend on those before it, and a character can take several tokens.
-    text = tokenizer.decode(tokens)
-    shown = len(text)
-    for token in takewhile(lambda token: token != vocabulary.end_of_text, following):
-        tokens.append(token)
-        text = tokenizer.decode(tokens)
-        if len(whole := text.rstrip("\N{REPLACEMENT CHARACTER}")) > shown:
-            yield whole[shown:]
-            shown = len(whole)
-    if text[shown:]:
-        yield text[shown:]
-
-
-def _starting_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, prompt: str) -> list[int]:
-    if not prompt and vocabulary.end_of_text is not None:
-        return [vocabulary.end_of_text]
-    piece = Piece(prompt or "\n", lambda _, problem: InputError(f"--prompt: {problem}"))
-    tokens: list[int] = tokenizer.encode([piece])[0].tolist()
-    if not tokens:
-        raise InputError("--prompt: this has no tokens, so the model has nothing to continue. Give some text.")
-    return tokens
-
-
-@torch.no_grad()
-def _following(model: GPT2, tokens: list[int], sampling: Sampling) -> Iterator[int]:
-    context, device = model.shape.context, model.lm_head.weight.device
-    memories = [Memory(context) for _ in range(model.shape.layers)]
-    while True:
-        if len(tokens) <= context:
-            hidden = model.transformer(torch.tensor([tokens[memories[0].length :]], device=device), memories)
-        else:  # every token has moved to another position, so no key or value is of use again
-            hidden = model.transformer(torch.tensor([tokens[-context:]], device=device))
-        tokens.append(_choose(model.lm_head(hidden[0, -1]), sampling))
-        yield tokens[-1]
-
-
-def _choose(logits: Tensor, sampling: Sampling) -> int:
-    if not sampling.temperature:
-        return int(logits.argmax())
-    best, ids = logits.double().topk(min(sampling.top_k or len(logits), len(logits)))
-    return int(ids[torch.multinomial(((best - best[0]) / sampling.temperature).softmax(0), 1)])
 
 
 class LanguageModelTask(BuiltInTask):
@@ -134,15 +39,16 @@ class LanguageModelTask(BuiltInTask):
         estimate: bool = False,
     ) -> None:
         self._data, self._options = data, LanguageModelOptions(**options)
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, TokenStream] = {}
         if fitted is None:
-            self._fitted, self._streams = fit(
-                data, self._options, read_data_state(origin) if origin else None, estimate
-            )
+            earlier = LanguageModelState.stored(origin) if origin else None
+            self._fitted, self._streams = fit(data, self._options, earlier, estimate)
         else:
-            self._fitted = read_data_state(fitted)
+            self._fitted = LanguageModelState.stored(fitted)
             if estimate:  # a plan for a resume, whose cache may be gone
-                self._streams = {split: Stream.imagined(size, "") for split, size in self._fitted.lengths.items()}
+                self._streams = {
+                    split: TokenStream.placeholder(size, "") for split, size in self._fitted.lengths.items()
+                }
         self.fitted = self._fitted.model_dump(mode="json")
         self._shape, self._vocabulary = self._fitted.shape, self._fitted.vocabulary
         self.tokens_per_example = self._shape.context
@@ -176,7 +82,7 @@ class LanguageModelTask(BuiltInTask):
         return not Corpus(location, self._data, self._options.text).is_text
 
     def collate(self, examples: Any) -> Any:
-        """`Windows.__getitems__` has made the batch already. Single examples come as a list."""
+        # `Windows.__getitems__` has made the batch already. Single examples come as a list.
         return tuple(super().collate(examples)) if isinstance(examples, list) else examples
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
@@ -204,17 +110,109 @@ class LanguageModelTask(BuiltInTask):
         return self._fitted.warnings
 
     def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
-        return generate(cast(GPT2, model), self._vocabulary, prompt, sampling)
+        return _generate(cast(GPT2, model), self._vocabulary, prompt, sampling)
 
     def export(self, model: nn.Module, folder: Path) -> None:
-        export(cast(GPT2, model), self._vocabulary, self._options.dropout, folder)
+        _export(cast(GPT2, model), self._vocabulary, self._options.dropout, folder)
 
-    def _read(self, location: str) -> Stream:
+    def _read(self, location: str) -> TokenStream:
         return Corpus(location, self._data, self._options.text).stream(self._vocabulary)
 
-    def _read_again(self, split: str) -> Stream:
+    def _read_again(self, split: str) -> TokenStream:
         location = getattr(self._data, split)
         stream = self._read(location)
         if stream.checksum != self._fitted.checksums[split]:
             raise ChangedData("tokens", location, split)
         return stream
+
+
+def _generate(model: GPT2, vocabulary: Vocabulary, prompt: str, sampling: Sampling) -> Iterator[str]:
+    tokenizer = tokenizer_of(vocabulary, "generate")
+    tokens = _starting_tokens(tokenizer, vocabulary, prompt)
+    following = islice(_sample_tokens(model, tokens[:], sampling), sampling.max_tokens)
+    # A token's text can depend on those before it, and a character can take several tokens.
+    text = tokenizer.decode(tokens)
+    shown = len(text)
+    for token in takewhile(lambda token: token != vocabulary.end_of_text, following):
+        tokens.append(token)
+        text = tokenizer.decode(tokens)
+        if len(whole := text.rstrip("\N{REPLACEMENT CHARACTER}")) > shown:
+            yield whole[shown:]
+            shown = len(whole)
+    if text[shown:]:
+        yield text[shown:]
+
+
+def _starting_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, prompt: str) -> list[int]:
+    if not prompt and vocabulary.end_of_text is not None:
+        return [vocabulary.end_of_text]
+    piece = Piece(prompt or "\n", lambda _, problem: InputError(f"--prompt: {problem}"))
+    tokens: list[int] = tokenizer.encode([piece])[0].tolist()
+    if not tokens:
+        raise InputError("--prompt: this has no tokens, so the model has nothing to continue. Give some text.")
+    return tokens
+
+
+@torch.no_grad()
+def _sample_tokens(model: GPT2, tokens: list[int], sampling: Sampling) -> Iterator[int]:
+    context, device = model.shape.context, model.lm_head.weight.device
+    caches = [KVCache(context) for _ in range(model.shape.layers)]
+    while True:
+        if len(tokens) <= context:
+            hidden = model.transformer(torch.tensor([tokens[caches[0].length :]], device=device), caches)
+        else:  # every token has moved to another position, so no key or value is of use again
+            hidden = model.transformer(torch.tensor([tokens[-context:]], device=device))
+        tokens.append(_sample_token(model.lm_head(hidden[0, -1]), sampling))
+        yield tokens[-1]
+
+
+def _sample_token(logits: Tensor, sampling: Sampling) -> int:
+    if not sampling.temperature:
+        return int(logits.argmax())
+    best, ids = logits.double().topk(min(sampling.top_k or len(logits), len(logits)))
+    return int(ids[torch.multinomial(((best - best[0]) / sampling.temperature).softmax(0), 1)])
+
+
+def _export(model: GPT2, vocabulary: Vocabulary, dropout: float, folder: Path) -> None:
+    """Write the model and its tokenizer as transformers saves them."""
+    transformers, shape = import_transformers("export"), model.shape
+    if vocabulary.tokenizer:
+        tokenizer = _exported_tokenizer(transformers, vocabulary)
+        tokenizer.model_max_length = shape.context
+        # GPT-2 would add the embedding of each token type, which some tokenizers give, to that of the token.
+        names = ["input_ids", "attention_mask"]
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
+        tokenizer.save_pretrained(folder)
+    config = transformers.GPT2Config(
+        vocab_size=vocabulary.size,
+        n_positions=shape.context,
+        n_embd=shape.width,
+        n_layer=shape.layers,
+        n_head=shape.heads,
+        bos_token_id=vocabulary.end_of_text,
+        eos_token_id=vocabulary.end_of_text,
+        **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), dropout),
+    )
+    with torch.device("meta"):
+        theirs = transformers.GPT2LMHeadModel(config)
+    theirs.load_state_dict(model.state_dict(), assign=True)
+    theirs.tie_weights()
+    theirs.save_pretrained(folder)
+
+
+def _exported_tokenizer(transformers: Any, vocabulary: Vocabulary) -> Any:
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+    if vocabulary.tokenizer == CHARACTERS:
+        backend = Tokenizer(models.WordLevel({character: id_ for id_, character in enumerate(vocabulary.characters)}))
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated"), decoders.Fuse()
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    if vocabulary.tokenizer == BYTES:
+        # A printable byte is written as itself, and the others, in order, as the characters from 256 on.
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = (symbol for symbol in alphabet if ord(symbol) > 255)
+        symbols = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+        backend = Tokenizer(models.BPE({symbol: id_ for id_, symbol in enumerate([*symbols, END_OF_TEXT])}, []))
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT)
+    return from_files(transformers.AutoTokenizer, vocabulary.files or fetch_vocabulary(str(vocabulary.tokenizer)).files)

@@ -1,7 +1,4 @@
-"""Files of token ids, which are mapped where they lie.
-
-A stream of tokens, and the examples that are cut from it.
-"""
+"""Streams of token ids in memory-mapped files, and the examples that are cut from them."""
 
 import hashlib
 import mmap
@@ -16,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pyarrow import fs
 from torch import Tensor
 
 from orchestrator.data.files import reading
@@ -35,27 +31,27 @@ _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 
 
 @dataclass(frozen=True)
-class Stream:
+class TokenStream:
     """All the tokens at one location."""
 
     length: int
     read: Callable[[int, NDArray[np.int64]], None]
     """Fills an array with the tokens from a position on."""
     source: str
-    """In words: where they are from, and how sure the length is."""
+    """A phrase for the plan: where the tokens are from, and how sure the length is."""
     checksum: str = ""
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def imagined(cls, length: int, source: str) -> "Stream":
-        """For a plan, which needs only the length."""
+    def placeholder(cls, length: int, source: str) -> "TokenStream":
+        """A stream of zeros for a plan, which needs only the length."""
         return cls(length, lambda _, tokens: tokens.fill(0), source)
 
 
 class Windows:
-    """Example i predicts the `context` tokens after position i × `context` of a span, so each is a target once."""
+    """A span of a stream as a dataset. Example i predicts the `context` tokens after position i × `context`."""
 
-    def __init__(self, stream: Stream, span: range, context: int, keeps_rest: bool) -> None:
+    def __init__(self, stream: TokenStream, span: range, context: int, keeps_rest: bool) -> None:
         self._stream, self._stop, self._context = stream, span.stop, context
         self._starts = range(span.start, span.stop - (1 if keeps_rest else context), context)
 
@@ -76,6 +72,8 @@ class Windows:
 
 @dataclass(frozen=True)
 class Shard:
+    """One file of token ids."""
+
     path: str
     offset: int
     width: int
@@ -105,14 +103,13 @@ class Shards:
             position, tokens = position + len(ids), tokens[len(ids) :]
 
 
-def open_token_files(files: Sequence[StoragePath], vocabulary_size: int) -> Stream:
-    """Only samples are read: to learn the width of the ids, and to know the files again."""
+def open_token_files(files: Sequence[StoragePath], vocabulary_size: int) -> TokenStream:
+    """Open .bin files as one stream. Only samples are read: to learn the width of the ids, and for the checksum."""
     shards, digest = [], hashlib.blake2b(digest_size=16)
     for file in files:
-        if file.codec or not isinstance(file.filesystem, fs.LocalFileSystem):
-            raise InputError(
-                f"{file}: a token file is read in place, so it must be uncompressed and on a mounted disk."
-            )
+        if file.codec or file.bucket:
+            problem = "a token file is read in place, so it must be uncompressed and on a mounted disk"
+            raise InputError(f"{file.path}: {problem}.")
         with reading(file.path):
             shard, samples = _inspect(file.path, max(_SAMPLES // len(files), 2), vocabulary_size)
         digest.update(str(shard.length).encode())
@@ -124,7 +121,7 @@ def open_token_files(files: Sequence[StoragePath], vocabulary_size: int) -> Stre
     bits = " and ".join(f"{8 * width}-bit" for width in sorted({shard.width for shard in shards}))
     header = " behind llm.c's header" if any(shard.offset for shard in shards) else ""
     joined = Shards(shards, vocabulary_size)
-    return Stream(joined.length, joined.read, f"{bits} ids{header}, read in place", digest.hexdigest())
+    return TokenStream(joined.length, joined.read, f"{bits} ids{header}, read in place", digest.hexdigest())
 
 
 def _inspect(path: str, sample_count: int, vocabulary_size: int) -> tuple[Shard, dict[int, bytes]]:
@@ -152,7 +149,7 @@ def _inspect(path: str, sample_count: int, vocabulary_size: int) -> tuple[Shard,
 
 
 def _apparent_width(sample: bytes, vocabulary_size: int) -> int:
-    """Wide ids that are read as narrow ones pass every other check, with zeros between them."""
+    """The bytes of one id, judged by a sample. Wide ids that are read as narrow ones would pass every other check."""
     for width in (8, 4):
         ids = np.frombuffer(sample, f"<u{width}", len(sample) // width)
         ids = ids[ids > 0]
@@ -169,7 +166,7 @@ def _map(shard: Shard) -> NDArray[Any]:
 
 
 def _check_ids(shard: Shard, start: int, ids: NDArray[Any], vocabulary_size: int) -> None:
-    """On a GPU, such an id would be an assertion that names nothing."""
+    """Refuse an id outside the vocabulary, which on a GPU would be an assertion that names nothing."""
     if len(ids) and int(ids.max()) >= vocabulary_size:
         at = int(np.argmax(ids >= vocabulary_size))
         raise InputError(

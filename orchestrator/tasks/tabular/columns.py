@@ -1,112 +1,44 @@
-"""What the task learns about a table's columns from the training rows. The run folder stores it as JSON.
-
-The columns to predict from: which are numbers, which are categories, and which are of no use.
-
-The column to predict: whether it holds classes or an amount, and its values.
-
-Reading a new table as the run in `task.init_from` read its own, so that its weights mean the same.
-
-Whole columns of a table, in bounded memory.
-"""
+"""Studying a table's columns: whether the target is classes or an amount, and which inputs are categories."""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-from pydantic import BaseModel
 
-from orchestrator.data.cache import Progress, Scratch, stretches
+from orchestrator.data.cache import Progress, Scratch, chunks
 from orchestrator.data.sampler import Indices
 from orchestrator.data.tables import Labels, Table
 from orchestrator.data.tables.sheet import MAX_CLASSES, check_classes, matching
-from orchestrator.data.tables.table import Tally, tally
+from orchestrator.data.tables.table import LabelCounts, count_labels
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list
-from orchestrator.tasks.builtin import Findings, case_variants, check_readable
+from orchestrator.tasks.builtin import Findings, case_variants
 from orchestrator.tasks.tabular.spec import TabularOptions
-
-FORMAT_VERSION = 1
+from orchestrator.tasks.tabular.state import CategoryColumn, ClassColumn, NumberColumn, TableColumns
 
 _MAX_CATEGORIES = 1000
-_FEW_VALUES = 20  # among so few, it means nothing that they all differ
-_IF_NOT_NUMBERS = "If the column is not numbers, list it in task.options.categorical or task.options.ignore."
-
 _MAX_NUMBERED_CLASSES = 20
+_FEW_VALUES = 20  # among so few, it means nothing that they all differ
+
 _OBJECTIVE = "task.options.objective"
-_IF_NOT_CLASSES = "If it is an ID, name another column in data.target. For regression, write it as plain numbers."
-
 _ORIGIN = "the run in task.init_from"
-
-
-class NumberColumn(BaseModel):
-    name: str
-    mean: float
-    deviation: float
-    """The standard deviation, which is 0 for a constant column."""
-    has_gaps: bool
-    unit: str = ""
-    """The currency or percent sign that its cells have. 5% is read as 0.05."""
-
-    @classmethod
-    def fit(cls, name: str, values: NDArray[np.float64], rows: Indices, unit: str = "") -> Self | None:
-        """None if none of these rows has a value."""
-
-        def known() -> Iterator[NDArray[np.float64]]:
-            return (part[~np.isnan(part)] for part in map(values.take, stretches(rows)))
-
-        if not (count := sum(map(len, known()))):
-            return None
-        # Measured from the first value, a constant column has a deviation of exactly 0.
-        first = next(part[0] for part in known() if len(part))
-        offset = sum((part - first).sum() for part in known()) / count
-        variance = sum(np.square(part - first - offset).sum() for part in known()) / count
-        return cls(name=name, mean=first + offset, deviation=np.sqrt(variance), has_gaps=count < len(rows), unit=unit)
-
-
-class CategoryColumn(BaseModel):
-    name: str
-    categories: list[str | None]
-    """None stands for a missing value."""
-
-
-class ClassColumn(BaseModel):
-    name: str
-    classes: list[str]
-
-
-class Columns(BaseModel):
-    numbers: list[NumberColumn]
-    categories: list[CategoryColumn]
-    target: ClassColumn | NumberColumn
-
-
-class Fitted(BaseModel):
-    format_version: int = FORMAT_VERSION
-    columns: Columns
-    checksum: int
-    """Of the values in `data.train`. On other rows a resume would hold out others, and leak."""
-    held_out_checksums: dict[str, int] = {}
-    """The same for each other split that has files of its own. Older runs have none."""
-    description: list[str]
-    warnings: list[str]
-
-    @classmethod
-    def stored(cls, values: dict[str, Any], run: str) -> Self:
-        check_readable(values, FORMAT_VERSION, run)
-        return cls(**values)
+_IF_NOT_CLASSES = "If it is an ID, name another column in data.target. For regression, write it as plain numbers."
+_IF_NOT_NUMBERS = "If the column is not numbers, list it in task.options.categorical or task.options.ignore."
 
 
 @dataclass(frozen=True)
-class Reader:
+class ColumnReader:
+    """Reads whole columns of a table, in bounded memory."""
+
     table: Table
     scratch: Scratch
     progress: Progress
 
     def column(self, read: Callable[[Table], NDArray[Any]], dtype: DTypeLike) -> NDArray[Any]:
-        """What `read` makes of each piece, joined."""
+        """Join what `read` returns for each piece of the table."""
         whole = self.scratch.empty(len(self.table), dtype)
         for rows, piece in self._pieces():
             whole[rows] = read(piece)
@@ -115,8 +47,8 @@ class Reader:
     def numbers(self, name: str, unit: str, advice: str = "") -> NDArray[np.float64]:
         return self.column(lambda piece: piece.numbers(name, advice, unit), np.float64)
 
-    def tally(self, name: str, rows: Indices | None = None, most: int | None = None) -> Tally:
-        """The labels of these rows, which ascend, or of all."""
+    def count_labels(self, name: str, rows: Indices | None = None, limit: int | None = None) -> LabelCounts:
+        """Count the labels of these rows, which ascend, or of all."""
 
         def counted() -> Iterator[tuple[Labels, Indices | slice]]:
             for span, piece in self._pieces():
@@ -126,7 +58,7 @@ class Reader:
                     first, last = np.searchsorted(rows, [span.start, span.stop])
                     yield piece.labels(name), rows[first:last] - span.start
 
-        return tally(counted(), most)
+        return count_labels(counted(), limit)
 
     def _pieces(self) -> Iterator[tuple[slice, Table]]:
         for rows, piece in self.table.pieces():
@@ -134,97 +66,13 @@ class Reader:
             self.progress.advance(len(piece))
 
 
-def fit_features(
-    reader: Reader, target: str, training_rows: Indices, options: TabularOptions, findings: Findings
-) -> tuple[list[NumberColumn], list[CategoryColumn]]:
-    table = reader.table
-    ignored = {table.find(name, "task.options.ignore") for name in options.ignore}
-    forced = {table.find(name, "task.options.categorical") for name in options.categorical}
-    if target in ignored | forced:
-        key = "task.options.ignore" if target in ignored else "task.options.categorical"
-        raise InputError(
-            f"{target!r} is the target. Take it out of {key}; task.options.objective says how it is read.",
-            key=key,
-        )
-    numbers, categories = [], []
-    for name in table.names:
-        if name == target or name in ignored:
-            continue
-        if name not in forced and table.holds_numbers(name):
-            if number := _fit_number(reader, name, training_rows, findings):
-                numbers.append(number)
-        elif category := _fit_category(
-            name, reader.tally(name, training_rows, _MAX_CATEGORIES), name in forced, findings
-        ):
-            categories.append(category)
-    if not numbers and not categories:
-        raise InputError(
-            " ".join([f"{table.paths[0]} has no column to predict {target!r} from.", *findings.warnings]),
-            key="data.train",
-        )
-    return numbers, categories
-
-
-def _fit_number(reader: Reader, name: str, rows: Indices, findings: Findings) -> NumberColumn | None:
-    unit = reader.table.unit(name)
-    values = reader.numbers(name, unit, _IF_NOT_NUMBERS)
-    column = NumberColumn.fit(name, values, rows, unit)
-    if column is None:
-        findings.warnings.append(f"{name!r} is left out: no training row has a value for it.")
-    elif _looks_like_an_id(name, values, reader.scratch):
-        findings.warnings.append(
-            f"{name!r} looks like a row number or an ID, which can give the target away. "
-            "If it is one, list it in task.options.ignore."
-        )
-    return column
-
-
-def _looks_like_an_id(name: str, values: NDArray[np.float64], scratch: Scratch) -> bool:
-    if len(values) <= _FEW_VALUES or any((part % 1).any() for part in stretches(values)):
-        return False
-    is_consecutive = values.max() - values.min() == len(values) - 1
-    if not (is_consecutive or re.search(r"(\b|_)(?i:id)$|[a-z]I[dD]$", name)):
-        return False
-    return all(np.diff(part).all() for part in stretches(scratch.sorted(values), overlap=1))
-
-
-def _fit_category(name: str, seen: Tally, forced: bool, findings: Findings) -> CategoryColumn | None:
-    if not forced and seen.different > max(_FEW_VALUES, seen.filled // 2):
-        findings.warnings.append(
-            f"{name!r} is left out: with {seen.different:,} different texts in {seen.filled:,} training rows, such as "
-            f"{str(seen.first)[:40]!r}, it looks like IDs, dates or free text. To agree, list it in "
-            "task.options.ignore. To use it, write it as plain numbers or list it in task.options.categorical."
-        )
-        return None
-    if seen.different > _MAX_CATEGORIES:
-        findings.warnings.append(
-            f"{name!r} has {seen.different:,} categories. All but the {_MAX_CATEGORIES:,} most common count as unknown."
-        )
-    categories = list(seen.commonest)
-    if alike := case_variants(categories):
-        findings.warnings.append(
-            f"Categories of {name!r} that differ only in letter case are kept apart: {abbreviated_list(alike)}."
-        )
-    return CategoryColumn(name=name, categories=categories)
-
-
-def unknown_category_warnings(split: str, size: int, unknown: Indices, columns: Columns) -> list[str]:
-    """A few new categories are normal. Many suggest that the files spell them differently."""
-    return [
-        f"In {count:,} of {size:,} {split} rows, {column.name!r} has a category that the model does not know. "
-        f"It knows {abbreviated_list(column.categories)}."
-        for column, count in zip(columns.categories, unknown.tolist(), strict=True)
-        if count > size / 10
-    ]
-
-
-def choose_objective(reader: Reader, name: str, findings: Findings) -> tuple[str, str]:
+def choose_objective(reader: ColumnReader, name: str, findings: Findings) -> tuple[str, str]:
     """Return what `objective: auto` means for this column, and why."""
     table = reader.table
     if not table.holds_numbers(name):
         _refuse_ids(table, name)
         _refuse_empty_labels(reader, name)
-        count = reader.tally(name, most=0).different
+        count = reader.count_labels(name, limit=0).different
         if count > max(_MAX_NUMBERED_CLASSES, len(table) // 2):
             raise InputError(
                 f"{name!r} has {count:,} different texts in {len(table):,} rows. For regression, write them "
@@ -234,10 +82,10 @@ def choose_objective(reader: Reader, name: str, findings: Findings) -> tuple[str
             )
         return "classification", "its values are not numbers"
     amounts = _amounts(reader, name, table.unit(name), f"If these are classes, set {_OBJECTIVE} to classification.")
-    if any((part % 1).any() for part in stretches(amounts)):
+    if any((part % 1).any() for part in chunks(amounts)):
         return "regression", "it has fractions"
     values = reader.scratch.sorted(amounts)
-    count = 1 + sum(int(np.count_nonzero(np.diff(part))) for part in stretches(values, overlap=1))
+    count = 1 + sum(int(np.count_nonzero(np.diff(part))) for part in chunks(values, overlap=1))
     if count <= min(_MAX_NUMBERED_CLASSES, max(2, len(table) // 2)):
         return "classification", f"it has only {count} different whole numbers"
     if values[0] in (0, 1) and values[-1] - values[0] == count - 1:
@@ -248,10 +96,10 @@ def choose_objective(reader: Reader, name: str, findings: Findings) -> tuple[str
     return "regression", f"it has {count:,} different whole numbers in {len(table):,} rows"
 
 
-def fit_classes(reader: Reader, name: str, findings: Findings) -> ClassColumn:
-    """Every class keeps a training row, so the classes of the whole table are those of training."""
+def fit_classes(reader: ColumnReader, name: str, findings: Findings) -> ClassColumn:
+    """Find the target's classes in the whole table. Each keeps a training row, so they are those of training."""
     _refuse_ids(reader.table, name)
-    counts = reader.tally(name, most=MAX_CLASSES + 1).commonest
+    counts = reader.count_labels(name, limit=MAX_CLASSES + 1).commonest
     if None in counts:
         _refuse_empty_labels(reader, name)
     check_classes(len(counts), repr(name), _IF_NOT_CLASSES, "data.target")
@@ -265,16 +113,16 @@ def fit_classes(reader: Reader, name: str, findings: Findings) -> ClassColumn:
     return ClassColumn(name=name, classes=classes)
 
 
-def fit_amount(reader: Reader, name: str, training_rows: Indices) -> NumberColumn:
+def fit_amount(reader: ColumnReader, name: str, training_rows: Indices) -> NumberColumn:
     unit = reader.table.unit(name)
     amounts = _amounts(reader, name, unit)
-    column = NumberColumn.fit(name, amounts, training_rows, unit)
+    column = _fit_scaling(name, amounts, training_rows, unit)
     if column is None or column.deviation == 0:
         raise _nothing_to_learn(name, f"{amounts[training_rows[0]]:g}")
     return column
 
 
-def read_target(reader: Reader, column: ClassColumn | NumberColumn) -> NDArray[Any]:
+def read_target(reader: ColumnReader, column: ClassColumn | NumberColumn) -> NDArray[Any]:
     """Each row's class number, or its amount in the column's own units."""
     if isinstance(column, NumberColumn):
         return _amounts(reader, column.name, column.unit)
@@ -285,7 +133,7 @@ def read_target(reader: Reader, column: ClassColumn | NumberColumn) -> NDArray[A
 
 
 def _class_numbers(table: Table, column: ClassColumn) -> Indices:
-    """-1 where there is no label."""
+    """Each row's class number, or -1 where it has no label. An unknown class is refused."""
     labels = table.labels(column.name)
     codes = labels.places_in([None, *column.classes])
     if (codes < 0).any():
@@ -301,17 +149,17 @@ def _class_numbers(table: Table, column: ClassColumn) -> Indices:
 
 
 def _refuse_ids(table: Table, name: str) -> None:
-    """Before every one of them has been counted."""
-    if table.plainly_has_more_labels(name, MAX_CLASSES):
+    """Refuse a target with far too many classes, without counting them all."""
+    if table.has_more_labels_than(name, MAX_CLASSES):
         check_classes(MAX_CLASSES + 1, repr(name), _IF_NOT_CLASSES, "data.target")
 
 
-def _refuse_empty_labels(reader: Reader, name: str) -> None:
+def _refuse_empty_labels(reader: ColumnReader, name: str) -> None:
     if (gaps := reader.column(lambda piece: piece.labels(name).places_in([None]) == 0, np.bool)).any():
         raise _no_target(reader.table, name, gaps)
 
 
-def _amounts(reader: Reader, name: str, unit: str, advice: str = "") -> NDArray[np.float64]:
+def _amounts(reader: ColumnReader, name: str, unit: str, advice: str = "") -> NDArray[np.float64]:
     table, amounts = reader.table, reader.numbers(name, unit, advice)
     if np.isnan(amounts.min()):
         raise _no_target(table, name, np.isnan(amounts, out=reader.scratch.empty(len(table), np.bool)))
@@ -337,15 +185,133 @@ def _no_target(table: Table, name: str, gaps: NDArray[np.bool]) -> InputError:
 
 
 def _nothing_to_learn(name: str, value: str) -> InputError:
-    return InputError(
-        f"{name!r} is {value} in every training row, so there is nothing to learn. Check data.target.",
-        key="data.target",
-    )
+    problem = f"{name!r} is {value} in every training row, so there is nothing to learn."
+    return InputError(f"{problem} Check data.target.", key="data.target")
+
+
+def fit_features(
+    reader: ColumnReader, target: str, training_rows: Indices, options: TabularOptions, findings: Findings
+) -> tuple[list[NumberColumn], list[CategoryColumn]]:
+    """Sort the columns to predict from into numbers and categories, and leave out those of no use."""
+    table = reader.table
+    ignored = {table.find(name, "task.options.ignore") for name in options.ignore}
+    forced = {table.find(name, "task.options.categorical") for name in options.categorical}
+    if target in ignored | forced:
+        key = "task.options.ignore" if target in ignored else "task.options.categorical"
+        advice = f"Take it out of {key}; task.options.objective says how it is read."
+        raise InputError(f"{target!r} is the target. {advice}", key=key)
+    numbers, categories = [], []
+    for name in table.names:
+        if name == target or name in ignored:
+            continue
+        if name not in forced and table.holds_numbers(name):
+            if number := _fit_number(reader, name, training_rows, findings):
+                numbers.append(number)
+        elif category := _fit_category(reader, name, training_rows, name in forced, findings):
+            categories.append(category)
+    if not numbers and not categories:
+        problem = f"{table.paths[0]} has no column to predict {target!r} from."
+        raise InputError(" ".join([problem, *findings.warnings]), key="data.train")
+    return numbers, categories
+
+
+def _fit_number(reader: ColumnReader, name: str, rows: Indices, findings: Findings) -> NumberColumn | None:
+    unit = reader.table.unit(name)
+    values = reader.numbers(name, unit, _IF_NOT_NUMBERS)
+    column = _fit_scaling(name, values, rows, unit)
+    if column is None:
+        findings.warnings.append(f"{name!r} is left out: no training row has a value for it.")
+    elif _looks_like_an_id(name, values, reader.scratch):
+        findings.warnings.append(
+            f"{name!r} looks like a row number or an ID, which can give the target away. "
+            "If it is one, list it in task.options.ignore."
+        )
+    return column
+
+
+def _fit_scaling(name: str, values: NDArray[np.float64], rows: Indices, unit: str) -> NumberColumn | None:
+    """Measure a column's mean and deviation in these rows. Return None if none of them has a value."""
+
+    def known() -> Iterator[NDArray[np.float64]]:
+        return (part[~np.isnan(part)] for part in map(values.take, chunks(rows)))
+
+    if not (count := sum(map(len, known()))):
+        return None
+    # Measured from the first value, a constant column has a deviation of exactly 0.
+    first = next(part[0] for part in known() if len(part))
+    offset = sum((part - first).sum() for part in known()) / count
+    deviation = np.sqrt(sum(np.square(part - first - offset).sum() for part in known()) / count)
+    return NumberColumn(name=name, mean=first + offset, deviation=deviation, has_gaps=count < len(rows), unit=unit)
+
+
+def _looks_like_an_id(name: str, values: NDArray[np.float64], scratch: Scratch) -> bool:
+    if len(values) <= _FEW_VALUES or any((part % 1).any() for part in chunks(values)):
+        return False
+    is_consecutive = values.max() - values.min() == len(values) - 1
+    if not (is_consecutive or re.search(r"(\b|_)(?i:id)$|[a-z]I[dD]$", name)):
+        return False
+    return all(np.diff(part).all() for part in chunks(scratch.sorted(values), overlap=1))
+
+
+def _fit_category(
+    reader: ColumnReader, name: str, rows: Indices, forced: bool, findings: Findings
+) -> CategoryColumn | None:
+    seen = reader.count_labels(name, rows, _MAX_CATEGORIES)
+    if not forced and seen.different > max(_FEW_VALUES, seen.filled // 2):
+        findings.warnings.append(
+            f"{name!r} is left out: with {seen.different:,} different texts in {seen.filled:,} training rows, such as "
+            f"{str(seen.first)[:40]!r}, it looks like IDs, dates or free text. To agree, list it in "
+            "task.options.ignore. To use it, write it as plain numbers or list it in task.options.categorical."
+        )
+        return None
+    if seen.different > _MAX_CATEGORIES:
+        findings.warnings.append(
+            f"{name!r} has {seen.different:,} categories. All but the {_MAX_CATEGORIES:,} most common count as unknown."
+        )
+    categories = list(seen.commonest)
+    if alike := case_variants(categories):
+        findings.warnings.append(
+            f"Categories of {name!r} that differ only in letter case are kept apart: {abbreviated_list(alike)}."
+        )
+    return CategoryColumn(name=name, categories=categories)
+
+
+def unknown_category_warnings(split: str, size: int, unknown: Indices, columns: TableColumns) -> list[str]:
+    """Warn of columns with many new categories, which suggest that the files spell them differently."""
+    return [
+        f"In {count:,} of {size:,} {split} rows, {column.name!r} has a category that the model does not know. "
+        f"It knows {abbreviated_list(column.categories)}."
+        for column, count in zip(columns.categories, unknown.tolist(), strict=True)
+        if count > size / 10
+    ]
+
+
+def kept_target(
+    table: Table, name: str, origin: ClassColumn | NumberColumn, objective: str, findings: Findings
+) -> ClassColumn | NumberColumn | None:
+    """The classes or scaling of the run in `task.init_from`, if they suit the column; or else None, with a warning."""
+    earlier = "classification" if isinstance(origin, ClassColumn) else "regression"
+    if objective not in ("auto", earlier):
+        change = f"it was trained for {earlier}"
+    elif isinstance(origin, NumberColumn):
+        change = "" if matching(origin.name, [name]) else f"it predicted {origin.name!r}"
+    else:
+        is_known = all((piece.labels(name).places_in(origin.classes) >= 0).all() for _, piece in table.pieces())
+        change = "" if is_known else f"its classes are only {abbreviated_list(origin.classes)}"
+    if change:
+        findings.warnings.append(
+            f"The target {name!r} is fitted anew and not as in {_ORIGIN}: {change}. The head has to be learnt again."
+        )
+        return None
+    kept = "classes" if isinstance(origin, ClassColumn) else "scaling"
+    findings.description.append(f"The target {name!r} is predicted by {earlier}, with the {kept} of {_ORIGIN}.")
+    return origin.model_copy(update={"name": name})
 
 
 def kept_features(
-    table: Table, target: str, origin: Columns, options: TabularOptions, findings: Findings
+    table: Table, target: str, origin: TableColumns, options: TabularOptions, findings: Findings
 ) -> tuple[list[NumberColumn], list[CategoryColumn]]:
+    """The input columns of the run in `task.init_from`, whose weights mean nothing with others."""
     try:
         numbers = {table.find(column.name, "data.train") for column in origin.numbers}
         used = numbers | {table.find(column.name, "data.train") for column in origin.categories}
@@ -367,25 +333,3 @@ def kept_features(
             f"These columns are left out, since {_ORIGIN} does not take them: {abbreviated_list(others)}."
         )
     return origin.numbers, origin.categories
-
-
-def kept_target(
-    table: Table, name: str, origin: ClassColumn | NumberColumn, objective: str, findings: Findings
-) -> ClassColumn | NumberColumn | None:
-    """The earlier classes or scaling, where they suit the column. Otherwise None, with a warning."""
-    earlier = "classification" if isinstance(origin, ClassColumn) else "regression"
-    if objective not in ("auto", earlier):
-        change = f"it was trained for {earlier}"
-    elif isinstance(origin, NumberColumn):
-        change = "" if matching(origin.name, [name]) else f"it predicted {origin.name!r}"
-    else:
-        is_known = all((piece.labels(name).places_in(origin.classes) >= 0).all() for _, piece in table.pieces())
-        change = "" if is_known else f"its classes are only {abbreviated_list(origin.classes)}"
-    if change:
-        findings.warnings.append(
-            f"The target {name!r} is fitted anew and not as in {_ORIGIN}: {change}. The head has to be learnt again."
-        )
-        return None
-    kept = "classes" if isinstance(origin, ClassColumn) else "scaling"
-    findings.description.append(f"The target {name!r} is predicted by {earlier}, with the {kept} of {_ORIGIN}.")
-    return origin.model_copy(update={"name": name})

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator.tasks.tabular.columns import ClassColumn, Columns, NumberColumn
+from orchestrator.tasks.tabular.state import ClassColumn, NumberColumn, TableColumns
 
 _EMBEDDING_WIDTH = 16
 
@@ -32,7 +32,7 @@ class Scaling(nn.Module):
         return centred * torch.where(self.deviation > 0, 1 / self.deviation.double(), 0)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
-        """Weights to start from may bring another run's scaling, but the examples are standardised with this one."""
+        # Weights to start from may bring another run's scaling, but the examples are standardised with this one.
         own = {prefix + name: values for name, values in self.named_buffers()}
         super()._load_from_state_dict({**state_dict, **own}, prefix, *rest, **named)
 
@@ -58,7 +58,9 @@ class NumberInputs(nn.Module):
 
 
 class TabularModel(nn.Module):
-    def __init__(self, columns: Columns, hidden_sizes: Sequence[int], dropout: float) -> None:
+    """A perceptron over standardised numbers and embedded categories."""
+
+    def __init__(self, columns: TableColumns, hidden_sizes: Sequence[int], dropout: float) -> None:
         super().__init__()
         self.number_inputs = NumberInputs(columns.numbers)
         counts = [len(column.categories) for column in columns.categories]

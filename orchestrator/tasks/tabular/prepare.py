@@ -13,11 +13,7 @@ from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.tasks.builtin import Findings
 from orchestrator.tasks.tabular.columns import (
-    ClassColumn,
-    Columns,
-    Fitted,
-    NumberColumn,
-    Reader,
+    ColumnReader,
     choose_objective,
     fit_amount,
     fit_classes,
@@ -26,65 +22,67 @@ from orchestrator.tasks.tabular.columns import (
     kept_target,
     unknown_category_warnings,
 )
-from orchestrator.tasks.tabular.data import Examples, Location, built, deal_rows, encode
+from orchestrator.tasks.tabular.data import EncodedRows, TableSource, build_cache_entry, encode, split_table
 from orchestrator.tasks.tabular.spec import TabularOptions
+from orchestrator.tasks.tabular.state import ClassColumn, NumberColumn, TableColumns, TabularState
 
 
 def fit(
-    data: DataConfig, options: TabularOptions, seed: int, origin: Columns | None
-) -> tuple[Fitted, dict[str, Examples]]:
+    data: DataConfig, options: TabularOptions, seed: int, origin: TableColumns | None
+) -> tuple[TabularState, dict[str, EncodedRows]]:
     """Return what was learnt from the training rows, and the examples of those splits that are at hand."""
-    locations = {split: Location(data, path) for split, path in locations_of(data).items()}
-    fitting = _Fitting(data, options, seed, origin, locations)
-    if not any(location.is_cached for location in locations.values()):
-        return fitting.run(IN_MEMORY)
+    sources = {split: TableSource(data, path) for split, path in locations_of(data).items()}
+    preparation = _Preparation(data, options, seed, origin, sources)
+    if not any(source.is_cached for source in sources.values()):
+        return preparation.run(IN_MEMORY)
 
     def build(folder: Path) -> None:
-        (folder / "fitted.json").write_text(fitting.run(Scratch(folder))[0].model_dump_json(), "utf-8")
+        (folder / "fitted.json").write_text(preparation.run(Scratch(folder))[0].model_dump_json(), "utf-8")
 
     key = {
-        "tables": {split: location.key for split, location in locations.items()},
-        "holds": sorted(Fitted.model_fields),
+        "tables": {split: source.key for split, source in sources.items()},
+        "holds": sorted(TabularState.model_fields),
         "dealing": [shares_of(data), seed],
         "options": options.model_dump(mode="json", exclude={"hidden_sizes", "dropout"}),
         "origin": origin and origin.model_dump(mode="json"),
     }
-    return Fitted.model_validate_json((built(data, "columns", key, build) / "fitted.json").read_bytes()), {}
+    folder = build_cache_entry(data, "columns", key, build)
+    return TabularState.model_validate_json((folder / "fitted.json").read_bytes()), {}
 
 
 @dataclass(frozen=True)
-class _Fitting:
+class _Preparation:
+    """One pass over the tables of all splits, which gathers what the user is told about them."""
+
     data: DataConfig
     options: TabularOptions
     seed: int
-    origin: Columns | None
-    locations: dict[str, Location]
+    origin: TableColumns | None
+    sources: dict[str, TableSource]
     findings: Findings = field(default_factory=Findings)
 
-    def run(self, scratch: Scratch) -> tuple[Fitted, dict[str, Examples]]:
+    def run(self, scratch: Scratch) -> tuple[TabularState, dict[str, EncodedRows]]:
         description, warnings = self.findings.description, self.findings.warnings
-        with self.locations["train"].opened(scratch) as reader:
+        with self.sources["train"].open(scratch) as reader:
             columns, rows = self._columns(reader)
-            dealing = [shares_of(self.data), self.seed]
-            train = self.locations["train"].encoded(columns, dealing, partial(encode, reader, columns, rows))
-        description.insert(0, _account_of("train", reader.table))
+            split_key = [shares_of(self.data), self.seed]
+            train = self.sources["train"].encoded(columns, split_key, partial(encode, reader, columns, rows))
+        description.insert(0, _describe_table("train", reader.table))
         splits, checksums = train.splits(), {}
         if self.origin:
-            warnings += unknown_category_warnings(
-                "train", len(splits["train"]), splits["train"].unknown_categories(), columns
-            )
+            unknown = splits["train"].unknown_categories()
+            warnings += unknown_category_warnings("train", len(splits["train"]), unknown, columns)
         for split in HELD_OUT:
-            if location := self.locations.get(split):
-                with location.opened(scratch) as own:
-                    splits[split], checksums[split], _ = location.encoded(
-                        columns, None, partial(encode, own, columns, {})
-                    )
-                description.append(_account_of(split, own.table))
+            if source := self.sources.get(split):
+                with source.open(scratch) as own:
+                    encoded = source.encoded(columns, None, partial(encode, own, columns, {}))
+                splits[split], checksums[split] = encoded.examples, encoded.checksum
+                description.append(_describe_table(split, own.table))
                 if shared := sorted(set(own.table.paths) & set(reader.table.paths)):
                     warnings.append(f"data.{split} is not held out: data.train also has {abbreviated_list(shared)}.")
             if examples := splits.get(split):
                 warnings += unknown_category_warnings(split, len(examples), examples.unknown_categories(), columns)
-        fitted = Fitted(
+        fitted = TabularState(
             columns=columns,
             checksum=train.checksum,
             held_out_checksums=checksums,
@@ -93,7 +91,7 @@ class _Fitting:
         )
         return fitted, splits
 
-    def _columns(self, reader: Reader) -> tuple[Columns, dict[str, Indices]]:
+    def _columns(self, reader: ColumnReader) -> tuple[TableColumns, dict[str, Indices]]:
         target, rows = self._target(reader)
         if isinstance(target, ClassColumn):
             classes = target.classes
@@ -106,11 +104,11 @@ class _Fitting:
         for kind, columns in (("Number", numbers), ("Category", categories)):
             if names := [column.name for column in columns]:
                 self.findings.description.append(f"{kind} columns ({len(names):,}): {abbreviated_list(names)}.")
-        if shares := [c.name for c in (*numbers, target) if isinstance(c, NumberColumn) and c.unit == "%"]:
-            self.findings.description.append(f"5% is read as 0.05 in {abbreviated_list(shares)}.")
-        return Columns(numbers=numbers, categories=categories, target=target), rows
+        if percentages := [c.name for c in (*numbers, target) if isinstance(c, NumberColumn) and c.unit == "%"]:
+            self.findings.description.append(f"5% is read as 0.05 in {abbreviated_list(percentages)}.")
+        return TableColumns(numbers=numbers, categories=categories, target=target), rows
 
-    def _target(self, reader: Reader) -> tuple[ClassColumn | NumberColumn, dict[str, Indices]]:
+    def _target(self, reader: ColumnReader) -> tuple[ClassColumn | NumberColumn, dict[str, Indices]]:
         data, table, findings = self.data, reader.table, self.findings
         if data.target is None:
             raise InputError(
@@ -119,18 +117,18 @@ class _Fitting:
         name = table.find(data.target, "data.target")
         objective: str = self.options.objective
         if self.origin and (kept := kept_target(table, name, self.origin.target, objective, findings)):
-            return kept, deal_rows(reader, kept if isinstance(kept, ClassColumn) else None, data, self.seed)
+            return kept, split_table(reader, kept, data, self.seed)
         reason = "task.options.objective says so"
         if objective == "auto":
             objective, reason = choose_objective(reader, name, findings)
         findings.description.append(f"The target {name!r} is predicted by {objective}, because {reason}.")
         if objective == "regression":
-            rows = deal_rows(reader, None, data, self.seed)
+            rows = split_table(reader, None, data, self.seed)
             return fit_amount(reader, name, rows["train"]), rows
         target = fit_classes(reader, name, findings)
-        return target, deal_rows(reader, target, data, self.seed)
+        return target, split_table(reader, target, data, self.seed)
 
 
-def _account_of(split: str, table: Table) -> str:
+def _describe_table(split: str, table: Table) -> str:
     files = table.paths[0] if len(table.paths) == 1 else f"{len(table.paths):,} files"
     return "; ".join([f"data.{split} has {len(table):,} rows in {files}", *table.notes()]) + "."

@@ -1,7 +1,4 @@
-"""`task.options` of the built-in tabular task.
-
-A table of customers, some of whom leave.
-"""
+"""The `tabular` task's entry in the registry: its options, and a starter project about customers who leave."""
 
 import random
 from typing import Annotated, Literal

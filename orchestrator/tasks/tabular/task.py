@@ -1,7 +1,4 @@
-"""The `tabular` task.
-
-Rows that need no target, and answers in the table's own labels.
-"""
+"""The `tabular` task."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,41 +16,15 @@ from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs, Totals
-from orchestrator.tasks.metrics import CLASSIFICATION_METRICS, ClassTotals, ErrorTotals, mae, rmse
-from orchestrator.tasks.tabular.columns import ClassColumn, Columns, Fitted, unknown_category_warnings
-from orchestrator.tasks.tabular.data import Batch, Examples, encoded_at, splits_of_train
+from orchestrator.tasks.metrics import CLASSIFICATION_METRICS, REGRESSION_METRICS, ClassTotals, ErrorTotals
+from orchestrator.tasks.tabular.columns import unknown_category_warnings
+from orchestrator.tasks.tabular.data import Batch, EncodedRows, encoded_at, splits_of_train
 from orchestrator.tasks.tabular.model import TabularModel
 from orchestrator.tasks.tabular.prepare import fit
 from orchestrator.tasks.tabular.spec import TabularOptions
+from orchestrator.tasks.tabular.state import ClassColumn, TabularState
 
 _MAX_ROWS_KEPT = 100_000
-_REGRESSION_METRICS = {"rmse": rmse, "mae": mae}
-
-
-def read_inputs(location: str, data: DataConfig, columns: Columns) -> Iterator[Inputs]:
-    files, _ = find_files(location, IN_FOLDERS)
-    names = [column.name for column in columns.numbers] + [column.name for column in columns.categories]
-    schema = read_schema(files, location, data, names)
-    size, unknown = 0, np.zeros(len(columns.categories), np.int64)
-    for piece in read_pieces(files, location, data, names):
-        examples = Examples.of(piece, columns, np.zeros(len(piece)), IN_MEMORY)
-        size, unknown = size + len(piece), unknown + examples.unknown_categories()
-        yield Inputs(examples, piece.as_arrow(schema))
-    if not size:
-        raise InputError(f"{location} has no rows of data.")
-    for warning in unknown_category_warnings("input", size, unknown, columns):
-        log(f"Warning: {warning}")
-
-
-def typed_labels(classes: Sequence[str]) -> list[Any]:
-    """The classes as numbers or booleans, if they are spelt just as those are. So 007 stays text."""
-    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in classes):
-        return [int(label) for label in classes]
-    if all(re.fullmatch(r"-?(0|[1-9][0-9]{0,6})(\.0|\.[0-9]{0,7}[1-9])?", label) for label in classes):
-        return [float(label) for label in classes]
-    if set(classes) == {"false", "true"}:
-        return [label == "true" for label in classes]
-    return list(classes)
 
 
 class TabularTask(BuiltInTask):
@@ -70,21 +41,21 @@ class TabularTask(BuiltInTask):
         estimate: bool = False,
     ) -> None:
         self._data, self._options, self._seed = data, TabularOptions(**options), seed
-        self._splits: dict[str, Examples] = {}
+        self._splits: dict[str, EncodedRows] = {}
         if fitted is None:
-            earlier = Fitted.stored(origin, "The run in task.init_from").columns if origin else None
+            earlier = TabularState.stored(origin, "The run in task.init_from").columns if origin else None
             self._fitted, self._splits = fit(data, self._options, seed, earlier)
         else:
-            self._fitted = Fitted.stored(fitted, "This run")
+            self._fitted = TabularState.stored(fitted, "This run")
         self.fitted = self._fitted.model_dump(mode="json")
         self._columns = self._fitted.columns
         self._classes = self._columns.target if isinstance(self._columns.target, ClassColumn) else None
-        self._labels = typed_labels(self._classes.classes) if self._classes else []
+        self._labels = _typed_labels(self._classes.classes) if self._classes else []
 
     def model(self) -> TabularModel:
         return TabularModel(self._columns, self._options.hidden_sizes, self._options.dropout)
 
-    def dataset(self, split: str) -> Examples | None:
+    def dataset(self, split: str) -> EncodedRows | None:
         source = getattr(self._data, split)
         if source is not None and split not in self._splits:
             if split == "train" or isinstance(source, float):
@@ -93,7 +64,7 @@ class TabularTask(BuiltInTask):
                 self._splits[split] = self.dataset_at(source)
         return self._splits.get(split)
 
-    def dataset_at(self, path: str) -> Examples:
+    def dataset_at(self, path: str) -> EncodedRows:
         return encoded_at(path, self._data, self._columns).examples
 
     def files_at(self, location: str) -> list[StoragePath]:
@@ -101,18 +72,29 @@ class TabularTask(BuiltInTask):
 
     def check_unchanged(self, split: str) -> None:
         if (checksum := self._fitted.held_out_checksums.get(split)) is None:
-            return super().check_unchanged(split)
+            super().check_unchanged(split)
+            return
         encoded = encoded_at(location := getattr(self._data, split), self._data, self._columns)
         if encoded.checksum != checksum:
             raise ChangedData("rows", location, split)
         self._splits[split] = encoded.examples
-        return None
 
     def inputs_at(self, location: str) -> Iterator[Inputs]:
-        return read_inputs(location, self._data, self._columns)
+        files, columns = self.files_at(location), self._columns
+        names = [column.name for column in columns.numbers] + [column.name for column in columns.categories]
+        schema = read_schema(files, location, self._data, names)
+        size, unknown = 0, np.zeros(len(columns.categories), np.int64)
+        for piece in read_pieces(files, location, self._data, names):
+            examples = EncodedRows.of(piece, columns, np.zeros(len(piece)), IN_MEMORY)
+            size, unknown = size + len(piece), unknown + examples.unknown_categories()
+            yield Inputs(examples, piece.as_arrow(schema))
+        if not size:
+            raise InputError(f"{location} has no rows of data.")
+        for warning in unknown_category_warnings("input", size, unknown, columns):
+            log(f"Warning: {warning}")
 
     def collate(self, examples: Any) -> Any:
-        """`Examples.__getitems__` has made the batch already. Single rows come as a list."""
+        # `EncodedRows.__getitems__` has made the batch already. Single rows come as a list.
         return tuple(super().collate(examples)) if isinstance(examples, list) else examples
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
@@ -141,7 +123,7 @@ class TabularTask(BuiltInTask):
             return {name: metric(probabilities, targets) for name, metric in CLASSIFICATION_METRICS.items()}
         # Both are standardised, so an error is in standard deviations.
         amounts = predicted[:, 0].numpy()
-        return {name: metric(amounts, targets) * target.deviation for name, metric in _REGRESSION_METRICS.items()}
+        return {name: metric(amounts, targets) * target.deviation for name, metric in REGRESSION_METRICS.items()}
 
     def totals(self, examples: int) -> Totals | None:
         if examples <= _MAX_ROWS_KEPT:
@@ -150,10 +132,21 @@ class TabularTask(BuiltInTask):
         return ClassTotals(len(target.classes)) if isinstance(target, ClassColumn) else ErrorTotals(target.deviation)
 
     def metric_names(self) -> list[str]:
-        return list(CLASSIFICATION_METRICS if self._classes else _REGRESSION_METRICS)
+        return list(CLASSIFICATION_METRICS if self._classes else REGRESSION_METRICS)
 
     def describe(self) -> list[str]:
         return self._fitted.description
 
     def warnings(self) -> list[str]:
         return self._fitted.warnings
+
+
+def _typed_labels(classes: Sequence[str]) -> list[Any]:
+    """The classes as numbers or booleans, if they are spelt just as those are. So 007 stays text."""
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in classes):
+        return [int(label) for label in classes]
+    if all(re.fullmatch(r"-?(0|[1-9][0-9]{0,6})(\.0|\.[0-9]{0,7}[1-9])?", label) for label in classes):
+        return [float(label) for label in classes]
+    if set(classes) == {"false", "true"}:
+        return [label == "true" for label in classes]
+    return list(classes)

@@ -68,5 +68,5 @@ def test_the_loss_compiles_to_one_graph(tmp_path):
 
 
 def test_more_tokens_than_the_context_are_refused():
-    with pytest.raises(ValueError, match="33 tokens do not fit the model's context of 32"):
+    with pytest.raises(ValueError, match=r"33 tokens.*context of 32"):
         pair()[0](torch.zeros(1, 33, dtype=torch.int64))

@@ -97,8 +97,8 @@ def test_evaluate_scores_each_token_of_other_text_once(folder, tmp_path):
     (model, tokenizer), text = exported(folder), LINE * 2 + "on the"
     ids = torch.tensor(tokenizer(text).input_ids)
     logits = torch.cat([model(part[None]).logits[0] for part in ids[:-1].split(CONTEXT)])
-    figures = json.loads(invoke("evaluate", folder / "run", "--data", saved(tmp_path / "b.txt", text), "--json"))
-    assert figures["loss"] == pytest.approx(cross_entropy(logits, ids[1:]).item(), abs=1e-5)
+    metrics = json.loads(invoke("evaluate", folder / "run", "--data", saved(tmp_path / "b.txt", text), "--json"))
+    assert metrics["loss"] == pytest.approx(cross_entropy(logits, ids[1:]).item(), abs=1e-5)
 
 
 @pytest.mark.parametrize("folder", ["subword"], indirect=True)

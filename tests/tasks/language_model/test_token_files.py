@@ -67,9 +67,9 @@ def test_fifteen_billion_tokens_are_read_only_where_asked_and_a_bad_id_is_named(
     ("name", "content", "message"),
     [
         ("a.bin", ids_below(2000).astype("<u2"), "vocabulary ends at 999"),
-        ("a.bin", np.append(ids_below(1000), 65_537).astype("<u4"), "token 501, read as 32 bits, has the id 65,537"),
+        ("a.bin", np.append(ids_below(1000), 65_537).astype("<u4"), "token 501.* 32 bits.* 65,537"),
         ("a.bin", ids_below(1000).astype("<u2").tobytes()[:-1], "cut short"),
-        ("a.bin", with_header(ids_below(1000).astype("<u2"))[:-2], "holds 499 tokens, but its header says 500"),
+        ("a.bin", with_header(ids_below(1000).astype("<u2"))[:-2], "499 tokens.* says 500"),
         ("a.bin", as_npy(ids_below(1000)), "numpy.save"),
         ("a.bin", b"", r"leaves 0 token\(s\)"),
         ("a.bin.gz", b"", "must be uncompressed"),

@@ -1,6 +1,5 @@
 import pytest
 
-from orchestrator.data import cache
 from orchestrator.data.tables import sheet
 from orchestrator.tasks.tabular import data
 
@@ -27,7 +26,13 @@ def as_if_big(cache, monkeypatch):
 
     def shrink_the_limits():
         monkeypatch.setattr(sheet, "SHEET_BYTES", 256)
-        monkeypatch.setattr(cache, "STRETCH", 7)
+        monkeypatch.setattr("orchestrator.data.cache.CHUNK_LENGTH", 7)
         monkeypatch.setattr(data, "LARGEST_IN_MEMORY", 0)
 
     return shrink_the_limits
+
+
+@pytest.fixture(params=["small", "big"])
+def any_size(request, as_if_big):
+    if request.param == "big":
+        as_if_big()

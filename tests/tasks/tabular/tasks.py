@@ -8,6 +8,7 @@ from orchestrator.tasks.tabular.task import TabularTask
 
 X = np.random.default_rng(0).normal(size=60).round(4)
 PETS = ["cat", "dog"] * 30
+KINDS = ["a", "b", "c"] * 20
 
 
 def open_task(train, options=None, fitted=None, origin=None, seed=0, **data):

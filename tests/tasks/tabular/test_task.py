@@ -2,23 +2,17 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import safetensors.torch
 import torch
 from sklearn import metrics as oracle
 from sklearn.datasets import load_digits
 
-from orchestrator.data.tables import sheet
 from orchestrator.errors import InputError
-from tests.tasks.tabular.tasks import PETS, X, batch_of, open_task
+from tests.tasks.tabular.tasks import KINDS, PETS, X, batch_of, open_task
 
 DIGITS = Path(__file__).parents[3] / "examples" / "digits" / "digits.csv"
-
-
-@pytest.fixture(params=["small", "big"])
-def any_size(request, as_if_big):
-    if request.param == "big":
-        as_if_big()
 
 
 def trained(task, epochs):
@@ -87,103 +81,13 @@ def test_categories_are_learnt_and_an_unseen_one_is_unknown(any_size, write):
     train = write(colour=["red", "blue", ""] * 20, label=["a", "b", "c"] * 20)
     task = open_task(train, test=write("test.csv", colour=["blue", "", "green"], label=["b", "c", "a"]))
     assert batch_of(task, "test")[1].tolist() == [[2], [1], [0]]
-    assert "In 1 of 3 test rows, 'colour'" in task.warnings()[0]
+    assert "1 of 3 test rows, 'colour'" in task.warnings()[0]
     assert scores(task, trained(task, epochs=20))["accuracy"] == 1
-
-
-def test_options_force_a_column_categorical_or_leave_it_out(write):
-    train = write(zip=[8001, "10115", "E1"] * 20, flag=[True, False] * 30, leak=PETS, x=X, label=PETS)
-    task = open_task(train, {"categorical": ["ZIP"], "ignore": "leak"})
-    assert {"Number columns (1): x.", "Category columns (2): zip, flag."} <= set(task.describe())
-
-
-@pytest.mark.parametrize(
-    ("labels", "objective", "outputs"),
-    [
-        (PETS, "auto", 2),
-        ([1, 5, 10] * 20, "auto", 3),
-        ([0.5, 1.5] * 30, "auto", 1),
-        (list(range(100, 130)) * 2, "auto", 1),
-        (list(range(100, 130)) * 2, "classification", 30),
-        ([1, 5, 10] * 20, "regression", 1),
-    ],
-)
-def test_the_objective_follows_the_target_unless_it_is_set(any_size, write, labels, objective, outputs):
-    task = open_task(write(x=X, label=labels), {"objective": objective})
-    assert task.model().head.out_features == outputs
-    assert ("regression" if outputs == 1 else "classification") in task.describe()[1]
-
-
-@pytest.mark.parametrize(
-    ("columns", "warning"),
-    [
-        ({"name": [f"Person {n}" for n in range(60)]}, "'name' is left out"),
-        ({"row": range(60)}, "'row' looks like a row number"),
-        ({"userId": range(0, 600, 10)}, "'userId' looks like a row number or an ID"),
-        ({"void": [""] * 60}, "'void' is left out"),
-        ({"colour": ["red", "Red", "blue"] * 20}, "letter case are kept apart: Red, red"),
-        ({"label": [*PETS[1:], "dgo"]}, "typing errors: dgo"),
-        ({"label": list(range(30)) * 2}, "every whole number from 0 to 29"),
-    ],
-)
-def test_what_looks_wrong_gets_a_warning(any_size, write, columns, warning):
-    (only,) = open_task(write(**{"x": X, "label": PETS, **columns})).warnings()
-    assert warning in only
-
-
-def test_validating_on_a_training_file_gets_a_warning(write):
-    train = write(x=X, label=PETS)
-    assert "data.validation is not held out" in open_task(train, validation=train).warnings()[0]
-
-
-def test_only_the_most_common_categories_are_stored(any_size, write, monkeypatch):
-    monkeypatch.setattr(sheet, "SHEET_BYTES", 8000)
-    task = open_task(write(code=[f"c{n % 1500}" for n in range(4000)], label=[0, 1] * 2000), validation=None)
-    assert set(task.fitted["columns"]["categories"][0]["categories"]) == {f"c{n}" for n in range(1000)}
-
-
-@pytest.mark.parametrize(
-    ("columns", "settings", "message"),
-    [
-        (
-            {"label": ["cat", "", *PETS[2:]]},
-            {},
-            r"train\.csv:3: column 'label' is the target and has no value",
-        ),
-        ({"label": [1.5, "NaN", *X[2:]]}, {}, r"train\.csv:3: column 'label' is the target and has no value"),
-        ({"x": [1, 2, "x3", *X[3:]]}, {}, r"train\.csv:4: column 'x' has 'x3'.*task\.options\.categorical"),
-        ({"label": [*[1.5, 2] * 29, 3, 104.5]}, {}, r"train\.csv:61: .* row of totals"),
-        ({"label": ["cat"] * 60}, {}, "nothing to learn"),
-        ({"label": [2.5] * 60}, {}, "nothing to learn"),
-        ({"label": [f"{n} kg" for n in range(60)]}, {}, "60 different texts"),
-        ({}, {"target": None}, r"data\.target must name the column"),
-        ({}, {"target": "lable"}, r"no column 'lable'.*Did you mean label\?"),
-        ({}, {"options": {"ignore": ["y"]}}, "no column 'y'"),
-        ({}, {"options": {"ignore": ["x"]}}, "no column to predict 'label' from"),
-        ({}, {"options": {"categorical": ["label"]}}, "is the target"),
-        ({}, {"options": {"objective": "regression"}}, r"train\.csv:2: column 'label' has 'cat'"),
-    ],
-)
-def test_data_that_cannot_be_trained_on_is_refused(any_size, write, columns, settings, message):
-    with pytest.raises(InputError, match=message):
-        open_task(write(**{"x": X, "label": PETS, **columns}), **settings)
-
-
-@pytest.mark.parametrize("split", ["validation", "test"])
-def test_a_class_that_train_lacks_is_named_with_its_row(any_size, write, split):
-    held_out = write("other.csv", x=[1, 2], label=["cat", "fox"])
-    with pytest.raises(InputError, match=r"other\.csv:3: column 'label' has the class 'fox'"):
-        open_task(write(x=X, label=PETS), **{split: held_out})
-
-
-def test_a_held_out_row_without_a_class_is_named(any_size, write):
-    with pytest.raises(InputError, match=r"other\.csv:3: column 'label' is the target and has no value"):
-        open_task(write(x=X, label=PETS), test=write("other.csv", x=[1, 2], label=["cat", ""]))
 
 
 @pytest.mark.parametrize("labels", [PETS, X[::-1]], ids=["classification", "regression"])
 def test_a_worker_gets_the_drivers_examples_from_what_was_fitted(any_size, write, labels):
-    train = write(x=X, kind=["a", "b", "c"] * 20, label=labels)
+    train = write(x=X, kind=KINDS, label=labels)
     driver = open_task(train, test=0.1)
     worker = open_task(train, fitted=json.loads(json.dumps(driver.fitted)), test=0.1)
     for split, size in {"test": 6, "validation": 12, "train": 42}.items():
@@ -195,7 +99,7 @@ def test_a_worker_gets_the_drivers_examples_from_what_was_fitted(any_size, write
 
 def test_training_rows_that_changed_since_the_start_are_refused(any_size, write):
     fitted = open_task(write(x=X, label=PETS)).fitted
-    with pytest.raises(InputError, match="have changed since this run started"):
+    with pytest.raises(InputError, match="have changed"):
         open_task(write(x=X[::-1], label=PETS), fitted=fitted).dataset("train")
 
 
@@ -208,7 +112,7 @@ def test_single_rows_collate_to_the_same_batch(write):
 @pytest.mark.parametrize("labels", [PETS, X[::-1]], ids=["classification", "regression"])
 @pytest.mark.parametrize("precision", [torch.float64, torch.float32, torch.bfloat16])
 def test_the_loss_is_a_sum_that_reaches_every_parameter_in_any_precision(write, labels, precision):
-    task = open_task(write(x=X, kind=["a", "b", "c"] * 20, label=labels))
+    task = open_task(write(x=X, kind=KINDS, label=labels))
     dtype = torch.promote_types(precision, torch.float32)
     model = task.model().to(dtype)
     with torch.autocast("cpu", enabled=precision is torch.bfloat16):
@@ -219,3 +123,89 @@ def test_the_loss_is_a_sum_that_reaches_every_parameter_in_any_precision(write, 
     assert both.total.item() == pytest.approx((first.total + second.total).item(), rel=1e-2)
     assert all(parameter.grad is not None for parameter in model.parameters())
     assert np.isfinite(list(task.metrics(outputs).values())).all()
+
+
+@pytest.fixture
+def saved(write):
+    """A task as a run folder gives it, with the training data gone, and a model."""
+
+    def saved(labels=PETS):
+        fitted = open_task(train := write(x=X, kind=KINDS, label=labels)).fitted
+        Path(train).unlink()
+        task = open_task(train, fitted=fitted)
+        torch.manual_seed(0)
+        return task, task.blank_model().double().eval().requires_grad_(False)
+
+    return saved
+
+
+def predicted(task, model, path):
+    rows = []
+    for inputs in task.inputs_at(path):
+        columns = task.predict(model, task.collate(inputs.dataset.__getitems__(range(len(inputs.dataset)))))
+        named = {name: values if isinstance(values, list) else values.numpy() for name, values in columns.items()}
+        rows += pa.table(inputs.rows.to_pydict() | named).to_pylist()
+    return rows
+
+
+def test_rows_come_back_in_order_as_written_with_the_models_class_and_probability(saved, write, as_if_big):
+    task, model = saved()
+    as_if_big()
+    given = {"": range(60), "KIND": ["c", "new", "a"] * 20, "id": ["007"] * 60, "label": [""] * 60, "X": 9 * X}
+    rows = predicted(task, model, write("new.csv", **given))
+
+    probabilities = model(torch.tensor(9 * X[:, None]), torch.tensor([[3], [0], [1]] * 20)).softmax(1).numpy()
+    assert list(rows[0]) == [*given, "prediction", "probability"]
+    for name, values in given.items():
+        assert [row[name] for row in rows] == list(map(str, values))
+    assert [row["prediction"] for row in rows] == [PETS[number] for number in probabilities.argmax(1)]
+    assert {row["prediction"] for row in rows} == {"cat", "dog"}
+    np.testing.assert_allclose([row["probability"] for row in rows], probabilities.max(1), rtol=1e-12)
+
+
+def test_an_amount_is_predicted_in_the_targets_units_for_one_row_with_a_gap(saved, write):
+    task, model = saved(5e9 + X)
+    (row,) = predicted(task, model, write("new.csv", x=[""], kind=["b"]))
+    assert list(row) == ["x", "kind", "prediction"]
+    assert row["prediction"] == model(torch.tensor([[np.nan]]), torch.tensor([[2]])).item()
+    assert row["prediction"] == pytest.approx(5e9, abs=5)
+
+
+@pytest.mark.parametrize(
+    ("labels", "second"),
+    [(["3", "10"], 10), (["0.0", "1.0"], 1.0), (["false", "true"], True), (["001", "007"], "007"), (["1", "x"], "x")],
+)
+def test_a_prediction_has_the_type_that_the_labels_are_spelt_in(write, labels, second):
+    task = open_task(write(x=X, label=labels * 30), {"objective": "classification"})
+    model = task.model().double().requires_grad_(False)
+    model.head.bias[1] = 100
+    prediction = predicted(task, model, write("new.csv", x=[1]))[0]["prediction"]
+    assert (prediction, type(prediction)) == (second, type(second))
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"x": [1]}, r"new\.csv has no column 'kind'"),
+        ({"x": [*X, "oops"], "kind": [*KINDS, "a"]}, r"new\.csv:62: column 'x' has 'oops'"),
+        ({"x": [], "kind": []}, "has no rows"),
+    ],
+)
+def test_rows_that_cannot_be_predicted_for_are_named(saved, write, as_if_big, columns, message):
+    task, model = saved()
+    as_if_big()
+    with pytest.raises(InputError, match=message):
+        predicted(task, model, write("new.csv", **columns))
+
+
+def test_many_unknown_categories_get_a_warning(saved, write, capsys):
+    predicted(*saved(), write("new.csv", x=[1, 2], kind=["A", "b"]))
+    assert "1 of 2 input rows, 'kind'" in capsys.readouterr().err
+
+
+def test_labelled_rows_are_scored_with_the_stored_scaling_and_classes(saved, write):
+    task, model = saved()
+    examples = task.dataset_at(write("new.csv", Label=["dog", "dog"], kind=["c", "a"], x=[4, -1]))
+    logits = model(torch.tensor([[4.0], [-1.0]]), torch.tensor([[3], [1]]))
+    expected = -logits.log_softmax(1)[:, 1].sum()
+    torch.testing.assert_close(task.loss(model, examples.__getitems__([0, 1])).total, expected)

@@ -43,13 +43,13 @@ def test_a_name_with_glob_characters_is_that_file(tmp_path):
 
 
 def test_a_missing_file_suggests_its_neighbour(folder):
-    with pytest.raises(InputError, match=r"no file at .*bb\.csv\. Did you mean b\.csv\?"):
+    with pytest.raises(InputError, match=r"bb\.csv.* mean b\.csv\?"):
         found(folder / "bb.csv", folder)
 
 
 def test_a_folder_without_tables_is_refused(tmp_path):
     (tmp_path / "notes.md").touch()
-    with pytest.raises(InputError, match=r"holds no file that ends in \.csv"):
+    with pytest.raises(InputError, match=r"ends in \.csv"):
         found(tmp_path, tmp_path)
 
 
@@ -64,3 +64,10 @@ def test_an_unknown_scheme_is_bad_input():
 def test_a_path_written_for_windows_or_a_shell_gets_a_hint(tmp_path, path, hint):
     with pytest.raises(InputError, match=hint):
         find_files(f"{tmp_path}/{path}", [".csv"])
+
+
+def test_a_uri_with_credentials_is_refused_without_showing_them(monkeypatch):
+    monkeypatch.setattr("orchestrator.storage.buckets.check_reachable", lambda *_: pytest.fail("tried to connect"))
+    with pytest.raises(InputError, match="credentials") as refusal:
+        find_files("s3://name:a-secret@bucket/data.csv", [".csv"])
+    assert "a-secret" not in str(refusal.value)

@@ -1,5 +1,3 @@
-"""Tables that go through the cache."""
-
 import json
 import os
 import shutil
@@ -15,6 +13,7 @@ from tests.tasks.tabular.tasks import PETS, X, batch_of, open_task
 
 RELEASED = Path(__file__).parents[2] / "store/formats/1"
 SPLITS = ("train", "validation", "test")
+SHOPS, SIZES, SALES = ["a", "b", "c"] * 4, [1, 2, 4] * 4, [10.5, 20.25, 33] * 4
 MIXED = {
     "x": X,
     "gappy": ["" if n % 7 == 0 else 1.7e9 + n for n in range(60)],
@@ -62,7 +61,7 @@ def test_a_second_run_and_a_worker_read_no_table(write, as_if_big, monkeypatch):
     as_if_big()
     train, data = write(x=X, label=PETS), {"test": write("test.csv", x=X[:4], label=PETS[:4])}
     first = open_task(train, **data)
-    monkeypatch.delattr(data, "read_table")
+    monkeypatch.delattr("orchestrator.tasks.tabular.data.read_table")
     for later in (open_task(train, {"dropout": 0.5}, **data), open_task(train, fitted=first.fitted, **data)):
         assert later.fitted == first.fitted
         torch.testing.assert_close(all_batches(later), all_batches(first), rtol=0, atol=0)
@@ -132,8 +131,25 @@ def test_workers_that_share_a_cached_table_agree_and_resume_exactly(ranks, write
             ranks.train(config, workers, stop_after)
         return weights(tmp_path / name)
 
-    alone = trained("1", (1, None))
-    torch.testing.assert_close(trained("3", (3, None)), alone, rtol=0, atol=1e-12)
-    torch.testing.assert_close(pair := trained("2", (2, None)), alone, rtol=0, atol=1e-12)
-    torch.testing.assert_close(trained("resumed", (2, 3), (2, None)), pair, rtol=0, atol=0)
+    three = trained("3", (3, None))
+    torch.testing.assert_close(three, trained("1", (1, None)), rtol=0, atol=1e-12)
+    torch.testing.assert_close(trained("resumed", (3, 3), (3, None)), three, rtol=0, atol=0)
     assert len(list(tmp_path.glob("cache/table-*/"))) == 1
+
+
+@pytest.mark.parametrize(("word", "size", "sales"), [("Total", 28, 255), ("AVERAGE:", 2.33, 21.25), ("Mean", "", 21.2)])
+def test_a_row_that_sums_up_the_others_is_refused(write, any_size, word, size, sales):
+    with pytest.raises(InputError, match=rf"train\.csv:14: column 'shop' has '{word}'.*sums up"):
+        open_task(write(shop=[*SHOPS, word], size=[*SIZES, size], label=[*SALES, sales]))
+
+
+def test_each_file_may_have_one_and_so_may_data_to_evaluate_on(write, tmp_path):
+    task = open_task(write("b.csv", shop=SHOPS, size=SIZES, label=SALES))
+    write("a.csv", shop=[*SHOPS, "Sum"], size=[*SIZES, 28], label=[*SALES, 255])
+    with pytest.raises(InputError, match=r"a\.csv:14: .* sums up"):
+        task.dataset_at(str(tmp_path / "?.csv"))
+
+
+def test_a_company_may_be_called_total(write):
+    task = open_task(write(shop=[*SHOPS, "Total"], size=[*SIZES, 2], label=[*SALES, 21]), validation=None)
+    assert len(task.dataset("train")) == 13

@@ -1,16 +1,21 @@
 import gzip
 import json
 import os
+import sys
 import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
+import orchestrator
+from orchestrator.data.tables import reader
 from orchestrator.errors import InputError
-from orchestrator.tasks.language_model import corpus, tokenizers
+from orchestrator.tasks.language_model import corpus
+from tests.support.runs import ROOT
 from tests.tasks.language_model.corpora import prose, saved, subword_tokenizer, task_on, tokens_at, tokens_in
 
+MEDIUM = ROOT / "examples/gpt2-medium/config.yaml"
 BYTE = {"tokenizer": "byte"}
 DOCUMENTS = ["the first one", "a café\non two lines\n", "the last"]
 SEPARATED = [*DOCUMENTS[0].encode(), 256, *DOCUMENTS[1].encode(), 256, *DOCUMENTS[2].encode()]
@@ -22,11 +27,11 @@ def json_lines(values, key="text"):
 
 @pytest.fixture
 def short_pieces(monkeypatch):
-    monkeypatch.setattr(tokenizers, "_PIECE_LENGTH", 37)
+    monkeypatch.setattr("orchestrator.tasks.language_model.documents._PIECE_LENGTH", 37)
     monkeypatch.setattr(corpus, "_BATCH_LENGTH", 200)
 
 
-def test_characters_are_numbered_by_code_point_and_shares_come_off_the_end(tmp_path):
+def test_characters_are_numbered_by_code_point_and_held_out_tokens_come_off_the_end(tmp_path):
     text = prose()[:1001]
     ids = [sorted(set(text)).index(character) for character in text]
     task = task_on(saved(tmp_path / "a.txt", text), validation=0.2, test=0.1)
@@ -119,15 +124,15 @@ def test_the_characters_of_a_validation_file_are_in_the_vocabulary(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("a.txt", b"a line\r\n" * 20_000 + b"caf\xe9 au lait", {}, r"a.txt:20001: this is not UTF-8.*data.encoding"),
+        ("a.txt", b"a line\r\n" * 20_000 + b"caf\xe9 au lait", {}, r"a.txt:20001: .*UTF-8.*data.encoding"),
         ("a.txt", "plain text".encode("utf-16-le"), {}, r"zero bytes.*data.encoding"),
         ("a.txt.gz", gzip.compress(prose().encode())[:-40], {}, r"a.txt.gz cannot be read"),
-        ("a.txt", "", {}, r"leaves 0 token\(s\) for training"),
-        ("a.txt", "12345678", {}, r"leaves 8 token\(s\) for training, and one example needs 9"),
-        ("a.jsonl", json_lines(DOCUMENTS, "body"), {}, r"no column 'text'. It has 'body'.*task.options.text"),
+        ("a.txt", "", {}, r"leaves 0 token"),
+        ("a.txt", "12345678", {}, r"leaves 8 token.* needs 9"),
+        ("a.jsonl", json_lines(DOCUMENTS, "body"), {}, r"no column 'text'.*'body'.*task.options.text"),
         ("a.jsonl", json_lines(["fine", ["a", "list"]]), {}, r"a.jsonl:2.*is not text"),
-        ("a.txt", prose(), {"heads": 3}, r"3 heads do not divide a width of 16"),
-        ("a.txt", prose(), {"tokenizer": "/no/such/folder"}, r"tokenizer: there is no folder"),
+        ("a.txt", prose(), {"heads": 3}, r"heads: 3 .* 16"),
+        ("a.txt", prose(), {"tokenizer": "/no/such/folder"}, r"tokenizer: .*no folder"),
         ("a.txt", prose(), {"tokenizer": None, "vocabulary_size": 9}, r"needs a tokenizer"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
@@ -139,5 +144,68 @@ def test_bad_input_is_named(tmp_path, name, content, options, message):
 
 def test_an_unknown_character_is_named_with_its_line(tmp_path, short_pieces):
     task = task_on(saved(tmp_path / "a.txt", prose()))
-    with pytest.raises(InputError, match=r"b.txt:31: 'Z' \(U\+005A\) is not among"):
+    with pytest.raises(InputError, match=r"b.txt:31: 'Z' \(U\+005A\)"):
         task.dataset_at(str(saved(tmp_path / "b.txt", "the cat sat\n" * 30 + "on Z")))
+
+
+@pytest.fixture
+def bare(monkeypatch):
+    """A machine without transformers, on which no model may be built."""
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setattr("orchestrator.tasks.language_model.task.GPT2", None)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.jsonl", "a.jsonl.gz", "a.parquet", "parts"])
+def test_an_estimate_is_near_the_count_and_writes_no_cache(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(corpus, "_SAMPLED_CHARACTERS", 50_000)
+    monkeypatch.setattr(reader, "_HEAD_BYTES", 200_000)
+    documents, path = [prose(100, seed) for seed in range(1500)], tmp_path / name
+    if name == "a.parquet":
+        pyarrow.parquet.write_table(pa.table({"text": documents}), path)
+    elif name == "parts":
+        for number in range(10):
+            saved(path / f"{number}.txt", "".join(documents[number::10]))
+    else:
+        text = "".join(documents if ".txt" in name else (json.dumps({"text": one}) + "\n" for one in documents))
+        saved(path, gzip.compress(text.encode(), 0) if name.endswith(".gz") else text)
+    task = task_on(path, {"tokenizer": "byte", "context": 1}, estimate=True, cache=tmp_path / "cache")
+    tolerance = 0.35 if name.endswith(".gz") else 0.03  # a compressed stream reads 64 KB ahead, of 200 KB here
+    assert len(task.dataset("train")) == pytest.approx(len("".join(documents).encode()), rel=tolerance)
+    assert "estimated from a sample" in " ".join(task.describe())
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_small_corpus_is_counted_exactly(tmp_path):
+    task = task_on(saved(tmp_path / "a.txt", prose()), {"context": 1}, estimate=True)
+    assert len(task.dataset("train")) == len(prose()) - 1
+
+
+def test_a_plan_for_a_resume_does_not_tokenize_again(tmp_path):
+    fitted = task_on(path := saved(tmp_path / "a.txt", prose())).fitted
+    task = task_on(path, fitted=fitted, estimate=True, cache=tmp_path / "cache")
+    assert len(task.dataset("train")) == (len(prose()) - 1) // 8
+    assert not (tmp_path / "cache").exists()
+
+
+def test_gpt2_medium_is_planned_without_a_corpus_or_a_tokenizer(bare):
+    plan = orchestrator.plan(MEDIUM)
+    assert (plan.workers, plan.global_batch_size, plan.total_steps) == (8, 512, 28_611)
+    assert "354,823,168 parameters" in " ".join(plan.explanation)
+    assert any("data.train is not set" in warning for warning in plan.warnings)
+
+
+def test_a_huge_validation_fraction_is_warned_of(tmp_path, bare):
+    with (path := tmp_path / "a.bin").open("wb") as file:
+        file.truncate(30 * 10**9)
+    shipped = orchestrator.plan(MEDIUM, {"data.train": path})
+    usual = orchestrator.plan(MEDIUM, {"data.train": path, "data.validation": 0.2})
+    assert shipped.train_examples == (15 * 10**9 - 7_500_000 - 1) // 1024
+    assert not any("data.validation" in warning for warning in shipped.warnings)
+    assert any("3,000,000,000 tokens" in warning and "=0.0007" in warning for warning in usual.warnings)
+
+
+def test_the_shakespeare_example_needs_its_corpus_only_to_run(tmp_path, bare):
+    config = ROOT / "examples/shakespeare/config.yaml"
+    assert orchestrator.plan(config).total_steps == 2000
+    with pytest.raises(InputError, match=r"Pass data.train=PATH"):
+        orchestrator.run(config, {"output": tmp_path / "run"}, in_process=True)

@@ -31,7 +31,7 @@ def json_lines(rows):
     ids=["csv", "under a title", "jsonl"],
 )
 def test_a_transposed_table_is_refused_by_the_limit_on_columns(tmp_path, name, text):
-    with pytest.raises(InputError, match=rf"{name}: the table has more than the limit of 100,000 columns.*transpose"):
+    with pytest.raises(InputError, match=rf"{name}: .* 100,000 columns.*transpose"):
         read(tmp_path / name, text)
 
 
@@ -40,7 +40,7 @@ def test_parquet_is_refused_too_and_the_limit_itself_is_allowed(tmp_path, monkey
     monkeypatch.setattr(sheet, "MAX_COLUMNS", 10)
     table = pa.table({name: [1] for name in NAMES[:width]})
     pyarrow.parquet.write_table(table, tmp_path / "wide.parquet")
-    with pytest.raises(InputError, match="more than the limit of 10 columns"):
+    with pytest.raises(InputError, match="of 10 columns"):
         read(tmp_path / "wide.parquet")
     pyarrow.parquet.write_table(table.select(range(10)), tmp_path / "full.parquet")
     assert len(read(tmp_path / "full.parquet").names) == 10
@@ -55,7 +55,7 @@ def test_commas_and_brackets_inside_text_count_for_nothing(tmp_path):
 
 
 def test_ids_as_keys_are_refused_as_columns_and_read_where_they_are_nested(tmp_path):
-    with pytest.raises(InputError, match="12,000 rows have 12,000 different keys, which is over the limit"):
+    with pytest.raises(InputError, match="12,000 different keys"):
         read(tmp_path / "top.jsonl", json_lines({f"id{n}": 1} for n in range(12_000)))
     table = read(tmp_path / "nested.jsonl", json_lines({"label": n, "more": {f"id{n}": "x"}} for n in range(12_000)))
     assert table.numbers("label").tolist() == list(range(12_000))
@@ -63,5 +63,5 @@ def test_ids_as_keys_are_refused_as_columns_and_read_where_they_are_nested(tmp_p
 
 
 def test_very_deep_json_is_refused_at_its_line(tmp_path):
-    with pytest.raises(InputError, match=r"deep\.jsonl:2: this is nested deeper than the limit of 100 levels"):
+    with pytest.raises(InputError, match=r"deep\.jsonl:2: .* 100 levels"):
         read(tmp_path / "deep.jsonl", '{"x": []}\n{"x": ' + "[" * 100_000 + "]" * 100_000 + "}\n")

@@ -8,11 +8,14 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import fs
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.files import find_files
 from orchestrator.data.tables import IN_FOLDERS, delimited, read_pieces, read_schema, sheet
 from orchestrator.errors import InputError
+from orchestrator.storage.buckets import Bucket
+from orchestrator.storage.paths import StoragePath
 
 ROWS = [{"n": str(n), "text": f'row "{n}",\r\nof é and 5" nails'} for n in range(200)]
 
@@ -105,12 +108,12 @@ def test_a_wide_encoding_may_be_cut_inside_a_character(pieces):
 
 
 def test_a_bad_byte_in_a_late_piece_is_placed(pieces):
-    with pytest.raises(InputError, match=r"t\.jsonl:201: this is not UTF-8"):
+    with pytest.raises(InputError, match=r"t\.jsonl:201: .*UTF-8"):
         list(pieces("t.jsonl", as_json_lines(ROWS) + b'{"text": "\xe9"}\n'))
 
 
 def test_a_stray_quote_is_refused_before_the_rest_of_the_file_is_held(pieces, monkeypatch):
-    monkeypatch.setattr(delimited, "LONGEST_ROW", 1000)
+    monkeypatch.setattr(delimited, "MAX_ROW_BYTES", 1000)
     with pytest.raises(InputError, match=r"t\.csv:3: a quote opens"):
         list(pieces("t.csv", b'n,text\n1,a\n2,"b\n' + b"3,c\n" * 1000 + b'4,d"\n'))
 
@@ -121,7 +124,7 @@ def test_a_late_piece_settles_the_decimal_mark_of_the_first(pieces):
 
 
 def test_a_column_cannot_change_its_decimal_mark_between_pieces(pieces):
-    with pytest.raises(InputError, match=r"t\.csv:302: column 'x' has '2\.5', .* with a decimal comma"):
+    with pytest.raises(InputError, match=r"t\.csv:302: column 'x' has '2\.5'.*decimal comma"):
         [table.numbers("x") for table in pieces("t.csv", b"x;text\n1,5;a\n" + b"1;a\n" * 299 + b"2.5;a\n" * 300)]
 
 
@@ -148,3 +151,15 @@ def test_pieces_of_differing_columns_and_types_get_one_schema(tmp_path, monkeypa
     where = (find_files(str(tmp_path), IN_FOLDERS)[0], str(tmp_path), DataConfig(), ["y"])
     joined = pa.concat_tables(table.as_arrow(read_schema(*where)) for table in read_pieces(*where))
     assert joined.to_pydict() == {"x": [1, 1.5, None], "y": ["1", "2", "three"], "z": [None, [1], None]}
+
+
+def test_a_file_in_a_bucket_is_named_without_the_options_of_its_uri(tmp_path, monkeypatch):
+    """Runs store these names, in what they say about their data."""
+    monkeypatch.setattr(
+        "orchestrator.storage.paths.filesystem_of", lambda _: fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
+    )
+    (tmp_path / "bucket").mkdir()
+    (tmp_path / "bucket/t.csv").write_text("text\na\n")
+    file = StoragePath("bucket/t.csv", Bucket("s3", "bucket", "region=somewhere"))
+    (piece,) = read_pieces([file], str(file), DataConfig(), ["text"])
+    assert str(piece.error("text", 0, "is odd")).startswith("bucket/t.csv:2:")
