@@ -40,6 +40,13 @@ def test_bad_devices_and_data_are_refused_before_ray_starts(command, tmp_path, m
     assert not (tmp_path / "runs").exists()
 
 
+def test_plan_imports_neither_ray_nor_slurms_code_outside_a_job(command):
+    run = command("plan", DIGITS, "output=run", environment={"PYTHONPROFILEIMPORTTIME": "1"}).finish()
+    imported = set(re.findall(r"\| +([\w.]+)$", run.stderr, re.MULTILINE))
+    assert "orchestrator.planning.plan" in imported
+    assert not imported & {"ray", "orchestrator.launch.slurm"}
+
+
 def test_plan_prints_one_json_object(tmp_path):
     done = CliRunner().invoke(main, ["plan", str(DIGITS), "--json", f"output={tmp_path}", "resources.gpus=none"])
     expected = {"workers": 2, "global_batch_size": 64, "micro_batch_size": 16, "lr": 0.003}

@@ -14,7 +14,6 @@ from click.shell_completion import CompletionItem
 
 from orchestrator.errors import InputError, Interrupted, TrainingError
 from orchestrator.registry import task_options
-from orchestrator.storage.buckets import BucketError, is_uri
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PASS_ON_UNKNOWN = {"ignore_unknown_options": True}  # to the overrides, whose error says how to write a setting
@@ -53,6 +52,8 @@ def takes_a_config(command: Command) -> Command:
 
 
 def on_this_machine(_context: click.Context, _option: click.Parameter, path: str) -> Path:
+    from orchestrator.storage.buckets import is_uri
+
     if is_uri(path):
         raise click.BadParameter("this must be a path, not a URI. Upload it afterwards.")
     return Path(path).expanduser()
@@ -61,6 +62,7 @@ def on_this_machine(_context: click.Context, _option: click.Parameter, path: str
 @contextmanager
 def exiting(as_json: bool) -> Iterator[Callable[[Any], None]]:
     """Turn our errors into exit codes. Yield a function that prints a record if JSON was asked for."""
+    from orchestrator.storage.buckets import BucketError
     from orchestrator.store.formats import FORMAT_VERSION, to_json
 
     stdout = sys.stdout

@@ -11,8 +11,6 @@ import click
 
 from orchestrator import api
 from orchestrator.cli.options import PASS_ON_UNKNOWN, PATH, exiting, json_flag, takes_a_config
-from orchestrator.commands import dispatch
-from orchestrator.launch.environment import in_slurm_job
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
@@ -38,6 +36,8 @@ def run(config: str, overrides: tuple[str, ...], as_json: bool, **flags: bool) -
     orchestrator run config.yaml --in-process
     orchestrator run config.yaml resources.address=auto
     """
+    from orchestrator.commands import dispatch
+
     _once(dispatch.run, config, overrides, as_json, **flags)
 
 
@@ -52,6 +52,8 @@ def tune(config: str, overrides: tuple[str, ...], as_json: bool, in_process: boo
     orchestrator tune config.yaml
     orchestrator tune config.yaml tune.batch_sizes=[32,64,128] tune.target=0.15
     """
+    from orchestrator.commands import dispatch
+
     _once(dispatch.tune, config, overrides, as_json, in_process=in_process, restart=restart)
 
 
@@ -92,6 +94,7 @@ def _once(
     **flags: Any,
 ) -> Any:
     """Load the config and run the command. Under `srun`, task 0 prints, and every task exits as it does."""
+    from orchestrator.commands import dispatch
     from orchestrator.config.loading import loaded
     from orchestrator.launch.job import Options
 
@@ -119,6 +122,8 @@ def plan(config: str, overrides: tuple[str, ...], as_json: bool, cluster_file: s
     orchestrator plan config.yaml resources.workers=8
     orchestrator plan config.yaml resources.workers=8 --cluster cluster/aws.yaml
     """
+    from orchestrator.launch.environment import in_slurm_job
+
     with exiting(as_json) as answer:
         if in_slurm_job():
             from orchestrator.launch.slurm.allocation import current_step

@@ -59,7 +59,7 @@ class Finding:
     status: Literal["ok", "warning", "failed"]
     detail: str
     fix: str | None = None
-    """None where all is well, or where `detail` says it already."""
+    """What to do about it. None if all is well, or if `detail` says it already."""
 
 
 def examine(config: Config | None, seconds: float) -> Iterator[Finding]:

@@ -106,6 +106,7 @@ def _settings_from_data(starter: Starter, config: Config) -> tuple[Settings, lis
             info = inspect_task(loaded := load_new_task(config, estimate=True), config)
     except InputError as error:
         flag = f"{_FLAGS[error.key]}: " if error.key in _FLAGS else ""
+        # The setting that would fix the error is often not its `key`, and only the message names it.
         named = _ANOTHER_SETTING.search(str(error))
         hint = f"\nA setting goes at the end of the command, as in {named[0]}=VALUE." if named else ""
         raise InputError(f"{flag}{error}{hint}") from None

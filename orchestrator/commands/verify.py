@@ -177,7 +177,7 @@ def _short_config(config: Config, max_workers: int, steps: int, as_configured: b
 def _with_fixed_batches(short: Config, info: TaskInfo, config: Config, max_workers: int) -> Config:
     """The short config, with batch sizes that are the same on every worker count."""
     own_workers = config.resources.max_workers or 1
-    # A stage may end at a share of the real run's length, which the short run does not have.
+    # A stage may end at a percentage of the real run's length, which the short run does not have.
     own = resolve(config if config.training.stages else short, info, Devices(own_workers, "cpu"))
     sizes = _batch_sizes(own)
     micro_size = short.training.micro_batch_size

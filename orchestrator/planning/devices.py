@@ -213,7 +213,7 @@ class Capacity:
 
     now: Sequence[Nodes]
     at_most: Sequence[Nodes] = ()
-    """All that an autoscaler may hold."""
+    """The nodes that it would have if its autoscaler added all that it may."""
 
     def workers_now(self, resources: ResourcesConfig, on_gpus: bool) -> int:
         return _workers_on(self.now, resources, on_gpus)

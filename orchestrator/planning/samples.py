@@ -36,7 +36,7 @@ Samples = dict[str, dict[str, Sketch]]
 
 
 def check_samples(loaded: LoadedTask, config: Config, code: Mapping[Path, Path]) -> tuple[dict[str, Any], list[str]]:
-    """Return what the run is to store, and warnings. Refuse data that is not what the run stored before."""
+    """Refuse data that differs from the run's stored sample. Return the record to store, and warnings."""
     sizes = {split: len(loaded.examples(split) or ()) for split in _SPLITS}
     earlier, warnings = loaded.earlier_fitted or {}, []
     record = {"format_version": FORMAT_VERSION, "circumstances": _environment_digest(config, code), "sizes": sizes}

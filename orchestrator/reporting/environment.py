@@ -64,7 +64,7 @@ class StartRecord:
     """One time that workers began to train: at first, on a resume, or after a fault."""
 
     time: str
-    """ISO 8601, in UTC."""
+    """The time in ISO 8601, in UTC."""
     step: int
     versions: dict[str, str]
     """The versions of Python and of the few packages that matter most."""

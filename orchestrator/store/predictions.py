@@ -25,7 +25,7 @@ def check_destination(path: Path) -> None:
 
 
 def write_rows(path: Path, tables: Iterable[pa.Table]) -> tuple[int, list[str]]:
-    """Return the number of rows, and what the user should know. The first table decides the columns."""
+    """Write the tables in the first one's columns. Return the number of rows, and notes for the user."""
     pieces = iter(tables)
     if (first := next(pieces, None)) is None:
         raise InputError("There are no rows to predict for.")

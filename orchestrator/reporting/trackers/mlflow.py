@@ -1,4 +1,4 @@
-"""Runs on an MLflow server. Tags say which run is ours and how far it is, so a lost answer duplicates nothing."""
+"""The MLflow tracker. Tags on the server say which run is ours and how far it is, so a retry duplicates nothing."""
 
 import functools
 import getpass

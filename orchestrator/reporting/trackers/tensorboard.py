@@ -1,4 +1,4 @@
-"""Runs as TensorBoard's event files: one file for each time that a run is opened."""
+"""The TensorBoard tracker, which writes a new event file each time that a run is opened."""
 
 import json
 import shlex

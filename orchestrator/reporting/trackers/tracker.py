@@ -41,7 +41,7 @@ class Ending:
 
 @dataclass(frozen=True)
 class Subject:
-    """What becomes one run in a tracker."""
+    """The run, trial or search that becomes one run in a tracker."""
 
     key: str
     """A trial's name in its search. It is empty for a run, and for the search itself."""
@@ -67,7 +67,7 @@ class Destination:
     """The server and project that a tracker's runs go to."""
 
     server: str | None = None
-    """None for files in the run's folder. It may hold a password."""
+    """The server's URI, which may hold a password, or None for files in the run's folder."""
     project: str = ""
     entity: str | None = None
 

@@ -1,4 +1,4 @@
-"""Runs in Weights & Biases. Offline, each command writes a piece of the one run, and `wandb sync` joins them."""
+"""The Weights & Biases tracker. Offline, each command writes a piece of the one run, and `wandb sync` joins them."""
 
 import shlex
 
