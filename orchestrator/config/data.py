@@ -11,7 +11,7 @@ DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space":
 _DELIMITER_NAMES = {character: name for name, character in DELIMITERS.items()} | {r"\t": "tab"}
 
 
-def _share_or_path(value: Any) -> Any:
+def _fraction_or_path(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"\d*[.,]\d+|\d*[.,]?\d+ *%", value):
         value = float(value.replace(",", ".").replace(" ", "").replace("%", "e-2"))
     if isinstance(value, int | float):
@@ -35,22 +35,25 @@ def _delimiter_name(value: Any) -> Any:
     return _DELIMITER_NAMES.get(str(value), value)
 
 
-def _spellings(value: Any) -> Any:
-    """YAML reads the word null as nothing; the user meant the word. An empty cell is always missing."""
+def _missing_spellings(value: Any) -> Any:
+    """Read `data.missing`. YAML's null stands for the word "null", and an empty cell is always missing."""
     if not isinstance(value, list):
         return value
     return ["null" if spelling is None else spelling for spelling in value if spelling != ""]
 
 
-def listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     """Take a single value for a list of one."""
     return [value] if isinstance(value, str | int | float) else value
 
 
 def listed_sizes(value: Any) -> Any:
-    """YAML takes 256,128 for one text, which would pass for 256128."""
+    """Read sizes that were typed without brackets.
+
+    YAML takes 256,128 for one text, which would pass for 256128.
+    """
     if not (isinstance(value, str) and re.fullmatch(r"\d+(, *\d+)+", value)):
-        return listed(value)
+        return _as_list(value)
     if not re.fullmatch(r"\d{1,3}(,\d{3})+", value):
         return value.split(",")
     digits = value.replace(",", "")
@@ -59,8 +62,8 @@ def listed_sizes(value: Any) -> Any:
     raise ValueError(f"{value} could be one number or several. Write [{value.replace(',', ', ')}] or {digits}.")
 
 
-ShareOrPath = Annotated[float | Text | None, BeforeValidator(_share_or_path)]
-Texts = Annotated[list[Text], BeforeValidator(listed, list[Text] | Text)]
+FractionOrPath = Annotated[float | Text | None, BeforeValidator(_fraction_or_path)]
+Texts = Annotated[list[Text], BeforeValidator(_as_list, list[Text] | Text)]
 Delimiter = Annotated[
     str,
     one_of("auto", *DELIMITERS),
@@ -72,11 +75,13 @@ DecimalMark = Annotated[
 
 
 class DataConfig(Section):
+    """The `data` section."""
+
     train: Text | None = Field(default=None, description="a file, folder, glob or URI")
-    validation: ShareOrPath = Field(
+    validation: FractionOrPath = Field(
         default=0.2, description="a file, folder, glob or URI, or a share held out of `data.train`, or `null` for none"
     )
-    test: ShareOrPath = Field(
+    test: FractionOrPath = Field(
         default=None, description="as `data.validation`. The best model is evaluated on it once, at the end"
     )
     target: Text | None = Field(default=None, description="the column to predict")
@@ -98,7 +103,7 @@ class DataConfig(Section):
     header_line: Annotated[int | Literal["auto"], auto_or_count] = Field(
         default="auto", description="the line with the column names, counted from 1"
     )
-    missing: Annotated[Texts | None, BeforeValidator(_spellings, list[str | None] | Text | None)] = Field(
+    missing: Annotated[Texts | None, BeforeValidator(_missing_spellings, list[str | None] | Text | None)] = Field(
         default=None,
         description="a list that replaces the [usual spellings](tabular.md#files) of a missing value, such as "
         "`[-999]`. An empty cell is always missing",
@@ -106,6 +111,6 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _leaves_rows_for_training(self) -> Self:
-        if sum(share for share in (self.validation, self.test) if isinstance(share, float)) >= 1:
+        if sum(fraction for fraction in (self.validation, self.test) if isinstance(fraction, float)) >= 1:
             raise ValueError("the validation and test shares add up to 1 or more. Leave some for training.")
         return self

@@ -1,7 +1,4 @@
-"""Which changes to a config make it another run.
-
-A file that travels with a job keeps its whole path, below a folder of this name on the cluster.
-"""
+"""The changes to a config that make it another run or search."""
 
 import glob
 import json
@@ -14,8 +11,9 @@ from orchestrator.config.schema import Config
 from orchestrator.storage.buckets import is_uri
 
 SUBMITTED = "submitted-files"
+"""On a cluster, each file that was sent with a job keeps its whole path below a folder of this name."""
 
-_ALWAYS_FREE = (
+_MAY_ALWAYS_CHANGE = (
     "resources.",
     "checkpoints.",
     "training.log_every",
@@ -27,19 +25,19 @@ _ALWAYS_FREE = (
     "training.on_non_finite",
     "tracking.",
 )
-FREE_IN_A_RUN = (*_ALWAYS_FREE, "tune.")
-FREE_IN_A_SEARCH = (*_ALWAYS_FREE, "tune.budget", "tune.concurrency", "tune.trial_workers")
+FREE_IN_A_RUN = (*_MAY_ALWAYS_CHANGE, "tune.")
+FREE_IN_A_SEARCH = (*_MAY_ALWAYS_CHANGE, "tune.budget", "tune.concurrency", "tune.trial_workers")
 _MOVABLE = (*DATA_PATH_KEYS, *CLASS_KEYS, *PRETRAINED_KEYS, "task.init_from", "tune.start_from")
 
 
 def original_path(path: str) -> str:
-    """The path that it had on the machine that submitted it. Any other path comes back as it is."""
+    """The path that a job's file had on the machine that submitted it. Any other path is returned unchanged."""
     _, found, rest = path.rpartition(f"/{SUBMITTED}/")
     return f"/{rest}" if found else path
 
 
 def differences(stored: Config, given: Config, free: tuple[str, ...] = FREE_IN_A_RUN) -> dict[str, tuple[str, str]]:
-    """The stored and the given value, in words, of each key that differs and that a resume may not change."""
+    """The stored and the given value, as text, of each key that differs and does not start with one of `free`."""
     before, after = flatten(stored.model_dump()), flatten(given.model_dump())
 
     def is_same(key: str) -> bool:
@@ -62,14 +60,14 @@ def differences(stored: Config, given: Config, free: tuple[str, ...] = FREE_IN_A
         return os.path.relpath(was, stored.output) == os.path.relpath(now, given.output)
 
     return {
-        key: (_in_words(before, key), _in_words(after, key))
+        key: (_shown(before, key), _shown(after, key))
         for key in before | after
         if not key.startswith(free) and not is_same(key)
     }
 
 
 def refusal(folder: object, kind: str, changes: dict[str, tuple[str, str]]) -> str:
-    """What to say where the run or search in a folder has these `differences`."""
+    """The message for a folder whose run or search has these `differences`."""
     lines = [f"  {key}: {was} there, {now} here" for key, (was, now) in changes.items()]
     advice = f"Choose another output, or add --restart to move that {kind} aside and start afresh."
     if kind == "run" and list(changes) == ["training.duration"]:
@@ -81,5 +79,5 @@ def _is_gone(path: Path) -> bool:
     return not os.access(path, os.F_OK) and not any(glob.iglob(str(path), recursive=True))  # noqa: PTH207
 
 
-def _in_words(settings: dict[str, Any], key: str) -> str:
+def _shown(settings: dict[str, Any], key: str) -> str:
     return json.dumps(settings[key], ensure_ascii=False) if key in settings else "not set"

@@ -1,7 +1,4 @@
-"""A length of training with its unit, such as "20 epochs", "15B tokens" or "10 minutes".
-
-A global batch that changes during the run, as a list of stages.
-"""
+"""Durations such as "20 epochs", "15B tokens" or "10 minutes", and batch sizes and stages, which are given in them."""
 
 import re
 from collections.abc import Mapping
@@ -31,16 +28,19 @@ _SPELLINGS = {
     "days": ("day", "d"),
     PERCENT: ("percent",),
 }
-
-_KEYS = ("size", "until")
-
-
 _UNIT_OF = {word: unit for unit, words in _SPELLINGS.items() for word in (unit, *words)}
 _AMOUNT_AND_UNIT = re.compile(r"(?P<amount>[-\d.][\d.,_ ]*(?:e[+-]?\d+)?(?:\s*[kmbt]\b)?)\s*(?P<unit>.*)")
+_COUNT: TypeAdapter[int] = TypeAdapter(Count)
+
+_STAGE_KEYS = ("size", "until")
+_UNTIL_UNITS = ("examples", "tokens", "epochs", PERCENT)
+_STAGES_EXAMPLE = "as in [{size: 64, until: 20%}, {size: 256}]"
 
 
 @dataclass(frozen=True)
 class Duration:
+    """An amount with its unit."""
+
     amount: Fraction
     unit: str
 
@@ -59,7 +59,17 @@ class Duration:
         return f"{amount} {self.unit.removesuffix('s') if self.amount == 1 else self.unit}"
 
 
+@dataclass(frozen=True)
+class StageConfig:
+    """One stage of a global batch that changes during the run."""
+
+    size: int | Duration
+    until: Duration | None
+    """Counted from the start of the run. None for the last stage."""
+
+
 def parse_duration(value: Any, units: tuple[str, ...], allow_zero: bool = False) -> Duration:
+    """Read a duration in one of these units, or raise ValueError with the reason."""
     text = str(value).strip().lower()
     example = f"Use {', '.join(units[:-1])} or {units[-1]}"
     match = _AMOUNT_AND_UNIT.fullmatch(text)
@@ -84,8 +94,16 @@ def parse_duration(value: Any, units: tuple[str, ...], allow_zero: bool = False)
     return Duration(amount, unit)
 
 
-def amount_in(*units: str) -> dict[str, Any]:
-    """A duration in JSON Schema. It leaves the finer faults of the number to `parse_duration`."""
+def _parse_batch_size(value: Any) -> int | Duration:
+    """Read a number of examples as an int, or a number of tokens as a `Duration`."""
+    if not re.search("token|ample", str(value).lower()):
+        return _COUNT.validate_python(value)
+    size = parse_duration(value, ("examples", "tokens"))
+    return int(size.amount) if size.unit == "examples" else size
+
+
+def _amount_in(*units: str) -> dict[str, Any]:
+    """The JSON Schema of a duration. It leaves the finer faults of the number to `parse_duration`."""
     spellings = any_case(spelling for spelling, unit in _UNIT_OF.items() if unit in units)
     return {
         "type": "string",
@@ -94,61 +112,20 @@ def amount_in(*units: str) -> dict[str, Any]:
     }
 
 
-def _in(*units: str, allow_zero: bool = False) -> PlainValidator:
-    zero = [{"type": ["number", "string"], "minimum": 0, "maximum": 0, "pattern": r"^[\s0.]+$"}] * allow_zero
-    return PlainValidator(lambda value: parse_duration(value, units, allow_zero), written_as(amount_in(*units), *zero))
+def _duration_in(*units: str, allow_zero: bool = False) -> PlainValidator:
+    zero = [{"type": ["number", "string"], "minimum": 0, "maximum": 0, "pattern": r"^[\s0.]+$"}] if allow_zero else []
+    return PlainValidator(lambda value: parse_duration(value, units, allow_zero), written_as(_amount_in(*units), *zero))
 
 
 def _budget(value: Any) -> Duration | str:
     return "auto" if str(value).strip().lower() == "auto" else parse_duration(value, _BUDGET_UNITS)
 
 
-_COUNT: TypeAdapter[int] = TypeAdapter(Count)
-
-
-def parse_batch_size(value: Any) -> int | Duration:
-    if not re.search("token|ample", str(value).lower()):
-        return _COUNT.validate_python(value)
-    size = parse_duration(value, ("examples", "tokens"))
-    return int(size.amount) if size.unit == "examples" else size
-
-
-_as_text = PlainSerializer(str, return_type=str)
-
-# Whatever decides the weights is an amount of work: time would tie the result to the hardware.
-Work = Annotated[Duration, _in(*WORK_UNITS), _as_text]
-WorkOrShare = Annotated[Duration, _in(*WORK_UNITS, PERCENT), _as_text]
-Phase = Annotated[Duration, _in(*WORK_UNITS, PERCENT, allow_zero=True), _as_text]
-Time = Annotated[Duration, _in("minutes", "hours", "days", "seconds"), _as_text]
-AnyDuration = Annotated[Duration, _in(*SECONDS_IN, *WORK_UNITS, PERCENT), _as_text]
-Budget = Annotated[
-    Duration | Literal["auto"], PlainValidator(_budget, Auto | written_as(amount_in(*_BUDGET_UNITS))), _as_text
-]
-
-BatchSize = Annotated[
-    int | Duration,
-    PlainValidator(parse_batch_size, Count | written_as(amount_in("examples", "tokens"))),
-    PlainSerializer(lambda size: size if isinstance(size, int) else str(size)),
-]
-"""Examples, or a number of tokens."""
-
-
-_UNTIL_UNITS = ("examples", "tokens", "epochs", PERCENT)
-_EXAMPLE = "as in [{size: 64, until: 20%}, {size: 256}]"
-
-
-@dataclass(frozen=True)
-class StageConfig:
-    size: int | Duration
-    until: Duration | None
-    """Counted from the start of the run. None for the last stage."""
-
-
 def _size_or_stages(value: Any) -> int | Duration | list[StageConfig]:
     if not isinstance(value, list | Mapping):
-        return parse_batch_size(value)
+        return _parse_batch_size(value)
     if not (value and all(isinstance(stage, Mapping) for stage in value)):
-        raise ValueError(f"expected one size or a list of stages, {_EXAMPLE}.")
+        raise ValueError(f"expected one size or a list of stages, {_STAGES_EXAMPLE}.")
     stages = []
     for number, given in enumerate(value, 1):
         try:
@@ -162,15 +139,17 @@ def _stage(given: Mapping[Any, Any], is_last: bool) -> StageConfig:
     for key in map(str, given):
         if key[:1].isdecimal():
             raise ValueError("between braces a comma ends the value. Write 1024 or 1_024, not 1,024.")
-        if key not in _KEYS:
-            raise ValueError(f"{key} is not a setting of a stage, only size and until are.{did_you_mean(key, _KEYS)}")
+        if key not in _STAGE_KEYS:
+            raise ValueError(
+                f"{key} is not a setting of a stage, only size and until are.{did_you_mean(key, _STAGE_KEYS)}"
+            )
     size, until = given.get("size"), given.get("until")
     if size is None:
-        raise ValueError(f"size is missing. Give it in examples or tokens, {_EXAMPLE}.")
+        raise ValueError(f"size is missing. Give it in examples or tokens, {_STAGES_EXAMPLE}.")
     if is_last and until is not None:
         raise ValueError("the last stage lasts until the run ends, so remove its until, or add a stage after it.")
     if not is_last and until is None:
-        raise ValueError(f"until is missing. Every stage but the last says where it ends, {_EXAMPLE}.")
+        raise ValueError(f"until is missing. Every stage but the last says where it ends, {_STAGES_EXAMPLE}.")
     return StageConfig(_size(size), None if is_last else _until(until))
 
 
@@ -178,7 +157,7 @@ def _size(value: Any) -> int | Duration:
     if isinstance(value, float) and value < 1000:  # YAML has already read 2.000 as 2
         raise ValueError("write its size as a whole number without a point.")
     try:
-        return parse_batch_size(value)
+        return _parse_batch_size(value)
     except ValidationError:
         raise ValueError(f"size must be a whole number from 1 up, or a number of tokens, not {value!r}.") from None
 
@@ -202,15 +181,31 @@ def _as_written(value: int | Duration | list[StageConfig]) -> Any:
     return [{"size": _as_written(one.size)} | ({"until": str(one.until)} if one.until else {}) for one in value]
 
 
+_as_text = PlainSerializer(str, return_type=str)
 _STAGE_AS_WRITTEN = {
     "type": "object",
     "properties": {
         "size": {"type": ["number", "string"], "description": "the stage's global batch, in examples or tokens"},
-        "until": amount_in(*_UNTIL_UNITS) | {"type": ["string", "null"], "description": "where the stage ends"},
+        "until": _amount_in(*_UNTIL_UNITS) | {"type": ["string", "null"], "description": "where the stage ends"},
     },
     "additionalProperties": False,
 }
 
+# Whatever decides the weights is an amount of work: time would tie the result to the hardware.
+Work = Annotated[Duration, _duration_in(*WORK_UNITS), _as_text]
+WorkOrPercent = Annotated[Duration, _duration_in(*WORK_UNITS, PERCENT), _as_text]
+WorkOrZero = Annotated[Duration, _duration_in(*WORK_UNITS, PERCENT, allow_zero=True), _as_text]
+Time = Annotated[Duration, _duration_in("minutes", "hours", "days", "seconds"), _as_text]
+AnyDuration = Annotated[Duration, _duration_in(*SECONDS_IN, *WORK_UNITS, PERCENT), _as_text]
+Budget = Annotated[
+    Duration | Literal["auto"], PlainValidator(_budget, Auto | written_as(_amount_in(*_BUDGET_UNITS))), _as_text
+]
+BatchSize = Annotated[
+    int | Duration,
+    PlainValidator(_parse_batch_size, Count | written_as(_amount_in("examples", "tokens"))),
+    PlainSerializer(_as_written),
+]
+"""Examples, or a number of tokens."""
 SizeOrStages = Annotated[
     int | Duration | list[StageConfig],
     PlainValidator(_size_or_stages, BatchSize | written_as({"type": "array", "items": _STAGE_AS_WRITTEN})),

@@ -1,7 +1,4 @@
-"""Building blocks of the schema, which read values as people type them.
-
-The schema as a flat list, for the reference and the shell's completion.
-"""
+"""Building blocks of the schema, which read values as people type them."""
 
 import math
 import re
@@ -24,11 +21,13 @@ _NUMBER = re.compile(
 
 
 class Section(BaseModel):
+    """A frozen group of settings that refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _read_absences(cls, given: Any) -> Any:
+    def _read_empty_values(cls, given: Any) -> Any:
         """Take Python's None for null, and a heading with nothing under it for no options."""
         if not isinstance(given, dict):
             return given
@@ -77,13 +76,13 @@ def _finite(value: float) -> float:
 
 
 def _text(value: Any) -> Any:
-    """YAML reads a column called 2024 as a number; the user meant the name."""
+    """Take a number or a path as text: YAML reads a column called 2024 as a number."""
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return str(value) if is_number or isinstance(value, Path) else value
 
 
 def any_case(words: Iterable[str]) -> str:
-    """A pattern for these words. Those of JSON Schema take no flags."""
+    """A pattern that matches these words in any letter case, since JSON Schema's patterns take no flags."""
     spelt = (
         "".join(f"[{c}{c.upper()}]" if c.isalpha() else re.sub(r"[.|\\]", r"\\\g<0>", c) for c in word)
         for word in words
@@ -92,18 +91,18 @@ def any_case(words: Iterable[str]) -> str:
 
 
 def written_as(*schemas: dict[str, Any]) -> Any:
-    """The `json_schema_input_type` of a validator that reads any of these."""
+    """The `json_schema_input_type` of a validator that reads any of these JSON Schemas."""
     return Annotated[Any, WithJsonSchema({"anyOf": list(schemas)})]
 
 
 def word(*choices: str, aliases: Iterable[str] = ()) -> dict[str, Any]:
-    """An editor offers the choices, and accepts them and the aliases in any letter case."""
+    """The JSON Schema of a choice. An editor offers the choices, and accepts them and the aliases in any case."""
     pattern = rf"^\s*{any_case([*choices, *aliases])}\s*$"
     return {"anyOf": [{"enum": list(choices)}, {"type": "string", "pattern": pattern}]}
 
 
 def one_of(*choices: str, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
-    """Accept these words in any letter case."""
+    """A validator that accepts these words in any letter case."""
 
     def choose(value: Any) -> str:
         given = str(value).strip().lower()
@@ -112,7 +111,7 @@ def one_of(*choices: str, aliases: Mapping[str, str] | None = None) -> BeforeVal
             raise ValueError(f"{value!r} is not one of {', '.join(choices)}.{did_you_mean(given, choices)}")
         return given
 
-    null = [{"type": "null"}] * ("none" in choices)  # whose text is "None"
+    null = [{"type": "null"}] if "none" in choices else []  # whose text is "None"
     return BeforeValidator(choose, written_as(word(*choices, aliases=aliases or ()), *null))
 
 

@@ -15,7 +15,9 @@ from orchestrator.registry import task_options
 _BOOLEAN_WORDS = any_case(["true", "false", "yes", "no", "on", "off", "y", "n", "t", "f", "0", "1"])
 
 
-class _AsPeopleType(GenerateJsonSchema):
+class _LenientGenerator(GenerateJsonSchema):
+    """Widens each type to the spellings that the config reader accepts."""
+
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         # pydantic leaves its own name on a bound that follows a validator.
         names = self.ValidationsMapping.numeric
@@ -49,7 +51,7 @@ class _AsPeopleType(GenerateJsonSchema):
 
 
 def plain_text(description: str) -> str:
-    """Without its links, which lead to the pages beside docs/config.md."""
+    """A setting's description without its links, which work only from docs/config.md."""
     return re.sub(r"\[([^][]+)\]\(\S+?\)", r"\1", description)
 
 
@@ -58,7 +60,7 @@ def json_schema() -> dict[str, Any]:
     _, schema = models_json_schema(
         [(model, "validation") for model in models],
         ref_template="#/definitions/{model}",
-        schema_generator=_AsPeopleType,
+        schema_generator=_LenientGenerator,
     )
     definitions = schema["$defs"]
     headings = {f"#/definitions/{name}" for name in definitions if name.endswith("Config")}
@@ -67,8 +69,8 @@ def json_schema() -> dict[str, Any]:
         for name, setting in definition["properties"].items():
             setting["description"] = setting["markdownDescription"] = plain_text(setting["description"])
             if "$ref" in setting:  # beside which draft 7 ignores everything
-                is_heading = setting["$ref"] in headings
-                setting["anyOf"] = [{"$ref": setting.pop("$ref")}, *[{"type": "null"}] * is_heading]
+                null = [{"type": "null"}] if setting["$ref"] in headings else []
+                setting["anyOf"] = [{"$ref": setting.pop("$ref")}, *null]
                 setting.pop("default", None)
             if name == "options":
                 setting["type"] = ["object", "null"]

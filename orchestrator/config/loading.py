@@ -1,9 +1,4 @@
-"""From a file or dict, with overrides, to a checked `Config` whose paths are absolute.
-
-Where each setting was given, for messages and for relative paths.
-
-`key.path=value` settings that follow a config on the command line.
-"""
+"""Loading a file or dict, with `key.path=value` overrides, as a checked `Config` whose paths are absolute."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,28 +18,32 @@ from orchestrator.errors import InputError
 from orchestrator.storage.buckets import check_no_credentials, is_uri
 from orchestrator.storage.paths import StoragePath
 
-Overrides = Iterable[str] | Mapping[str, Any]
-_KEY_SHOWN = 80
-
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Iterable[str] | Mapping[str, Any]
 
 DATA_PATH_KEYS = ("data.train", "data.validation", "data.test")
 CLASS_KEYS = ("task.name", "optimizer.name")
 PRETRAINED_KEYS = ("task.options.model", "task.options.tokenizer")
 """Options of built-in tasks that hold a name or a folder."""
+
 _PRETRAINED_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _PATH_KEYS = (*DATA_PATH_KEYS, "data.cache", "output", "task.import_from", "task.init_from", "tune.start_from")
+_SECTIONS = [name for name in Config.model_fields if name != "output"]
+_MAX_KEY_SHOWN = 80
 
 
 @dataclass(frozen=True)
 class Origins:
+    """Where each setting was given, for messages and for relative paths."""
+
     path: Path | None
     lines: Mapping[str, int]
     overridden: tuple[str, ...]
     uri: str | None = None
-    """Where the file lies in a bucket, and so has no folder for relative paths to start from."""
+    """The file's URI if it lies in a bucket, where it has no folder for relative paths to start from."""
 
     def place(self, key: str) -> str:
+        """The start of a message about the key: its file and line, or "override"."""
         if self._is_overridden(key):
             return "override"
         line = self.line(key)
@@ -67,63 +66,6 @@ class Origins:
         )
 
 
-def parse_overrides(overrides: Overrides) -> dict[str, Any]:
-    """Map each dotted key to its value. The text after `=` is read as YAML."""
-    parsed = dict(overrides) if isinstance(overrides, Mapping) else _from_texts(overrides)
-    for key, value in parsed.items():
-        check_size(value, f"The override {key[:_KEY_SHOWN]}", depth=key.count(".") + 1)
-    return parsed
-
-
-def _from_texts(overrides: Iterable[str]) -> dict[str, Any]:
-    parsed: dict[str, Any] = {}
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        key, equals, text = (part.strip() for part in override.partition("="))
-        if key.startswith("-"):
-            raise InputError(
-                f"There is no option {key}. Settings follow the config without dashes, as in resources.workers=2; "
-                "--help lists the options."
-            )
-        if not (key and equals):
-            raise InputError(
-                f"{override!r} is not an override. Write key.path=value, and quote a value with "
-                'spaces, as in training.duration="5 epochs".'
-            )
-        parsed.pop(key, None)  # the last one wins, also over a section given in between
-        check_size(text, f"The override {key[:_KEY_SHOWN]}")
-        parsed[key] = _value(key, text, override)
-    return parsed
-
-
-def _value(key: str, text: str, override: str) -> Any:
-    is_structured, is_text = text.startswith(("[", "{", '"', "'")), stays_text(key, text)
-    try:
-        value = parse_yaml(text)
-    except Unusable as error:
-        if is_structured:
-            raise InputError(f"override: {key[:_KEY_SHOWN]}: {error}") from None
-        return text
-    except (YAMLError, ValueError, KeyError):
-        if is_structured:
-            raise InputError(f"{override!r}: a bracket or quote is not closed.") from None
-        return text
-    # A bare path or name stays as typed, though YAML would see a comment, an alias or a mapping in it.
-    is_plain = (isinstance(value, bool | int | float) and not is_text) or text.lower() in ("", "null", "~")
-    return value if is_structured or (is_plain and "#" not in text) else text
-
-
-def with_override(values: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    """A copy of `values` with one dotted key set."""
-    name, _, rest = key.partition(".")
-    if not rest:
-        return {**values, name: value}
-    section = values.get(name)
-    return {**values, name: with_override(section if isinstance(section, dict) else {}, rest, value)}
-
-
-_SECTIONS = [name for name in Config.model_fields if name != "output"]
-
-
 @contextmanager
 def loaded(source: ConfigSource, overrides: Overrides | None = None) -> Iterator[Config]:
     """Yield the config, and put the file and line before any later error about one of its settings."""
@@ -137,7 +79,7 @@ def loaded(source: ConfigSource, overrides: Overrides | None = None) -> Iterator
 
 
 def load_config(source: ConfigSource, overrides: Overrides | None = None) -> tuple[Config, Origins]:
-    """Raise one `InputError` that lists every problem found."""
+    """Read and check a config. One `InputError` lists every problem found."""
     if isinstance(source, Mapping):
         path, document = None, Document(dict(source))
     else:
@@ -158,10 +100,11 @@ def load_config(source: ConfigSource, overrides: Overrides | None = None) -> tup
         for key, line in document.repeats
     ]
     try:
-        _refuse_credentials(values := _plain(values), origins)
+        _refuse_credentials(values := _as_stored(values), origins)
         config = Config.model_validate(values)
     except ValidationError as error:
-        found = dict(describe_problems(error, _task_name(values)))
+        task_name = str(values["task"].get("name")).lower() if isinstance(values["task"], Mapping) else ""
+        found = dict(describe_problems(error, task_name))
         problems += [(origins.line(key), f"{origins.place(key)}: {text}") for key, text in found.items()]
     if problems:
         raise InputError("\n".join(text for _, text in sorted(problems)))
@@ -169,19 +112,93 @@ def load_config(source: ConfigSource, overrides: Overrides | None = None) -> tup
     return _with_absolute_paths(config, origins), origins
 
 
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    """Map each dotted key to its value. The text after `=` is read as YAML."""
+    parsed = dict(overrides) if isinstance(overrides, Mapping) else _parse_texts(overrides)
+    for key, value in parsed.items():
+        check_size(value, f"The override {key[:_MAX_KEY_SHOWN]}", depth=key.count(".") + 1)
+    return parsed
+
+
+def with_override(values: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A copy of `values` with one dotted key set."""
+    name, _, rest = key.partition(".")
+    if not rest:
+        return {**values, name: value}
+    section = values.get(name)
+    return {**values, name: with_override(section if isinstance(section, dict) else {}, rest, value)}
+
+
+def replace_settings(config: Config, changes: Mapping[str, Any]) -> Config:
+    """A checked copy of `config` with these dotted keys set."""
+    values = config.model_dump()
+    for key, value in changes.items():
+        values = with_override(values, key, value)
+    return Config.model_validate(values)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Map each dotted key to its value."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat
+
+
+def source_folders(config: Config) -> list[Path]:
+    """The folders of the user's modules: that of each named file, and `task.import_from`."""
+    sources = [name.rpartition(":")[0] for name in (config.task.name, config.optimizer.name)]
+    folders = [Path(source).parent for source in sources if source.endswith(".py")]
+    return [*folders, Path(config.task.import_from)] if config.task.import_from else folders
+
+
+def _parse_texts(overrides: Iterable[str]) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if key.startswith("-"):
+            raise InputError(
+                f"There is no option {key}. Settings follow the config without dashes, as in resources.workers=2; "
+                "--help lists the options."
+            )
+        if not (key and equals):
+            raise InputError(
+                f"{override!r} is not an override. Write key.path=value, and quote a value with "
+                'spaces, as in training.duration="5 epochs".'
+            )
+        parsed.pop(key, None)  # the last one wins, also over a section given in between
+        check_size(text, f"The override {key[:_MAX_KEY_SHOWN]}")
+        parsed[key] = _parse_value(key, text, override)
+    return parsed
+
+
+def _parse_value(key: str, text: str, override: str) -> Any:
+    is_structured, is_text = text.startswith(("[", "{", '"', "'")), stays_text(key, text)
+    try:
+        value = parse_yaml(text)
+    except Unusable as error:
+        if is_structured:
+            raise InputError(f"override: {key[:_MAX_KEY_SHOWN]}: {error}") from None
+        return text
+    except (YAMLError, ValueError, KeyError):
+        if is_structured:
+            raise InputError(f"{override!r}: a bracket or quote is not closed.") from None
+        return text
+    # A bare path or name stays as typed, though YAML would see a comment, an alias or a mapping in it.
+    is_plain = (isinstance(value, bool | int | float) and not is_text) or text.lower() in ("", "null", "~")
+    return value if is_structured or (is_plain and "#" not in text) else text
+
+
 def _read(path: StoragePath) -> Document:
     try:
         with path.local_copy() as file:
-            try:
-                return read_document(file)
-            except InputError as error:
-                raise InputError(str(error).replace(str(file), str(path))) from None
+            return read_document(file, str(path))
     except FileNotFoundError:
         raise InputError(f"{path}: cannot read the config: No such file.") from None
 
 
 def _refuse_credentials(values: Any, origins: Origins, key: str = "") -> None:
-    """Before any other check, whose message might quote the value."""
+    """Refuse a URI with credentials. This comes before any other check, whose message might quote the value."""
     if isinstance(values, str):
         try:
             check_no_credentials(values)
@@ -197,44 +214,17 @@ def _refuse_credentials(values: Any, origins: Origins, key: str = "") -> None:
 
 def _refuse_uris(config: Config, origins: Origins) -> None:
     given = flatten(config.model_dump())
-    for key in ("data.cache", "task.import_from", *PRETRAINED_KEYS * config.task.is_built_in):
+    for key in ("data.cache", "task.import_from", *(PRETRAINED_KEYS if config.task.is_built_in else ())):
         if is_uri(str(given.get(key))):
             raise InputError(f"{origins.place(key)}: {key} cannot be a URI. Give a folder on each node's disk.")
 
 
-def _task_name(values: Mapping[str, Any]) -> str:
-    return str(values["task"].get("name")).lower() if isinstance(values["task"], Mapping) else ""
-
-
-def source_folders(config: Config) -> list[Path]:
-    """Where the user's modules lie: beside each named file, and in `task.import_from`."""
-    sources = [name.rpartition(":")[0] for name in (config.task.name, config.optimizer.name)]
-    folders = [Path(source).parent for source in sources if source.endswith(".py")]
-    return [*folders, Path(config.task.import_from)] if config.task.import_from else folders
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Map each dotted key to its value."""
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
-    return flat
-
-
-def replace_settings(config: Config, changes: Mapping[str, Any]) -> Config:
-    """A checked copy of `config` with these dotted keys set."""
-    values = config.model_dump()
-    for key, value in changes.items():
-        values = with_override(values, key, value)
-    return Config.model_validate(values)
-
-
-def _plain(value: Any) -> Any:
+def _as_stored(value: Any) -> Any:
     """The value as a stored config will give it back, so that a resume sees what the first start saw."""
     if isinstance(value, Mapping):
-        return {_plain(key): _plain(member) for key, member in value.items()}
+        return {_as_stored(key): _as_stored(member) for key, member in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(member) for member in value]
+        return [_as_stored(member) for member in value]
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, os.PathLike | date):

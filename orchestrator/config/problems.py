@@ -1,8 +1,7 @@
-"""pydantic's findings as sentences that name the key and the likely fix."""
+"""Messages for pydantic's validation errors, which name the key and the likely fix."""
 
 import difflib
 from collections.abc import Iterator
-from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -12,7 +11,7 @@ from orchestrator.config.schema import Config
 from orchestrator.registry import task_options
 
 # What other trainers call our settings.
-_KNOWN_AS = {
+_OTHER_NAMES = {
     "optimizer.lr": ("learning_rate", "learningrate", "base_lr"),
     "optimizer.schedule": ("scheduler", "lr_scheduler", "lr_scheduler_type", "lr_schedule"),
     "optimizer.warmup": ("warmup_steps", "warmup_epochs", "warmup_ratio"),
@@ -51,7 +50,7 @@ def describe_problems(error: ValidationError, task_name: str) -> Iterator[tuple[
         key = _key_of(detail, keys)
         is_only_misspelt = any(key == other or key.startswith(f"{other}.") for other in meant)
         if not (detail["type"] == "missing" and is_only_misspelt):
-            yield key, _sentence(key, detail, keys)
+            yield key, _message(key, detail, keys)
 
 
 def _key_of(detail: ErrorDetails, keys: list[str]) -> str:
@@ -62,7 +61,7 @@ def _key_of(detail: ErrorDetails, keys: list[str]) -> str:
     return ".".join(parts)
 
 
-def _sentence(key: str, detail: ErrorDetails, keys: list[str]) -> str:
+def _message(key: str, detail: ErrorDetails, keys: list[str]) -> str:
     match detail["type"]:
         case "extra_forbidden":
             if likely := _likely_key(key, keys):
@@ -77,11 +76,8 @@ def _sentence(key: str, detail: ErrorDetails, keys: list[str]) -> str:
             settings = f", such as {', '.join(_children(key, keys)[:3])}" if _children(key, keys) else ""
             return f"{key} must hold settings{settings}, not {detail['input']!r}."
     reason = detail["msg"].removeprefix("Input ").split(", ")[0]
-    return f"{key} {reason[0].lower()}{reason[1:]}, not {_as_typed(detail['input'])}."
-
-
-def _as_typed(value: Any) -> str:
-    return "empty" if value is None else repr(value)
+    given = "empty" if detail["input"] is None else repr(detail["input"])
+    return f"{key} {reason[0].lower()}{reason[1:]}, not {given}."
 
 
 def _likely_key(key: str, keys: list[str]) -> str | None:
@@ -90,7 +86,7 @@ def _likely_key(key: str, keys: list[str]) -> str | None:
     siblings = _children(parent, keys)
     if name in siblings:
         return f"{parent}.{name}".lstrip(".")
-    elsewhere = [known for known, names in _KNOWN_AS.items() if name in names]
+    elsewhere = [known for known, names in _OTHER_NAMES.items() if name in names]
     elsewhere += [known for known in keys if known.rpartition(".")[2] == name]
     if elsewhere:
         return max(elsewhere, key=lambda known: known.startswith(parent))

@@ -54,6 +54,8 @@ def _workers(value: Any) -> Any:
 
 
 class ResourcesConfig(Section):
+    """The `resources` section."""
+
     workers: Annotated[
         int | Literal["auto"] | WorkerRange, BeforeValidator(_workers, Auto | Count | _RangeAsWritten)
     ] = Field(
@@ -94,7 +96,7 @@ class ResourcesConfig(Section):
 
     @property
     def max_workers(self) -> int | None:
-        """None for auto."""
+        """The largest number of workers, or None for `auto`."""
         if isinstance(self.workers, WorkerRange):
             return self.workers.max
         return None if self.workers == "auto" else self.workers

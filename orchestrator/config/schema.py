@@ -18,16 +18,16 @@ from orchestrator.config.data import DataConfig, Texts
 from orchestrator.config.durations import (
     AnyDuration,
     BatchSize,
-    Phase,
     SizeOrStages,
     StageConfig,
     Time,
     Work,
-    WorkOrShare,
+    WorkOrPercent,
+    WorkOrZero,
     parse_duration,
 )
 from orchestrator.config.fields import Auto, Count, Real, Section, Text, Whole, auto_or_count, one_of, word, written_as
-from orchestrator.config.resources import ResourcesConfig as ResourcesConfig
+from orchestrator.config.resources import ResourcesConfig
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.tune import TuneConfig
 from orchestrator.errors import did_you_mean
@@ -52,7 +52,7 @@ _MODES: dict[str, Literal["min", "max"]] = {
 _SHORT_PRECISIONS = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 Precision = Literal["float64", "float32", "bfloat16", "float16"]
-RateRule = Literal["linear", "sqrt", "auto", "none"]
+LrScalingRule = Literal["linear", "sqrt", "auto", "none"]
 
 
 def _built_in_or_class(built_in: list[str], forms: str) -> WrapValidator:
@@ -69,7 +69,7 @@ def _built_in_or_class(built_in: list[str], forms: str) -> WrapValidator:
     return WrapValidator(check, written_as(word(*built_in), {"type": "string", "pattern": ".:."}))
 
 
-def _check_place(text: str) -> str:
+def _check_uri(text: str) -> str:
     if is_uri(text):
         parse_uri(text)
     return text
@@ -87,7 +87,7 @@ class TaskConfig(Section):
         description="a folder to import from. `null` is the config's folder or the current one, if the named module "
         "is there",
     )
-    init_from: Annotated[Text, AfterValidator(_check_place)] | None = Field(
+    init_from: Annotated[Text, AfterValidator(_check_uri)] | None = Field(
         default=None,
         description="a run's folder or a `.safetensors` file to take [the first "
         "weights](results.md#training-on-from-it) from",
@@ -154,11 +154,11 @@ class TrainingConfig(Section):
         description="`stop` or `skip`: what follows [a loss or gradient that is not "
         "finite](faults.md#numbers-that-are-not-finite)",
     )
-    log_every: WorkOrShare = Field(
+    log_every: WorkOrPercent = Field(
         default=parse_duration("10 steps", ("steps",)),
         description="how often the loss and the rate are logged. The last step always is",
     )
-    noise_scale: WorkOrShare | None = Field(
+    noise_scale: WorkOrPercent | None = Field(
         default=None,
         description="how often to measure the [gradient noise scale](scaling.md#the-gradient-noise-scale), such as "
         "`100 steps`",
@@ -198,7 +198,7 @@ class TrainingConfig(Section):
 
     @property
     def stages(self) -> list[StageConfig]:
-        """Empty where the global batch has one size."""
+        """The stages of the global batch. Empty where it has one size."""
         return self.global_batch_size if isinstance(self.global_batch_size, list) else []
 
     @model_validator(mode="before")
@@ -232,7 +232,7 @@ class TrainingConfig(Section):
 
 
 class ScaleLrConfig(Section):
-    rule: Annotated[RateRule, one_of("linear", "sqrt", "auto", "none")] = Field(
+    rule: Annotated[LrScalingRule, one_of("linear", "sqrt", "auto", "none")] = Field(
         default="auto",
         description="`linear` or `sqrt`; `auto` is linear for SGD, and otherwise sqrt. `none` keeps one rate through "
         "all stages of the global batch",
@@ -268,13 +268,13 @@ class OptimizerConfig(Section):
     scale_lr: ScaleLrConfig | None = Field(
         default=None, description="rescales the rate to the global batch. Without it, `lr` is used as given"
     )
-    warmup: Phase | None = Field(default=None, description="over W steps, step k (from 1) has the rate lr × k / W")
+    warmup: WorkOrZero | None = Field(default=None, description="over W steps, step k (from 1) has the rate lr × k / W")
     schedule: Annotated[Shape, one_of("constant", "linear", "cosine", "wsd")] = Field(
         default="constant",
         description="`constant`; `linear` or `cosine` decay from the end of the warm-up; `wsd` holds the peak and "
         "then decays linearly",
     )
-    decay: WorkOrShare | None = Field(
+    decay: WorkOrPercent | None = Field(
         default=None, description="how long the decay of `wsd` lasts", json_schema_extra={"default": "20%"}
     )
     final_lr_ratio: Annotated[Real, Field(ge=0, le=1)] = Field(
@@ -287,7 +287,7 @@ class OptimizerConfig(Section):
 
     @field_validator("options")
     @classmethod
-    def _rate_has_its_own_key(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def _lr_has_its_own_key(cls, options: dict[str, Any]) -> dict[str, Any]:
         if "lr" in options:
             raise ValueError("the rate belongs in optimizer.lr, where it is scaled and scheduled.")
         return options
@@ -321,7 +321,7 @@ class EarlyStoppingConfig(Section):
 
 
 class EvaluationConfig(Section):
-    every: WorkOrShare = Field(
+    every: WorkOrPercent = Field(
         default=parse_duration("1 epoch", ("epochs",)),
         description="how often the validation data is evaluated. The last step always is",
     )
@@ -347,7 +347,7 @@ class EvaluationConfig(Section):
 
     @field_validator("monitor")
     @classmethod
-    def _is_a_validation_figure(cls, monitor: str) -> str:
+    def _is_a_validation_metric(cls, monitor: str) -> str:
         if not monitor.startswith("val_"):
             name = monitor.removeprefix("train_")
             raise ValueError(f"this must be a validation figure, which starts with val_. Did you mean val_{name}?")
@@ -373,6 +373,8 @@ class CheckpointsConfig(Section):
 
 
 class Config(Section):
+    """A whole config, checked."""
+
     task: TaskConfig = Field(description="the model, its data and its loss")
     data: DataConfig = Field(default=DataConfig(), description="where a built-in task's data lies, and how it is read")
     training: TrainingConfig = Field(description="how long to train, and in which batches")
@@ -386,15 +388,15 @@ class Config(Section):
     resources: ResourcesConfig = Field(
         default=ResourcesConfig(), description="where the run trains, which leaves its weights alone"
     )
-    output: Annotated[Text, AfterValidator(_check_place)] = Field(
+    output: Annotated[Text, AfterValidator(_check_uri)] = Field(
         description="the run's folder or URI. By default it is `runs/` and the config's name"
     )
     tune: TuneConfig = Field(default=TuneConfig(), description="what the `tune` command searches")
     tracking: TrackingConfig = Field(default=TrackingConfig(), description="TensorBoard, MLflow or Weights & Biases")
 
     @property
-    def rate_rule(self) -> RateRule:
-        """How the rate follows the global batch. Through stages it does so unless told not to."""
+    def rate_rule(self) -> LrScalingRule:
+        """The rule that scales the learning rate to the global batch. With stages it is on by default."""
         if self.optimizer.scale_lr:
             return self.optimizer.scale_lr.rule
         return "auto" if self.training.stages else "none"

@@ -1,4 +1,4 @@
-"""The `tracking` section: where a run's figures go, besides its own folder."""
+"""The `tracking` section: where a run's metrics go, besides its own folder."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -10,11 +10,11 @@ TrackerName = Literal["tensorboard", "mlflow", "wandb"]
 
 _ALIASES = {"w&b": "wandb", "weights & biases": "wandb", "weights and biases": "wandb", "tb": "tensorboard"}
 _NOT_IN_A_WANDB_PROJECT = "/\\#?%:"
-_LONGEST_TAG = 64  # W&B's limit
+_MAX_TAG_LENGTH = 64  # W&B's limit
 
 
-def _listed(value: Any) -> Any:
-    """An override is easier to type with commas than with brackets."""
+def _split_commas(value: Any) -> Any:
+    """Read "a, b" as a list, since an override is easier to type without brackets."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return [value] if isinstance(value, int | float) else value or []
@@ -34,7 +34,7 @@ def _holds_no_credentials(uri: str) -> str:
 class TrackingConfig(Section):
     trackers: Annotated[
         list[Annotated[TrackerName, one_of("tensorboard", "mlflow", "wandb", aliases=_ALIASES)]],
-        BeforeValidator(_listed),
+        BeforeValidator(_split_commas),
         AfterValidator(lambda names: list(dict.fromkeys(names))),
     ] = Field(
         default=[],
@@ -49,7 +49,7 @@ class TrackingConfig(Section):
     name: Text | None = Field(
         default=None, description="the run's or the search's name there; without it, the name of the output folder"
     )
-    tags: Annotated[list[Annotated[Text, Field(max_length=_LONGEST_TAG)]], BeforeValidator(_listed)] = Field(
+    tags: Annotated[list[Annotated[Text, Field(max_length=_MAX_TAG_LENGTH)]], BeforeValidator(_split_commas)] = Field(
         default=[], description="labels for the run in MLflow and W&B"
     )
     mlflow_uri: Annotated[Text, AfterValidator(_holds_no_credentials)] | None = Field(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from orchestrator.config.data import listed_sizes
 from orchestrator.config.durations import BatchSize, Budget
@@ -52,14 +52,14 @@ def _kind(word: Any) -> str:
 
 
 def _ranges(given: Any, prefix: str = "") -> dict[str, dict[str, Any] | None]:
-    """Keys may be dotted or nested, as an override makes them."""
+    """Map each dotted key to its range. Keys may be dotted or nested, as an override makes them."""
     if not isinstance(given, Mapping):
         raise ValueError("expected settings with their ranges, as in optimizer.lr: {log_uniform: [1e-4, 1e-2]}.")
     ranges: dict[str, dict[str, Any] | None] = {}
     for name, value in given.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping) and any(_kind(word) in _KINDS for word in value):
-            ranges[key] = _checked(key, {_kind(word): member for word, member in value.items()})
+            ranges[key] = _validated_range(key, {_kind(word): member for word, member in value.items()})
         elif isinstance(value, Mapping):
             ranges |= _ranges(value, f"{key}.")
         elif value is None:
@@ -72,15 +72,15 @@ def _ranges(given: Any, prefix: str = "") -> dict[str, dict[str, Any] | None]:
 
 
 def _space(given: Any) -> dict[str, dict[str, Any]]:
-    """An override of null takes a setting out."""
+    """Read `tune.space`. An override of null takes a setting out."""
     return {key: values for key, values in _ranges(given or {}).items() if values is not None}
 
 
-def _checked(key: str, given: dict[str, Any]) -> dict[str, Any]:
+def _validated_range(key: str, given: dict[str, Any]) -> dict[str, Any]:
     try:
         return Range.model_validate(given).model_dump(mode="json", exclude_defaults=True)
-    except ValueError as error:
-        detail = error.errors()[0]  # type: ignore[attr-defined]
+    except ValidationError as error:
+        detail = error.errors()[0]
         problem = detail.get("ctx", {}).get("error") or f"{detail['loc'][0]}: {detail['msg'].lower()}."
         raise ValueError(f"{key}: {problem}") from None
 
@@ -146,7 +146,7 @@ class TuneConfig(Section):
 
     @field_validator("batch_sizes")
     @classmethod
-    def _a_few(cls, sizes: list[Any] | None) -> list[Any] | None:
+    def _limit_batch_sizes(cls, sizes: list[Any] | None) -> list[Any] | None:
         if sizes is not None and not 1 <= len(sizes) <= MAX_BATCH_SIZES:
             raise ValueError(f"give from 1 to {MAX_BATCH_SIZES} sizes, or auto.")
         return sizes

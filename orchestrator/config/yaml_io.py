@@ -1,10 +1,6 @@
-"""A config's text as plain values, with the line on which each key stands.
+"""Reading and writing YAML, with the line of each key.
 
-A YAML file as plain values, with the line on which each stands.
-
-YAML's nodes, measured as they are read. Building values from them would first expand every merge key.
-
-How large a config may be, so that a wrong file or a runaway alias is refused before it fills the memory.
+Size limits refuse a wrong file or a runaway alias before it fills the memory.
 """
 
 import io
@@ -27,17 +23,16 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from orchestrator.errors import InputError
 
+Keys = tuple[str | int, ...]
+"""The path to a value: names in mappings, and indices in lists."""
+
 MAX_BYTES = 2 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 64
-
-TOO_LONG = f"is over the limit of {MAX_BYTES >> 20} MB"
-TOO_MANY = f"is over the limit of {MAX_VALUES:,} keys and values"
-TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
-ADVICE = "Keep data in a file of its own, and give its path."
-
-Keys = tuple[str | int, ...]
-"""The way to a value: names, and places in lists."""
+_TOO_LONG = f"is over the limit of {MAX_BYTES >> 20} MB"
+_TOO_MANY = f"is over the limit of {MAX_VALUES:,} keys and values"
+_TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
+_ADVICE = "Keep data in a file of its own, and give its path."
 
 _ODD_SPACE = "[\xa0\u2000-\u200b\u202f\u3000]"
 _PASTED = re.compile(rf"\s*?(?:[\w.]+:?)?{_ODD_SPACE}")
@@ -50,8 +45,89 @@ _MAX_SECTIONS = 100  # past this it is no config, and a message for each key wou
 _HEADER_BYTES = 1000  # room for the comment above a stored config
 
 
+class Unusable(Exception):
+    """Valid YAML that cannot be used, with the line at fault."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+@dataclass
+class Tree:
+    """One document of a file."""
+
+    values: Any = None
+    lines: dict[Keys, int] = field(default_factory=dict)
+    texts: dict[Keys, str] = field(default_factory=dict)
+    """Each scalar as it is typed."""
+    repeats: list[tuple[Keys, int]] = field(default_factory=list)
+    """Each key that is given a second time, with that line."""
+
+
+@dataclass
+class Document:
+    """A config's values, with lines and typed texts by dotted key."""
+
+    values: dict[str, Any]
+    lines: dict[str, int] = field(default_factory=dict)
+    """The line of each dotted key."""
+    texts: dict[str, str] = field(default_factory=dict)
+    """The values that must be taken as typed; see `stays_text`."""
+    repeats: list[tuple[str, int]] = field(default_factory=list)
+    """Each key that is given a second time, with that line."""
+
+    def __post_init__(self) -> None:
+        check_size(self.values, "The config")
+
+
+def read_document(path: Path, shown: str | None = None) -> Document:
+    """Read a config file. Messages call it `shown`, if the path is only that of a download."""
+    shown = shown or str(path)
+    trees = [tree for tree in _parse_trees(_read_text(path, shown, "config"), shown) if tree.values is not None]
+    if len(trees) > 1:
+        raise InputError(f"{shown}:{trees[1].lines[()]}: a config is one YAML document. Remove the `---` above this.")
+    if not trees or not isinstance((tree := trees[0]).values, dict) or len(tree.values) > _MAX_SECTIONS:
+        raise InputError(f"{shown}: expected sections of settings, such as `task:` and `training:`.")
+    return Document(
+        tree.values,
+        lines={key: line for keys, line in tree.lines.items() if (key := _setting(keys))},
+        texts={key: text for keys, text in tree.texts.items() if (key := _setting(keys)) and stays_text(key, text)},
+        repeats=[(key, line) for keys, line in tree.repeats if (key := _setting(keys))],
+    )
+
+
+def read_trees(path: Path, noun: str, version: tuple[int, int] | None = None) -> list[Tree]:
+    """Read each document of a YAML file. `noun` names the kind of file in messages, and `version` is YAML's."""
+    return _parse_trees(_read_text(path, str(path), noun), str(path), version)
+
+
+def parse_yaml(text: str) -> Any:
+    return _new_yaml().load(text)
+
+
+def dump_yaml(values: dict[str, Any]) -> str:
+    """Write a config as YAML. With its defaults it is larger than its file, so the limits are checked again."""
+    subject = "The config, written out with its overrides and defaults,"
+    check_size(values, subject)
+    yaml, text = _new_yaml(), io.StringIO()
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.width = 4096
+    yaml.dump(values, text)
+    if len(text.getvalue().encode()) > MAX_BYTES - _HEADER_BYTES:
+        raise InputError(f"{subject} {_TOO_LONG}. {_ADVICE}")
+    return text.getvalue()
+
+
+def stays_text(key: str, text: str) -> bool:
+    """Whether YAML would lose something by reading this as a number: a folder 007, or a batch of 1.024."""
+    is_size = key.endswith("batch_size") and ".options." not in key
+    return key in _NAME_KEYS or (is_size and re.fullmatch(r"\d+\.\d{3}", text) is not None)
+
+
 def check_size(values: Any, place: str, depth: int = 0) -> None:
-    """For values that are in memory already. `depth` is the number of keys that they will stand under."""
+    """Refuse values in memory that exceed the limits. `depth` is the number of keys that they will stand under."""
     count = length = 0
     above: set[int] = set()
 
@@ -62,8 +138,8 @@ def check_size(values: Any, place: str, depth: int = 0) -> None:
         if id(value) in above:
             raise InputError(f"{place}: a value contains itself. Give it a copy instead.")
         if level > MAX_DEPTH or count > MAX_VALUES or length > MAX_BYTES:
-            problem = TOO_DEEP if level > MAX_DEPTH else TOO_MANY if count > MAX_VALUES else TOO_LONG
-            raise InputError(f"{place} {problem}. {ADVICE}")
+            problem = _TOO_DEEP if level > MAX_DEPTH else _TOO_MANY if count > MAX_VALUES else _TOO_LONG
+            raise InputError(f"{place} {problem}. {_ADVICE}")
         if isinstance(value, Mapping | list | tuple | set | frozenset):
             above.add(id(value))
             for member in chain.from_iterable(value.items()) if isinstance(value, Mapping) else value:
@@ -73,20 +149,17 @@ def check_size(values: Any, place: str, depth: int = 0) -> None:
     visit(values, depth)
 
 
-class Unusable(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(problem)
-        self.line = line
-
-
 class _Size(NamedTuple):
     values: int
     characters: int
     levels: int
 
 
-class MeasuringComposer(Composer):
-    """An alias counts as all that it stands for."""
+class _MeasuringComposer(Composer):
+    """Checks the limits while nodes are read, counting an alias as all that it stands for.
+
+    Building the values first would expand every merge key.
+    """
 
     def __init__(self, loader: Any = None) -> None:
         super().__init__(loader)
@@ -124,39 +197,41 @@ class MeasuringComposer(Composer):
         self._values += size.values
         self._characters += size.characters
         self._deepest = max(self._deepest, self._level + size.levels)
-        for amount, most, problem in (
-            (self._deepest, MAX_DEPTH, TOO_DEEP),
-            (self._values, MAX_VALUES, TOO_MANY),
-            (self._characters, MAX_BYTES, TOO_LONG),
+        for amount, maximum, problem in (
+            (self._deepest, MAX_DEPTH, _TOO_DEEP),
+            (self._values, MAX_VALUES, _TOO_MANY),
+            (self._characters, MAX_BYTES, _TOO_LONG),
         ):
-            if amount > most:
-                raise Unusable(line, f"{subject} {problem}. {ADVICE}")
+            if amount > maximum:
+                raise Unusable(line, f"{subject} {problem}. {_ADVICE}")
 
 
-@dataclass
-class Tree:
-    """One document of a file."""
-
-    values: Any = None
-    lines: dict[Keys, int] = field(default_factory=dict)
-    texts: dict[Keys, str] = field(default_factory=dict)
-    """Each single value as it is typed."""
-    repeats: list[tuple[Keys, int]] = field(default_factory=list)
-    """Each key that stands a second time, with that line."""
-
-
-def new_yaml() -> YAML:
+def _new_yaml() -> YAML:
     # The pure parser follows YAML 1.2, where 1e-4 is a number and `no` is text.
     yaml = YAML(typ="safe", pure=True)
-    yaml.Composer = MeasuringComposer
+    yaml.Composer = _MeasuringComposer
     yaml.allow_duplicate_keys = True  # reported along with the other problems
     return yaml
 
 
-def read_trees(path: Path, noun: str, version: tuple[int, int] | None = None) -> list[Tree]:
-    """`noun` says what the file should be, and `version` is YAML's."""
-    text, yaml, trees = _read_text(path, noun), new_yaml(), []
-    _check_size_if_json(path, text)
+def _read_text(path: Path, shown: str, noun: str) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"{shown}: the {noun} {_TOO_LONG}. Is it the right file? {_ADVICE}")
+        return re.sub(r"\r\n?", "\n", content.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{shown}: cannot read the {noun}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{shown}: the {noun} is not UTF-8 text. Save it again as UTF-8.") from None
+
+
+def _parse_trees(text: str, shown: str, version: tuple[int, int] | None = None) -> list[Tree]:
+    yaml, trees, as_json = _new_yaml(), [], None
+    with suppress(ValueError, RecursionError):
+        as_json = json.loads(text)
+    check_size(as_json, shown)  # YAML's parser would take many seconds to find that a JSON data file is too large
     if version:
         yaml.version = version
     try:
@@ -166,33 +241,12 @@ def read_trees(path: Path, noun: str, version: tuple[int, int] | None = None) ->
             with warnings.catch_warnings(action="ignore", category=MantissaNoDotYAML1_1Warning):
                 tree.values = yaml.constructor.construct_document(root)
     except Unusable as error:
-        raise InputError(f"{path}:{error.line}: {error}") from None
+        raise InputError(f"{shown}:{error.line}: {error}") from None
     except MarkedYAMLError as error:
-        raise InputError(_syntax_problem(path, text, error)) from None
+        raise InputError(_syntax_problem(shown, text, error)) from None
     except (YAMLError, ValueError, KeyError, AssertionError) as error:  # the last two for !!bool x, and %YAML 1.9
-        raise InputError(f"{path}: this is not valid YAML: {' '.join(str(error).split())[:200]}") from None
+        raise InputError(f"{shown}: this is not valid YAML: {' '.join(str(error).split())[:200]}") from None
     return trees
-
-
-def _read_text(path: Path, noun: str) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise InputError(f"{path}: the {noun} {TOO_LONG}. Is it the right file? {ADVICE}")
-        return re.sub(r"\r\n?", "\n", content.decode("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path}: cannot read the {noun}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: the {noun} is not UTF-8 text. Save it again as UTF-8.") from None
-
-
-def _check_size_if_json(path: Path, text: str) -> None:
-    """YAML's parser would take many seconds to find that a JSON data file is past the limits."""
-    values = None
-    with suppress(ValueError, RecursionError):
-        values = json.loads(text)
-    check_size(values, str(path))
 
 
 def _note_lines(node: Node, keys: Keys, tree: Tree) -> None:
@@ -216,76 +270,24 @@ def _note_lines(node: Node, keys: Keys, tree: Tree) -> None:
             _note_lines(value, below, tree)
 
 
-def _syntax_problem(path: Path, text: str, error: MarkedYAMLError) -> str:
+def _syntax_problem(shown: str, text: str, error: MarkedYAMLError) -> str:
     lines = text.removesuffix("\n").split("\n")
     number = min(error.problem_mark.line + 1, len(lines))
     line = lines[number - 1]
     if "\t" in line:
         where = f" at {key[1]}" if (key := re.match(r"\s*([\w.]+):", line)) else ""
-        return f"{path}:{number}: there is a tab{where}. YAML allows only spaces; replace the tabs."
+        return f"{shown}:{number}: there is a tab{where}. YAML allows only spaces; replace the tabs."
     if line.startswith("```"):
-        return f"{path}:{number}: this is a Markdown fence. Remove it, and the one that closes it."
+        return f"{shown}:{number}: this is a Markdown fence. Remove it, and the one that closes it."
     for nearby in range(number, max(number - 3, 0), -1):
         if _PASTED.match(lines[nearby - 1]):
-            return f"{path}:{nearby}: {_RETYPE}"
+            return f"{shown}:{nearby}: {_RETYPE}"
         if assigned := re.match(r"\s*([\w.]+) *=", lines[nearby - 1]):
-            return f"{path}:{nearby}: this is YAML, so write `{assigned[1]}: value`, with a colon and not =."
+            return f"{shown}:{nearby}: this is YAML, so write `{assigned[1]}: value`, with a colon and not =."
         if tight := re.match(r"\s*(\w+):(?=\S)", lines[nearby - 1]):
-            return f"{path}:{nearby}: put a space after `{tight[1]}:`."
+            return f"{shown}:{nearby}: put a space after `{tight[1]}:`."
     context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-    return f"{path}:{number}: this is not valid YAML: {error.problem}{context}. Check indentation and quotes."
-
-
-@dataclass
-class Document:
-    values: dict[str, Any]
-    lines: dict[str, int] = field(default_factory=dict)
-    """The line of each dotted key."""
-    texts: dict[str, str] = field(default_factory=dict)
-    """The values that must be taken as typed; see `stays_text`."""
-    repeats: list[tuple[str, int]] = field(default_factory=list)
-    """Each key that stands a second time, with that line."""
-
-    def __post_init__(self) -> None:
-        check_size(self.values, "The config")
-
-
-def read_document(path: Path) -> Document:
-    trees = [tree for tree in read_trees(path, "config") if tree.values is not None]
-    if len(trees) > 1:
-        raise InputError(f"{path}:{trees[1].lines[()]}: a config is one YAML document. Remove the `---` above this.")
-    if not trees or not isinstance((tree := trees[0]).values, dict) or len(tree.values) > _MAX_SECTIONS:
-        raise InputError(f"{path}: expected sections of settings, such as `task:` and `training:`.")
-    return Document(
-        tree.values,
-        lines={key: line for keys, line in tree.lines.items() if (key := _setting(keys))},
-        texts={key: text for keys, text in tree.texts.items() if (key := _setting(keys)) and stays_text(key, text)},
-        repeats=[(key, line) for keys, line in tree.repeats if (key := _setting(keys))],
-    )
-
-
-def stays_text(key: str, text: str) -> bool:
-    """Whether YAML would lose something by reading this as a number: a folder 007, or a batch of 1.024."""
-    is_size = key.endswith("batch_size") and ".options." not in key
-    return key in _NAME_KEYS or (is_size and re.fullmatch(r"\d+\.\d{3}", text) is not None)
-
-
-def parse_yaml(text: str) -> Any:
-    return new_yaml().load(text)
-
-
-def dump_yaml(values: dict[str, Any]) -> str:
-    """With its defaults and overrides a config is larger than its file, and a resume must be able to read it."""
-    subject = "The config, written out with its overrides and defaults,"
-    check_size(values, subject)
-    yaml, text = new_yaml(), io.StringIO()
-    yaml.default_flow_style = False
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.width = 4096
-    yaml.dump(values, text)
-    if len(text.getvalue().encode()) > MAX_BYTES - _HEADER_BYTES:
-        raise InputError(f"{subject} {TOO_LONG}. {ADVICE}")
-    return text.getvalue()
+    return f"{shown}:{number}: this is not valid YAML: {error.problem}{context}. Check indentation and quotes."
 
 
 def _setting(keys: Keys) -> str:

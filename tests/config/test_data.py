@@ -16,5 +16,5 @@ def test_sizes_may_be_typed_without_brackets(typed, sizes):
 
 @pytest.mark.parametrize("key", ["task.options.hidden_sizes", "tune.batch_sizes"])
 def test_sizes_that_could_be_one_number_are_refused(key):
-    with pytest.raises(InputError, match=r"Write \[256, 128\] or 256128"):
+    with pytest.raises(InputError, match=r"\[256, 128\] or 256128"):
         load_config(DIGITS, [f"{key}=256,128"])

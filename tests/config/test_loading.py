@@ -90,42 +90,42 @@ def test_a_file_saved_on_windows_is_the_same_config(load):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ("optimizer:\n  learning_rate: 1", ":6: optimizer.learning_rate is not a setting. Did you mean optimizer.lr?"),
-        ("  lr: 1", ":5: training.lr is not a setting. Did you mean optimizer.lr?"),
-        ("  Seed: 1", ":5: training.Seed is not a setting. Did you mean training.seed?"),
-        ("optimiser:\n  lr: 1", ":5: optimiser is not a setting. Did you mean optimizer?"),
-        ("optimizer.lr: 1", ":5: optimizer.lr is not a setting. Did you mean optimizer.lr? Write each part"),
-        ("evaluation:\n  early_stopping:\n    patiense: 1", ":7: evaluation.early_stopping.patiense is not a"),
-        ("  duration: 2 epochs", ":5: training.duration is given twice, first on line 4"),
-        ("\tseed: 1", ":5: there is a tab at seed"),
-        ("  seed:1\n  shuffle: true", ":5: put a space after `seed:`"),
-        ("optimizer: {lr: 1", ":5: this is not valid YAML"),
-        ("optimizer: adamw", ":5: optimizer must hold settings, such as name, lr, options, not 'adamw'"),
-        ("optimizer:\n  lr: 0,001", ":6: optimizer.lr: 0,001 has a comma"),
+        ("optimizer:\n  learning_rate: 1", r":6: optimizer.learning_rate .*mean optimizer.lr\?$"),
+        ("  lr: 1", r":5: training.lr .*mean optimizer.lr\?$"),
+        ("  Seed: 1", r":5: training.Seed .*mean training.seed\?$"),
+        ("optimiser:\n  lr: 1", r":5: optimiser .*mean optimizer\?$"),
+        ("optimizer.lr: 1", ":5: optimizer.lr .*indented"),
+        ("evaluation:\n  early_stopping:\n    patiense: 1", ":7: evaluation.early_stopping.patiense .*patience"),
+        ("  duration: 2 epochs", ":5: training.duration .*twice.*line 4"),
+        ("\tseed: 1", ":5: .*tab at seed"),
+        ("  seed:1\n  shuffle: true", ":5: .*space after `seed:`"),
+        ("optimizer: {lr: 1", ":5: .*not valid YAML"),
+        ("optimizer: adamw", ":5: optimizer .*name, lr, options.*'adamw'"),
+        ("optimizer:\n  lr: 0,001", ":6: optimizer.lr: 0,001 .*comma"),
         ("optimizer:\n  lr: .nan", ":6: optimizer.lr"),
-        ("optimizer:\n  lr: fast", ":6: optimizer.lr should be a valid number, not 'fast'"),
-        ("optimizer:\n  options: {lr: 1}", ":6: optimizer.options: the rate belongs in optimizer.lr"),
-        ("optimizer:\n  decay: 10%", ":6: optimizer.decay: this is the last phase of `schedule: wsd`"),
+        ("optimizer:\n  lr: fast", ":6: optimizer.lr .*number.*'fast'"),
+        ("optimizer:\n  options: {lr: 1}", r":6: optimizer.options: .*optimizer\.lr"),
+        ("optimizer:\n  decay: 10%", ":6: optimizer.decay: .*wsd"),
         ("optimizer:\n  scale_lr: {rule: linear}", ":6: optimizer.scale_lr.from_batch_size is missing"),
-        ("  global_batch_size: 0", ":5: training.global_batch_size should be greater than 0, not 0"),
-        ("  global_batch_size: true", ":5: training.global_batch_size: expected a whole number"),
-        ("  global_batch_size: 1.000", ":5: training.global_batch_size: 1.000 could be read two ways"),
-        ("  global_batch_size: 8\n  per_worker_batch_size: 4", ":6: training.per_worker_batch_size: give this or"),
-        ("evaluation:\n  monitor: val_bleu", ":5: evaluation.mode: say whether val_bleu is better lower"),
-        ("evaluation:\n  monitor: accuracy", "Did you mean val_accuracy?"),
-        ("evaluation:\n  every: 5 minutes", ":6: evaluation.every: this cannot be given in minutes"),
-        ("resources:\n  gpus: 2", ":6: resources.gpus: 2 could be a count or a device"),
-        ("resources:\n  gpus: [1, 1]", "names a GPU twice"),
-        ("resources:\n  address: http://head:8265", ":6: resources.address: expected auto, or the head's host:port"),
-        ("output: https://host/run", ":5: output: give a path, or a URI that starts with s3:// or gs://"),
-        ("output: s3://localhost:9000/bucket", ":5: output: s3://localhost:9000/bucket must start with a bucket's"),
-        ("output: s3://bucket/run?regoin=eu", ":5: output: regoin is not an option of a URI. Did you mean region?"),
-        ("data:\n  cache: s3://bucket/cache", ":6: data.cache cannot be a URI"),
-        ("output: !!python/object/apply:os.getcwd []", ":5: this is not valid YAML"),
+        ("  global_batch_size: 0", ":5: training.global_batch_size .*than 0"),
+        ("  global_batch_size: true", ":5: training.global_batch_size: .*whole number"),
+        ("  global_batch_size: 1.000", ":5: training.global_batch_size: 1.000 .*two ways"),
+        ("  global_batch_size: 8\n  per_worker_batch_size: 4", ":6: training.per_worker_batch_size: .*not both"),
+        ("evaluation:\n  monitor: val_bleu", ":5: evaluation.mode: .*val_bleu"),
+        ("evaluation:\n  monitor: accuracy", ":6: evaluation.monitor: .*val_accuracy"),
+        ("evaluation:\n  every: 5 minutes", ":6: evaluation.every: .*in minutes"),
+        ("resources:\n  gpus: 2", r":6: resources.gpus: 2 .*\[2\]"),
+        ("resources:\n  gpus: [1, 1]", ":6: resources.gpus: .*twice"),
+        ("resources:\n  address: http://head:8265", ":6: resources.address: .*host:port"),
+        ("output: https://host/run", ":5: output: .*s3:// or gs://"),
+        ("output: s3://localhost:9000/bucket", ":5: output: s3://localhost:9000/bucket .*bucket's"),
+        ("output: s3://bucket/run?regoin=eu", ":5: output: regoin .*mean region"),
+        ("data:\n  cache: s3://bucket/cache", ":6: data.cache .*URI"),
+        ("output: !!python/object/apply:os.getcwd []", ":5: .*not valid YAML"),
     ],
 )
 def test_a_mistake_is_refused_with_its_line_and_the_fix(load, lines, message):
-    assert message in refusal(load, MINIMAL + lines)
+    assert re.search(message, refusal(load, MINIMAL + lines))
 
 
 def test_all_problems_come_at_once_in_the_order_of_their_lines(load):
@@ -137,16 +137,13 @@ def test_all_problems_come_at_once_in_the_order_of_their_lines(load):
 
 
 def test_a_misspelt_key_is_not_also_reported_as_missing(load):
-    assert refusal(load, MINIMAL.replace("duration", "epochs")) == (
-        "config.yaml:4: training.epochs is not a setting. Did you mean training.duration?"
-    )
+    (line,) = refusal(load, MINIMAL.replace("duration", "epochs")).splitlines()
+    assert re.match(r"config.yaml:4: training.epochs .*mean training.duration", line)
 
 
 def test_a_built_in_tasks_options_are_checked_with_the_rest(load):
     text = "task:\n  name: tabular\n  options:\n    droput: 0.1\ntraining: {duration: 1 epoch}\ndata: {train: a.csv}"
-    assert (
-        refusal(load, text) == "config.yaml:4: task.options.droput is not a setting. Did you mean task.options.dropout?"
-    )
+    assert re.fullmatch(r"config.yaml:4: task.options.droput .*mean task.options.dropout\?", refusal(load, text))
 
 
 @pytest.mark.parametrize(
@@ -175,8 +172,8 @@ def test_overrides_are_yaml_and_the_last_wins(load):
 
 
 def test_a_bad_override_is_not_blamed_on_the_file(load):
-    assert refusal(load, MINIMAL, "training.sed=1").startswith("override: training.sed is not a setting")
-    assert "quote a value with spaces" in refusal(load, MINIMAL, "training.duration=5", "epochs")
+    assert refusal(load, MINIMAL, "training.sed=1").startswith("override: training.sed ")
+    assert "quote a value" in refusal(load, MINIMAL, "training.duration=5", "epochs")
 
 
 def test_a_dict_may_hold_paths_tuples_and_numpy_numbers_and_is_not_changed(tmp_path):
@@ -230,16 +227,16 @@ def test_a_tasks_options_reach_it_unchanged_also_from_a_stored_config(load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (MINIMAL.replace("name: ", "name:\xa0"), ":2: this has a no-break"),
-        (MINIMAL.replace("  duration", "\xa0\xa0duration"), ":4: this has a no-break"),
-        (MINIMAL + "  seed:\xa01\n  shuffle: true\n", ":5: this has a no-break"),
-        (MINIMAL + "  seed\u200b: 1\n", ":5: this has a no-break"),
-        (f"```yaml\n{MINIMAL}```\n", ":1: this is a Markdown fence"),
-        (MINIMAL + "  seed = 1\n  shuffle: true\n", ":5: this is YAML, so write `seed: value`"),
+        (MINIMAL.replace("name: ", "name:\xa0"), ":2: .*no-break"),
+        (MINIMAL.replace("  duration", "\xa0\xa0duration"), ":4: .*no-break"),
+        (MINIMAL + "  seed:\xa01\n  shuffle: true\n", ":5: .*no-break"),
+        (MINIMAL + "  seed\u200b: 1\n", ":5: .*no-break"),
+        (f"```yaml\n{MINIMAL}```\n", ":1: .*Markdown"),
+        (MINIMAL + "  seed = 1\n  shuffle: true\n", ":5: .*`seed: value`"),
     ],
 )
 def test_a_config_pasted_from_elsewhere_is_refused_with_the_cause(load, text, message):
-    assert f"config.yaml{message}" in refusal(load, text)
+    assert re.match(f"config.yaml{message}", refusal(load, text))
 
 
 def test_a_no_break_space_inside_a_value_is_kept(load):

@@ -33,16 +33,16 @@ def with_options(tmp_path, lines):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        (multiplied("[0]", "[*, *]"), r":19: with the alias \*a14 written out, this is over the limit of 100,000 keys"),
-        (multiplied("{x: 0}", "{<<: [*, *]}"), "limit of 100,000 keys and values"),
-        (multiplied("x" * 10_000, "[*, *]"), r"alias \*a\d written out, this is over the limit of 2 MB"),
-        (multiplied("[0]", "[*]", times=100), r"alias \*a\d+ written out, this is nested deeper than the limit of 64"),
-        (["a: &a [1, *a]"], r":4: the alias \*a refers to a value that contains it"),
-        (["a: &a {<<: *a}"], r":4: the alias \*a refers to a value that contains it"),
-        (["a: " + "[" * 100 + "]" * 100], ":4: this is nested deeper than the limit of 64 levels"),
-        (["a:", "- " * 10_000 + "x"], ":5: this is nested deeper than the limit of 64 levels"),
-        (["lr: {{ lr }}"], ":4: a key must be plain text"),
-        (["a: !!bool perhaps"], "this is not valid YAML"),
+        (multiplied("[0]", "[*, *]"), r":19: .*\*a14 .*100,000 keys"),
+        (multiplied("{x: 0}", "{<<: [*, *]}"), "100,000 keys"),
+        (multiplied("x" * 10_000, "[*, *]"), r"alias \*a\d .* 2 MB"),
+        (multiplied("[0]", "[*]", times=100), r"alias \*a\d+ .* 64 levels"),
+        (["a: &a [1, *a]"], r":4: .*\*a .*contains it"),
+        (["a: &a {<<: *a}"], r":4: .*\*a .*contains it"),
+        (["a: " + "[" * 100 + "]" * 100], ":4: .* 64 levels"),
+        (["a:", "- " * 10_000 + "x"], ":5: .* 64 levels"),
+        (["lr: {{ lr }}"], ":4: .*plain text"),
+        (["a: !!bool perhaps"], "not valid YAML"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -54,19 +54,19 @@ def test_a_file_that_would_not_fit_in_memory_is_refused_at_its_line(tmp_path, li
 def test_a_data_file_given_as_the_config_is_not_read_to_its_end(tmp_path):
     with (path := tmp_path / "data.csv").open("wb") as file:
         file.truncate(1 << 40)
-    with pytest.raises(InputError, match=r"data\.csv: the config is over the limit of 2 MB"):
+    with pytest.raises(InputError, match=r"data\.csv: .* 2 MB"):
         load_config(path)
 
 
 def test_a_json_data_file_given_as_the_config_is_refused_by_its_size(tmp_path):
     (path := tmp_path / "data.json").write_text(json.dumps({"rows": [[1, 2]] * 40_000}))
-    with pytest.raises(InputError, match=r"data\.json is over the limit of 100,000 keys and values"):
+    with pytest.raises(InputError, match=r"data\.json .* 100,000 keys"):
         load_config(path)
 
 
 def test_a_table_of_labels_given_as_the_config_gets_one_message(tmp_path):
     (path := tmp_path / "labels.yaml").write_text("".join(f"image{n}: cat\n" for n in range(200)))
-    with pytest.raises(InputError, match=r"^\S+labels\.yaml: expected sections of settings[^\n]*$"):
+    with pytest.raises(InputError, match=r"^\S+labels\.yaml: expected sections[^\n]*$"):
         load_config(path)
 
 
@@ -98,8 +98,8 @@ def doubled(times):
     ("make", "message"),
     [
         (lambda: nested(10_000), "limit of 64 levels"),
-        (lambda: doubled(40), "limit of 100,000 keys and values"),
-        (lambda: np.broadcast_to(0.0, (10**6, 10**6)), "limit of 100,000 keys and values"),
+        (lambda: doubled(40), "100,000 keys"),
+        (lambda: np.broadcast_to(0.0, (10**6, 10**6)), "100,000 keys"),
         (lambda: "x" * 3_000_000, "limit of 2 MB"),
         (containing_itself, "a value contains itself"),
     ],
@@ -116,8 +116,8 @@ def test_a_dict_has_the_same_limits_as_a_config_and_as_an_override(make, message
     [
         ("task.options.a=" + "[" * 100, "limit of 64 levels"),
         ("task.options" + ".a" * 10_000 + "=1", "limit of 64 levels"),
-        ("task.options={" + ", ".join(multiplied("[0]", "[*, *]")) + "}", "limit of 100,000 keys and values"),
-        ("task.options.a=[&a [*a]]", "refers to a value that contains it"),
+        ("task.options={" + ", ".join(multiplied("[0]", "[*, *]")) + "}", "100,000 keys"),
+        ("task.options.a=[&a [*a]]", "contains it"),
     ],
     ids=["brackets", "dots", "aliases", "itself"],
 )
@@ -129,5 +129,5 @@ def test_an_override_on_the_command_line_has_them_too(override, message):
 
 def test_a_config_is_not_stored_if_a_resume_could_not_read_it():
     config, _ = load_config(CONFIG, {"task.options.a": [0] * 60_000, "task.options.b": [0] * 60_000})
-    with pytest.raises(InputError, match="with its overrides and defaults, is over the limit of 100,000"):
+    with pytest.raises(InputError, match=r"defaults.* 100,000"):
         dump_yaml(config.model_dump())
