@@ -1,4 +1,4 @@
-"""What the tasks that use transformers share."""
+"""Access to transformers for the built-in tasks, and the one place that uses its private names."""
 
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ Files = dict[str, str]
 
 
 def import_transformers(feature: str, key: str | None = None) -> Any:
-    """The module, without the bars and advice that every worker would repeat."""
+    """Import transformers, without the progress bars and advice that every worker would repeat."""
     require(feature, "transformers", key=key)
     import transformers
 
@@ -39,7 +39,7 @@ def fetching(name: str, key: str) -> Iterator[None]:
 
 
 def as_files(saveable: Any) -> Files:
-    """For a tokenizer or a model's config."""
+    """The files that a tokenizer, processor or model config saves."""
     with tempfile.TemporaryDirectory() as folder:
         saveable.save_pretrained(folder)
         # Beside tokenizer.json, a SentencePiece model says nothing more.
@@ -48,6 +48,7 @@ def as_files(saveable: Any) -> Files:
 
 
 def from_files(auto_class: Any, files: Files) -> Any:
+    """Load what `as_files` saved."""
     with tempfile.TemporaryDirectory() as folder:
         for name, text in files.items():
             if not (path := Path(folder, name).resolve()).is_relative_to(Path(folder).resolve()):
@@ -55,3 +56,13 @@ def from_files(auto_class: Any, files: Files) -> Any:
             path.parent.mkdir(exist_ok=True)
             path.write_text(text, encoding="utf-8")
         return auto_class.from_pretrained(folder, trust_remote_code=False)
+
+
+def uses_sdpa(config: Any) -> bool:
+    """Whether a model's attention is torch's `scaled_dot_product_attention`. False where transformers does not say."""
+    return getattr(config, "_attn_implementation", None) == "sdpa"
+
+
+def portable_generation_config(settings: dict[str, Any]) -> dict[str, Any]:
+    """Generation settings without the key that would make transformers go by config.json and its stop tokens."""
+    return {name: value for name, value in settings.items() if name != "_from_model_config"}

@@ -1,7 +1,4 @@
-"""A first config for a task, and its batch and duration for so many examples.
-
-The skeleton of a task of one's own.
-"""
+"""What `init` writes for a task: a first config, sized to its data, and sample files."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -32,6 +29,8 @@ class Wish:
 
 @dataclass(frozen=True)
 class Starter:
+    """A task's first config, and the limits within which its batch and duration follow the data."""
+
     settings: Settings
     steps: int
     """About how many steps the model needs."""
@@ -40,8 +39,10 @@ class Starter:
     sample_examples: int = 0
     """About how many training examples the made-up data has."""
     files: Callable[[], dict[str, bytes]] = field(default=dict)
+    """Makes the files of the sample project, by their paths."""
 
     def sized(self, examples: int) -> Settings:
+        """The duration, batch size and evaluation interval for this many training examples."""
         # The power of two nearest the square root, so that the batch and the steps of an epoch grow alike.
         batch = min(max(2 ** round(math.log2(examples) / 2), 8), self.largest_batch, examples)
         epoch = math.ceil(examples / batch)
@@ -55,6 +56,7 @@ class Starter:
 
 
 def common(lr: float) -> Settings:
+    """The settings that every starter has."""
     return {
         "training.log_every": ("5%", "of the run"),
         "optimizer.name": ("adamw", "or sgd, adam, package.module:Class"),
@@ -68,6 +70,7 @@ def common(lr: float) -> Settings:
 
 
 def data_at(path: str, kinds: str, validation: float = 0.2) -> Settings:
+    """The settings of the training and validation data. `kinds` says what the task reads."""
     return {
         "data.train": (path, f"{kinds}; paths start from this file"),
         "data.validation": (validation, "a share held out of train, or a path"),
@@ -75,6 +78,7 @@ def data_at(path: str, kinds: str, validation: float = 0.2) -> Settings:
 
 
 def own_task_starter(wish: Wish) -> Starter:
+    """The starter for a user's own task, with a skeleton task.py."""
     if wish.has_data:
         raise InputError("Your own task reads its data itself, in task.py. Leave out --data, or choose another --task.")
     settings: Settings = {

@@ -1,7 +1,4 @@
-"""Importing a user's class from a file or a package, along with the modules beside it.
-
-A task's code, on a machine that may have the project, another version of it, or none.
-"""
+"""A user's code: importing a class with the modules beside it, and unpacking a copy on another machine."""
 
 import atexit
 import functools
@@ -24,29 +21,15 @@ from typing import Any
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.installation import PACKAGE_FOLDER
 
-_PREFIX = "orchestrator-code-"
-
 _Code = tuple[tuple[Path, bytes], ...]
-
-
-_LIBRARY_FOLDERS = [PACKAGE_FOLDER, Path(traceback.__file__).parent, *map(Path, site.getsitepackages())]
-_LIBRARY_FOLDERS.append(Path(site.getusersitepackages()))
-
 
 MAIN, DEFINITIONS = "__main__", "main_definitions.py"
 """A notebook or a script, and the file that stands in for it in every other process."""
 
-_live: list[tuple[Path | None, Mapping[str, type]]] = []
-
-
-@contextmanager
-def bind_snapshot(snapshot: Path | None, classes: Mapping[str, type]) -> Iterator[None]:
-    """In this process, use the caller's own classes and not their snapshot, so a debugger and their globals work."""
-    _live.append((snapshot, classes))
-    try:
-        yield
-    finally:
-        _live.pop()
+_PREFIX = "orchestrator-code-"
+_SITE_FOLDERS = [Path(folder) for folder in (*site.getsitepackages(), site.getusersitepackages())]
+_LIBRARY_FOLDERS = [PACKAGE_FOLDER, Path(traceback.__file__).parent, *_SITE_FOLDERS]
+_bound_snapshots: list[tuple[Path | None, Mapping[str, type]]] = []
 
 
 class UserCode:
@@ -71,8 +54,9 @@ class UserCode:
         """Return the class that `file.py:Class` or `package.module:Class` names."""
         source, _, attribute = name.rpartition(":")
         if source == MAIN:
-            if _live and self._snapshot in (None, _live[-1][0]) and attribute in _live[-1][1]:
-                return _live[-1][1][attribute]
+            snapshot, bound = _bound_snapshots[-1] if _bound_snapshots else (None, {})
+            if self._snapshot in (None, snapshot) and attribute in bound:
+                return bound[attribute]
             source = str(self._snapshot / DEFINITIONS) if self._snapshot else MAIN
         with user_code_errors(f"{key}: importing {source}", key), _without_writing_bytecode():
             module = self._import_file(Path(source), key) if source.endswith(".py") else _import(source, key)
@@ -90,7 +74,7 @@ class UserCode:
 
         A task may import a sibling only once it trains, so all that lie beside it are taken.
         """
-        files = _snapshots_files(self._snapshot) if self._snapshot else {}
+        files = _snapshot_files(self._snapshot) if self._snapshot else {}
         for module in [*self._own_modules().values(), *filter(None, map(_package_of, names))]:
             if (root := import_root(module)) and root != self._snapshot:
                 found = [Path(str(module.__file__)), *_sources_in(root)]
@@ -140,6 +124,16 @@ class UserCode:
 
 
 @contextmanager
+def bind_snapshot(snapshot: Path | None, classes: Mapping[str, type]) -> Iterator[None]:
+    """In this process, use the caller's own classes and not their snapshot, so a debugger and their globals work."""
+    _bound_snapshots.append((snapshot, classes))
+    try:
+        yield
+    finally:
+        _bound_snapshots.pop()
+
+
+@contextmanager
 def user_code_errors(doing: str, key: str | None = None) -> Iterator[None]:
     """Turn an exception from the user's code into one line that points at their source."""
     try:
@@ -153,14 +147,13 @@ def user_code_errors(doing: str, key: str | None = None) -> Iterator[None]:
         raise InputError(f"{doing} failed{where}: {type(error).__name__}: {error}", key=key) from error
 
 
-@contextmanager
-def _without_writing_bytecode() -> Iterator[None]:
-    """Python's cache would miss an edit of the same size within one second, as a script makes them."""
-    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = before
+def import_root(module: ModuleType) -> Path | None:
+    """The folder on `sys.path` that holds the module, or None for a library's."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or _is_library(Path(file)):
+        return None
+    depth = module.__name__.count(".") + (Path(file).name == "__init__.py")
+    return Path(file).parents[min(depth, len(Path(file).parents) - 1)]
 
 
 def import_root_of(name: str) -> Path | None:
@@ -174,26 +167,8 @@ def script() -> Path | None:
     return Path(str(sys.modules[MAIN].__file__)) if import_root(sys.modules[MAIN]) else None
 
 
-def _snapshots_files(folder: Path) -> dict[Path, Path]:
-    """It links to what lies beside the notebook or the script. The rest of a script is not the task's code."""
-    packages = [
-        init.parent for init in folder.glob("*/__init__.py") if init.parent.resolve() != PACKAGE_FOLDER.resolve()
-    ]
-    found = [*folder.glob("*.py"), *(file for package in packages for file in _sources_in(package))]
-    running = (file := script()) and file.resolve()
-    return {file.relative_to(folder): file for file in found if file.is_file() and file.resolve() != running}
-
-
-def _sources_in(folder: Path) -> Iterator[Path]:
-    """The folder's modules and packages. Other subfolders, such as those of earlier runs, are left out."""
-    yield from folder.glob("*.py")
-    for init in folder.glob("*/__init__.py"):
-        if init.parent != PACKAGE_FOLDER and not init.parent.is_symlink():
-            yield from _sources_in(init.parent)
-
-
-def _package_of(name: str) -> ModuleType | None:
-    return None if name.startswith(f"{MAIN}:") else sys.modules.get(name.rpartition(":")[0])
+def _is_library(file: Path) -> bool:
+    return not file.is_absolute() or any(file.is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
 
 
 def _import(module: str, key: str) -> ModuleType:
@@ -206,17 +181,35 @@ def _import(module: str, key: str) -> ModuleType:
         raise InputError(message, key=key) from None
 
 
-def import_root(module: ModuleType) -> Path | None:
-    """The folder on `sys.path` that holds the module, or None for a library's."""
-    file = getattr(module, "__dict__", {}).get("__file__")
-    if not isinstance(file, str) or _is_library(Path(file)):
-        return None
-    depth = module.__name__.count(".") + (Path(file).name == "__init__.py")
-    return Path(file).parents[min(depth, len(Path(file).parents) - 1)]
+def _package_of(name: str) -> ModuleType | None:
+    return None if name.startswith(f"{MAIN}:") else sys.modules.get(name.rpartition(":")[0])
 
 
-def _is_library(file: Path) -> bool:
-    return not file.is_absolute() or any(file.is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+@contextmanager
+def _without_writing_bytecode() -> Iterator[None]:
+    """Write no .pyc files, whose check would miss an edit of the same size within one second, as scripts make."""
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
+
+
+def _snapshot_files(folder: Path) -> dict[Path, Path]:
+    """A snapshot's sources, with those that it links to. The running script itself is not the task's code."""
+    ours = PACKAGE_FOLDER.resolve()
+    packages = [init.parent for init in folder.glob("*/__init__.py") if init.parent.resolve() != ours]
+    found = [*folder.glob("*.py"), *(file for package in packages for file in _sources_in(package))]
+    running = (file := script()) and file.resolve()
+    return {file.relative_to(folder): file for file in found if file.is_file() and file.resolve() != running}
+
+
+def _sources_in(folder: Path) -> Iterator[Path]:
+    """The folder's modules and packages. Other subfolders, such as those of earlier runs, are left out."""
+    yield from folder.glob("*.py")
+    for init in folder.glob("*/__init__.py"):
+        if init.parent != PACKAGE_FOLDER and not init.parent.is_symlink():
+            yield from _sources_in(init.parent)
 
 
 def has_code(code: Mapping[Path, bytes], folders: Sequence[Path]) -> bool:
@@ -239,14 +232,14 @@ def unpack_code(code: Mapping[Path, bytes], neighbours: Sequence[Path] = (), sha
         digest = hashlib.blake2b(repr((os.geteuid(), contents)).encode(), digest_size=16).hexdigest()
         folder = shared / f"{_PREFIX}{digest}"
         with suppress(OSError):
-            _put_once(folder, *contents)
+            _create_shared(folder, *contents)
             # Other users may write to Ray's folder, and old files there may have been cleared away.
             if folder.lstat().st_uid == os.geteuid() and has_code(code, [folder]):
                 return folder
-    return _own_folder(*contents)
+    return _create_private(*contents)
 
 
-def _put_once(folder: Path, code: _Code, beside: Sequence[Path]) -> None:
+def _create_shared(folder: Path, code: _Code, beside: Sequence[Path]) -> None:
     if not folder.exists():
         with tempfile.TemporaryDirectory(prefix=f".{_PREFIX}", dir=folder.parent) as scratch:
             _fill(Path(scratch), code, beside)
@@ -255,7 +248,7 @@ def _put_once(folder: Path, code: _Code, beside: Sequence[Path]) -> None:
 
 
 @functools.cache
-def _own_folder(code: _Code, beside: tuple[Path, ...]) -> Path:
+def _create_private(code: _Code, beside: tuple[Path, ...]) -> Path:
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)  # no sooner, since a task may import at any time
     _fill(folder, code, beside)

@@ -1,9 +1,4 @@
-"""Tokenized rows in memory-mapped files.
-
-The files of one split, and their rows in the cache.
-
-The classes of the data, and whether a head that is already trained knows them.
-"""
+"""Tokenized rows: written once to the cache, and read from there as memory-mapped files."""
 
 import hashlib
 import json
@@ -29,65 +24,13 @@ from orchestrator.data.tables import IN_FOLDERS, Labels, Table, read_pieces, rea
 from orchestrator.data.tables.reader import estimate_rows
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list
-from orchestrator.tasks.huggingface.chat import canonical
-from orchestrator.tasks.huggingface.encoding import Encoded, Encoder
-
-_FEW_CLASSES = 20
+from orchestrator.tasks.huggingface.encoding import EncodedRow, Encoder, canonical_cell
 
 LAYOUT_VERSION = 2
-_ARRAYS = {"tokens": "<i4", "marks": "u1", "ends": "<i8", "codes": "<i4"}
-
 SAMPLE_ROWS = 2000
+_ARRAYS = {"tokens": "<i4", "marks": "u1", "ends": "<i8", "codes": "<i4"}
 _QUICK_BYTES = 1 << 24
-_HOW_FILES_ARE_READ = {"encoding", "delimiter", "header_line", "missing"}
-
-
-class LabelCodes:
-    """Numbers the labels as they come, since the classes are known only after the last row."""
-
-    def __init__(self) -> None:
-        self.values: list[str] = []
-
-    def of(self, table: Table, name: str) -> Indices:
-        labels = table.labels(name)
-        if None in labels.values:
-            advice = "Fill it in or remove the row. If a word such as NA is a class, set data.missing to []."
-            row = int((labels.codes == labels.values.index(None)).argmax())
-            raise table.error(name, row, f"is the target and has no value here. {advice}")
-        own = [str(value) for value in labels.values]
-        self.values += [label for label, place in zip(own, places(own, self.values), strict=True) if place < 0]
-        advice = "If it is an ID, name another column in data.target."
-        sheet.check_classes(len(self.values), repr(name), advice, "data.target")
-        return labels.places_in(self.values)
-
-
-def places(labels: Sequence[str], classes: Sequence[str]) -> Indices:
-    """Each label's number among the classes, or -1."""
-    return Labels(list(labels), np.arange(len(labels))).places_in(classes)
-
-
-def in_order(labels: Sequence[str]) -> list[str]:
-    return [str(label) for label in Labels.of(pa.array(labels)).values]
-
-
-def check_classes(name: str, classes: list[str], rows: int, *, is_asked_for: bool) -> None:
-    if len(classes) < 2:
-        raise InputError(f"{name!r} is {classes[0]} in every row, so there is nothing to learn.", key="data.target")
-    has_fractions = any(label.lstrip("-").replace(".", "", 1).isdecimal() and float(label) % 1 for label in classes)
-    if not is_asked_for and (has_fractions or len(classes) > max(_FEW_CLASSES, rows // 2)):
-        raise InputError(
-            f"{name!r} has {len(classes):,} different values in {rows:,} rows, such as {classes[1][:60]!r}, which do "
-            "not look like classes. If they are, set task.options.objective to classification. To learn to write "
-            "them, name the column in task.options.completion instead. There is no regression.",
-            key="data.target",
-        )
-
-
-def classes_of_head(config: Any) -> list[str]:
-    """Nothing, unless the checkpoint is a classifier."""
-    if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
-        return []
-    return [str(config.id2label[number]) for number in sorted(config.id2label)]
+_READER_SETTINGS = {"encoding", "delimiter", "header_line", "missing"}
 
 
 class Example(NamedTuple):
@@ -96,7 +39,9 @@ class Example(NamedTuple):
     label: int = 0
 
 
-class Summary(BaseModel):
+class RowStats(BaseModel):
+    """Counts over a file's tokenized rows, stored beside them."""
+
     rows: int = 0
     tokens: int = 0
     scored: int = 0
@@ -106,11 +51,11 @@ class Summary(BaseModel):
     blank: int = 0
     first_blank: str = ""
     labels: list[str] = []
-    """What the codes stand for."""
+    """The label that each code stands for."""
     notes: list[str] = []
     checksum: str = ""
 
-    def count(self, row: Encoded) -> None:
+    def count(self, row: EncodedRow) -> None:
         self.rows += 1
         self.tokens += len(row.tokens)
         self.scored += sum(row.marks)
@@ -121,25 +66,29 @@ class Summary(BaseModel):
 
 
 @dataclass(frozen=True)
-class Rows:
-    summary: Summary
+class TokenizedRows:
+    """The memory-mapped arrays of one cache entry."""
+
+    summary: RowStats
     tokens: NDArray[np.int32]
     marks: NDArray[np.uint8]
     ends: Indices
     codes: NDArray[np.int32]
 
     @classmethod
-    def at(cls, folder: Path) -> "Rows":
+    def at(cls, folder: Path) -> "TokenizedRows":
         arrays: dict[str, Any] = {name: np.memmap(folder / name, kind, "r") for name, kind in _ARRAYS.items()}
-        return cls(Summary.model_validate_json((folder / "summary.json").read_bytes()), **arrays)
+        return cls(RowStats.model_validate_json((folder / "summary.json").read_bytes()), **arrays)
 
 
 @dataclass(frozen=True)
-class Split:
-    rows: Rows
+class TokenizedSplit:
+    """A dataset of some of the rows."""
+
+    rows: TokenizedRows
     class_of_code: Indices
     chosen: Indices | range
-    """Numbers past the last row start again from the first, so that a sample can stand in for a whole file."""
+    """Row indices. Past the last row they wrap around, so that a sample can stand in for a whole file."""
 
     def __len__(self) -> int:
         return len(self.chosen)
@@ -155,42 +104,17 @@ class Split:
         """Each example's number of tokens, without reading any."""
         return np.diff(self.rows.ends, prepend=0).take(self.chosen, mode="wrap")
 
-
-def write_rows(folder: Path, pieces: Iterable[Table], encoder: Encoder, doing: str, most: int | None = None) -> None:
-    """Tokenize the rows, or the first `most` of them, holding one piece at a time."""
-    columns, summary, labels, progress = encoder.columns, Summary(), LabelCodes(), Progress(doing, "rows")
-    digests = {name: hashlib.blake2b(digest_size=16) for name in columns.names}
-    with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-        for table in pieces:
-            codes = labels.of(table, columns.target) if columns.kind == "classification" and columns.target else None
-            for number, row in enumerate(encoder.examples(table)):
-                summary.count(row)
-                values = (row.tokens, row.marks, summary.tokens, 0 if codes is None else codes[number])
-                for (name, kind), value in zip(_ARRAYS.items(), values, strict=True):
-                    files[name].write(np.asarray(value, kind).tobytes())
-                if row.is_blank and not summary.first_blank:
-                    summary.first_blank = str(table.error(columns.names[0], number, "")).rpartition(": column")[0]
-                progress.advance(1)
-                if summary.rows == most:
-                    break
-            for name, digest in digests.items():
-                digest.update(b"".join(_spellings(table.values(name))))
-            summary.notes = list(dict.fromkeys([*summary.notes, *table.notes()]))
-            if summary.rows == most:
-                break
-    summary.labels = labels.values
-    summary.checksum = "-".join(digest.hexdigest() for digest in digests.values())
-    (folder / "summary.json").write_text(summary.model_dump_json(), encoding="utf-8")
+    def divide(self, data: DataConfig, seed: int) -> dict[str, "TokenizedSplit"]:
+        """Divide the rows of `data.train` between training and the splits that are given as fractions."""
+        if not (fractions := shares_of(data)):
+            return {"train": self}
+        chosen = split_rows(self.class_of_code[self.rows.codes], fractions, seed)
+        return {split: TokenizedSplit(self.rows, self.class_of_code, rows) for split, rows in chosen.items()}
 
 
-def _spellings(cells: list[Any]) -> Iterator[bytes]:
-    """The same however the file is cut into pieces, each of which has its own types."""
-    for cell in cells:
-        yield json.dumps(canonical(cell), sort_keys=True, default=str).encode()
+class TableSource:
+    """The table files at one location."""
 
-
-class Source:
     def __init__(self, location: str, data: DataConfig, expected: Sequence[str]) -> None:
         self.location, self._data, self._expected = location, data, expected
         self.files, self.passed_over = find_files(location, IN_FOLDERS)
@@ -204,25 +128,26 @@ class Source:
     def schema(self) -> pa.Schema:
         return read_schema(self.files, self.location, self._data, self._expected)
 
-    def rows(self, encoder: Encoder) -> Rows:
-        doing = f"Tokenizing {self.location}"
-        return Rows.at(self._entry(encoder).built(lambda folder: write_rows(folder, self.pieces(), encoder, doing)))
+    def rows(self, encoder: Encoder) -> TokenizedRows:
+        """All the rows, which are tokenized now unless they are in the cache."""
+        title = f"Tokenizing {self.location}"
+        return TokenizedRows.at(
+            self._entry(encoder).built(lambda folder: write_rows(folder, self.pieces(), encoder, title))
+        )
 
-    def sample(self, encoder: Encoder) -> tuple[Rows, int]:
-        """The first rows, unless all are in the cache, and about how many there are in all."""
+    def sample(self, encoder: Encoder) -> tuple[TokenizedRows, int | None]:
+        """The first rows, and an estimate of how many there are. That is None where these are all the rows."""
         if self._entry(encoder).exists:
-            return (rows := self.rows(encoder)), rows.summary.rows
+            return self.rows(encoder), None
         with tempfile.TemporaryDirectory() as folder:
-            write_rows(Path(folder), self.pieces(), encoder, f"Sampling {self.location}", most=SAMPLE_ROWS)
-            rows = Rows.at(Path(folder))  # a mapping outlives its file
-        if rows.summary.rows < SAMPLE_ROWS:
-            return rows, rows.summary.rows
-        return rows, max(self._estimate_rows(), SAMPLE_ROWS)
+            write_rows(Path(folder), self.pieces(), encoder, f"Sampling {self.location}", maximum=SAMPLE_ROWS)
+            rows = TokenizedRows.at(Path(folder))  # a mapping outlives its file
+        return rows, None if rows.summary.rows < SAMPLE_ROWS else max(self._estimate_rows(), SAMPLE_ROWS)
 
-    def split(self, rows: Rows, classes: list[str], target: str | None) -> Split:
+    def split(self, rows: TokenizedRows, classes: list[str], target: str | None) -> TokenizedSplit:
         """All the rows, with their labels as class numbers."""
         labels = rows.summary.labels
-        known = places(labels, classes) if classes else np.zeros(1, np.int64)
+        known = class_indices(labels, classes) if classes else np.zeros(1, np.int64)
         if (known < 0).any():
             row = int((known[rows.codes] < 0).argmax())
             label = labels[rows.codes[row]]
@@ -234,10 +159,10 @@ class Source:
                 if row < len(table):
                     raise table.error(str(target), row, problem)
                 row -= len(table)
-        return Split(rows, known, range(rows.summary.rows))
+        return TokenizedSplit(rows, known, range(rows.summary.rows))
 
     def _estimate_rows(self) -> int:
-        """Files that are quick to read are counted exactly."""
+        """Estimate the number of rows. Files that are quick to read are counted exactly."""
         sizes = {file.path: stored_size(file) for file in self.files}
         if sum(sizes.values()) <= _QUICK_BYTES:
             return sum(map(len, self.pieces()))
@@ -246,15 +171,63 @@ class Source:
         return round(estimate_rows(first, piece, self._data.encoding) * sum(sizes.values()) / sizes[first.path])
 
     def _entry(self, encoder: Encoder) -> CacheEntry:
-        settings = self._data.model_dump(include=_HOW_FILES_ARE_READ)
+        settings = self._data.model_dump(include=_READER_SETTINGS)
         key = [LAYOUT_VERSION, fingerprint(self.files), settings, encoder.reading.model_dump()]
         return CacheEntry(self._data, "huggingface", key)
 
 
-def deal_rows(whole: Split, data: DataConfig, seed: int) -> dict[str, Split]:
-    """Share the rows of `data.train` out among the splits."""
-    shares = shares_of(data)
-    chosen: dict[str, Indices | range] = {"train": whole.chosen}
-    if shares:
-        chosen |= split_rows(whole.class_of_code[whole.rows.codes], shares, seed)
-    return {split: Split(whole.rows, whole.class_of_code, rows) for split, rows in chosen.items()}
+def write_rows(folder: Path, pieces: Iterable[Table], encoder: Encoder, title: str, maximum: int | None = None) -> None:
+    """Tokenize the rows, or the first `maximum` of them, holding one piece at a time."""
+    columns, summary, labels, progress = encoder.columns, RowStats(), LabelCodes(), Progress(title, "rows")
+    digests = {name: hashlib.blake2b(digest_size=16) for name in columns.names}
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
+        for table in pieces:
+            codes = labels.of(table, columns.target) if columns.kind == "classification" and columns.target else None
+            for number, row in enumerate(encoder.examples(table)):
+                summary.count(row)
+                values = (row.tokens, row.marks, summary.tokens, 0 if codes is None else codes[number])
+                for (name, kind), value in zip(_ARRAYS.items(), values, strict=True):
+                    files[name].write(np.asarray(value, kind).tobytes())
+                if row.is_blank and not summary.first_blank:
+                    summary.first_blank = str(table.error(columns.names[0], number, "")).rpartition(": column")[0]
+                progress.advance(1)
+                if summary.rows == maximum:
+                    break
+            for name, digest in digests.items():
+                digest.update(b"".join(map(_cell_bytes, table.values(name))))
+            summary.notes = list(dict.fromkeys([*summary.notes, *table.notes()]))
+            if summary.rows == maximum:
+                break
+    summary.labels = labels.values
+    summary.checksum = "-".join(digest.hexdigest() for digest in digests.values())
+    (folder / "summary.json").write_text(summary.model_dump_json(), encoding="utf-8")
+
+
+def _cell_bytes(cell: Any) -> bytes:
+    """A cell's bytes for the checksum, the same however the file is cut into pieces with their own types."""
+    return json.dumps(canonical_cell(cell), sort_keys=True, default=str).encode()
+
+
+class LabelCodes:
+    """Numbers the labels as they come, since the classes are known only after the last row."""
+
+    def __init__(self) -> None:
+        self.values: list[str] = []
+
+    def of(self, table: Table, name: str) -> Indices:
+        labels = table.labels(name)
+        if None in labels.values:
+            advice = "Fill it in or remove the row. If a word such as NA is a class, set data.missing to []."
+            row = int((labels.codes == labels.values.index(None)).argmax())
+            raise table.error(name, row, f"is the target and has no value here. {advice}")
+        own = [str(value) for value in labels.values]
+        self.values += [label for label, place in zip(own, class_indices(own, self.values), strict=True) if place < 0]
+        advice = "If it is an ID, name another column in data.target."
+        sheet.check_classes(len(self.values), repr(name), advice, "data.target")
+        return labels.places_in(self.values)
+
+
+def class_indices(labels: Sequence[str], classes: Sequence[str]) -> Indices:
+    """Each label's index among the classes, or -1."""
+    return Labels(list(labels), np.arange(len(labels))).places_in(classes)

@@ -1,6 +1,6 @@
-"""Padding a micro-batch to its longest row, on the right.
+"""The objectives, classification and causal language modelling: how each collates a batch, and its loss.
 
-Summed cross-entropy. transformers' own losses are means, and in float32 whatever the model.
+Batches are padded on the right. Losses are summed here: transformers' own are means, and always in float32.
 """
 
 import inspect
@@ -20,20 +20,42 @@ Batch = dict[str, Tensor]
 IGNORED = -100
 
 
-def for_classification(examples: Sequence[Example], padding: int, *, has_types: bool) -> Batch:
+def collate_classification(examples: Sequence[Example], padding: int, *, has_types: bool) -> Batch:
     batch = _inputs(examples, padding) | {"labels": torch.tensor([example.label for example in examples])}
     return batch | {"token_type_ids": _padded([example.marks for example in examples], 0)} if has_types else batch
 
 
-def for_causal(examples: Sequence[Example], padding: int) -> Batch:
-    """`positions` are those from which a scored token is predicted, and `labels` are those tokens.
+def class_logits(model: Any, batch: Batch) -> Tensor:
+    return _logits(model, {name: tensor for name, tensor in batch.items() if name != "labels"})
 
-    They are found here, as on the device that would make the host wait.
+
+def classification_loss(model: Any, batch: Batch) -> Loss:
+    logits, labels = class_logits(model, batch), batch["labels"]
+    outputs = {} if model.training else {"logits": logits, "labels": labels}
+    return Loss(cross_entropy(logits, labels, reduction="sum"), len(labels), outputs)
+
+
+def collate_causal(examples: Sequence[Example], padding: int) -> Batch:
+    """Collate a batch in which `labels` are the scored tokens, and `positions` those that they are predicted from.
+
+    They are found here, since finding them on the device would make the host wait.
     """
     scored = [np.flatnonzero(example.marks) for example in examples]
-    labels = [np.asarray(example.tokens)[places] for example, places in zip(examples, scored, strict=True)]
-    positions = _padded([places - 1 for places in scored], 0)
+    labels = [np.asarray(example.tokens)[indices] for example, indices in zip(examples, scored, strict=True)]
+    positions = _padded([indices - 1 for indices in scored], 0)
     return _inputs(examples, padding) | {"positions": positions, "labels": _padded(labels, IGNORED)}
+
+
+def causal_loss(model: Any, batch: Batch) -> Loss:
+    inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+    positions, labels = batch["positions"], batch["labels"].flatten()
+    if _takes(model, "logits_to_keep"):  # logits are the largest activation, and a prompt needs none
+        logits = _logits(model, inputs | {"logits_to_keep": positions})
+    else:
+        logits = _logits(model, inputs).take_along_dim(positions[..., None], dim=1)
+    total = cross_entropy(logits.flatten(0, 1), labels, ignore_index=IGNORED, reduction="sum")
+    count = (labels != IGNORED).sum()
+    return Loss(total, count, {} if model.training else {"total": total, "count": count})
 
 
 def _inputs(examples: Sequence[Example], padding: int) -> Batch:
@@ -49,28 +71,6 @@ def _padded(rows: Sequence[Any], padding: int) -> Tensor:
     for line, row in zip(block, rows, strict=True):
         line[: len(row)] = row
     return torch.from_numpy(block)
-
-
-def class_logits(model: Any, batch: Batch) -> Tensor:
-    return _logits(model, {name: tensor for name, tensor in batch.items() if name != "labels"})
-
-
-def classification_loss(model: Any, batch: Batch) -> Loss:
-    logits, labels = class_logits(model, batch), batch["labels"]
-    outputs = {} if model.training else {"logits": logits, "labels": labels}
-    return Loss(cross_entropy(logits, labels, reduction="sum"), len(labels), outputs)
-
-
-def causal_loss(model: Any, batch: Batch) -> Loss:
-    inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-    positions, labels = batch["positions"], batch["labels"].flatten()
-    if _takes(model, "logits_to_keep"):  # logits are the largest activation, and a prompt needs none
-        logits = _logits(model, inputs | {"logits_to_keep": positions})
-    else:
-        logits = _logits(model, inputs).take_along_dim(positions[..., None], dim=1)
-    total = cross_entropy(logits.flatten(0, 1), labels, ignore_index=IGNORED, reduction="sum")
-    count = (labels != IGNORED).sum()
-    return Loss(total, count, {} if model.training else {"total": total, "count": count})
 
 
 def _logits(model: Any, inputs: Batch) -> Tensor:

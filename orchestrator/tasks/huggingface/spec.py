@@ -1,6 +1,6 @@
-"""`task.options` of the built-in huggingface task.
+"""The huggingface task's options, its starter project and its registry entry.
 
-Short reviews to classify, and a tiny model that stands in for a pretrained one, so that nothing is downloaded.
+The starter has short reviews to classify and a tiny untrained model, so that nothing is downloaded.
 """
 
 import json
@@ -8,20 +8,23 @@ import random
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from orchestrator.config.data import Texts
 from orchestrator.config.fields import Count, Real, Section, Text, auto_or_count, one_of
-from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.installation import require
 from orchestrator.registry import TaskSpec
+from orchestrator.tasks.pretrained import import_transformers
 from orchestrator.tasks.starter import Settings, Starter, Wish, common, data_at
 
+if TYPE_CHECKING:
+    from orchestrator.config.schema import Config
+
 _ROWS = 600
-_CLASSIFIER, _WRITER = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
+_CLASSIFIER_MODEL, _CAUSAL_MODEL = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
 _OPENINGS = ("", "honestly", "to my surprise", "after a week of use", "my neighbour agrees that")
 _THINGS = ("the kettle", "this lamp", "the battery", "the delivery", "its handle", "the manual")
 _DEGREES = ("is", "was", "seems quite", "turned out really")
@@ -94,12 +97,15 @@ class HuggingFaceOptions(Section):
         return self
 
 
-def starter(wish: Wish) -> Starter:
+def _starter(wish: Wish) -> Starter:
     require("The huggingface task", "transformers")
     classifies = not wish.has_data or "data.target" in wish.given
     settings: Settings = {
         "task.name": ("huggingface", "fine-tunes a transformers model to classify text or to write it"),
-        "task.options.model": (_CLASSIFIER if classifies else _WRITER, "a name on the Hugging Face Hub, or a folder"),
+        "task.options.model": (
+            _CLASSIFIER_MODEL if classifies else _CAUSAL_MODEL,
+            "a name on the Hugging Face Hub, or a folder",
+        ),
         "task.options.method": ("full", "or head, or lora; those take a rate near 1e-3"),
         **data_at("reviews.jsonl", "a table of texts, prompts and completions, or chats"),
         "data.target": (None if wish.has_data else "label", "the column of classes; null learns to write the text"),
@@ -112,7 +118,7 @@ def starter(wish: Wish) -> Starter:
     if wish.has_data or "task.options.model" in wish.given:
         return made
     stand_in: Settings = {
-        "task.options.model": ("tiny-bert", f"untrained, so that nothing is downloaded. Try {_CLASSIFIER}"),
+        "task.options.model": ("tiny-bert", f"untrained, so that nothing is downloaded. Try {_CLASSIFIER_MODEL}"),
         "optimizer.lr": (3e-3, "lower it to about 5e-5 for a pretrained model"),
     }
     return replace(made, settings=settings | stand_in, most_epochs=5, files=lambda: _reviews() | _tiny_bert())
@@ -129,8 +135,6 @@ def _reviews() -> dict[str, bytes]:
 def _tiny_bert() -> dict[str, bytes]:
     import torch
 
-    from orchestrator.tasks.pretrained import import_transformers
-
     transformers = import_transformers("The huggingface task")
     phrases = (*_OPENINGS, *_THINGS, *_DEGREES, *_VERDICTS["positive"], *_VERDICTS["negative"])
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(phrases).split()))]
@@ -143,7 +147,7 @@ def _tiny_bert() -> dict[str, bytes]:
         return {f"tiny-bert/{path.name}": path.read_bytes() for path in sorted(Path(folder).iterdir())}
 
 
-def _check_same_alpha(origin: Config, config: Config) -> None:
+def _check_same_alpha(origin: "Config", config: "Config") -> None:
     was, now = ((one.task.options["lora"] or LoraOptions().model_dump())["alpha"] for one in (origin, config))
     if was != now and origin.task.options["method"] == "lora":
         message = f"task.init_from: that run's adapters were learnt with lora.alpha {was:g}. Keep it, or export them."
@@ -153,7 +157,7 @@ def _check_same_alpha(origin: Config, config: Config) -> None:
 SPEC = TaskSpec(
     "orchestrator.tasks.huggingface.task:HuggingFaceTask",
     HuggingFaceOptions,
-    starter,
+    _starter,
     packages=lambda values: {"transformers", "peft"} if "lora" in values("method") else {"transformers"},
     check_origin=_check_same_alpha,
 )

@@ -1,7 +1,4 @@
-"""The `huggingface` task.
-
-What a model's config and shapes tell of how it trains.
-"""
+"""The `huggingface` task."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -19,42 +16,19 @@ from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs, Sampling, decaying_only_matrices
 from orchestrator.tasks.huggingface import objectives
-from orchestrator.tasks.huggingface.data import Example, Source, Split, Summary, deal_rows
+from orchestrator.tasks.huggingface.data import Example, RowStats, TableSource, TokenizedSplit
 from orchestrator.tasks.huggingface.encoding import Encoder
-from orchestrator.tasks.huggingface.generation import Writer
-from orchestrator.tasks.huggingface.model import blank, export, pretrained
-from orchestrator.tasks.huggingface.objectives import causal_loss, class_logits, classification_loss
-from orchestrator.tasks.huggingface.prepare import check_tokens, fit
+from orchestrator.tasks.huggingface.generation import TextGenerator
+from orchestrator.tasks.huggingface.model import BaseCheckpoint, blank_model, export, pretrained_model
+from orchestrator.tasks.huggingface.objectives import Batch, causal_loss, class_logits, classification_loss
+from orchestrator.tasks.huggingface.prepare import Preparation, check_tokens
 from orchestrator.tasks.huggingface.spec import HuggingFaceOptions
-from orchestrator.tasks.huggingface.state import Base, Fitted, library
+from orchestrator.tasks.huggingface.state import HuggingFaceState, transformers_module
 from orchestrator.tasks.metrics import CLASSIFICATION_METRICS
 from orchestrator.tasks.pretrained import from_files
 
 # GPT-2's summary_ settings are for a head that is never built here.
 _RANDOM = re.compile(r"(?!summary_).*(drop|jitter|noise|capacity)")
-
-
-def draws_at_random(config: Mapping[str, Any]) -> bool:
-    """Dropout under any of its names, or a mixture of experts that jitters or has room for only so many tokens."""
-    return any(
-        draws_at_random(value) if isinstance(value, dict) else bool(value and _RANDOM.match(str(name)))
-        for name, value in config.items()
-    )
-
-
-def flops_per_row(model: Any, rows: Summary) -> float | None:
-    """None for a mixture of experts, in which a token meets only some of the weights."""
-    config = model.config.get_text_config()
-    layers, width = getattr(config, "num_hidden_layers", None), getattr(config, "hidden_size", None)
-    if not (layers and width) or any("experts" in name for name, _ in model.named_parameters()):
-        return None
-    head, weights, trained = model.get_output_embeddings(), 0.0, 0.0
-    for module in model.modules():
-        weight = getattr(module, "weight", None)
-        if isinstance(weight, nn.Parameter) and weight.ndim == 2 and not isinstance(module, nn.Embedding):
-            met = weight.numel() * (rows.scored / rows.tokens if module is head else 1)  # a prompt gets no logits
-            weights, trained = weights + met, trained + met * weight.requires_grad
-    return transformer_flops(rows.tokens / rows.rows, weights, trained, layers, width)
 
 
 class HuggingFaceTask(BuiltInTask):
@@ -71,69 +45,71 @@ class HuggingFaceTask(BuiltInTask):
         estimate: bool = False,
     ) -> None:
         self._data, self._options, self._seed = data, HuggingFaceOptions(**options), seed
-        self._splits: dict[str, Split] = {}
+        self._splits: dict[str, TokenizedSplit] = {}
         if fitted is None:
-            earlier = Fitted.of(origin) if origin else None
-            self._fitted, self._splits = fit(data, self._options, seed, earlier, estimate=estimate)
+            earlier = HuggingFaceState.read(origin) if origin else None
+            self._state, self._splits = Preparation(data, self._options, earlier).run(seed, estimate=estimate)
         else:
-            self._fitted = Fitted.of(fitted)
-        self.fitted = self._fitted.model_dump(mode="json")
-        self.uses_all_parameters = self._fitted.uses_all_parameters
-        self._columns, self._classes = self._fitted.reading.columns, self._fitted.classes
+            self._state = HuggingFaceState.read(fitted)
+        self.fitted = self._state.model_dump(mode="json")
+        self.uses_all_parameters = self._state.uses_all_parameters
+        self._columns, self._classes = self._state.reading.columns, self._state.classes
 
     def model(self) -> Any:
-        base, resets_head = Base(self._options.model, self._fitted.revision), self._fitted.resets_head
-        return pretrained(base, self._config(), self._options, classifies=bool(self._classes), resets_head=resets_head)
+        base, resets_head = BaseCheckpoint(self._options.model, self._state.revision), self._state.resets_head
+        return pretrained_model(
+            base, self._config(), self._options, classifies=bool(self._classes), resets_head=resets_head
+        )
 
     def blank_model(self) -> Any:
-        return blank(self._config(), self._options, classifies=bool(self._classes))
+        return blank_model(self._config(), self._options, classifies=bool(self._classes))
 
-    def dataset(self, split: str) -> Split | None:
+    def dataset(self, split: str) -> TokenizedSplit | None:
         if getattr(self._data, split) is not None and split not in self._splits:
             owner = split if split in locations_of(self._data) else "train"
             whole = self.dataset_at(location := getattr(self._data, owner))
-            if whole.rows.summary.checksum != self._fitted.checksums[owner]:
+            if whole.rows.summary.checksum != self._state.checksums[owner]:
                 raise ChangedData("rows", location, owner)
-            self._splits |= deal_rows(whole, self._data, self._seed) if owner == "train" else {split: whole}
+            self._splits |= whole.divide(self._data, self._seed) if owner == "train" else {split: whole}
         return self._splits.get(split)
 
-    def dataset_at(self, path: str) -> Split:
-        source = Source(path, self._data, self._columns.names)
+    def dataset_at(self, path: str) -> TokenizedSplit:
+        source = TableSource(path, self._data, self._columns.names)
         rows = source.rows(self._encoder)
         check_tokens(rows.summary, self._config())
         return source.split(rows, self._classes, self._columns.target)
 
     def files_at(self, location: str) -> list[StoragePath]:
-        return Source(location, self._data, ()).files
+        return TableSource(location, self._data, ()).files
 
     def inputs_at(self, location: str) -> Iterator[Inputs]:
-        source = Source(location, self._data, self._columns.inputs)
+        source = TableSource(location, self._data, self._columns.inputs)
         schema = source.schema()
         for table in source.pieces():
-            examples = [Example(row.tokens, row.marks) for row in self._encoder.questions(table)]
+            examples = [Example(row.tokens, row.marks) for row in self._encoder.prediction_inputs(table)]
             for row, example in enumerate(() if self._classes else examples):
-                if len(example.tokens) >= self._writer.context:
-                    raise table.error(self._columns.inputs[0], row, self._writer.too_long(len(example.tokens)))
+                if len(example.tokens) >= self._generator.context:
+                    raise table.error(self._columns.inputs[0], row, self._generator.too_long(len(example.tokens)))
             yield Inputs(examples, table.as_arrow(schema))
 
-    def collate(self, examples: list[Example]) -> objectives.Batch:
+    def collate(self, examples: list[Example]) -> Batch:
         if not self._classes:
-            return objectives.for_causal(examples, padding=0)
+            return objectives.collate_causal(examples, padding=0)
         tokenizer = self._encoder.tokenizer
         has_types = "token_type_ids" in tokenizer.model_input_names
-        return objectives.for_classification(examples, tokenizer.pad_token_id, has_types=has_types)
+        return objectives.collate_classification(examples, tokenizer.pad_token_id, has_types=has_types)
 
-    def example_lengths(self, dataset: Split) -> Indices:
+    def example_lengths(self, dataset: TokenizedSplit) -> Indices:
         return dataset.lengths
 
     def has_dropout(self) -> bool:
-        return draws_at_random(self._config().to_dict()) or bool(self._options.lora and self._options.lora.dropout)
+        return _draws_at_random(self._config().to_dict()) or bool(self._options.lora and self._options.lora.dropout)
 
     def flops_per_example(self, model: nn.Module) -> float | None:
         train = self.dataset("train")
-        return flops_per_row(model, train.rows.summary) if train else None
+        return _flops_per_row(model, train.rows.summary) if train else None
 
-    def loss(self, model: nn.Module, batch: objectives.Batch) -> Loss:
+    def loss(self, model: nn.Module, batch: Batch) -> Loss:
         return classification_loss(model, batch) if self._classes else causal_loss(model, batch)
 
     def optimizer(self, model: nn.Module, lr: float) -> list[dict[str, Any]]:
@@ -149,14 +125,14 @@ class HuggingFaceTask(BuiltInTask):
         return list(CLASSIFICATION_METRICS) if self._classes else ["perplexity"]
 
     def describe(self) -> list[str]:
-        return self._fitted.description
+        return self._state.description
 
     def warnings(self) -> list[str]:
-        return self._fitted.warnings
+        return self._state.warnings
 
-    def predict(self, model: nn.Module, batch: objectives.Batch) -> dict[str, Any]:
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
         if not self._classes:
-            return {"prediction": self._writer.complete(model, batch, self._options.max_new_tokens)}
+            return {"prediction": self._generator.complete(model, batch, self._options.max_new_tokens)}
         probabilities, numbers = class_logits(model, batch).softmax(dim=1).max(dim=1)
         return {"prediction": [self._classes[number] for number in numbers.tolist()], "probability": probabilities}
 
@@ -166,20 +142,43 @@ class HuggingFaceTask(BuiltInTask):
     def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
         if self._classes:
             return super().generate(model, prompt, sampling)
-        return self._writer.stream(model, prompt, sampling)
+        return self._generator.stream(model, prompt, sampling)
 
     def export(self, model: nn.Module, folder: Path) -> None:
-        generation = None if self._classes else self._fitted.generation | {"eos_token_id": self._writer.stops}
-        export(model, self._fitted.reading, generation, folder)
+        generation = None if self._classes else self._state.generation | {"eos_token_id": self._generator.stops}
+        export(model, self._state.reading, generation, folder)
 
     def _config(self) -> Any:
-        """A new one each time, as a model changes its own."""
-        return from_files(library().AutoConfig, self._fitted.config)
+        """A new copy of the model's config, since a model changes its own."""
+        return from_files(transformers_module().AutoConfig, self._state.config)
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self._fitted.reading)
+        return Encoder(self._state.reading)
 
     @cached_property
-    def _writer(self) -> Writer:
-        return Writer(self._encoder, self._config(), self._fitted.generation)
+    def _generator(self) -> TextGenerator:
+        return TextGenerator(self._encoder, self._config(), self._state.generation)
+
+
+def _draws_at_random(config: Mapping[str, Any]) -> bool:
+    """Whether a config has dropout under any name, or experts that jitter or take only so many tokens."""
+    return any(
+        _draws_at_random(value) if isinstance(value, dict) else bool(value and _RANDOM.match(str(name)))
+        for name, value in config.items()
+    )
+
+
+def _flops_per_row(model: Any, rows: RowStats) -> float | None:
+    """The FLOPs of training on an average row. None for a mixture of experts, which uses only some weights."""
+    config = model.config.get_text_config()
+    layers, width = getattr(config, "num_hidden_layers", None), getattr(config, "hidden_size", None)
+    if not (layers and width) or any("experts" in name for name, _ in model.named_parameters()):
+        return None
+    head, weights, trained = model.get_output_embeddings(), 0.0, 0.0
+    for module in model.modules():
+        weight = getattr(module, "weight", None)
+        if isinstance(weight, nn.Parameter) and weight.ndim == 2 and not isinstance(module, nn.Embedding):
+            met = weight.numel() * (rows.scored / rows.tokens if module is head else 1)  # a prompt gets no logits
+            weights, trained = weights + met, trained + met * weight.requires_grad
+    return transformer_flops(rows.tokens / rows.rows, weights, trained, layers, width)

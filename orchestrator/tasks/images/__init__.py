@@ -1,1 +1,1 @@
-"""Classifying images."""
+"""The `images` task: classifying images."""

@@ -1,6 +1,6 @@
-"""A pretrained model of transformers, with a new head.
+"""A pretrained transformers model with a new head.
 
-Between a `Framing` and the image processors of transformers, which are too slow to train with.
+Its image processor is too slow to train with, so it is translated to a `Framing`, and back for an export.
 """
 
 import copy
@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from PIL import Image
+from safetensors import SafetensorError
 from torch import nn
 
 from orchestrator.errors import InputError
@@ -20,80 +21,14 @@ from orchestrator.tasks.images.spec import ImagesOptions
 from orchestrator.tasks.images.state import Backbone
 from orchestrator.tasks.pretrained import as_files, fetching, from_files, import_transformers
 
-_MAX_LEVELS_APART = 2  # of 255
-
 _KEY = "task.options.model"
 _HEADS = ("classifier", "head", "dist_head")
-_HEAD_DEVIATION = 0.01
+_HEAD_STD = 0.01
+_MAX_LEVELS_APART = 2  # of 255
 
 
-def framing_of(processor: Any, channels: int) -> Framing:
-    """Raises ValueError for a processor that gives no fixed size."""
-    size, crop = dict(processor.size or {}), dict(getattr(processor, "crop_size", None) or {})
-    side, share = size.get("shortest_edge"), getattr(processor, "crop_pct", None)
-    resized: tuple[int, int] | int | None = (size["height"], size["width"]) if "height" in size else side
-    if getattr(processor, "do_center_crop", False) and crop:
-        height, width = crop["height"], crop["width"]
-        resized = int(side / share) if side and share else resized
-    elif side and share:  # ConvNeXt's rule, which ResNet and others use
-        height, width, resized = side, side, int(side / share) if side < 384 else (side, side)
-    elif isinstance(resized, tuple):
-        height, width = resized
-    else:
-        raise ValueError("its preprocessor config gives no fixed image size")
-    mean, deviation = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
-    return Framing(
-        height=height,
-        width=width,
-        channels=channels,
-        resized=resized or (height, width),
-        resample=int(Image.Resampling.BILINEAR if processor.resample is None else processor.resample),
-        mean=np.broadcast_to(mean, channels).tolist(),
-        deviation=np.broadcast_to(deviation, channels).tolist(),
-    )
-
-
-def check_agreement(processor: Any, framing: Framing, name: str) -> None:
-    """Some processors have steps of their own. Without them the pretrained weights would be fed wrongly."""
-    down, across = np.mgrid[: 2 * framing.height, : 3 * framing.width]
-    ramps = np.stack([down / down.max(), across / across.max(), 1 - across / across.max()], axis=2)
-    probe = Image.fromarray((255 * ramps).astype(np.uint8)).convert("L" if framing.channels == 1 else "RGB")
-    normalised = processor(probe, return_tensors="np")["pixel_values"][0]
-    mean, deviation = (np.reshape(values, (-1, 1, 1)) for values in (framing.mean, framing.deviation))
-    ours = as_pixels(framing.framed(probe))
-    if normalised.shape != ours.shape or abs(255 * (normalised * deviation + mean) - ours).max() > _MAX_LEVELS_APART:
-        raise InputError(
-            f"task.options.model: the image processor of {name} does more than resize, crop and normalise. "
-            "Choose another model, or write a task of your own.",
-            key="task.options.model",
-        )
-
-
-def at_size(framing: Framing, height: int, width: int) -> Framing:
-    """The same share of the picture in a frame of another size."""
-    down, across = height / framing.height, width / framing.width
-    if isinstance(framing.resized, int):
-        resized: tuple[int, int] | int = round(framing.resized * max(down, across))
-    else:
-        resized = round(framing.resized[0] * down), round(framing.resized[1] * across)
-    return framing.model_copy(update={"height": height, "width": width, "resized": resized})
-
-
-def processor_for(transformers: Any, framing: Framing) -> Any:
-    """BiT's processor can express any framing."""
-    resized = framing.resized
-    return transformers.BitImageProcessorPil(
-        size={"shortest_edge": resized} if isinstance(resized, int) else {"height": resized[0], "width": resized[1]},
-        crop_size={"height": framing.height, "width": framing.width},
-        resample=framing.resample,
-        image_mean=framing.mean,
-        image_std=framing.deviation,
-        do_convert_rgb=framing.channels == 3,
-    )
-
-
-def describe_backbone(options: ImagesOptions, earlier: Framing | None) -> tuple[Backbone, Framing]:
-    """Reads only the model's two configs."""
+def read_backbone(options: ImagesOptions, earlier: Framing | None) -> tuple[Backbone, Framing]:
+    """Read the model's config and its processor's, but no weights. `earlier` is the framing of `task.init_from`."""
     transformers, name = _transformers(), options.model
     with fetching(name, _KEY):
         hub = transformers.utils.hub
@@ -106,24 +41,27 @@ def describe_backbone(options: ImagesOptions, earlier: Framing | None) -> tuple[
         if channels not in (1, 3):
             raise ValueError(f"it takes {channels} channels, and an image has 1 or 3")
         processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **pinned)
-        own = framing_of(processor, channels)
-        check_agreement(processor, own, name)
+        own = _framing_of(processor, channels)
+        _check_agreement(processor, own, name)
     framing = earlier or own
     if options.image_size not in ("auto", (framing.height, framing.width)):
-        framing = at_size(framing, *options.image_size)
+        framing = _at_size(framing, *options.image_size)
     backbone = Backbone(
         name=name,
         revision=revision,
         model_type=config.model_type,
         config=as_files(config),
-        preprocessor=as_files(processor if framing == own else processor_for(transformers, framing)),
+        preprocessor=as_files(processor if framing == own else _processor_for(transformers, framing)),
         unused=[],
     )
     return backbone, framing
 
 
-def try_out(backbone: Backbone, framing: Framing, classes: list[Label]) -> tuple[Backbone, list[str]]:
-    """Fetch the weights once for all workers, and pass one image through. Return the findings and warnings."""
+def check_backbone(backbone: Backbone, framing: Framing, classes: list[Label]) -> tuple[Backbone, list[str]]:
+    """Fetch the weights once for all workers, and pass one image through.
+
+    Return the backbone with its unused parameters named, and any warnings.
+    """
     network, lacking = _load(backbone, classes)
     try:
         with torch.enable_grad():
@@ -136,35 +74,37 @@ def try_out(backbone: Backbone, framing: Framing, classes: list[Label]) -> tuple
         ) from None
     unused = [name for name, parameter in network.named_parameters() if parameter.grad is None]
     lacking = [name for name in lacking if name not in unused]
-    warnings = [f"{backbone.name} has no fitting weights for {abbreviated_list(lacking, 3)}, which start at random."]
-    return backbone.model_copy(update={"unused": unused}), warnings if lacking else []
+    warning = f"{backbone.name} has no fitting weights for {abbreviated_list(lacking, 3)}, which start at random."
+    return backbone.model_copy(update={"unused": unused}), [warning] if lacking else []
 
 
 def has_batch_norm(backbone: Backbone, classes: list[Label]) -> bool:
     with fetching(backbone.name, _KEY), torch.device("meta"):
-        return any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in blank(backbone, classes).modules())
+        network = blank_network(backbone, classes)
+    return any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in network.modules())
 
 
-def pretrained(backbone: Backbone, classes: list[Label]) -> nn.Module:
+def pretrained_network(backbone: Backbone, classes: list[Label]) -> nn.Module:
+    """The network with the pretrained weights and a new head."""
     with torch.random.fork_rng(devices=[]):  # so that the head does not depend on what loading draws
         network, _ = _load(backbone, classes)
     # Loading keeps an old head that happens to have as many classes.
     for name, module in network.named_modules():
         if _is_head(name) and isinstance(module, nn.Linear):
-            nn.init.normal_(module.weight, std=_HEAD_DEVIATION)
+            nn.init.normal_(module.weight, std=_HEAD_STD)
             nn.init.zeros_(module.bias)
     for name in backbone.unused:
         network.get_parameter(name).requires_grad_(False)
     return network.train()
 
 
-def blank(backbone: Backbone, classes: list[Label]) -> nn.Module:
+def blank_network(backbone: Backbone, classes: list[Label]) -> nn.Module:
     auto_class = _transformers().AutoModelForImageClassification
     return cast(nn.Module, auto_class.from_config(_config(backbone, classes), dtype=torch.float32))
 
 
-def keep_only_the_head_training(network: nn.Module) -> None:
-    """Evaluation mode also stops BatchNorm's running statistics, which freezing leaves moving."""
+def freeze_all_but_head(network: nn.Module) -> None:
+    """Freeze the body, and put it in evaluation mode, without which BatchNorm's running statistics would move."""
     for name, parameter in network.named_parameters():
         if not _is_head(name):
             parameter.requires_grad_(False)
@@ -179,10 +119,8 @@ def export(network: nn.Module, backbone: Backbone, folder: Path) -> None:
 
 
 def _load(backbone: Backbone, classes: list[Label]) -> tuple[nn.Module, list[str]]:
-    """Also return the weights outside the head that the model's files lack."""
+    """Return the pretrained network, and the names of the weights outside the head that its files lack."""
     with fetching(backbone.name, _KEY):
-        from safetensors import SafetensorError
-
         try:
             network, report = _transformers().AutoModelForImageClassification.from_pretrained(
                 backbone.name,
@@ -215,3 +153,68 @@ def _is_head(name: str) -> bool:
 
 def _transformers() -> Any:
     return import_transformers("A pretrained image model", _KEY)
+
+
+def _framing_of(processor: Any, channels: int) -> Framing:
+    """The framing that does what a processor does. Raises ValueError for one that gives no fixed size."""
+    size, crop = dict(processor.size or {}), dict(getattr(processor, "crop_size", None) or {})
+    side, fraction = size.get("shortest_edge"), getattr(processor, "crop_pct", None)
+    resized: tuple[int, int] | int | None = (size["height"], size["width"]) if "height" in size else side
+    if getattr(processor, "do_center_crop", False) and crop:
+        height, width = crop["height"], crop["width"]
+        resized = int(side / fraction) if side and fraction else resized
+    elif side and fraction:  # ConvNeXt's rule, which ResNet and others use
+        height, width, resized = side, side, int(side / fraction) if side < 384 else (side, side)
+    elif isinstance(resized, tuple):
+        height, width = resized
+    else:
+        raise ValueError("its preprocessor config gives no fixed image size")
+    mean, deviation = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+    return Framing(
+        height=height,
+        width=width,
+        channels=channels,
+        resized=resized or (height, width),
+        resample=int(Image.Resampling.BILINEAR if processor.resample is None else processor.resample),
+        mean=np.broadcast_to(mean, channels).tolist(),
+        deviation=np.broadcast_to(deviation, channels).tolist(),
+    )
+
+
+def _check_agreement(processor: Any, framing: Framing, name: str) -> None:
+    """Refuse a processor with steps of its own, without which the pretrained weights would be fed wrongly."""
+    down, across = np.mgrid[: 2 * framing.height, : 3 * framing.width]
+    ramps = np.stack([down / down.max(), across / across.max(), 1 - across / across.max()], axis=2)
+    probe = Image.fromarray((255 * ramps).astype(np.uint8)).convert("L" if framing.channels == 1 else "RGB")
+    normalised = processor(probe, return_tensors="np")["pixel_values"][0]
+    mean, deviation = (np.reshape(values, (-1, 1, 1)) for values in (framing.mean, framing.deviation))
+    ours = as_pixels(framing.framed(probe))
+    if normalised.shape != ours.shape or abs(255 * (normalised * deviation + mean) - ours).max() > _MAX_LEVELS_APART:
+        raise InputError(
+            f"{_KEY}: the image processor of {name} does more than resize, crop and normalise. "
+            "Choose another model, or write a task of your own.",
+            key=_KEY,
+        )
+
+
+def _at_size(framing: Framing, height: int, width: int) -> Framing:
+    """The framing that shows the same part of a picture at another size."""
+    down, across = height / framing.height, width / framing.width
+    if isinstance(framing.resized, int):
+        resized: tuple[int, int] | int = round(framing.resized * max(down, across))
+    else:
+        resized = round(framing.resized[0] * down), round(framing.resized[1] * across)
+    return framing.model_copy(update={"height": height, "width": width, "resized": resized})
+
+
+def _processor_for(transformers: Any, framing: Framing) -> Any:
+    """An image processor that does what the framing does. BiT's can express any framing."""
+    resized = framing.resized
+    return transformers.BitImageProcessorPil(
+        size={"shortest_edge": resized} if isinstance(resized, int) else {"height": resized[0], "width": resized[1]},
+        crop_size={"height": framing.height, "width": framing.width},
+        resample=framing.resample,
+        image_mean=framing.mean,
+        image_std=framing.deviation,
+        do_convert_rgb=framing.channels == 3,
+    )

@@ -1,7 +1,4 @@
-"""The model that `load_model` returns.
-
-The built-in convolutional network.
-"""
+"""The model that `load_model` returns, and the built-in convolutional network."""
 
 from collections import OrderedDict
 from os import PathLike
@@ -14,13 +11,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
-from orchestrator.tasks.images.data import unreadable
+from orchestrator.tasks.images.data import unreadable_error
 from orchestrator.tasks.images.framing import BadImage, Framing
 from orchestrator.tasks.images.sources import Label
 from orchestrator.tasks.images.spec import ImagesOptions
 
-_LONGEST_SIDE = 128
-_FIRST_WIDTH, _GREATEST_WIDTH, _GROUPS = 32, 256, 8
+_MAX_SIDE = 128
+_FIRST_WIDTH, _MAX_WIDTH, _GROUPS = 32, 256, 8
 _MIN_STAGES, _LAST_SIDE = 3, 4
 
 
@@ -53,18 +50,21 @@ class Classifier(nn.Module):
             try:
                 batch.append(self.framing.pixels(image if isinstance(image, bytes) else Path(image).read_bytes()))
             except BadImage as cause:
-                raise unreadable([(f"Image {number}" if isinstance(image, bytes) else str(image), cause)]) from None
+                raise unreadable_error(
+                    [(f"Image {number}" if isinstance(image, bytes) else str(image), cause)]
+                ) from None
         return torch.from_numpy(np.stack(batch)).contiguous().to(self.mean.device)
 
 
 def cnn_framing(options: ImagesOptions, facts: NDArray[Any], earlier: Framing | None) -> Framing:
+    """Choose the CNN's image size and channels: from the options, or else an earlier run, or else the data."""
     if options.image_size != "auto":
         height, width = options.image_size
     elif earlier:
         height, width = earlier.height, earlier.width
     else:
         medians = [float(np.median(facts[side])) for side in ("height", "width")]
-        height, width = (max(round(side * min(_LONGEST_SIDE / max(medians), 1)), 1) for side in medians)
+        height, width = (max(round(side * min(_MAX_SIDE / max(medians), 1)), 1) for side in medians)
     found = earlier.channels if earlier else 3 if facts["is_colour"].any() else 1
     channels = {"grey": 1, "rgb": 3, "auto": found}[options.colour]
     return Framing(
@@ -79,11 +79,11 @@ def cnn_framing(options: ImagesOptions, facts: NDArray[Any], earlier: Framing | 
 
 
 def cnn(framing: Framing, classes: int, dropout: float) -> nn.Module:
-    """GroupNorm sees one image at a time, so neither the micro-batch nor the workers change the result."""
+    """The built-in network. Its GroupNorm sees one image at a time, so the batching does not change the result."""
     stages: list[nn.Module] = []
     channels, height, width = framing.channels, framing.height, framing.width
     while len(stages) < _MIN_STAGES or max(height, width) > _LAST_SIDE:
-        wider, step = min(_FIRST_WIDTH << len(stages), _GREATEST_WIDTH), 2 if max(height, width) > _LAST_SIDE else 1
+        wider, step = min(_FIRST_WIDTH << len(stages), _MAX_WIDTH), 2 if max(height, width) > _LAST_SIDE else 1
         layers = OrderedDict[str, nn.Module](
             convolution=nn.Conv2d(channels, wider, 3, padding=1, bias=False),
             pool=nn.MaxPool2d(step, ceil_mode=True),  # first, which leaves the other two a quarter of the work

@@ -1,9 +1,4 @@
-"""Parquet files with a column of image bytes, as Hugging Face's `datasets` writes them.
-
-Which columns of a Parquet file hold the images and the labels, and what the labels mean.
-
-From a file, folder, glob or URI to the images there.
-"""
+"""Images in Parquet files, as Hugging Face's `datasets` writes them, and the choice between those and a folder."""
 
 import json
 import re
@@ -25,41 +20,180 @@ from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list
 from orchestrator.storage.paths import StoragePath
 from orchestrator.tasks.images.framing import EXTENSIONS, BadImage
-from orchestrator.tasks.images.sources import UNLABELLED, Folder, Label, Labels, Source, Stretch, refuse_mixed_files
+from orchestrator.tasks.images.sources import (
+    UNLABELLED,
+    ImageChunk,
+    ImageFolder,
+    ImageLabels,
+    ImageSource,
+    Label,
+    refuse_mixed_files,
+)
 
 _IMAGE_KEY, _LABEL_KEY = "task.options.image_column", "data.target"
 _IF_AN_ID = f"If it is an ID, name another column in {_LABEL_KEY}."
+_BATCH_ROWS = 64
+_CHUNK_ROWS, _CHUNK_BYTES = 8192, 32 << 20
 
-_ROWS_READ = 64
-_STRETCH_ROWS, _STRETCH_BYTES = 8192, 32 << 20
+
+def locate(location: str, image_column: str | None) -> ImageSource:
+    """The images at a file, folder, glob or URI."""
+    if re.match(r"\w+://", location):
+        files, others = find_files(location, (*PARQUET, *EXTENSIONS))
+        if not (tables := [file for file in files if file.extension in PARQUET]):
+            raise InputError(f"Only Parquet is read from a URI. Copy {location} to a disk that every node sees.")
+        return ParquetFiles(location, tables, others + [f for f in files if f.extension not in PARQUET], image_column)
+    folder = ImageFolder(location)
+    # Beside image files, a Parquet file may be mere metadata or earlier predictions.
+    if folder.parquet_files and (location.lower().endswith(PARQUET) or not folder.size or _has_images(folder)):
+        files, others = find_files(location, PARQUET)
+        others += [file for file in files if file.extension not in PARQUET]
+        return ParquetFiles(location, [file for file in files if file.extension in PARQUET], others, image_column)
+    if folder.size:
+        return folder
+    find_files(location, (*PARQUET, *EXTENSIONS))  # says what is wrong with the path, and suggests another
+    raise InputError(f"{location} holds no images. {folder.unread or ''}".strip())
 
 
-def image_columns(schema: pa.Schema) -> list[str]:
+class ParquetFiles(ImageSource):
+    """Parquet files with a column of image bytes."""
+
+    def __init__(
+        self, location: str, files: Sequence[StoragePath], others: Sequence[StoragePath], column: str | None
+    ) -> None:
+        self.location, self.bytes_stored = location, 0
+        self._files: list[tuple[StoragePath, pa.Schema, str]] = []
+        sizes = []
+        for file in files:
+            with _open_parquet(file) as parquet:
+                if parquet.metadata.num_rows:
+                    schema = parquet.schema_arrow
+                    self._files.append((file, schema, _image_column(schema, column, file.path)))
+                    sizes.append(parquet.metadata.num_rows)
+                    self.bytes_stored += stored_size(file)
+        if not sizes:
+            raise InputError(f"{location} has no rows of data.")
+        self._starts = list(accumulate(sizes, initial=0))
+        self.size = self._starts[-1]
+        if others:
+            names = abbreviated_list(others, 3)
+            self.unread = f"{len(others):,} file(s) beside the Parquet files are not read: {names}."
+
+    def key(self) -> list[object]:
+        return [fingerprint(file for file, _, _ in self._files), [column for _, _, column in self._files]]
+
+    def files(self) -> Iterator[StoragePath]:
+        return (file for file, _, _ in self._files)
+
+    def labels(self, target: str | None) -> ImageLabels:
+        return _read_labels(self._label_columns(target))
+
+    def layout(self, target: str | None) -> str:
+        file, schema, column = self._files[0]
+        label = _label_column(schema, target, file.path)
+        return f"the columns {column!r} and {label!r} of {len(self._files):,} Parquet file(s)"
+
+    def check_for_training(self, labels: ImageLabels) -> None:
+        refuse_mixed_files([file.path for file, _, _ in self._files])
+
+    def chunks(self, *, with_columns: bool = False) -> Iterator[ImageChunk]:
+        start = 0
+        for file, _, column in self._files:
+            for table in _tables(file, None if with_columns else [column]):
+                rows, others = range(start, start + len(table)), table.drop_columns(column)
+                yield ImageChunk(rows, partial(_content, table[column], start), others if others.num_columns else None)
+                start = rows.stop
+
+    def place(self, row: int) -> str:
+        number = bisect_right(self._starts, row) - 1
+        return f"{self._files[number][0]}, row {row - self._starts[number] + 1}"
+
+    def _label_columns(self, target: str | None) -> Iterator[tuple[str, pa.Table]]:
+        first_file, first_schema, _ = self._files[0]
+        name = _label_column(first_schema, target, first_file.path)
+        for file, schema, _ in self._files:
+            with _open_parquet(file) as parquet:
+                table = parquet.read([_label_column(schema, name, file.path)], use_threads=False)
+            yield file.path, table.replace_schema_metadata(schema.metadata)
+
+
+@contextmanager
+def _open_parquet(file: StoragePath) -> Iterator[pyarrow.parquet.ParquetFile]:
+    with reading(file.path), file.filesystem.open_input_file(file.path) as stream:
+        # Without a buffer pyarrow reads a row group whole, and that may be the whole file.
+        yield parquet_file(stream, file.path, buffer_size=1 << 20, pre_buffer=False)
+
+
+def _has_images(folder: ImageFolder) -> bool:
+    with _open_parquet(StoragePath(folder.parquet_files[0])) as parquet:
+        return bool(_image_columns(parquet.schema_arrow))
+
+
+def _tables(file: StoragePath, columns: list[str] | None) -> Iterator[pa.Table]:
+    with _open_parquet(file) as parquet:
+        batches, held = [], 0
+        for batch in parquet.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
+            batches.append(batch)
+            held += batch.nbytes
+            if held >= _CHUNK_BYTES or len(batches) * _BATCH_ROWS >= _CHUNK_ROWS:
+                yield pa.Table.from_batches(batches)
+                batches, held = [], 0
+        if batches:
+            yield pa.Table.from_batches(batches)
+
+
+def _content(column: pa.ChunkedArray, first_row: int, row: int) -> bytes:
+    cell = column[row - first_row].as_py()
+    if isinstance(cell, dict):
+        if cell["bytes"] is None and cell.get("path"):
+            raise BadImage(f"it has only the path {cell['path']}, and the image's bytes were not embedded")
+        cell = cell["bytes"]
+    return cell or b""
+
+
+def _image_columns(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if _holds_bytes(field.type)]
 
 
-def image_column(schema: pa.Schema, wanted: str | None, path: str) -> str:
-    candidates = image_columns(schema)
+def _holds_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
+
+
+def _image_column(schema: pa.Schema, wanted: str | None, path: str) -> str:
+    candidates = _image_columns(schema)
     if not candidates:
         raise InputError(
             f"{path} has no column of image bytes, only {abbreviated_list(schema.names)}. "
             "Store each image file's bytes, as binary or as a struct with the field bytes."
         )
-    return _chosen(wanted, candidates, candidates, f"{path}: the images", _IMAGE_KEY)
+    return _choose_column(wanted, candidates, candidates, f"{path}: the images", _IMAGE_KEY)
 
 
-def label_column(schema: pa.Schema, wanted: str | None, path: str) -> str:
-    images = image_columns(schema)
+def _label_column(schema: pa.Schema, wanted: str | None, path: str) -> str:
+    images = _image_columns(schema)
     others = [name for name in schema.names if name not in images]
     if not others:
         raise InputError(f"{path} has only images. Add a column called label.")
     usual = [name for name in others if name.lower() in ("label", "labels")]
     declared = [name for name in others if _declared_names(schema, name)]
-    return _chosen(wanted, usual or declared, others, f"{path}: the labels", _LABEL_KEY)
+    return _choose_column(wanted, usual or declared, others, f"{path}: the labels", _LABEL_KEY)
 
 
-def read_labels(files: Iterable[tuple[str, pa.Table]]) -> Labels:
-    """`files` gives each one's path and its label column."""
+def _choose_column(wanted: str | None, likely: list[str], possible: list[str], what: str, key: str) -> str:
+    if wanted is None and len(likely) != 1:
+        message = f"{what} could be in {abbreviated_list(likely or possible)}. Name their column in {key}."
+        raise InputError(message, key=key)
+    if wanted is not None and wanted not in possible:
+        advice = did_you_mean(wanted, possible) or f" Set {key}."
+        message = f"{what} are not in {wanted!r}. They could be in {abbreviated_list(possible)}.{advice}"
+        raise InputError(message, key=key)
+    return wanted or likely[0]
+
+
+def _read_labels(files: Iterable[tuple[str, pa.Table]]) -> ImageLabels:
+    """Combine the labels of several files, given each one's path and its label column."""
     places: dict[Label, int] = {}
     first_of_kind: dict[str, str] = {}
     codes = []
@@ -75,11 +209,11 @@ def read_labels(files: Iterable[tuple[str, pa.Table]]) -> Labels:
     if len(first_of_kind) > 1:
         kinds = " and ".join(f"{kind} in {path}" for kind, path in first_of_kind.items())
         raise InputError(f"The labels are {kinds}. Write all the files in one way.")
-    in_order = Labels if "ClassLabel names" in first_of_kind else Labels.sorting
+    in_order = ImageLabels if "ClassLabel names" in first_of_kind else ImageLabels.with_sorted_names
     return in_order(list(places), np.concatenate(codes))
 
 
-def _labels_of(table: pa.Table, declared: list[Label], path: str) -> Labels:
+def _labels_of(table: pa.Table, declared: list[Label], path: str) -> ImageLabels:
     column = table.column(0)
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
@@ -91,14 +225,14 @@ def _labels_of(table: pa.Table, declared: list[Label], path: str) -> Labels:
     places, codes = {name: place for place, name in enumerate(declared)}, []
     for number, value in enumerate(encoded.dictionary.to_pylist()):
         try:
-            label = _meaning(value, declared)
+            label = _parse_label(value, declared)
         except ValueError as error:
             raise InputError(f"{path}, row {(rows == number).argmax() + 1}: the label {value!r} {error}") from None
         codes.append(UNLABELLED if label is None else places.setdefault(label, len(places)))
-    return Labels(list(places), np.array(codes, np.int32)[rows])
+    return ImageLabels(list(places), np.array(codes, np.int32)[rows])
 
 
-def _meaning(value: object, declared: list[Label]) -> Label | None:
+def _parse_label(value: object, declared: list[Label]) -> Label | None:
     if value in (None, "", UNLABELLED) or value != value:
         return None
     if isinstance(value, float) and value.is_integer():  # pandas makes floats of whole numbers beside a gap
@@ -113,6 +247,7 @@ def _meaning(value: object, declared: list[Label]) -> Label | None:
 
 
 def _declared_names(schema: pa.Schema, column: str) -> list[Label]:
+    """The column's ClassLabel names, from the metadata that `datasets` writes."""
     try:
         feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
         names = [str(name) for name in feature["names"]]
@@ -120,133 +255,3 @@ def _declared_names(schema: pa.Schema, column: str) -> list[Label]:
         return []
     uses = Counter(names)  # a crane is a bird and a machine
     return [name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
-
-
-def _chosen(wanted: str | None, likely: list[str], possible: list[str], what: str, key: str) -> str:
-    if wanted is None and len(likely) != 1:
-        raise InputError(
-            f"{what} could be in {abbreviated_list(likely or possible)}. Name their column in {key}.", key=key
-        )
-    if wanted is not None and wanted not in possible:
-        advice = did_you_mean(wanted, possible) or f" Set {key}."
-        raise InputError(
-            f"{what} are not in {wanted!r}. They could be in {abbreviated_list(possible)}.{advice}", key=key
-        )
-    return wanted or likely[0]
-
-
-def _holds_bytes(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return bool(kind.get_field_index("bytes") >= 0)
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
-
-
-@contextmanager
-def opened(file: StoragePath) -> Iterator[pyarrow.parquet.ParquetFile]:
-    with reading(file.path), file.filesystem.open_input_file(file.path) as stream:
-        # Without a buffer pyarrow reads a row group whole, and that may be the whole file.
-        yield parquet_file(stream, file.path, buffer_size=1 << 20, pre_buffer=False)
-
-
-class ParquetFiles(Source):
-    def __init__(
-        self, location: str, files: Sequence[StoragePath], others: Sequence[StoragePath], column: str | None
-    ) -> None:
-        self.location, self.bytes_stored = location, 0
-        self._files: list[tuple[StoragePath, pa.Schema, str]] = []
-        sizes = []
-        for file in files:
-            with opened(file) as parquet:
-                if parquet.metadata.num_rows:
-                    schema = parquet.schema_arrow
-                    self._files.append((file, schema, image_column(schema, column, file.path)))
-                    sizes.append(parquet.metadata.num_rows)
-                    self.bytes_stored += stored_size(file)
-        if not sizes:
-            raise InputError(f"{location} has no rows of data.")
-        self._starts = list(accumulate(sizes, initial=0))
-        self.size = self._starts[-1]
-        if others:
-            self.unread = (
-                f"{len(others):,} file(s) beside the Parquet files are not read: {abbreviated_list(others, 3)}."
-            )
-
-    def key(self) -> list[object]:
-        return [fingerprint(file for file, _, _ in self._files), [column for _, _, column in self._files]]
-
-    def files(self) -> Iterator[StoragePath]:
-        return (file for file, _, _ in self._files)
-
-    def labels(self, target: str | None) -> Labels:
-        return read_labels(self._label_columns(target))
-
-    def layout(self, target: str | None) -> str:
-        file, schema, column = self._files[0]
-        label = label_column(schema, target, file.path)
-        return f"the columns {column!r} and {label!r} of {len(self._files):,} Parquet file(s)"
-
-    def check_for_training(self, labels: Labels) -> None:
-        refuse_mixed_files([file.path for file, _, _ in self._files])
-
-    def stretches(self, *, with_columns: bool = False) -> Iterator[Stretch]:
-        for file, _, column in self._files:
-            for table in _tables(file, None if with_columns else [column]):
-                others = table.drop_columns(column)
-                yield Stretch(len(table), partial(_content, table[column]), others if others.num_columns else None)
-
-    def place(self, row: int) -> str:
-        number = bisect_right(self._starts, row) - 1
-        return f"{self._files[number][0]}, row {row - self._starts[number] + 1}"
-
-    def _label_columns(self, target: str | None) -> Iterator[tuple[str, pa.Table]]:
-        first_file, first_schema, _ = self._files[0]
-        name = label_column(first_schema, target, first_file.path)
-        for file, schema, _ in self._files:
-            with opened(file) as parquet:
-                table = parquet.read([label_column(schema, name, file.path)], use_threads=False)
-            yield file.path, table.replace_schema_metadata(schema.metadata)
-
-
-def _tables(file: StoragePath, columns: list[str] | None) -> Iterator[pa.Table]:
-    with opened(file) as parquet:
-        batches, held = [], 0
-        for batch in parquet.iter_batches(_ROWS_READ, columns=columns, use_threads=False):
-            batches.append(batch)
-            held += batch.nbytes
-            if held >= _STRETCH_BYTES or len(batches) * _ROWS_READ >= _STRETCH_ROWS:
-                yield pa.Table.from_batches(batches)
-                batches, held = [], 0
-        if batches:
-            yield pa.Table.from_batches(batches)
-
-
-def _content(column: pa.ChunkedArray, row: int) -> bytes:
-    cell = column[row].as_py()
-    if isinstance(cell, dict):
-        if cell["bytes"] is None and cell.get("path"):
-            raise BadImage(f"it has only the path {cell['path']}, and the image's bytes were not embedded")
-        cell = cell["bytes"]
-    return cell or b""
-
-
-def locate(location: str, image_column: str | None) -> Source:
-    if re.match(r"\w+://", location):
-        files, others = find_files(location, (*PARQUET, *EXTENSIONS))
-        if not (tables := [file for file in files if file.extension in PARQUET]):
-            raise InputError(f"Only Parquet is read from a URI. Copy {location} to a disk that every node sees.")
-        return ParquetFiles(location, tables, others + [f for f in files if f.extension not in PARQUET], image_column)
-    folder = Folder(location)
-    # Beside image files, a Parquet file may be mere metadata or earlier predictions.
-    if folder.parquet_files and (location.lower().endswith(PARQUET) or not folder.size or _has_images(folder)):
-        files, others = find_files(location, PARQUET)
-        others += [file for file in files if file.extension not in PARQUET]
-        return ParquetFiles(location, [file for file in files if file.extension in PARQUET], others, image_column)
-    if folder.size:
-        return folder
-    find_files(location, (*PARQUET, *EXTENSIONS))  # says what is wrong with the path, and suggests another
-    raise InputError(f"{location} holds no images. {folder.unread or ''}".strip())
-
-
-def _has_images(folder: Folder) -> bool:
-    with opened(StoragePath(folder.parquet_files[0])) as parquet:
-        return bool(image_columns(parquet.schema_arrow))

@@ -1,4 +1,4 @@
-"""Reading the data for the first time, and deciding what follows from it."""
+"""Checking the images and the model before training, and describing both for the plan."""
 
 from dataclasses import dataclass, field
 
@@ -8,29 +8,31 @@ from orchestrator.config.data import DataConfig
 from orchestrator.data.splits import locations_of
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
-from orchestrator.tasks.images.backbone import describe_backbone, has_batch_norm, try_out
+from orchestrator.tasks.images.backbone import check_backbone, has_batch_norm, read_backbone
 from orchestrator.tasks.images.classifier import cnn_framing
-from orchestrator.tasks.images.data import Labelled, check, targets_of
+from orchestrator.tasks.images.data import LabelledImages, check_images, targets_of
 from orchestrator.tasks.images.framing import Framing, describe_augmentation
 from orchestrator.tasks.images.parquet import locate
-from orchestrator.tasks.images.sources import HELD_OUT, UNLABELLED, Label, Labels
+from orchestrator.tasks.images.sources import HELD_OUT, ImageLabels, Label
 from orchestrator.tasks.images.spec import CNN, ImagesOptions
-from orchestrator.tasks.images.state import Backbone, Fitted
+from orchestrator.tasks.images.state import Backbone, ImagesState
 
 _MAX_LONE_IMAGES = 2000
 
 
 @dataclass
-class Fitting:
+class Preparation:
+    """One reading of the data for a new run, which gathers the plan's description and warnings."""
+
     data: DataConfig
     options: ImagesOptions
-    origin: Fitted | None
+    origin: ImagesState | None
     estimate: bool
     description: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def fit(self) -> tuple[Fitted, dict[str, Labelled]]:
-        """All that can be refused quickly comes before the images are decoded."""
+    def run(self) -> tuple[ImagesState, dict[str, LabelledImages]]:
+        """Return the state to store, and the splits. All that can be refused quickly comes before any decoding."""
         data, options = self.data, self.options
         sources = {split: locate(at, options.image_column) for split, at in locations_of(data).items()}
         labels = {split: source.labels(data.target) for split, source in sources.items()}
@@ -43,12 +45,13 @@ class Fitting:
 
         splits = {}
         for split, source in sources.items():
-            rows = np.flatnonzero(targets[split] != UNLABELLED)
-            splits[split] = Labelled(source, check(source, data, estimate=self.estimate), rows, targets[split])
+            splits[split] = LabelledImages.of(
+                source, check_images(source, data, estimate=self.estimate), targets[split]
+            )
             self.warnings += splits[split].left_out()
         framing = framing or cnn_framing(options, splits["train"].facts(), self._earlier_framing)
         self._describe(framing, splits["train"])
-        fitted = Fitted(
+        state = ImagesState(
             classes=classes,
             framing=framing,
             backbone=backbone,
@@ -56,13 +59,13 @@ class Fitting:
             description=self.description,
             warnings=self.warnings,
         )
-        return fitted, splits
+        return state, splits
 
     @property
     def _earlier_framing(self) -> Framing | None:
         return self.origin.framing if self.origin else None
 
-    def _classes(self, labels: Labels) -> list[Label]:
+    def _classes(self, labels: ImageLabels) -> list[Label]:
         sizes = np.bincount(labels.codes + 1, minlength=len(labels.names) + 1)[1:]
         present = [name for name, size in zip(labels.names, sizes, strict=True) if size]
         if len(present) < 2:
@@ -80,13 +83,12 @@ class Fitting:
                 key="data.train",
             )
         each = " to ".join(f"{size:,}" for size in sorted({sizes[sizes > 0].min(), sizes.max()}))
-        self.description.append(
-            f"Its {len(present):,} classes have {each} image(s) each: {abbreviated_list(present, 10)}."
-        )
+        names = abbreviated_list(present, 10)
+        self.description.append(f"Its {len(present):,} classes have {each} image(s) each: {names}.")
         if suspects := [name for name in present if str(name).lower() in HELD_OUT]:
             self.warnings.append(f"{suspects[0]!r} is taken for a class. If it is a split, move it out of data.train.")
-        classes = labels.names
-        if self.origin and set(map(str, present)) <= set(map(str, self.origin.classes)):
+        classes, seen = labels.names, set(map(str, present))
+        if self.origin and seen <= set(map(str, self.origin.classes)):
             classes = self.origin.classes
             self.description.append(f"The model keeps the {len(classes):,} classes of task.init_from, in their order.")
         elif self.origin:
@@ -94,7 +96,6 @@ class Fitting:
                 f"The head of task.init_from is for other classes ({abbreviated_list(self.origin.classes)}), "
                 "so it has to be learnt anew."
             )
-        seen = set(map(str, present))
         if absent := [name for name in classes if str(name) not in seen]:
             self.warnings.append(f"These classes have no training image: {abbreviated_list(absent)}.")
         return classes
@@ -103,7 +104,7 @@ class Fitting:
         options, origin = self.options, self.origin
         backbone, framing = None, None
         if options.model != CNN:
-            backbone, framing = describe_backbone(options, self._earlier_framing)
+            backbone, framing = read_backbone(options, self._earlier_framing)
         if origin and (origin.backbone and origin.backbone.model_type) != (backbone and backbone.model_type):
             name = origin.backbone.name if origin.backbone else CNN
             message = f"task.init_from is a run of {name}, not of {options.model}. Set task.options.model to {name}."
@@ -124,19 +125,19 @@ class Fitting:
                 "training.micro_batch_size is set, and its validation figures depend on the workers even then."
             )
         if not self.estimate:
-            backbone, warnings = try_out(backbone, framing, classes)
+            backbone, warnings = check_backbone(backbone, framing, classes)
             self.warnings += warnings
         return backbone, framing
 
-    def _describe(self, framing: Framing, train: Labelled) -> None:
+    def _describe(self, framing: Framing, train: LabelledImages) -> None:
         facts, augment = train.facts(), self.options.augment
         if augment.shift >= min(framing.height, framing.width):
             key = "task.options.augment.shift"
             raise InputError(f"{key} would move an image out of its {framing.height} × {framing.width} frame.", key=key)
-        fitting = "stretched" if framing.resized == (framing.height, framing.width) else "resized and cropped"
+        how = "stretched" if framing.resized == (framing.height, framing.width) else "resized and cropped"
         self.description.append(
             f"The median image is {np.median(facts['height']):.0f} high and {np.median(facts['width']):.0f} wide, and "
-            f"{facts['is_colour'].mean():.0%} are in colour. Each is {fitting} to {framing.height} × {framing.width} "
+            f"{facts['is_colour'].mean():.0%} are in colour. Each is {how} to {framing.height} × {framing.width} "
             f"in {'grey' if framing.channels == 1 else 'RGB'}."
         )
         if train.checked.is_sample:

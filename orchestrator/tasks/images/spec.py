@@ -1,26 +1,25 @@
-"""`task.options` of the built-in images task.
-
-Pictures of circles, squares and triangles.
-"""
+"""The images task's options, its starter project of circles, squares and triangles, and its registry entry."""
 
 import io
 import random
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from orchestrator.config.fields import Auto, Count, Real, Section, Text, Whole, one_of
-from orchestrator.config.schema import Config
 from orchestrator.installation import require
 from orchestrator.registry import TaskSpec
 from orchestrator.storage.buckets import is_uri
 from orchestrator.storage.paths import StoragePath
 from orchestrator.tasks.starter import Settings, Starter, Wish, common, data_at
 
+if TYPE_CHECKING:
+    from orchestrator.config.schema import Config
+
 CNN = "cnn"
 
-_SIDE, _EACH = 24, 150
+_SIDE, _IMAGES_PER_CLASS = 24, 150
 _CORNERS = {"circle": 32, "square": 4, "triangle": 3}
 
 
@@ -80,7 +79,7 @@ class ImagesOptions(Section):
         return self
 
 
-def starter(wish: Wish) -> Starter:
+def _starter(wish: Wish) -> Starter:
     require("The images task", "PIL")
     is_pretrained = str(wish.given.get("task.options.model", "cnn")).lower() != "cnn"
     settings: Settings = {
@@ -92,7 +91,12 @@ def starter(wish: Wish) -> Starter:
     }
     epochs = 20 if wish.has_data else 5
     return Starter(
-        settings, steps=3000, most_epochs=epochs, largest_batch=128, sample_examples=3 * _EACH, files=_shapes
+        settings,
+        steps=3000,
+        most_epochs=epochs,
+        largest_batch=128,
+        sample_examples=3 * _IMAGES_PER_CLASS,
+        files=_shapes,
     )
 
 
@@ -101,7 +105,7 @@ def _shapes() -> dict[str, bytes]:
 
     draw, files = random.Random(0), {}
     for shape, corners in _CORNERS.items():
-        for number in range(_EACH):
+        for number in range(_IMAGES_PER_CLASS):
             dark, light = (tuple(draw.randrange(low, low + 100) for _ in "rgb") for low in (0, 156))
             image, radius = Image.new("RGB", (_SIDE, _SIDE), dark), draw.uniform(6, 10)
             x, y = (draw.uniform(radius, _SIDE - radius) for _ in "xy")
@@ -111,7 +115,7 @@ def _shapes() -> dict[str, bytes]:
     return files
 
 
-def _data_files(config: Config, location: str) -> list[StoragePath]:
+def _data_files(config: "Config", location: str) -> list[StoragePath]:
     from orchestrator.data.files import PARQUET, find_files
     from orchestrator.tasks.images.parquet import locate
 
@@ -123,7 +127,7 @@ def _data_files(config: Config, location: str) -> list[StoragePath]:
 SPEC = TaskSpec(
     "orchestrator.tasks.images.task:ImagesTask",
     ImagesOptions,
-    starter,
+    _starter,
     requires=("PIL",),
     packages=lambda values: {"pillow"} if values("model") == {CNN} else {"pillow", "transformers"},
     data_files=_data_files,

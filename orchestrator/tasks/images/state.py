@@ -13,6 +13,8 @@ FORMAT_VERSION = 1
 
 
 class Backbone(BaseModel):
+    """A pretrained model's identity and configs."""
+
     name: str
     revision: str | None
     """The commit on the Hub. A folder has none."""
@@ -23,17 +25,19 @@ class Backbone(BaseModel):
     """Parameters that classifying never touches, such as a mask token."""
 
 
-class Fitted(BaseModel):
+class ImagesState(BaseModel):
+    """The task's part of task.json."""
+
     format_version: int = FORMAT_VERSION
     classes: list[Label]
     framing: Framing
     backbone: Backbone | None
     checksums: dict[str, str]
-    """Of each split that has a location of its own."""
+    """The checksum of each split that has a location of its own."""
     description: list[str]
     warnings: list[str]
 
     @classmethod
-    def read(cls, stored: dict[str, Any]) -> "Fitted":
+    def read(cls, stored: dict[str, Any]) -> "ImagesState":
         check_readable(stored, FORMAT_VERSION)
         return cls(**stored)

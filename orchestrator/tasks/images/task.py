@@ -18,13 +18,12 @@ from orchestrator.task import Loss
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs
 from orchestrator.tasks.images import backbone
 from orchestrator.tasks.images.classifier import Classifier, cnn
-from orchestrator.tasks.images.data import Images, Labelled, UnlabelledImages, check, targets_of
+from orchestrator.tasks.images.data import ImageDataset, LabelledImages, check_images, targets_of
 from orchestrator.tasks.images.framing import augmented_pixels
 from orchestrator.tasks.images.parquet import locate
-from orchestrator.tasks.images.prepare import Fitting
-from orchestrator.tasks.images.sources import UNLABELLED
+from orchestrator.tasks.images.prepare import Preparation
 from orchestrator.tasks.images.spec import ImagesOptions
-from orchestrator.tasks.images.state import Fitted
+from orchestrator.tasks.images.state import ImagesState
 from orchestrator.tasks.metrics import CLASSIFICATION_METRICS
 
 Batch = tuple[Tensor, Tensor]
@@ -48,25 +47,27 @@ class ImagesTask(BuiltInTask):
         estimate: bool = False,
     ) -> None:
         self._data, self._options, self._seed = data, ImagesOptions(**options), seed
-        self._read: dict[str, Labelled] = {}
+        self._splits: dict[str, LabelledImages] = {}
         if fitted is None:
-            earlier = Fitted.read(origin) if origin else None
-            self._fitted, self._read = Fitting(data, self._options, earlier, estimate).fit()
+            earlier = ImagesState.read(origin) if origin else None
+            self._state, self._splits = Preparation(data, self._options, earlier, estimate).run()
         else:
-            self._fitted = Fitted.read(fitted)
-        self.fitted = self._fitted.model_dump(mode="json")
-        self._classes, self._framing, self._backbone = self._fitted.classes, self._fitted.framing, self._fitted.backbone
+            self._state = ImagesState.read(fitted)
+        self.fitted = self._state.model_dump(mode="json")
+        self._classes, self._framing, self._backbone = self._state.classes, self._state.framing, self._state.backbone
 
     def model(self) -> Classifier:
         if self._backbone:
             here = self._backbone.model_copy(update={"name": self._options.model})  # its folder may have moved
-            return self._classifier(backbone.pretrained(here, self._classes))
+            return self._classifier(backbone.pretrained_network(here, self._classes))
         return self._classifier(cnn(self._framing, len(self._classes), self._options.dropout))
 
     def blank_model(self) -> Classifier:
-        return self._classifier(backbone.blank(self._backbone, self._classes)) if self._backbone else self.model()
+        if self._backbone:
+            return self._classifier(backbone.blank_network(self._backbone, self._classes))
+        return self.model()
 
-    def dataset(self, split: str) -> Images | None:
+    def dataset(self, split: str) -> ImageDataset | None:
         given = getattr(self._data, split)
         if given is None:
             return None
@@ -75,25 +76,24 @@ class ImagesTask(BuiltInTask):
         if split == "train" or isinstance(given, float):
             rows = rows[split_rows(labelled.targets[rows].astype(np.int64), shares_of(self._data), self._seed)[split]]
         augmented = partial(augmented_pixels, framing=self._framing, augment=self._options.augment)
-        return Images(labelled, rows, augmented if split == "train" else self._framing.pixels)
+        return labelled.dataset(rows, augmented if split == "train" else self._framing.pixels)
 
-    def dataset_at(self, path: str) -> Images:
+    def dataset_at(self, path: str) -> ImageDataset:
         labelled = self._labelled(path)
         for sentence in labelled.left_out():
             log(sentence)
-        return Images(labelled, labelled.rows, self._framing.pixels)
+        return labelled.dataset(labelled.rows, self._framing.pixels)
 
     def files_at(self, location: str) -> Iterator[StoragePath]:
-        read = (labelled.source for labelled in self._read.values() if labelled.source.location == location)
+        read = (labelled.source for labelled in self._splits.values() if labelled.source.location == location)
         return (next(read, None) or locate(location, self._options.image_column)).files()
 
     def inputs_at(self, location: str) -> Iterator[Inputs]:
-        source, start = locate(location, self._options.image_column), 0
+        source = locate(location, self._options.image_column)
         if source.unread:
             log(source.unread)
-        for stretch in source.stretches(with_columns=True):
-            yield Inputs(UnlabelledImages(source, start, stretch, self._framing.pixels), stretch.columns)
-            start += stretch.size
+        for chunk in source.chunks(with_columns=True):
+            yield Inputs(ImageDataset(source, chunk.rows, chunk.content, self._framing.pixels), chunk.columns)
 
     def collate(self, examples: Any) -> Batch:
         pixels, targets = zip(*examples, strict=True)
@@ -111,10 +111,8 @@ class ImagesTask(BuiltInTask):
         scores = torch.empty_like(logits)
         for given, scored in zip(logits.split(_ROWS_SCORED), scores.split(_ROWS_SCORED), strict=True):
             scored.copy_(given.double().softmax(dim=1).logit())
-        return {
-            name: metric(scores.numpy(), outputs["targets"].cpu().numpy())
-            for name, metric in CLASSIFICATION_METRICS.items()
-        }
+        targets = outputs["targets"].cpu().numpy()
+        return {name: metric(scores.numpy(), targets) for name, metric in CLASSIFICATION_METRICS.items()}
 
     def predict(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
         logits = model(batch[0])
@@ -130,26 +128,25 @@ class ImagesTask(BuiltInTask):
         return list(CLASSIFICATION_METRICS)
 
     def describe(self) -> list[str]:
-        return self._fitted.description
+        return self._state.description
 
     def warnings(self) -> list[str]:
-        return self._fitted.warnings
+        return self._state.warnings
 
     def _classifier(self, network: nn.Module) -> Classifier:
         if self._options.method == "head":
-            backbone.keep_only_the_head_training(network)
+            backbone.freeze_all_but_head(network)
         return Classifier(network, self._framing, self._classes)
 
-    def _labelled(self, location: str) -> Labelled:
+    def _labelled(self, location: str) -> LabelledImages:
         source = locate(location, self._options.image_column)
         targets = targets_of(source, source.labels(self._data.target), self._classes)
-        checked = check(source, self._data, estimate=False)
-        return Labelled(source, checked, np.flatnonzero(targets != UNLABELLED), targets)
+        return LabelledImages.of(source, check_images(source, self._data, estimate=False), targets)
 
-    def _unchanged(self, split: str) -> Labelled:
-        if split not in self._read:
+    def _unchanged(self, split: str) -> LabelledImages:
+        if split not in self._splits:
             labelled = self._labelled(location := getattr(self._data, split))
-            if labelled.checksum() != self._fitted.checksums[split]:
+            if labelled.checksum() != self._state.checksums[split]:
                 raise ChangedData("images or labels", location, split)
-            self._read[split] = labelled
-        return self._read[split]
+            self._splits[split] = labelled
+        return self._splits[split]

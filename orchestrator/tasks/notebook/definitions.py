@@ -1,9 +1,4 @@
-"""Finding the statement that made one of `__main__`'s names.
-
-Which global names a statement uses.
-
-The global values that a notebook's task uses: as literals where they are small, and otherwise pickled.
-"""
+"""The stored form of one of `__main__`'s globals: its source and the names that this uses, a literal, or a pickle."""
 
 import __future__
 
@@ -27,12 +22,11 @@ import torch
 
 from orchestrator.tasks.user_code import MAIN
 
-_DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-
 MODULE = "main_values"
 MAX_BYTES = 128 << 20
 
-_LONGEST_LITERAL = 2000
+_MAX_LITERAL_LENGTH = 2000
+_DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _LOADER = """
 
 class _Unpickler(pickle.Unpickler):
@@ -49,26 +43,35 @@ def stored(name, namespace):
 """
 
 
-class Sources:
+class Unstorable(Exception):
+    """A class, or something that it uses, cannot be written to a file."""
+
+
+class SourceFinder:
+    """Finds the statement that made a global name, in a script or in a notebook's cells."""
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._parsed: dict[str, list[ast.stmt]] = {}
 
     def definition_of(self, name: str) -> str | None:
-        """`inspect.getsource` knows no class of a notebook's, and takes a script's first of that name."""
+        """The source of a class or function, if it can be found.
+
+        `inspect.getsource` knows no class of a notebook's, and takes a script's first of that name.
+        """
         value = self._namespace[name]
         for function in _functions_of(value):
             if function.__globals__ is self._namespace:
                 text = "".join(linecache.getlines(function.__code__.co_filename))
                 for node in self._statements(text):
-                    if _defines(node, name) and _first_line(node) <= function.__code__.co_firstlineno <= _last(node):
+                    if _defines(node, name) and function.__code__.co_firstlineno in _lines(node):
                         return _text_of(node, text)
         if isinstance(value, type) and (value.__module__, value.__qualname__) == (MAIN, name):  # it has no methods
             return next((_text_of(node, text) for node, text in self._newest_first if _defines(node, name)), None)
         return None
 
     def import_of(self, name: str) -> str | None:
-        """As the user wrote it, since a library may move what lies behind its public name."""
+        """The import that gave a name, as the user wrote it, since a library may move what its public name is for."""
         value = self._namespace[name]
         if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value and value.__name__ != MAIN:
             return f"import {value.__name__}" + (f" as {name}" if name != value.__name__ else "")
@@ -118,7 +121,7 @@ def _functions_of(value: object) -> list[FunctionType]:
 
 
 def _global_statements(node: ast.AST) -> Iterator[ast.stmt]:
-    """Those under `if`, `with` and `try` too."""
+    """The statements at module level, including those under `if`, `with` and `try`."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.stmt):
             yield child
@@ -133,24 +136,22 @@ def _defines(node: ast.stmt, name: str) -> bool:
     return isinstance(node, _DEFINITIONS) and node.name == name
 
 
-def _first_line(node: ast.stmt) -> int:
-    return min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
-
-
-def _last(node: ast.stmt) -> int:
-    return node.end_lineno or node.lineno
+def _lines(node: ast.stmt) -> range:
+    """The numbers of a statement's lines, with its decorators."""
+    first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
+    return range(first, (node.end_lineno or node.lineno) + 1)
 
 
 def _text_of(node: ast.stmt, text: str) -> str:
-    """Taking an indent away could change a string of several lines, so such a statement is written anew."""
+    """A statement's source. An indented one is unparsed, since dedenting could change a string of several lines."""
     if node.col_offset or isinstance(node, ast.Assign):
         return ast.unparse(node)
-    return "\n".join(text.split("\n")[_first_line(node) - 1 : _last(node)])
+    return "\n".join(text.split("\n")[_lines(node).start - 1 : node.end_lineno])
 
 
 def names_used(statement: str, postpones_annotations: bool) -> dict[str, bool]:
-    """With each, whether it is needed to run the statement, and not only to call what that defines."""
-    flags = __future__.annotations.compiler_flag * postpones_annotations
+    """The globals that a statement uses, each with whether it is needed at once and not only by a later call."""
+    flags = __future__.annotations.compiler_flag if postpones_annotations else 0
     used: dict[str, bool] = {}
     for name, at_once in _loads(compile(statement, "<snapshot>", "exec", flags, dont_inherit=True), at_once=True):
         used[name] = at_once or used.get(name, False)
@@ -158,7 +159,7 @@ def names_used(statement: str, postpones_annotations: bool) -> dict[str, bool]:
 
 
 def modules_used(statement: str, namespace: dict[str, Any]) -> set[str]:
-    """`import sklearn.metrics` binds only `sklearn`, and importing that alone would not give its `metrics`."""
+    """The submodules that a statement uses: `import sklearn.metrics` binds only `sklearn`, which would not do alone."""
     modules = set()
     for node in ast.walk(ast.parse(statement)):
         if isinstance(node, ast.Attribute):
@@ -181,38 +182,35 @@ def _loads(code: CodeType, at_once: bool) -> Iterator[tuple[str, bool]]:
             yield from _loads(inner, at_once and not is_called_later)
 
 
-class Unstorable(Exception):
-    pass
-
-
 def literal_of(value: Any) -> str | None:
-    return text if _is_plain(value, depth=6) and len(text := repr(value)) <= _LONGEST_LITERAL else None
+    """The value as a Python literal, or None unless it is small and plain."""
+    return text if _is_plain(value, depth=6) and len(text := repr(value)) <= _MAX_LITERAL_LENGTH else None
 
 
 def _is_plain(value: Any, depth: int) -> bool:
     if type(value) in (list, tuple, dict):
         members = [*value, *value.values()] if isinstance(value, dict) else value
-        return depth > 0 and len(value) < _LONGEST_LITERAL and all(_is_plain(one, depth - 1) for one in members)
+        return depth > 0 and len(value) < _MAX_LITERAL_LENGTH and all(_is_plain(one, depth - 1) for one in members)
     return value is None or type(value) in (bool, int, str, bytes) or (type(value) is float and math.isfinite(value))
 
 
 class Pickled:
-    """The same value gives the same bytes in another process, or every resume would warn of changed code."""
+    """A value's pickle. Its bytes are the same in every process, or every resume would warn of changed code."""
 
-    def __init__(self, value: object, name_of: Callable[[object], str | None], room: int = MAX_BYTES) -> None:
+    def __init__(self, value: object, name_of: Callable[[object], str | None], max_bytes: int = MAX_BYTES) -> None:
         """`name_of` gives the name of what is stored as source, and so only referred to here."""
         self.names: set[str] = set()
         self.modules: set[str] = set()
         self.has_bytecode = False
-        self._name_of, self._room, self.data = name_of, room, bytearray()
+        self._name_of, self._max_bytes, self.data = name_of, max_bytes, bytearray()
         _Pickler(self).dump(value)
 
     def write(self, data: Any) -> None:
-        self.check_room(memoryview(data).nbytes)
+        self.check_size(memoryview(data).nbytes)
         self.data += data
 
-    def check_room(self, size: int) -> None:
-        if len(self.data) + size > self._room:
+    def check_size(self, size: int) -> None:
+        if len(self.data) + size > self._max_bytes:
             raise OverflowError(f"the task's globals take more than {MAX_BYTES >> 20} MiB")
 
     def refer_to(self, value: object) -> str | None:
@@ -232,16 +230,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor:  # its own pickle holds its address, and all of what it is a view of
-            self._pickled.check_room(value.numel() * value.element_size() * (value.layout == torch.strided))
+            self._pickled.check_size(value.numel() * value.element_size() if value.layout == torch.strided else 0)
             torch.save(value.detach().clone().requires_grad_(value.requires_grad), file := io.BytesIO())
             return torch.load, (io.BytesIO(file.getvalue()),)
         if type(value) is PosixPath:  # Python 3.13 moved the class
             return eval, (f"__import__('pathlib').Path({str(value)!r})", {})
         self._pickled.has_bytecode |= isinstance(value, CodeType)
         if isinstance(value, ModuleType) or callable(value):
-            self._pickled.modules.add(
-                str(getattr(value, "__name__" if type(value) is ModuleType else "__module__", ""))
-            )
+            attribute = "__name__" if type(value) is ModuleType else "__module__"
+            self._pickled.modules.add(str(getattr(value, attribute, "")))
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
             # With its random id, loading a class in this process would overwrite the notebook's own.
@@ -251,7 +248,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def values_file(pickles: Mapping[str, Pickled]) -> str:
-    """Python, as a run's folder and the workers are given nothing else. It needs nothing of ours to load."""
+    """The source of main_values.py, which needs nothing of ours. Runs and workers are given only Python files."""
     python = sys.version_info[:2] if any(one.has_bytecode for one in pickles.values()) else None
     entries = "".join(f'    {name!r}: "{base64.b64encode(one.data).decode()}",\n' for name, one in pickles.items())
     return (

@@ -1,8 +1,7 @@
-"""Gathering some classes of `__main__` and all that they use into a module that stands by itself.
+"""Gathering some classes of `__main__`, and all that they use, into a module that stands by itself.
 
-Whether running a definition's source again gives what the notebook has.
-
-It does not once a base class or a default's value has been defined anew, or an attribute has been set.
+A definition is stored as source only if running that again gives what the notebook has. It does not once a base
+class or a default's value has been defined anew, or an attribute has been set.
 """
 
 import dis
@@ -22,7 +21,7 @@ from orchestrator.formatting import abbreviated_list
 from orchestrator.tasks.notebook import definitions
 from orchestrator.tasks.notebook.definitions import (
     Pickled,
-    Sources,
+    SourceFinder,
     Unstorable,
     literal_of,
     members_of,
@@ -35,84 +34,38 @@ _HEADER = '"""The task as a notebook or a script defined it, with all that it us
 _STORED = f"from {definitions.MODULE} import stored as _stored"
 
 
-def likeness(value: Any, within: tuple[object, ...] = ()) -> object:
-    """Equal for two that behave alike. What they find in their globals is not part of it."""
-    if any(value is outer for outer in within):
-        return "itself"
-    within = (*within, value)
-    if isinstance(value, type) and value.__module__ == MAIN:
-        members = {name: members_of(member) for name, member in vars(value).items() if _is_the_users(name, member)}
-        return likeness([value.__bases__, members], within)
-    if hasattr(value, "__wrapped__"):
-        return likeness(value.__wrapped__, within)
-    if isinstance(value, FunctionType) and value.__module__ == MAIN:
-        return likeness([value.__code__, value.__defaults__, value.__kwdefaults__], within)
-    if isinstance(value, CodeType):
-        # Not the bytecode, which depends on whether a module was imported in the same cell.
-        steps = [step for step in dis.get_instructions(value) if step.opname.startswith(("BINARY", "COMPARE", "UNARY"))]
-        operators = [(step.opname, step.arg) for step in steps]
-        return value.co_names, value.co_varnames, operators, likeness(value.co_consts, within)
-    if type(value) in (list, tuple):
-        return [likeness(member, within) for member in value]
-    if type(value) is dict:
-        return [(likeness(key, within), likeness(member, within)) for key, member in value.items()]
-    if type(value) in (set, frozenset):
-        return sorted(map(repr, value))
-    with suppress(Exception):  # what cannot be pickled can only be stored as source
-        return literal_of(value) or Pickled(value, _name_in_main).data
-    return type(value).__qualname__
-
-
-def _is_the_users(name: str, member: object) -> bool:
-    """Python, `abc`, `enum` and `dataclasses` add attributes of their own."""
-    is_special = name.startswith("_") and name.endswith("_")
-    return isinstance(member, FunctionType) or not (is_special or name.startswith("_abc_"))
-
-
-def _name_in_main(value: Any) -> str | None:
-    return value.__qualname__ if isinstance(value, type | FunctionType) and value.__module__ == MAIN else None
-
-
 @dataclass(frozen=True)
-class Snapshot:
+class CodeSnapshot:
+    """The files that stand in for `__main__`."""
+
     files: dict[Path, bytes]
     roots: list[Path]
     """The folders of the user's own modules that it imports."""
     warnings: list[str]
 
 
-def take_snapshot(classes: Mapping[str, type]) -> Snapshot:
-    """Each becomes the module's attribute of that name. Raises `Unstorable`."""
+def take_snapshot(classes: Mapping[str, type]) -> CodeSnapshot:
+    """Write a module that has each class under its name. Raises `Unstorable`."""
     namespace = vars(sys.modules[MAIN])
-    sources, pickled = Sources(namespace), set[str]()
-    while unlike := (module := _Module(classes, namespace, sources, pickled)).unlike_their_source():
-        pickled |= unlike
+    sources, pickled = SourceFinder(namespace), set[str]()
+    while stale := (module := _SnapshotModule(classes, namespace, sources, pickled)).stale_definitions():
+        pickled |= stale
     return module.as_snapshot()
-
-
-def _holds_a_secret(name: str, value: object) -> bool:
-    """By its form, or by its name unless it is a vocabulary's `<sos>` or a path."""
-    if isinstance(value, dict):
-        return any(_holds_a_secret(str(key), member) for key, member in value.items())
-    if isinstance(value, list | tuple):
-        return any(_holds_a_secret(name, member) for member in value)
-    if not isinstance(value, str):
-        return False
-    return Secrets().hidden_in(value) != value or (is_secret(name) and bool(re.match(r"[^<\[/~.]\S{7,}$", value)))
 
 
 @dataclass
 class _Statement:
     text: str
     needs: list[str] = field(default_factory=list)
-    """The names that must be there before it runs."""
+    """The names that must be defined before the statement runs."""
 
 
-class _Module:
+class _SnapshotModule:
+    """The statements that define some classes and all that they use. Names in `pickled` are not stored as source."""
+
     def __init__(
-        self, classes: Mapping[str, type], namespace: dict[str, Any], sources: Sources, pickled: set[str]
+        self, classes: Mapping[str, type], namespace: dict[str, Any], sources: SourceFinder, pickled: set[str]
     ) -> None:
-        """The source of those in `pickled` is not to be used."""
         self._namespace, self._sources, self._pickled = namespace, sources, pickled
         self._imports: set[str] = set()
         self._modules: set[str] = set()
@@ -126,8 +79,8 @@ class _Module:
             else:  # it was defined in a function, or its name has been given to another since
                 self._add_value(name, value)
 
-    def unlike_their_source(self) -> set[str]:
-        """Run the module, and compare. Where it fails to run, that is all of them."""
+    def stale_definitions(self) -> set[str]:
+        """Run the module, and return the definitions that differ from the notebook's: all, if it fails to run."""
         fresh: dict[str, Any] = {"__name__": MAIN}
         loader: dict[str, Any] = {}
         try:
@@ -139,10 +92,10 @@ class _Module:
             if self._definitions:
                 return set(self._definitions)
             raise Unstorable(f"It cannot be built again: {type(error).__name__}: {error}") from None
-        return {name for name in self._definitions if likeness(fresh[name]) != likeness(self._namespace[name])}
+        return {name for name in self._definitions if _fingerprint(fresh[name]) != _fingerprint(self._namespace[name])}
 
-    def as_snapshot(self) -> Snapshot:
-        files = {DEFINITIONS: self._text(*[_STORED] * bool(self._pickles))}
+    def as_snapshot(self) -> CodeSnapshot:
+        files = {DEFINITIONS: self._text(_STORED) if self._pickles else self._text()}
         if self._pickles:
             files[f"{definitions.MODULE}.py"] = definitions.values_file(self._pickles)
         modules = [sys.modules[name] for name in sorted(self._modules - {MAIN}) if name in sys.modules]
@@ -152,7 +105,7 @@ class _Module:
             f"{sys.version_info.major}.{sys.version_info.minor}. To avoid that, define classes and functions at the "
             "top level, and run their cells again once you have changed what they build on."
         )
-        return Snapshot(
+        return CodeSnapshot(
             {Path(name): text.encode() for name, text in files.items()},
             [root for root in map(import_root, modules) if root],
             [warning] if frozen else [],
@@ -177,14 +130,14 @@ class _Module:
 
     def _add_value(self, name: str, value: object) -> None:
         self._seen.add(name)
-        if (literal := definitions.literal_of(value)) and _holds_a_secret(name, value):
+        if (literal := literal_of(value)) and _holds_a_secret(name, value):
             raise Unstorable(f"It uses {name}, which looks like a secret. Read that from os.environ inside the class.")
         if literal:
             self._statements[name] = _Statement(f"{name} = {literal}")
             return
         try:
-            room = definitions.MAX_BYTES - sum(len(one.data) for one in self._pickles.values())
-            pickle = self._pickles[name] = Pickled(value, self._name_of, room)
+            max_bytes = definitions.MAX_BYTES - sum(len(one.data) for one in self._pickles.values())
+            pickle = self._pickles[name] = Pickled(value, self._name_of, max_bytes)
         except Exception as error:
             advice = "Make or load it inside the task's methods, as each worker calls those."
             raise Unstorable(f"It uses {name}, which cannot be stored: {error}. {advice}") from None
@@ -208,12 +161,12 @@ class _Module:
         return reduce(lambda owner, part: getattr(owner, part, None), rest, self._namespace.get(first))
 
     def _text(self, *imports: str) -> str:
-        future = ["from __future__ import annotations\n"] * self._sources.postpones_annotations
+        future = ["from __future__ import annotations\n"] if self._sources.postpones_annotations else []
         top = "\n".join([_HEADER, *future, *sorted(self._imports, key=lambda line: line.split()[1:]), *imports])
         return "\n\n\n".join([top, *(self._statements[name].text for name in self._in_order())]) + "\n"
 
     def _in_order(self) -> list[str]:
-        """The same whichever cell ran first. What a statement needs comes before it."""
+        """The statements' names, each after those that it needs, and in the same order whichever cell ran first."""
         ordered: dict[str, None] = {}
         waiting: list[str] = []
 
@@ -232,3 +185,52 @@ class _Module:
         for name in sorted(self._statements, key=rank):
             place(name)
         return list(ordered)
+
+
+def _holds_a_secret(name: str, value: object) -> bool:
+    """Whether a value is a secret by its form, or by its name unless it is a vocabulary's `<sos>` or a path."""
+    if isinstance(value, dict):
+        return any(_holds_a_secret(str(key), member) for key, member in value.items())
+    if isinstance(value, list | tuple):
+        return any(_holds_a_secret(name, member) for member in value)
+    if not isinstance(value, str):
+        return False
+    return Secrets().hidden_in(value) != value or (is_secret(name) and bool(re.match(r"[^<\[/~.]\S{7,}$", value)))
+
+
+def _fingerprint(value: Any, within: tuple[object, ...] = ()) -> object:
+    """A value that is equal for two objects that behave alike, apart from what they find in their globals."""
+    if any(value is outer for outer in within):
+        return "itself"
+    within = (*within, value)
+    if isinstance(value, type) and value.__module__ == MAIN:
+        members = {name: members_of(member) for name, member in vars(value).items() if _is_user_defined(name, member)}
+        return _fingerprint([value.__bases__, members], within)
+    if hasattr(value, "__wrapped__"):
+        return _fingerprint(value.__wrapped__, within)
+    if isinstance(value, FunctionType) and value.__module__ == MAIN:
+        return _fingerprint([value.__code__, value.__defaults__, value.__kwdefaults__], within)
+    if isinstance(value, CodeType):
+        # Not the bytecode, which depends on whether a module was imported in the same cell.
+        steps = [step for step in dis.get_instructions(value) if step.opname.startswith(("BINARY", "COMPARE", "UNARY"))]
+        operators = [(step.opname, step.arg) for step in steps]
+        return value.co_names, value.co_varnames, operators, _fingerprint(value.co_consts, within)
+    if type(value) in (list, tuple):
+        return [_fingerprint(member, within) for member in value]
+    if type(value) is dict:
+        return [(_fingerprint(key, within), _fingerprint(member, within)) for key, member in value.items()]
+    if type(value) in (set, frozenset):
+        return sorted(map(repr, value))
+    with suppress(Exception):  # what cannot be pickled can only be stored as source
+        return literal_of(value) or Pickled(value, _name_in_main).data
+    return type(value).__qualname__
+
+
+def _is_user_defined(name: str, member: object) -> bool:
+    """Whether the user wrote a class's member. Python, `abc`, `enum` and `dataclasses` add their own."""
+    is_special = name.startswith("_") and name.endswith("_")
+    return isinstance(member, FunctionType) or not (is_special or name.startswith("_abc_"))
+
+
+def _name_in_main(value: Any) -> str | None:
+    return value.__qualname__ if isinstance(value, type | FunctionType) and value.__module__ == MAIN else None

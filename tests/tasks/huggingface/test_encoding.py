@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from datetime import datetime
 from itertools import groupby
 
@@ -97,13 +98,13 @@ def test_the_turns_are_found_where_a_chat_does_not_begin_like_its_own_first_turn
 
 def test_a_model_without_a_template_is_refused_until_it_is_given_one(tmp_path, gpt2):
     rows = [{"messages": chat("cat", "yes")}]
-    with pytest.raises(InputError, match=r"has no chat template.*task\.options\.chat_template"):
+    with pytest.raises(InputError, match=r"no chat template.*task\.options\.chat_template"):
         task_of(config_for(tmp_path, gpt2, rows))
     template = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
     template += "{% if add_generation_prompt %}assistant:\n{% endif %}"
     (example,) = examples_of(config_for(tmp_path, gpt2, rows, chat_template=template))
     assert scored_texts(gpt2, *example) == ["yes<eos>"]
-    with pytest.raises(InputError, match="could not learn to stop"):
+    with pytest.raises(InputError, match="special token"):
         task_of(config_for(tmp_path, gpt2, rows, chat_template=template.replace("{{ eos_token }}", "")))
 
 
@@ -130,7 +131,7 @@ def test_a_pair_is_tokenized_and_cut_as_transformers_does_it(tmp_path, bert):
     theirs = [tokenizer(row["premise"], row["hypothesis"], truncation=True, max_length=10) for row in rows]
     assert examples_of(config) == [(row["input_ids"], row["token_type_ids"]) for row in theirs]
     assert task_of(config).dataset("train").lengths.tolist() == [8, 10, 10, 10]
-    assert "2 are cut at 10" in " ".join(task_of(config).describe())
+    assert re.search(r"\b2 are cut\D+10\b", " ".join(task_of(config).describe()))
 
 
 def test_cut_rows_are_counted_and_those_left_with_nothing_to_learn_are_named(tmp_path, gpt2):
@@ -138,6 +139,6 @@ def test_cut_rows_are_counted_and_those_left_with_nothing_to_learn_are_named(tmp
     config = config_for(tmp_path, gpt2, [{"prompt": a, "completion": b} for a, b in pairs], max_length=4)
     assert [scored_texts(gpt2, *example) for example in examples_of(config)] == [[" cat<eos>"], [" cat sat on"], [], []]
     task = task_of(config)
-    assert "of which 5 are scored; the longest has 4, and 2 are cut at 4" in " ".join(task.describe())
-    assert "2 of 4 rows have nothing to learn" in task.warnings()[-1]
+    assert re.search(r"\b5 are scored.*longest\D+4\D+2 are cut\D+4\b", " ".join(task.describe()))
+    assert re.search(r"\b2 of 4\b.*nothing to learn", task.warnings()[-1])
     assert task.warnings()[-1].endswith("train.jsonl:3.")

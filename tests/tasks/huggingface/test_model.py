@@ -52,6 +52,15 @@ def test_a_model_that_mixes_padding_into_a_row_is_refused(tmp_path, bert):
         task_of(config_for(tmp_path, folder, reviews())).model()
 
 
+def test_the_attention_keeps_its_registered_name_and_stays_as_it_is_where_that_is_unknown(tmp_path, gpt2, monkeypatch):
+    task = task_of(config_for(tmp_path, gpt2, completions(5)))
+    quick = task.model().eval()
+    monkeypatch.setattr("orchestrator.tasks.huggingface.model.uses_sdpa", lambda config: False)
+    usual = task.model().eval()
+    assert (quick.config._attn_implementation, usual.config._attn_implementation) == ("sdpa_right_padded", "sdpa")
+    torch.testing.assert_close(*(task.loss(model, whole_batch(task)).total for model in (quick, usual)))
+
+
 @every_case
 def test_a_training_pass_reads_no_value_on_the_host(tmp_path, base, rows):
     class Reads(TorchDispatchMode):
@@ -137,7 +146,7 @@ def test_a_model_said_to_use_all_its_parameters_does(model_type):
     sizes = SIZES | {"vocab_size": 32, "intermediate_size": 24, "num_key_value_heads": 2, "pad_token_id": 0}
     config = AutoConfig.for_model(model_type, **sizes, bos_token_id=1, eos_token_id=2)
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    for auto_class in [AutoModelForSequenceClassification] + [AutoModelForCausalLM] * (not is_encoder):
+    for auto_class in [AutoModelForSequenceClassification, *([] if is_encoder else [AutoModelForCausalLM])]:
         model = auto_class.from_config(config)
         model(input_ids=torch.tensor([[5, 6, 7]])).logits.sum().backward()
         assert all(parameter.grad is not None for parameter in model.parameters())

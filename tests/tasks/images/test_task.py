@@ -136,7 +136,7 @@ def test_an_earlier_run_gives_its_framing_and_its_classes_where_they_cover_the_n
     assert [(pixels.shape, target) for pixels, target in fewer.dataset("train")] == [((3, 12, 12), n) for n in (1, 2)]
     other = open_task(write(tmp_path / "other", {"red/a.png": 1, "pink/a.png": 2}), origin=origin)
     assert (other.fitted["classes"], other.fitted["framing"]) == (["pink", "red"], origin["framing"])
-    assert "is for other classes (blue, green, red)" in other.warnings()[0]
+    assert "(blue, green, red)" in other.warnings()[0]
 
 
 def test_a_newer_format_is_refused_by_name(images):
@@ -149,8 +149,8 @@ def test_a_newer_format_is_refused_by_name(images):
     [
         ({"image_size": "12x12"}, r"\[height, width\]"),
         ({"augment": {"flipp": True}}, "Did you mean .*flip"),
-        ({"augment": {"shift": 12}}, "out of its 12 × 12 frame"),
-        ({"model": "some/model", "dropout": 0.1}, "dropout is for model: cnn"),
+        ({"augment": {"shift": 12}}, "shift.*12 × 12"),
+        ({"model": "some/model", "dropout": 0.1}, "dropout.*cnn"),
     ],
 )
 def test_a_wrong_option_is_refused(images, tmp_path, options, message):

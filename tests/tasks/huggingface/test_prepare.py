@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -27,35 +28,35 @@ def reopened(config, fitted):
 @pytest.mark.parametrize(
     ("rows", "options", "said"),
     [
-        (completions(), {}, "'prompt' is masked, and 'completion' is scored"),
-        ([{"q": "the", "a": 4}], {"prompt": "Q", "completion": "a"}, "'q' is masked, and 'a' is scored"),
-        ([row | {"prompt": "the"} for row in chats(2)], {}, "of the chats in 'messages'"),
-        ([row | {"text": "the"} for row in completions()], {"text": "text"}, "all of 'text' is scored"),
-        ([{"id": n, "review": "the cat", "label": n % 2} for n in range(4)], {}, "'label' is predicted from 'review'"),
+        (completions(), {}, "'prompt' is masked.*'completion'"),
+        ([{"q": "the", "a": 4}], {"prompt": "Q", "completion": "a"}, "'q' is masked.*'a'"),
+        ([row | {"prompt": "the"} for row in chats(2)], {}, "chats.*'messages'"),
+        ([row | {"text": "the"} for row in completions()], {"text": "text"}, "all of 'text'"),
+        ([{"id": n, "review": "the cat", "label": n % 2} for n in range(4)], {}, "Classification: 'label'.*'review'"),
     ],
 )
 def test_the_objective_and_its_columns_are_found_or_set_and_said(tmp_path, llama, rows, options, said):
-    assert said in task_of(config_for(tmp_path, llama, rows, **options)).describe()[0]
+    assert re.search(said, task_of(config_for(tmp_path, llama, rows, **options)).describe()[0])
 
 
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        ([{"question": "a", "answer": "b"}], {}, "not clear what to learn.*'question', 'answer'"),
-        ([{"text": "a", "prompt": "a", "completion": "b"}], {}, "not clear what to learn"),
+        ([{"question": "a", "answer": "b"}], {}, "not clear.*'question', 'answer'"),
+        ([{"text": "a", "prompt": "a", "completion": "b"}], {}, "not clear"),
         (reviews(), {"data": {"target": None}}, "meant for classification"),
         (reviews(), {"objective": "causal"}, r"data\.target is for classification"),
         (completions(), {"objective": "classification"}, r"data\.target must name"),
         ([{"a": "the", "b": "cat", "label": 1}], {}, r"task\.options\.text must name"),
         (reviews(), {"text": "txt"}, "no column 'txt'.*Did you mean text"),
-        ([*completions(2), {"prompt": "a"}], {}, r"train\.jsonl:3: column 'completion' has no value"),
+        ([*completions(2), {"prompt": "a"}], {}, r"train\.jsonl:3.*'completion'.*no value"),
         ([{"prompt": chat("a"), "completion": "b"}], {}, r"train\.jsonl:1.*task\.options\.messages"),
-        ([*chats(1), {"messages": [{"from": "human", "value": "a"}]}], {}, r"train\.jsonl:2.*a role and text"),
+        ([*chats(1), {"messages": [{"from": "human", "value": "a"}]}], {}, r"train\.jsonl:2.*a role"),
         ([*chats(1), {"messages": chat("a", "b")[::-1]}], {"chat_template": STRICT}, r"jsonl:2.*Start with the user"),
         (chats(1), {"chat_template": "{% for m in messages %}"}, "The chat template fails"),
         ([{"messages": chat("a")}], {}, 'anything to learn.*"assistant"'),
-        ([*reviews(2), {"text": "a", "label": None}], {}, r"train\.jsonl:3.*is the target and has no value"),
-        (reviews(classes=["good"]), {}, "is good in every row"),
+        ([*reviews(2), {"text": "a", "label": None}], {}, r"train\.jsonl:3.*target.*no value"),
+        (reviews(classes=["good"]), {}, "good.*every row"),
         (reviews(classes=[0.5, 1.25, 3]), {}, "no regression"),
         (completions(), {"max_length": 65}, "between 3 and 64"),
         (completions(), {"method": "lora", "lora": {"modules": "qproj"}}, "Did you mean q_proj"),
@@ -75,7 +76,7 @@ def test_a_class_that_training_lacks_is_refused_by_its_row(tmp_path, bert):
 
 
 def test_an_encoder_or_a_model_that_is_nowhere_is_refused(tmp_path, bert):
-    with pytest.raises(InputError, match="a bert model cannot predict the next token"):
+    with pytest.raises(InputError, match=r"bert.*next token"):
         task_of(config_for(tmp_path, bert, completions()))
     for name in ("nobody/nothing", tmp_path / "absent", tmp_path, "not a name"):
         with pytest.raises(InputError, match=r"task\.options\.model"):
@@ -87,7 +88,7 @@ def test_an_encoder_or_a_model_that_is_nowhere_is_refused(tmp_path, bert):
     [
         ("tokenizer*", {}, "has no tokenizer"),
         ("*.safetensors", {}, "cannot find the weights"),
-        ("nothing", {"n_layer": 3}, r"no weights of the right shape for transformer\.h\.2"),
+        ("nothing", {"n_layer": 3}, r"right shape.*transformer\.h\.2"),
         ("nothing", {"vocab_size": 20}, "only 20 embeddings"),
         ("nothing", {"quantization_config": {"quant_method": "gptq"}}, "is quantized"),
         ("nothing", {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "custom code"),
@@ -108,9 +109,9 @@ def test_a_resume_takes_a_rewritten_file_but_not_a_changed_one(tmp_path, gpt2):
     for split in ("validation", "train"):
         assert reopened(config, task.fitted).dataset(split).chosen.tolist() == task.dataset(split).chosen.tolist()
     write(tmp_path / "train.jsonl", [*rows[:-1], rows[-1] | {"completion": " no no"}])
-    with pytest.raises(InputError, match="have changed since this run started"):
+    with pytest.raises(InputError, match="have changed"):
         reopened(config, task.fitted).dataset("train")
-    with pytest.raises(InputError, match="format 2, from a newer version"):
+    with pytest.raises(InputError, match="format 2"):
         reopened(config, task.fitted | {"format_version": 2})
 
 
@@ -121,20 +122,26 @@ def test_rows_are_tokenized_once(tmp_path, gpt2, monkeypatch):
     assert len(reopened(config, fitted).dataset("train")) == len(task_of(config).dataset("train")) == 19
 
 
+@pytest.fixture(scope="module")
+def big_files(tmp_path_factory):
+    """A folder with the same 6,000 rows in each format."""
+    folder, draw = tmp_path_factory.mktemp("big"), random.Random(0)
+    rows = [{"text": f"the cat\n{draw.randbytes(600).hex()}", "label": n // 3000} for n in range(6000)]
+    lines = Path(write(folder / "rows.jsonl", rows)).read_bytes()
+    (folder / "rows.jsonl.gz").write_bytes(gzip.compress(lines, 1))
+    (folder / "rows.json").write_text(json.dumps(rows, indent=2))
+    (folder / "rows.csv").write_text("text,label\n" + "".join('"{text}",{label}\n'.format(**row) for row in rows))
+    pyarrow.parquet.write_table(pa.Table.from_pylist(rows), folder / "rows.parquet")
+    return folder
+
+
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.jsonl.gz", "rows.json", "rows.csv", "rows.parquet"])
-def test_a_plan_estimates_a_big_file_from_its_start_and_needs_no_weights(tmp_path, bert, monkeypatch, name):
+def test_a_plan_estimates_a_big_file_from_its_start_and_needs_no_weights(tmp_path, bert, big_files, monkeypatch, name):
     monkeypatch.setattr(data, "SAMPLE_ROWS", 50)
     monkeypatch.setattr(data, "_QUICK_BYTES", 3_000_000)
-    draw = random.Random(0)
-    rows = [{"text": f"the cat\n{draw.randbytes(600).hex()}", "label": n // 3000} for n in range(6000)]
-    lines = Path(write(tmp_path / "rows.jsonl", rows)).read_bytes()
-    (tmp_path / "rows.jsonl.gz").write_bytes(gzip.compress(lines, 1))
-    (tmp_path / "rows.json").write_text(json.dumps(rows, indent=2))
-    (tmp_path / "rows.csv").write_text("text,label\n" + "".join('"{text}",{label}\n'.format(**row) for row in rows))
-    pyarrow.parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
     folder = shutil.copytree(bert, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     plan = orchestrator.plan(
-        config_for(tmp_path, folder, tmp_path / name, data={"target": "label", "validation": 0.25})
+        config_for(tmp_path, folder, big_files / name, data={"target": "label", "validation": 0.25})
     )
     assert plan.train_examples == pytest.approx(4500, rel=0.05)
     assert "the first 50 rows" in " ".join(str(plan).split())

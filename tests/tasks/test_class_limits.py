@@ -25,7 +25,7 @@ def table_of(folder, labels):
 
 
 def test_a_target_of_ids_is_refused_by_the_limit(tmp_path):
-    with pytest.raises(InputError, match=r"'label' has more than the limit of 100,000 classes\. If it is an ID"):
+    with pytest.raises(InputError, match=r"'label'.* 100,000 classes.*an ID"):
         TabularTask(table_of(tmp_path, (f"user{n}" for n in range(100_001))), {}, 0, None)
 
 
@@ -56,5 +56,5 @@ def test_images_have_it_in_folders_and_in_one_or_several_parquet_files(tmp_path,
 def test_a_folder_for_each_image_is_refused_before_any_is_decoded(tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "_MAX_LONE_IMAGES", 5)
     folders = pictures.write(tmp_path / "each", {f"{n}/image.png": b"not an image" for n in range(6)})
-    with pytest.raises(InputError, match=r"6 classes of one image each.*They look like IDs"):
+    with pytest.raises(InputError, match=r"6 classes.*IDs"):
         pictures.open_task(folders)

@@ -131,7 +131,7 @@ EDITS = {
 def test_an_edit_is_refused_before_any_step_with_the_file_named(tmp_path, make, name, edit, message):
     task, fitted = started(tmp_path, make)
     edit(tmp_path / name)
-    with pytest.raises(InputError, match=rf"changed since this run started: .*{message}.*--restart\.$") as refusal:
+    with pytest.raises(InputError, match=rf"have changed.*{message}.*--restart\.$") as refusal:
         reopen(tmp_path, task, fitted)
     assert refusal.value.key == f"data.{name.partition('/')[0]}"
     assert f"{tmp_path}/{name.partition('/')[0]}/a." not in str(refusal.value)
@@ -172,6 +172,6 @@ def test_a_run_from_before_files_were_listed_is_refused_too_and_left_as_it_was(t
     project = shutil.copytree(FORMATS, tmp_path / "project")
     metrics = (project / "images/metrics.jsonl").read_bytes()
     min(path for path in (project / "pictures").iterdir()).rename(project / "pictures/renamed")
-    with pytest.raises(InputError, match=r"(?s)pictures/renamed/.*may have changed since this run started.*--restart"):
+    with pytest.raises(InputError, match=r"(?s)pictures/renamed/.*may have changed.*--restart"):
         orchestrator.run(project / "images.yaml", in_process=True)
     assert (project / "images/metrics.jsonl").read_bytes() == metrics

@@ -1,10 +1,11 @@
 import random
 import sys
+from pathlib import Path
 
 import pytest
 
 from orchestrator import InputError
-from orchestrator.tasks.user_code import UserCode
+from orchestrator.tasks.user_code import UserCode, unpack_code
 
 
 def find(folder, name):
@@ -27,11 +28,11 @@ def test_an_edited_sibling_is_imported_afresh(tmp_path):
 @pytest.mark.parametrize(
     ("source", "name", "message"),
     [
-        ("class Line: pass", "{}/main.py:Lien", "has no class Lien. Did you mean Line?"),
-        ("", "{}/mian.py:A", "there is no file .*mian.py. Did you mean main.py?"),
-        ("", "absent.module:A", "there is no module absent"),
-        ("\nimport absent", "main:A", "failed at .*main.py:2: ModuleNotFoundError: No module named 'absent'"),
-        ("from . import other", "{}/main.py:A", "Name it as package.module:Class"),
+        ("class Line: pass", "{}/main.py:Lien", "no class Lien.*mean Line"),
+        ("", "{}/mian.py:A", "no file .*mian.py.*mean main.py"),
+        ("", "absent.module:A", "no module absent"),
+        ("\nimport absent", "main:A", "main.py:2: ModuleNotFoundError.*'absent'"),
+        ("from . import other", "{}/main.py:A", "package.module:Class"),
         ("def f(:", "{}/main.py:A", r"SyntaxError: .*main.py, line 1"),
         ("import sys; sys.exit(3)", "{}/main.py:A", "failed at .*main.py:1: SystemExit"),
     ],
@@ -50,3 +51,17 @@ def test_the_copy_of_the_code_has_siblings_and_packages_but_no_earlier_runs(tmp_
     code = UserCode([tmp_path])
     code.find("pack.main:A", "task.name")
     assert set(map(str, code.files(["pack.main:A"]))) == wanted
+
+
+CODE = {Path("task.py"): b"a = 1", Path("parts/model.py"): b"b = 2"}
+
+
+def test_workers_share_one_folder_for_each_version_of_the_code(tmp_path):
+    first, second, other = (unpack_code(code, shared=tmp_path) for code in (CODE, CODE, {Path("task.py"): b"a = 2"}))
+    assert first == second and sorted(tmp_path.iterdir()) == sorted([first, other])
+    assert ((first / "parts/model.py").read_bytes(), (other / "task.py").read_bytes()) == (b"b = 2", b"a = 2")
+
+
+def test_a_shared_folder_that_has_lost_a_file_is_not_used(tmp_path):
+    (unpack_code(CODE, shared=tmp_path) / "task.py").unlink()
+    assert (unpack_code(CODE, shared=tmp_path) / "task.py").read_bytes() == b"a = 1"

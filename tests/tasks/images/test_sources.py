@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.tasks.images import data
-from orchestrator.tasks.images.sources import Folder
+from orchestrator.tasks.images.sources import ImageFolder
 from tests.tasks.images.pictures import contents, flat, open_task, write, write_parquet
 
 PETS = {"cat/a.png": 1, "cat/b.png": 2, "dog/a.png": 3}
@@ -31,7 +31,7 @@ def test_litter_is_ignored_and_what_else_is_unread_is_counted(tmp_path):
     assert contents(task) == READ
     unread, loose = task.warnings()
     assert unread.startswith("2 file(s)") and "cat/photo.heic" in unread
-    assert loose.startswith("1 image(s) have no class") and "cover.png" in loose
+    assert loose.startswith("1 image(s)") and "no class" in loose and "cover.png" in loose
 
 
 def test_a_table_beside_the_images_does_not_replace_them(tmp_path):
@@ -54,14 +54,14 @@ def test_numbered_classes_are_sorted_by_value_and_accents_have_one_spelling(tmp_
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"train/cat/a.png": 1, "test/cat/a.png": 2}, "splits and not classes. Set data.train to .*/train,"),
-        ({"seg_train/cat/a.png": 1, "seg_test/cat/a.png": 2, "seg_pred/a.png": 3}, "splits and not classes"),
+        ({"train/cat/a.png": 1, "test/cat/a.png": 2}, "are splits.*data.train to .*/train,"),
+        ({"seg_train/cat/a.png": 1, "seg_test/cat/a.png": 2, "seg_pred/a.png": 3}, "are splits"),
         ({"pets/cat/a.png": 1, "pets/dog/a.png": 2}, "only the class 'pets'"),
-        ({"a.png": 1, "b.png": 2}, "not in a folder for each class"),
-        (PETS | {"eel/a.heic": b"x"}, "eel has no images, only 1 other file.* eel/a.heic"),
-        (PETS | {"dog/b.jpg": b"<html>"}, "dog/b.jpg cannot be read as an image: it is not in a known"),
+        ({"a.png": 1, "b.png": 2}, "class folders, as"),
+        (PETS | {"eel/a.heic": b"x"}, "eel has no images.* 1 .* eel/a.heic"),
+        (PETS | {"dog/b.jpg": b"<html>"}, "dog/b.jpg .*known image format"),
         (PETS | {"cat/c.png": b"", "dog/b.png": flat(1)[:45]}, r"2 images .*\n.*cat/c.png: it is empty\n.*dog/b.png"),
-        ({"cat/a.txt": b"x"}, "holds no file that ends in"),
+        ({"cat/a.txt": b"x"}, "no file.*ends in"),
     ],
 )
 def test_a_wrong_folder_is_refused_with_its_cause(tmp_path, files, message):
@@ -76,7 +76,7 @@ def test_a_train_may_be_a_class(tmp_path, classes):
 
 def test_a_broken_link_and_a_mistyped_path_are_named(tmp_path):
     (write(tmp_path / "pets", PETS) / "eel").symlink_to(tmp_path / "unmounted")
-    with pytest.raises(InputError, match=r"pets/eel links to .*unmounted, which is gone"):
+    with pytest.raises(InputError, match=r"pets/eel links to .*unmounted"):
         open_task(tmp_path / "pets")
     with pytest.raises(InputError, match="Did you mean pets"):
         open_task(tmp_path / "pest")
@@ -86,11 +86,11 @@ def test_held_out_images_may_lack_a_class_but_not_add_one(tmp_path):
     train = write(tmp_path / "a", PETS)
     task = open_task(train, test=str(write_parquet(tmp_path / "b.parquet", [7], label=["dog"])))
     assert contents(task, task.dataset("test")) == [(7, "dog")]
-    with pytest.raises(InputError, match=r"Dog/a.png has the class 'Dog', which data.train lacks.*Did you mean dog"):
+    with pytest.raises(InputError, match=r"Dog/a.png .*'Dog'.*data.train.*Did you mean dog"):
         open_task(train, validation=str(write(tmp_path / "c", {"Dog/a.png": 1})))
 
 
-def test_shares_take_the_classes_in_proportion_and_no_image_twice(tmp_path):
+def test_fractions_take_the_classes_in_proportion_and_no_image_twice(tmp_path):
     write(tmp_path, {f"{'cat' if level < 30 else 'dog'}/{level}.png": level for level in range(40)})
     task = open_task(tmp_path, validation=0.2, test=0.1)
     splits = [contents(task, task.dataset(split)) for split in ("train", "validation", "test")]
@@ -105,7 +105,7 @@ def test_a_copy_resumes_and_a_changed_image_or_class_does_not(tmp_path):
     write(tmp_path / "a", {"cat/b.png": 9})
     (copy / "cat/b.png").rename(copy / "dog/0.png")
     for changed in (tmp_path / "a", copy):
-        with pytest.raises(InputError, match="have changed since this run started"):
+        with pytest.raises(InputError, match="have changed"):
             open_task(changed, fitted=fitted).dataset("train")
 
 
@@ -114,7 +114,7 @@ def test_images_are_checked_once_and_one_that_breaks_later_is_still_named(tmp_pa
     monkeypatch.delattr(data, "decode")
     examples = open_task(tmp_path).dataset("train")
     (tmp_path / "dog/a.png").unlink()
-    with pytest.raises(InputError, match=r"dog/a.png cannot be read as an image: no such file"):
+    with pytest.raises(InputError, match=r"dog/a.png .*no such file"):
         examples[2]
 
 
@@ -127,7 +127,7 @@ def test_a_plan_for_many_images_decodes_few_and_a_listing_keeps_no_object_for_ea
     assert not cache.exists()
 
     tracemalloc.start()
-    folder = Folder(str(root))
+    folder = ImageFolder(str(root))
     blocks = len(tracemalloc.take_snapshot().traces)
     tracemalloc.stop()
     assert blocks < folder.size / 10

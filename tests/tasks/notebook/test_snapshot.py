@@ -115,7 +115,7 @@ def test_what_its_source_would_not_give_again_is_pickled_with_a_warning(notebook
     method = names["Job"].answer
     snapshot = snapshot_of(names)
     assert imported(snapshot).Job().answer() == 5 and names["Job"].answer is method
-    assert "will open only in Python" in snapshot.warnings[0]
+    assert "only in Python" in snapshot.warnings[0]
 
 
 def test_bytecode_is_refused_by_another_python(notebook, imported, monkeypatch):
@@ -138,10 +138,10 @@ def test_a_class_attribute_drawn_at_random_keeps_its_values(notebook, imported):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("rows", "(n for n in ())", "It uses rows, which cannot be stored: cannot pickle 'generator'"),
-        ("rows", "torch.zeros(2**19)", "It uses rows, which cannot be stored: .* more than 1 MiB"),
-        ("HF_TOKEN", "'hunter2hunter2'", "It uses HF_TOKEN, which looks like a secret"),
-        ("CFG", "{'db': ['postgres://me:hunter2@127.0.0.1']}", "It uses CFG, which looks like a secret"),
+        ("rows", "(n for n in ())", "uses rows.*cannot pickle 'generator'"),
+        ("rows", "torch.zeros(2**19)", "uses rows.* 1 MiB"),
+        ("HF_TOKEN", "'hunter2hunter2'", "HF_TOKEN.*secret"),
+        ("CFG", "{'db': ['postgres://me:hunter2@127.0.0.1']}", "CFG.*secret"),
     ],
 )
 def test_a_global_that_cannot_be_stored_is_named(notebook, monkeypatch, name, value, message):

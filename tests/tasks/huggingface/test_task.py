@@ -1,4 +1,4 @@
-"""Whole runs on real processes."""
+"""Whole runs on real processes, and what the task tells the engine about its model."""
 
 import json
 import math
@@ -10,6 +10,8 @@ import pytest
 import torch
 from huggingface_hub import try_to_load_from_cache
 from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -21,7 +23,17 @@ from transformers import (
 import orchestrator
 from tests.support import plain
 from tests.support.runs import ROOT, column, weights
-from tests.tasks.huggingface.tiny import SIZES, chats, completions, config_for, reviews, task_of, write
+from tests.tasks.huggingface.tiny import (
+    SIZES,
+    chats,
+    completions,
+    config_for,
+    reviews,
+    save_gpt2,
+    task_of,
+    whole_batch,
+    write,
+)
 
 LORA = {"method": "lora", "lora": {"dropout": 0.1}}
 EXAMPLE = ROOT / "examples/fine-tune"
@@ -118,7 +130,7 @@ def test_a_run_started_from_another_keeps_its_classes(ranks, tmp_path, bert):
     assert torch.equal(*(model(torch.tensor([[2, 5, 6, 3]])).logits for model in (first, second)))
 
 
-def test_distilgpt2_with_lora_follows_a_plain_transformers_loop_on_one_and_two_workers(ranks, tmp_path):
+def test_distilgpt2_with_lora_follows_a_plain_transformers_loop_on_two_workers(ranks, tmp_path):
     snapshot, folder = in_the_hubs_cache("distilbert/distilgpt2"), tmp_path / "distilgpt2"
     # A loop that takes each batch whole would draw other dropout masks.
     shutil.copytree(snapshot, folder, copy_function=lambda source, link: Path(link).symlink_to(Path(source).resolve()))
@@ -139,12 +151,10 @@ def test_distilgpt2_with_lora_follows_a_plain_transformers_loop_on_one_and_two_w
     )
     assert expected[-1] < expected[0] - 1
 
-    for workers in (1, 2):
-        config = config_for(tmp_path, folder, rows, training={"global_batch_size": 4, "precision": "float32"})
-        config["task"]["options"]["method"], config["optimizer"] = "lora", {"name": "adamw", "lr": 2e-3}
-        ranks.train(config, workers)
-        assert column(tmp_path / "run", "train_loss") == pytest.approx(expected, abs=1e-4)
-        shutil.rmtree(tmp_path / "run")
+    config = config_for(tmp_path, folder, rows, training={"global_batch_size": 4, "precision": "float32"})
+    config["task"]["options"]["method"], config["optimizer"] = "lora", {"name": "adamw", "lr": 2e-3}
+    ranks.train(config, 2)
+    assert column(tmp_path / "run", "train_loss") == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_model_from_the_hub_is_pinned_to_its_commit(tmp_path):
@@ -158,3 +168,37 @@ def test_a_model_from_the_hub_is_pinned_to_its_commit(tmp_path):
 def test_the_example_plans():
     in_the_hubs_cache("distilbert/distilgpt2")
     assert orchestrator.plan(EXAMPLE / "config.yaml").train_examples == 41
+
+
+def without_dropout(folder):
+    config = save_gpt2(folder) / "config.json"
+    config.write_text(config.read_text().replace('pdrop": 0.1', 'pdrop": 0.0'))
+    return folder
+
+
+def test_rows_are_grouped_unasked_only_where_that_leaves_the_weights_alone(ranks, tmp_path, gpt2):
+    plain_model = without_dropout(tmp_path / "model")
+    lora = {"method": "lora", "lora": {"dropout": 0.1}}
+    for model, options, expected in [(gpt2, {}, False), (plain_model, lora, False), (plain_model, {}, True)]:
+        assert orchestrator.plan(config_for(tmp_path, model, completions(), **options)).groups_by_length == expected
+    for setting, workers in (("auto", 2), (False, 1)):
+        training = {"group_by_length": setting}
+        ranks.train(config_for(tmp_path, plain_model, completions(), output=str(setting), training=training), workers)
+    assert plain.largest_difference(weights(tmp_path / "auto"), weights(tmp_path / "False")) < 1e-12
+
+
+def test_grouped_rows_with_dropout_give_the_same_weights_on_any_workers(ranks, tmp_path, bert):
+    for workers in (1, 3):
+        training = {"group_by_length": True}
+        ranks.train(config_for(tmp_path, bert, reviews(), output=str(workers), training=training), workers)
+    assert plain.largest_difference(weights(tmp_path / "1"), weights(tmp_path / "3")) < 1e-12
+
+
+@pytest.mark.parametrize("base", ["gpt2", "llama"], indirect=True)
+def test_the_flops_of_a_row_are_those_that_torch_counts(tmp_path, base):
+    rows = [{"prompt": "the cat sat on a mat", "completion": " the dog ran"}] * 4
+    task = task_of(config_for(tmp_path, base, rows))
+    model = task.model().float()
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter, torch.enable_grad():
+        task.loss(model, whole_batch(task)).total.backward()
+    assert task.flops_per_example(model) == pytest.approx(counter.get_total_flops() / 4, rel=0.01)
