@@ -34,6 +34,8 @@ _READER_SETTINGS = {"encoding", "delimiter", "header_line", "missing"}
 
 
 class Example(NamedTuple):
+    """One item of a dataset: a row's tokens and marks, and its class index."""
+
     tokens: Any
     marks: Any
     label: int = 0
@@ -190,7 +192,7 @@ def write_rows(folder: Path, pieces: Iterable[Table], encoder: Encoder, title: s
                 for (name, kind), value in zip(_ARRAYS.items(), values, strict=True):
                     files[name].write(np.asarray(value, kind).tobytes())
                 if row.is_blank and not summary.first_blank:
-                    summary.first_blank = str(table.error(columns.names[0], number, "")).rpartition(": column")[0]
+                    summary.first_blank = table._sheets[0].sheet.place(number)  # a piece is one sheet
                 progress.advance(1)
                 if summary.rows == maximum:
                     break

@@ -44,7 +44,7 @@ _CLASSIFICATION_COLUMNS = (
 )
 
 
-class Preparation:
+class TextPreparation:
     """One reading of the data and the base model for a new run, which gathers the plan's description and warnings."""
 
     def __init__(self, data: DataConfig, options: HuggingFaceOptions, origin: HuggingFaceState | None) -> None:

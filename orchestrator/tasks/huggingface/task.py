@@ -21,7 +21,7 @@ from orchestrator.tasks.huggingface.encoding import Encoder
 from orchestrator.tasks.huggingface.generation import TextGenerator
 from orchestrator.tasks.huggingface.model import BaseCheckpoint, blank_model, export, pretrained_model
 from orchestrator.tasks.huggingface.objectives import Batch, causal_loss, class_logits, classification_loss
-from orchestrator.tasks.huggingface.prepare import Preparation, check_tokens
+from orchestrator.tasks.huggingface.prepare import TextPreparation, check_tokens
 from orchestrator.tasks.huggingface.spec import HuggingFaceOptions
 from orchestrator.tasks.huggingface.state import HuggingFaceState, transformers_module
 from orchestrator.tasks.metrics import CLASSIFICATION_METRICS
@@ -48,7 +48,7 @@ class HuggingFaceTask(BuiltInTask):
         self._splits: dict[str, TokenizedSplit] = {}
         if fitted is None:
             earlier = HuggingFaceState.read(origin) if origin else None
-            self._state, self._splits = Preparation(data, self._options, earlier).run(seed, estimate=estimate)
+            self._state, self._splits = TextPreparation(data, self._options, earlier).run(seed, estimate=estimate)
         else:
             self._state = HuggingFaceState.read(fitted)
         self.fitted = self._state.model_dump(mode="json")

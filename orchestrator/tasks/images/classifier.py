@@ -22,9 +22,9 @@ _MIN_STAGES, _LAST_SIDE = 3, 4
 
 
 class Classifier(nn.Module):
-    """Takes uint8 pixels of shape (images, channels, height, width), and returns a logit for each of `classes`.
+    """Maps uint8 pixels of shape (images, channels, height, width) to a logit for each of `classes`.
 
-    They are normalised here, on the device, since bytes are a quarter of the size of floats.
+    The pixels are normalised here, on the device, since bytes are a quarter of the size of floats.
     """
 
     mean: Tensor

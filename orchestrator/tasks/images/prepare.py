@@ -21,7 +21,7 @@ _MAX_LONE_IMAGES = 2000
 
 
 @dataclass
-class Preparation:
+class ImagePreparation:
     """One reading of the data for a new run, which gathers the plan's description and warnings."""
 
     data: DataConfig

@@ -21,7 +21,7 @@ from orchestrator.tasks.images.classifier import Classifier, cnn
 from orchestrator.tasks.images.data import ImageDataset, LabelledImages, check_images, targets_of
 from orchestrator.tasks.images.framing import augmented_pixels
 from orchestrator.tasks.images.parquet import locate
-from orchestrator.tasks.images.prepare import Preparation
+from orchestrator.tasks.images.prepare import ImagePreparation
 from orchestrator.tasks.images.spec import ImagesOptions
 from orchestrator.tasks.images.state import ImagesState
 from orchestrator.tasks.metrics import CLASSIFICATION_METRICS
@@ -50,7 +50,7 @@ class ImagesTask(BuiltInTask):
         self._splits: dict[str, LabelledImages] = {}
         if fitted is None:
             earlier = ImagesState.read(origin) if origin else None
-            self._state, self._splits = Preparation(data, self._options, earlier, estimate).run()
+            self._state, self._splits = ImagePreparation(data, self._options, earlier, estimate).run()
         else:
             self._state = ImagesState.read(fitted)
         self.fitted = self._state.model_dump(mode="json")

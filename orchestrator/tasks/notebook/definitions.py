@@ -198,7 +198,7 @@ class Pickled:
     """A value's pickle. Its bytes are the same in every process, or every resume would warn of changed code."""
 
     def __init__(self, value: object, name_of: Callable[[object], str | None], max_bytes: int = MAX_BYTES) -> None:
-        """`name_of` gives the name of what is stored as source, and so only referred to here."""
+        """Pickle a value. `name_of` names what is stored as source, and so is only referred to here."""
         self.names: set[str] = set()
         self.modules: set[str] = set()
         self.has_bytecode = False

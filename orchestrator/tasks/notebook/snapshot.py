@@ -178,7 +178,7 @@ class _SnapshotModule:
                 ordered[waiting.pop()] = None
 
         def rank(name: str) -> tuple[int, str]:
-            """Literals and functions first, since a decorator or a class's body may call one that uses another."""
+            # Literals and functions come first, since a decorator or a class's body may call one that uses another.
             is_class = isinstance(self._namespace.get(name), type)
             return (2 if name in self._pickles else 3 if is_class else int(name in self._definitions)), name
 
