@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from orchestrator.config.loading import load_config
-from orchestrator.config.yaml_io import dump_yaml, parse_yaml
+from orchestrator.config.yaml_io import dump_yaml, parse_yaml, read_document
 from orchestrator.errors import InputError
 
 START = "task:\n  name: task.py:Mine\n  options:\n"
@@ -131,3 +131,10 @@ def test_a_config_is_not_stored_if_a_resume_could_not_read_it():
     config, _ = load_config(CONFIG, {"task.options.a": [0] * 60_000, "task.options.b": [0] * 60_000})
     with pytest.raises(InputError, match=r"defaults.* 100,000"):
         dump_yaml(config.model_dump())
+
+
+@pytest.mark.parametrize("content", [b"\xff", b"a: [", b"- a", b"a: 1\n---\nb: 2", b"a: &a [*a]"])
+def test_a_downloaded_config_is_named_by_its_uri(tmp_path, content):
+    (path := tmp_path / "download.yaml").write_bytes(content)
+    with pytest.raises(InputError, match=r"^s3://bucket/config\.yaml:"):
+        read_document(path, "s3://bucket/config.yaml")
