@@ -37,7 +37,7 @@ docs: setup
 	$(BIN)/python docs/reference.py
 
 test: lint models
-	$(PYTEST)
+	$(PYTEST) --durations 40
 
 test-quick: models
 	$(PYTEST) -m 'not ray and not gpu'
@@ -50,6 +50,6 @@ test-gpu: setup
 test-oldest: models
 	$(PYTHON) -m venv --clear .venv/oldest
 	.venv/oldest/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
-	sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -o '"[^"]*>=[^"]*"' | sed '/safetensors/d; s/"//g; s/>=/==/' \
+	sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -o '"[^"]*>=[^"]*"' | sed '/safetensors/d; s/"//g; s/>=/==/; s/,<.*//' \
 		| xargs .venv/oldest/bin/python -m pip install --quiet
 	OMP_NUM_THREADS=1 .venv/oldest/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not ray and not gpu'

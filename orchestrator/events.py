@@ -34,7 +34,7 @@ class Stepped:
     is_logged: bool
     tokens_per_second: float | None = None
     global_batch_size: int | None = None
-    """The stage's, where there are stages."""
+    """The batch size of the current stage, in a run that has stages."""
     noise_scale: float | None = None
     """In examples, as last measured. NaN while the measurements cannot tell."""
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from orchestrator.config.fields import Section
     from orchestrator.config.schema import Config
     from orchestrator.storage.paths import StoragePath
-    from orchestrator.tasks.starter import Starter, Wish
+    from orchestrator.tasks.starter import InitRequest, Starter
 
     OptionValues = Callable[[str], set[object]]
     """Gives every value that a task option takes: one in a run, and maybe several in a search."""
@@ -34,7 +34,7 @@ class TaskSpec:
     """A `BuiltInTask`, as `package.module:Class`."""
     options: type[Section]
     """The schema of `task.options`."""
-    starter: Callable[[Wish], Starter] | None = None
+    starter: Callable[[InitRequest], Starter] | None = None
     """The config and sample data that `init` writes."""
     requires: tuple[str, ...] = ()
     """Optional modules without which the class cannot be imported."""

@@ -70,7 +70,7 @@ class Task(ABC):
         return None
 
     def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, float]:
-        """Turn the `Loss.outputs` of a whole split into named figures."""
+        """Turn the `Loss.outputs` of a whole split into named metrics."""
         return {}
 
     def optimizer(self, model: nn.Module, lr: float) -> Optimizer | Iterable[Any]:

@@ -16,7 +16,7 @@ from torch import nn
 
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.checkpoint_writer import BackgroundWriter, CheckpointWriter
-from orchestrator.store.checkpoints import newest_checkpoint
+from orchestrator.store.checkpoints import distinct_weights, newest_checkpoint
 from orchestrator.store.records import State
 from orchestrator.store.run_folder import RunFolder, WriteFence
 
@@ -47,7 +47,7 @@ def stall(training, saver, background, waits):
     usual = median(training.step() for _ in range(5))
     state = State(step=training.steps, best={"step": training.steps})  # so that only the checkpoint is written
     began = time.perf_counter()
-    saver.save(state, training.model, training.optimizer.state_dict())
+    saver.save(state, distinct_weights(training.model), training.optimizer.state_dict())
     if waits:
         background.make_way("checkpoint")
     call, slowing = time.perf_counter() - began, 0.0
@@ -67,12 +67,12 @@ def main():
     torch.set_num_threads(max(torch.get_num_threads() - 1, 1))  # a core for the write, as beside any GPU
     training = Training(options.layers, options.width, device)
     folder = RunFolder(StoragePath.of(options.output) / f"saving-benchmark-{time.time_ns()}")
-    folder.path.mkdir(parents=True)
+    folder.path.mkdir()
     try:
         with BackgroundWriter(print) as background:
             (writer := WriteFence(folder.path)).claim()
             saver = CheckpointWriter(writer.folder, 1, background)
-            saver.keep_best(training.model, step=0)
+            saver.keep_best(distinct_weights(training.model), step=0)
             background.make_way("model")
             first = stall(training, saver, background, waits=False)
             pairs = [

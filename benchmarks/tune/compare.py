@@ -22,7 +22,7 @@ import torch
 from task import TRAIN, network, split
 
 import orchestrator
-from orchestrator.launch.environment import private_environment
+from orchestrator.environment import private_environment
 
 SIZES = [32, 64, 128, 256, 512]
 RATES = [1.25e-4 * 2**power for power in range(9)]

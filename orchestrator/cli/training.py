@@ -122,7 +122,7 @@ def plan(config: str, overrides: tuple[str, ...], as_json: bool, cluster_file: s
     orchestrator plan config.yaml resources.workers=8
     orchestrator plan config.yaml resources.workers=8 --cluster cluster/aws.yaml
     """
-    from orchestrator.launch.environment import in_slurm_job
+    from orchestrator.environment import in_slurm_job
 
     with exiting(as_json) as answer:
         if in_slurm_job():

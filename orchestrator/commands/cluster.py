@@ -22,7 +22,7 @@ _KUBERAY_KINDS = ("RayCluster", "RayJob")
 def check(path: Path) -> tuple[str, dict[str, Any]]:
     """Check a cluster file. Return the report as text, and as JSON."""
     cluster = read_cluster(path)
-    start, largest = cluster.at_start(), cluster.at_most(lambda kind: kind.gpus)
+    start, largest = cluster.at_start(), cluster.maximum(lambda kind: kind.gpus)
     nodes = [sum(count for _, count in counts) for counts in (start, largest)]
     gpus = [sum(kind.gpus * count for kind, count in counts) for counts in (start, largest)]
     is_stated = all(kind.is_stated for kind in cluster.node_types)

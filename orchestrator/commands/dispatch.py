@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
-from orchestrator.launch.environment import in_slurm_job
+from orchestrator.environment import in_slurm_job
 
 if TYPE_CHECKING:
     from collections.abc import Callable

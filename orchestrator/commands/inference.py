@@ -33,7 +33,7 @@ from orchestrator.data.loader import BatchLoader
 from orchestrator.data.seeding import preserve_rng_state, seed_from, seed_generators
 from orchestrator.engine.distributed import World
 from orchestrator.engine.evaluation import Evaluator
-from orchestrator.engine.micro_batches import feed_for
+from orchestrator.engine.micro_batches import loader_for
 from orchestrator.engine.precision import Precision
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
@@ -67,7 +67,7 @@ class SavedRun:
     """A run's task and trained model, loaded from its folder alone."""
 
     config: Config
-    opened: LoadedTask
+    loaded: LoadedTask
     model: torch.nn.Module
     batch_size: int
 
@@ -100,15 +100,15 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = ()) -> SavedRun
     originals = [] if folder.changed_code(config) else source_folders(config)
     copy = folder.code.local or unpack_code(folder.read_code())
     try:
-        opened = LoadedTask(config, [*originals, copy], folder.read_data_state())
-        model = _build_model(opened)
+        loaded = LoadedTask(config, [*originals, copy], folder.read_data_state())
+        model = _build_model(loaded)
     except InputError as error:
         if not isinstance(error.__cause__, FileNotFoundError):
             raise
         raise InputError(f"{error}. A run keeps only Python files; copy that one there.") from None
     load_weights(model, folder.model)
     size = config.evaluation.batch_size
-    return SavedRun(config, opened, model.eval(), plan.evaluation_batch_size if size == "auto" else size)
+    return SavedRun(config, loaded, model.eval(), plan.evaluation_batch_size if size == "auto" else size)
 
 
 def _local_config(folder: RunFolder, overrides: Overrides) -> Config:
@@ -153,12 +153,12 @@ def _build_model(task: LoadedTask) -> torch.nn.Module:
 
 def evaluate(run: SavedRun, location: str | None, split: str | None, console: Console) -> dict[str, float]:
     """The model's metrics, on the data at `location` or else on one of the run's own splits."""
-    task, training = run.opened.task, run.config.training
+    task, training = run.loaded.task, run.config.training
     with run.on_device("Evaluating") as (world, precision):
-        name, examples = (location, run.opened.examples_at(location)) if location else _own_split(run, split)
+        name, examples = (location, run.loaded.examples_at(location)) if location else _own_split(run, split)
         if not examples:
             raise InputError(f"{name} has no examples.")
-        loader = feed_for(task, training, world)
+        loader = loader_for(task, training, world)
         metrics = Evaluator(task, run.model, run.batch_size, training.seed, precision, loader, world).evaluate(examples)
     console.log(f"On {name}, {counted(len(examples), 'example')}: {describe_metrics(metrics)}")
     return {"examples": len(examples)} | metrics
@@ -168,7 +168,7 @@ def _own_split(run: SavedRun, split: str | None) -> tuple[str, Examples]:
     wanted = [split] if split else ["validation", "test"]
     for name in wanted:
         try:
-            examples = run.opened.examples(name)
+            examples = run.loaded.examples(name)
         except InputError as error:
             raise InputError(f"{error}\nThat is the run's own data. To evaluate on other data, give --data.") from None
         if examples and examples.is_endless:
@@ -185,7 +185,7 @@ def predict(run: SavedRun, location: str, out: Path, console: Console) -> None:
     if any(_is_among(out, str(place)) for place in (location, data.train, data.validation, data.test)):
         raise InputError(f"--out: {out} is the data itself, or a part of it. Choose another file.")
     with run.on_device("Predicting") as (world, precision):
-        loader = feed_for(run.opened.task, run.config.training, world)
+        loader = loader_for(run.loaded.task, run.config.training, world)
         rows, notes = write_rows(out, _tables(run, location, loader, precision))
     console.log("\n".join([*notes, f"Wrote {counted(rows, 'prediction')} to {out}"]))
 
@@ -207,7 +207,7 @@ def _tables(run: SavedRun, location: str, loader: BatchLoader, precision: Precis
 
 
 def _inputs(run: SavedRun, location: str) -> Iterator[tuple[Examples, pa.Table | None]]:
-    task = run.opened.task
+    task = run.loaded.task
     if isinstance(task, BuiltInTask):
         for inputs in task.inputs_at(location):
             yield Examples(task, inputs.dataset, GIVEN, run.config.training.seed), inputs.rows
@@ -215,7 +215,7 @@ def _inputs(run: SavedRun, location: str) -> Iterator[tuple[Examples, pa.Table |
     if not defines(task, "predict"):
         raise InputError(f"{type(task).__name__} has no predict(model, batch) to say what is written. Add one.")
     is_split = location in SPLITS and not (defines(task, "dataset_at") and Path(location).exists())
-    examples = run.opened.examples(location) if is_split else run.opened.examples_at(location)
+    examples = run.loaded.examples(location) if is_split else run.loaded.examples_at(location)
     if examples and examples.is_endless:
         raise InputError(f"The {location} split is a stream with no end. Choose another.")
     if examples:
@@ -223,7 +223,7 @@ def _inputs(run: SavedRun, location: str) -> Iterator[tuple[Examples, pa.Table |
 
 
 def _predictions(run: SavedRun, examples: Examples, loader: BatchLoader, precision: Precision) -> Iterator[pa.Table]:
-    task, starts = run.opened.task, range(0, len(examples), run.batch_size)
+    task, starts = run.loaded.task, range(0, len(examples), run.batch_size)
     requests = ((np.arange(start, min(start + run.batch_size, len(examples))), 0) for start in starts)
     for start, batch in zip(starts, loader.batches(examples, requests), strict=True):
         seed_from(run.config.training.seed, "prediction", start, device=precision.device)
@@ -260,7 +260,7 @@ def _side_by_side(rows: pa.Table, predicted: pa.Table) -> pa.Table:
 
 def generate(run: SavedRun, prompt: str, sampling: Sampling, seed: int) -> str:
     """Print the prompt and the text that follows it as it comes, and return that text."""
-    task = run.opened.task
+    task = run.loaded.task
     if not isinstance(task, BuiltInTask):
         raise InputError("Only built-in tasks generate text. For your own, use orchestrator.load_model(run).")
     pieces: list[str] = []
@@ -285,7 +285,7 @@ def export(run: SavedRun, out: Path) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         (folder := Path(scratch, "export")).mkdir()
-        if isinstance(task := run.opened.task, BuiltInTask):
+        if isinstance(task := run.loaded.task, BuiltInTask):
             task.export(run.model, folder)
         else:
             _export_own(run.model, folder)

@@ -18,7 +18,7 @@ from orchestrator.config.loading import flatten, load_config, with_override
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.registry import task_spec
-from orchestrator.tasks.starter import Settings, Starter, Wish, own_task_starter
+from orchestrator.tasks.starter import InitRequest, Settings, Starter, own_task_starter
 
 CONFIG_FILE = "config.yaml"
 SCHEMA_FILE = "config.schema.json"
@@ -49,31 +49,31 @@ def init(folder: Path, task: str, given: Mapping[str, Any]) -> Project:
         raise InputError(f"{folder} cannot be a folder, as a file is in the way. Choose another name.")
     if os.path.lexists(folder / CONFIG_FILE):
         raise _exists_error(folder / CONFIG_FILE)
-    wish = Wish(flatten(given))
-    if "task.name" in wish.given:
+    request = InitRequest(flatten(given))
+    if "task.name" in request.given:
         raise InputError("Choose the task with --task, not with task.name.")
-    if "data.target" in wish.given and not wish.has_data:
+    if "data.target" in request.given and not request.has_data:
         raise InputError("--target names a column of your own data, so it needs --data.")
     if (make_starter := spec.starter if (spec := task_spec(task)) else own_task_starter) is None:
         raise InputError(f"init has no first config for the {task} task. Write one, or choose another --task.")
-    starter = make_starter(wish)
+    starter = make_starter(request)
     settings, findings = starter.sized(starter.sample_examples or 1) | starter.settings, list[str]()
     config = _checked(settings, given)
     if config.data.validation is None:
         settings.pop("evaluation.early_stopping.patience", None)  # it would have nothing to watch
         config = _checked(settings, given)
-    if wish.has_data:
+    if request.has_data:
         from_data, findings = _settings_from_data(starter, config)
         settings |= from_data
 
     resolved = flatten(config.model_dump(mode="json"))
     paths = {
         key: _relative_to(folder, resolved[key])
-        for key in wish.given
-        if _is_resolved(wish.given[key], resolved.get(key))
+        for key in request.given
+        if _is_resolved(request.given[key], resolved.get(key))
     }
     comments = {key: comment for key, (_, comment) in settings.items()}
-    files = ({} if wish.has_data else starter.files()) | {
+    files = ({} if request.has_data else starter.files()) | {
         SCHEMA_FILE: json_schema_text().encode(),
         CONFIG_FILE: commented_yaml(_nested(settings, {**given, **paths}), comments).encode(),  # last: it says "done"
     }

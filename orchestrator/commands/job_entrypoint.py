@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from orchestrator.commands import run, tune
 from orchestrator.commands.resume import find_stored_run
-from orchestrator.config.differences import SUBMITTED, original_path, refusal
+from orchestrator.config.differences import SUBMITTED, describe_differences, original_path
 from orchestrator.config.loading import Origins, flatten, load_config, replace_settings
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
@@ -124,7 +124,7 @@ def _check_same_paths(stored: Config, config: Config, spec: JobSpec, output: Sto
             if was != now and not has_moved and key != "task.import_from":
                 changes[key] = (was, now)
     if changes:
-        raise InputError(refusal(output, spec.kind, changes))
+        raise InputError(describe_differences(output, spec.kind, changes))
 
 
 def _edited(now: dict[str, str], output: StoragePath) -> list[str]:

@@ -7,9 +7,9 @@ import torch
 from orchestrator.commands.resume import DifferentRun, find_stored_run
 from orchestrator.config.schema import Config
 from orchestrator.data.seeding import preserve_rng_state
-from orchestrator.launch.environment import in_slurm_job
+from orchestrator.environment import in_slurm_job
 from orchestrator.planning.devices import Devices, choose_local
-from orchestrator.planning.explanation import explained_plan
+from orchestrator.planning.explanation import explain_plan
 from orchestrator.planning.task_info import inspect_task, load_new_task
 from orchestrator.store.records import Plan
 
@@ -26,7 +26,7 @@ def plan(config: Config, devices: Devices | None = None) -> Plan:
     with preserve_rng_state():
         task = earlier.reopen(config, estimate=True) if earlier else load_new_task(config, estimate=True)
         info = inspect_task(task, config)
-    made = explained_plan(config, info, devices or _devices(config), earlier.plan if earlier else None)
+    made = explain_plan(config, info, devices or _devices(config), earlier.plan if earlier else None)
     warnings = earlier.warnings if earlier else []
     return replace(made, explanation=made.explanation + notes, warnings=made.warnings + warnings)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.config.differences import differences, refusal
+from orchestrator.config.differences import describe_differences, differences
 from orchestrator.config.loading import replace_settings, source_folders
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
@@ -28,7 +28,7 @@ class StoredRun:
     """What a new command needs to know of the run that is in its output."""
 
     plan: Plan
-    fitted: dict[str, Any] | None
+    data_state: dict[str, Any] | None
     result: Result | None
     changed_files: list[Path]
     """Code, or for a finished run also data, that is not what it was."""
@@ -40,7 +40,7 @@ class StoredRun:
     def reopen(self, config: Config, estimate: bool = False) -> "LoadedTask":
         from orchestrator.tasks.loading import LoadedTask  # only now, since it imports torch
 
-        return LoadedTask(config, source_folders(config), self.fitted, estimate=estimate)
+        return LoadedTask(config, source_folders(config), self.data_state, estimate=estimate)
 
     @property
     def warnings(self) -> list[str]:
@@ -63,7 +63,7 @@ def find_stored_run(config: Config) -> StoredRun | None:
         return None
     plan = folder.read_plan()  # first, since a newer format may have settings that we lack
     if changes := differences(folder.read_config(), config):
-        raise DifferentRun(refusal(folder.path, "run", changes))
+        raise DifferentRun(describe_differences(folder.path, "run", changes))
     result, changed_files = folder.read_result(), folder.changed_code(config)
     if result and result.is_finished:  # a resume checks the data itself
         data = [Path(path) for path in (config.data.train, config.data.validation) if isinstance(path, str)]
@@ -126,9 +126,9 @@ def _copy_finished_run(folder: RunFolder, aside: StoragePath) -> None:
 
 
 def _describe_extension(before: Schedule, after: Schedule, plan: Plan, done: int) -> str:
-    last, then = plan.lr * before.rate.factor(done), plan.lr * after.rate.factor(done + 1)
+    last, then = plan.lr * before.lr.factor(done), plan.lr * after.lr.factor(done + 1)
     # Two schedules that agree at both ends have the same warm-up, and neither has begun to decay.
-    if all(before.rate.factor(step) == after.rate.factor(step) for step in (1, done)):
+    if all(before.lr.factor(step) == after.lr.factor(step) for step in (1, done)):
         outcome = (
             "The rate so far has been that run's, so the weights will be those of one that was so long from the start."
         )

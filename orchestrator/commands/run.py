@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 
 from orchestrator.commands.resume import StoredRun, extend, find_stored_run
 from orchestrator.config.schema import Config
+from orchestrator.environment import preload
 from orchestrator.errors import InputError, Interrupted, TrainingError
-from orchestrator.launch.environment import preload
 from orchestrator.launch.job import Job, Options
-from orchestrator.launch.signals import StopSignals
 from orchestrator.launch.sites import Site, local_devices, open_site
 from orchestrator.reporting.console import Console, suppress_stdout
 from orchestrator.reporting.environment import EnvironmentLog
 from orchestrator.reporting.reporter import Reporter, describe_result
 from orchestrator.reporting.trackers.processes import TrackerProcesses, catch_up
 from orchestrator.reporting.trackers.tracker import check_trackers
+from orchestrator.signals import StopSignals
 from orchestrator.storage.logs import Mirror
 from orchestrator.storage.paths import StoragePath
 from orchestrator.storage.retry import StorageFailure, retry_io
@@ -61,7 +61,7 @@ def run(config: Config, options: Options, console: Console) -> Result:
         folder.check_nothing_foreign()
         earlier = None if options.restart else find_stored_run(config)
         if options.in_process:
-            stack.enter_context(console.giving_way_to_a_debugger())
+            stack.enter_context(console.pause_bar_on_breakpoint())
             ready = _prepare_in_process(config, options, earlier, folder, stack)
         else:
             leftovers = stack.enter_context(ExitStack())  # closed once Ray has ended
@@ -71,7 +71,7 @@ def run(config: Config, options: Options, console: Console) -> Result:
 
         if options.restart and folder.has_progress:
             console.log(f"The earlier run is now in {folder.archive()}")
-        write = partial(folder.record, config, ready.plan, ready.info.fitted, ready.info.code)
+        write = partial(folder.record, config, ready.plan, ready.info.data_state, ready.info.code)
         record = partial(retry_io, f"record the run in {folder.path}", write, console.log)
         if earlier is None:
             record()
@@ -99,7 +99,7 @@ def _prepare_in_process(
     from orchestrator.compat import COMPILER
     from orchestrator.data.seeding import preserve_rng_state
     from orchestrator.launch.in_process import train_in_process
-    from orchestrator.planning.explanation import explained_plan
+    from orchestrator.planning.explanation import explain_plan
     from orchestrator.planning.task_info import inspect_task, load_new_task
 
     alone = on_one_worker(config)
@@ -107,13 +107,15 @@ def _prepare_in_process(
     stack.enter_context(preserve_rng_state())
     task = earlier.reopen(config) if earlier else load_new_task(config)
     info = inspect_task(task, config)
-    plan = explained_plan(alone, info, devices, earlier.plan if earlier else None)
+    plan = explain_plan(alone, info, devices, earlier.plan if earlier else None)
 
     def train(reporter: Reporter, signals: StopSignals) -> Result:
         if options.owns_process:
             with suppress(ImportError):
                 preload(COMPILER)  # as torch's first optimizer is about to
-        job = Job(config, plan, info.folders, info.fitted, Path.cwd(), None, folder.path.fence, profile=options.profile)
+        job = Job(
+            config, plan, info.folders, info.data_state, Path.cwd(), None, folder.path.fence, profile=options.profile
+        )
         return train_in_process(job, task, devices, reporter, signals)
 
     return _Ready(plan, info, train)
@@ -124,14 +126,14 @@ def _prepare_on_ray(
 ) -> _Ready:
     from orchestrator.data.seeding import preserve_rng_state
     from orchestrator.launch.consistency import driver_fingerprint, write_marker
-    from orchestrator.planning.explanation import explained_plan
+    from orchestrator.planning.explanation import explain_plan
     from orchestrator.planning.task_info import inspect_task, load_new_task
 
     check_workers_can_import(config)
     devices = site.devices()
     with preserve_rng_state(), suppress_stdout():  # rank 0 is about to print the same
         info = inspect_task(earlier.reopen(config) if earlier else load_new_task(config), config)
-    plan = explained_plan(config, info, devices, earlier.plan if earlier else None)
+    plan = explain_plan(config, info, devices, earlier.plan if earlier else None)
 
     def train(reporter: Reporter, signals: StopSignals) -> Result:
         fingerprint = None
@@ -140,7 +142,14 @@ def _prepare_on_ray(
             fingerprint = driver_fingerprint(config, info.code, stack.enter_context(write_marker(folder)))
         site.start(devices, stack.enter_context(closing(Mirror(folder.ray_log))).path)
         job = Job(
-            config, plan, info.folders, info.fitted, Path.cwd(), fingerprint, folder.path.fence, profile=options.profile
+            config,
+            plan,
+            info.folders,
+            info.data_state,
+            Path.cwd(),
+            fingerprint,
+            folder.path.fence,
+            profile=options.profile,
         )
         return site.ray.train(job, reporter, signals)
 

@@ -12,12 +12,12 @@ from orchestrator.commands import tune as tune_command
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, Interrupted
 from orchestrator.launch.job import Options
-from orchestrator.launch.signals import received_signals
 from orchestrator.launch.slurm.allocation import current_step, job_id, requeue_count
 from orchestrator.launch.slurm.rendezvous import SEPARATE_RUN_HINT
 from orchestrator.launch.slurm.sbatch import Request, batch_script
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.trackers.tracker import check_trackers
+from orchestrator.signals import received_signals
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.formats import DamagedFile, read_versioned, write_versioned
 from orchestrator.store.records import Result

@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from orchestrator.commands.run import check_workers_can_import, on_one_worker
-from orchestrator.config.differences import FREE_IN_A_SEARCH, differences, refusal
+from orchestrator.config.differences import FREE_IN_A_SEARCH, describe_differences, differences
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.launch.job import Options
-from orchestrator.launch.signals import StopSignals
 from orchestrator.launch.sites import Site, local_devices, open_site
 from orchestrator.planning.devices import Devices
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.trackers.tracker import check_trackers
+from orchestrator.signals import StopSignals
 from orchestrator.storage.logs import Mirror
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.run_folder import lock_output
@@ -64,7 +64,7 @@ def _earlier_state(folder: SearchFolder, config: Config) -> SearchState | None:
     if (earlier := folder.read()) is None:
         return None
     if changes := differences(earlier[0], config, FREE_IN_A_SEARCH):
-        raise InputError(refusal(folder.output, "search", changes))
+        raise InputError(describe_differences(folder.output, "search", changes))
     return earlier[1]
 
 

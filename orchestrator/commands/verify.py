@@ -13,7 +13,7 @@ import torch
 from orchestrator.compat import tensors_in
 from orchestrator.config.loading import replace_settings, source_folders
 from orchestrator.config.schema import Config
-from orchestrator.data.sampler import Sampler
+from orchestrator.data.sampler import make_sampler
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine.losses import MEAN_FOR_A_SUM, loss_terms
 from orchestrator.engine.precision import Precision
@@ -22,12 +22,12 @@ from orchestrator.events import Event, Started
 from orchestrator.formatting import counted
 from orchestrator.launch.job import Job
 from orchestrator.launch.ray_backend.process import RayProcess
-from orchestrator.launch.signals import StopSignals
 from orchestrator.maths.batching import Batching, Stage, auto_micro_batch_size
 from orchestrator.planning.devices import Devices, check_memory, choose_local
 from orchestrator.planning.plan import resolve
 from orchestrator.planning.task_info import TaskInfo, inspect_task, load_new_task
 from orchestrator.reporting.console import Console, suppress_stdout
+from orchestrator.signals import StopSignals
 from orchestrator.store.checkpoints import read_weights
 from orchestrator.store.records import Plan
 from orchestrator.store.run_folder import RunFolder, read_metrics
@@ -78,7 +78,7 @@ def verify(config: Config, workers: Sequence[int], steps: int, as_configured: bo
             job_config = replace_settings(short, {"output": str(Path(scratch, str(number)))})
             job_plan = resolve(job_config, info, replace(devices, workers=count))
             # Forks share one hash seed, so a task that depends on the order of a set shows against the reference.
-            job = Job(job_config, job_plan, info.folders, info.fitted, Path.cwd(), may_fork=number > 0)
+            job = Job(job_config, job_plan, info.folders, info.data_state, Path.cwd(), may_fork=number > 0)
             trained.append(_train(ray, job))
             difference = _largest_difference(trained[0].parameters, trained[-1].parameters)
             largest = max(largest, difference)
@@ -99,8 +99,8 @@ def verify(config: Config, workers: Sequence[int], steps: int, as_configured: bo
         is_same = False
     with suppress_stdout(), user_code_errors("Examining the task"):
         if not is_same:
-            cause = likely_cause(short, plan, info.fitted)
-        elif returns_a_mean(replace_settings(short, {"training.precision": "float64"}), info.fitted):
+            cause = likely_cause(short, plan, info.data_state)
+        elif returns_a_mean(replace_settings(short, {"training.precision": "float64"}), info.data_state):
             cause = MEAN_FOR_A_SUM
     console.log(
         f"{'Failed' if cause else 'Passed'}: the largest difference in a parameter is {largest:.1e}, and "
@@ -250,7 +250,7 @@ class _Replay:
         assert examples is not None
         precision = Precision(training.precision, torch.device("cpu"))
         size = min(plan.micro_batch_size, len(examples))
-        indices = Sampler(len(examples), training.seed, training.shuffle).indices(0, 0, size)
+        indices = make_sampler(len(examples), training.seed, training.shuffle).indices(0, 0, size)
         self.weights = [parameter.detach() for parameter in model.parameters()]
         self.batches = [examples.batch(indices, epoch=0) for _ in range(2)]
         self.losses = []

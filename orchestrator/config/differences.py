@@ -66,7 +66,7 @@ def differences(stored: Config, given: Config, free: tuple[str, ...] = FREE_IN_A
     }
 
 
-def refusal(folder: object, kind: str, changes: dict[str, tuple[str, str]]) -> str:
+def describe_differences(folder: object, kind: str, changes: dict[str, tuple[str, str]]) -> str:
     """The message for a folder whose run or search has these `differences`."""
     lines = [f"  {key}: {was} there, {now} here" for key, (was, now) in changes.items()]
     advice = f"Choose another output, or add --restart to move that {kind} aside and start afresh."

@@ -13,7 +13,7 @@ from ruamel.yaml.error import YAMLError
 
 from orchestrator.config.problems import describe_problems
 from orchestrator.config.schema import Config
-from orchestrator.config.yaml_io import Document, Unusable, check_size, parse_yaml, read_document, stays_text
+from orchestrator.config.yaml_io import Document, UnusableYaml, check_size, parse_yaml, read_document, stays_text
 from orchestrator.errors import InputError
 from orchestrator.storage.buckets import check_no_credentials, is_uri
 from orchestrator.storage.paths import StoragePath
@@ -176,7 +176,7 @@ def _parse_value(key: str, text: str, override: str) -> Any:
     is_structured, is_text = text.startswith(("[", "{", '"', "'")), stays_text(key, text)
     try:
         value = parse_yaml(text)
-    except Unusable as error:
+    except UnusableYaml as error:
         if is_structured:
             raise InputError(f"override: {key[:_MAX_KEY_SHOWN]}: {error}") from None
         return text

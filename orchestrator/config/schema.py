@@ -395,7 +395,7 @@ class Config(Section):
     tracking: TrackingConfig = Field(default=TrackingConfig(), description="TensorBoard, MLflow or Weights & Biases")
 
     @property
-    def rate_rule(self) -> LrScalingRule:
+    def lr_scaling_rule(self) -> LrScalingRule:
         """The rule that scales the learning rate to the global batch. With stages it is on by default."""
         if self.optimizer.scale_lr:
             return self.optimizer.scale_lr.rule

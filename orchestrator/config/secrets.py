@@ -41,12 +41,12 @@ class Secrets:
         found |= {spelt[1:-1] for text in found for spelt in (repr(text), json.dumps(text, ensure_ascii=False))}
         self._texts = sorted((text for text in found if len(text) >= _MIN_SECRET_LENGTH), key=len, reverse=True)
 
-    def hidden_in(self, value: Any) -> Any:
+    def redact(self, value: Any) -> Any:
         """Text, or settings of any depth, with `HIDDEN` in each secret's place."""
         if isinstance(value, Mapping):
-            return {name: HIDDEN if _holds_secret(name, item) else self.hidden_in(item) for name, item in value.items()}
+            return {name: HIDDEN if _holds_secret(name, item) else self.redact(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.hidden_in(member) for member in value]
+            return [self.redact(member) for member in value]
         if not isinstance(value, str):
             return value
         for text in self._texts:

@@ -45,7 +45,7 @@ _MAX_SECTIONS = 100  # past this it is no config, and a message for each key wou
 _HEADER_BYTES = 1000  # room for the comment above a stored config
 
 
-class Unusable(Exception):
+class UnusableYaml(Exception):
     """Valid YAML that cannot be used, with the line at fault."""
 
     def __init__(self, line: int, problem: str) -> None:
@@ -54,7 +54,7 @@ class Unusable(Exception):
 
 
 @dataclass
-class Tree:
+class YamlTree:
     """One document of a file."""
 
     values: Any = None
@@ -97,7 +97,7 @@ def read_document(path: Path, shown: str | None = None) -> Document:
     )
 
 
-def read_trees(path: Path, noun: str, version: tuple[int, int] | None = None) -> list[Tree]:
+def read_trees(path: Path, noun: str, version: tuple[int, int] | None = None) -> list[YamlTree]:
     """Read each document of a YAML file. `noun` names the kind of file in messages, and `version` is YAML's."""
     return _parse_trees(_read_text(path, str(path), noun), str(path), version)
 
@@ -172,12 +172,12 @@ class _MeasuringComposer(Composer):
         if isinstance(event, AliasEvent):
             node = super().compose_node(parent, index)
             if node not in self._anchored:
-                raise Unusable(line, f"the alias *{event.anchor} refers to a value that contains it. Remove it.")
+                raise UnusableYaml(line, f"the alias *{event.anchor} refers to a value that contains it. Remove it.")
             self._add(self._anchored[node], line, f"with the alias *{event.anchor} written out, this")
         else:
             node = self._measured(parent, index, event, line)
         if isinstance(parent, MappingNode) and index is None and not isinstance(node, ScalarNode):
-            raise Unusable(line, "a key must be plain text. Fill in any {{ template }}, or put quotes round it.")
+            raise UnusableYaml(line, "a key must be plain text. Fill in any {{ template }}, or put quotes round it.")
         return node
 
     def _measured(self, parent: Any, index: Any, event: Any, line: int) -> Any:
@@ -203,7 +203,7 @@ class _MeasuringComposer(Composer):
             (self._characters, MAX_BYTES, _TOO_LONG),
         ):
             if amount > maximum:
-                raise Unusable(line, f"{subject} {problem}. {_ADVICE}")
+                raise UnusableYaml(line, f"{subject} {problem}. {_ADVICE}")
 
 
 def _new_yaml() -> YAML:
@@ -227,7 +227,7 @@ def _read_text(path: Path, shown: str, noun: str) -> str:
         raise InputError(f"{shown}: the {noun} is not UTF-8 text. Save it again as UTF-8.") from None
 
 
-def _parse_trees(text: str, shown: str, version: tuple[int, int] | None = None) -> list[Tree]:
+def _parse_trees(text: str, shown: str, version: tuple[int, int] | None = None) -> list[YamlTree]:
     yaml, trees, as_json = _new_yaml(), [], None
     with suppress(ValueError, RecursionError):
         as_json = json.loads(text)
@@ -236,11 +236,11 @@ def _parse_trees(text: str, shown: str, version: tuple[int, int] | None = None) 
         yaml.version = version
     try:
         for root in yaml.compose_all(text):
-            trees.append(tree := Tree(lines={(): root.start_mark.line + 1}))
+            trees.append(tree := YamlTree(lines={(): root.start_mark.line + 1}))
             _note_lines(root, (), tree)  # first, since building the values moves merged keys about
             with warnings.catch_warnings(action="ignore", category=MantissaNoDotYAML1_1Warning):
                 tree.values = yaml.constructor.construct_document(root)
-    except Unusable as error:
+    except UnusableYaml as error:
         raise InputError(f"{shown}:{error.line}: {error}") from None
     except MarkedYAMLError as error:
         raise InputError(_syntax_problem(shown, text, error)) from None
@@ -249,10 +249,10 @@ def _parse_trees(text: str, shown: str, version: tuple[int, int] | None = None) 
     return trees
 
 
-def _note_lines(node: Node, keys: Keys, tree: Tree) -> None:
+def _note_lines(node: Node, keys: Keys, tree: YamlTree) -> None:
     members: list[tuple[str | int, Node, Node]] = []
     if len(keys) == 1 and isinstance(node, ScalarNode) and re.match(rf"\w+:{_ODD_SPACE}", node.value):
-        raise Unusable(node.start_mark.line + 1, _RETYPE)
+        raise UnusableYaml(node.start_mark.line + 1, _RETYPE)
     if isinstance(node, MappingNode):
         members = [(str(key.value), key, value) for key, value in node.value]
     elif isinstance(node, SequenceNode):
@@ -262,7 +262,7 @@ def _note_lines(node: Node, keys: Keys, tree: Tree) -> None:
     for name, start, value in members:
         below, line = (*keys, name), start.start_mark.line + 1
         if len(keys) <= 1 and re.fullmatch(_ODD_KEY, str(name)):
-            raise Unusable(line, _RETYPE)
+            raise UnusableYaml(line, _RETYPE)
         if below in tree.lines:
             tree.repeats.append((below, line))
         else:

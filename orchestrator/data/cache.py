@@ -43,7 +43,7 @@ class CacheEntry:
     def exists(self) -> bool:
         return self.path.is_dir()
 
-    def built(self, build: Callable[[Path], None]) -> Path:
+    def ensure_built(self, build: Callable[[Path], None]) -> Path:
         """Return the folder. If it is absent, `build` first fills an empty one."""
         waiting = f"Waiting for another process, which is preparing {self.path}"
         try:

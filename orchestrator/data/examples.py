@@ -69,7 +69,7 @@ class Examples:
             )
         return lengths
 
-    def cut_to(self, size: int) -> "Examples":
+    def subset(self, size: int) -> "Examples":
         """A subset of `size` examples: spread evenly over the split, or the first of a stream."""
         cut = copy.copy(self)
         cut._size, rows = size, np.arange(size, dtype=np.int64) * self._size // size

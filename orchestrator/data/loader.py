@@ -1,4 +1,4 @@
-"""Batches in the order in which they are asked for, fetched ahead by loader processes where there are any."""
+"""The batch loader: it fetches batches in the order requested, ahead of time if it has loader processes."""
 
 import gc
 import os
@@ -29,7 +29,7 @@ class BatchLoader:
     pins_memory: bool = False
 
     def batches(self, examples: Examples, requests: Iterable[Request]) -> Generator[Any]:
-        """Closing the generator ends the processes."""
+        """Yield a batch for each request. Closing the generator ends the processes."""
         if not self.processes:
             yield from (examples.batch(*request) for request in requests)
             return
@@ -42,7 +42,7 @@ class BatchLoader:
             prefetch_factor=_BATCHES_AHEAD,
             pin_memory=self.pins_memory,
             multiprocessing_context="fork",  # so that they share the dataset, which need not pickle
-            worker_init_fn=_settle_in,
+            worker_init_fn=_init_process,
             generator=torch.Generator(),
         )
         for batch in _started(loader):  # in no variable, through which a traceback would keep its processes
@@ -63,7 +63,7 @@ class _Fetcher(Dataset[Any]):
 
 
 def _shared(batch: Any) -> Any:
-    """torch does this later, in a thread that drops a batch on failure, and the run would then wait for ever."""
+    """Move a batch to shared memory. torch would do so in a thread that drops it on failure, and the run would hang."""
     contents, way_out = Contents(), "or set training.loader_processes to 0."
     try:
         contents.dump(batch)
@@ -80,7 +80,7 @@ def _shared(batch: Any) -> Any:
 
 
 def _started(loader: DataLoader[Any]) -> Iterator[Any]:
-    """Its processes begin with the collector off."""
+    """Start the loader's processes, with the garbage collector off until `_init_process` has run."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -90,15 +90,15 @@ def _started(loader: DataLoader[Any]) -> Iterator[Any]:
             gc.enable()
 
 
-def _settle_in(_: int) -> None:
+def _init_process(_: int) -> None:
     # A fork inherits its parent's garbage, and would crash on freeing an old process group or a GPU's tensor.
     gc.freeze()
     gc.enable()
-    _heed_only_the_parent()
+    _end_only_on_parents_signal()
 
 
-def _heed_only_the_parent() -> None:
-    """A terminal or a scheduler signals every process, and the run then needs one more batch to save."""
+def _end_only_on_parents_signal() -> None:
+    """Ignore others' signals. A terminal or a scheduler signals every process, and the run needs a batch to save."""
     endings = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
     signal.pthread_sigmask(signal.SIG_BLOCK, endings)
 

@@ -1,13 +1,12 @@
-"""The order of the examples, as a function of position, so that a resume needs no state.
+"""Samplers: the order of the training examples, and their grouping by length within a global batch.
 
-Checkpoints record `ORDER_VERSION`. What this module returns for a version must never change, which is
-why it uses integer arithmetic alone and no library's random generator.
-
-Micro-batches of examples of like length, so that little of them is padding.
+Checkpoints record `ORDER_VERSION`. The order for a version must never change, so it is made with integer arithmetic
+alone, and with no library's random generator.
 """
 
 import hashlib
 import heapq
+from abc import ABC, abstractmethod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +17,6 @@ Indices = NDArray[np.int64]
 
 _BLOCK = 1 << 16  # positions worked out at once; also the largest split that is simply sorted
 _FEISTEL_ROUNDS = 6
-
-Integers = NDArray[np.int64]
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -36,18 +33,45 @@ def scramble(values: NDArray[np.integer], key: int) -> NDArray[np.uint64]:
     return np.asarray(mixed ^ (mixed >> np.uint64(31)))
 
 
-class Sampler:
-    """One permutation of `size` examples per epoch. A large one is never held whole."""
+class Sampler(ABC):
+    """Says which example stands at each position of an epoch.
 
-    def __init__(self, size: int, seed: int, shuffle: bool) -> None:
-        self._size, self._seed, self._shuffle = size, seed, shuffle
+    The answer depends on the epoch and the position alone, so all ranks agree and a resume needs no state.
+    """
+
+    def __init__(self, epoch_size: int) -> None:
+        self.epoch_size = epoch_size
+
+    @abstractmethod
+    def indices_at(self, epoch: int, positions: Indices) -> Indices:
+        """The examples at these positions."""
+
+    def indices(self, epoch: int, start: int, stop: int) -> Indices:
+        """The examples at positions `start` up to `stop`."""
+        return self.indices_at(epoch, np.arange(start, stop, dtype=np.int64))
+
+
+def make_sampler(examples: int, seed: int, shuffle: bool) -> Sampler:
+    return RandomSampler(examples, seed) if shuffle else SequentialSampler(examples)
+
+
+class SequentialSampler(Sampler):
+    """The dataset's own order."""
+
+    def indices_at(self, epoch: int, positions: Indices) -> Indices:
+        return positions
+
+
+class RandomSampler(Sampler):
+    """One permutation for each epoch. A large one is never held whole."""
+
+    def __init__(self, epoch_size: int, seed: int) -> None:
+        super().__init__(epoch_size)
+        self._seed = seed
         self._block_id = (-1, -1)
         self._block: Indices = np.empty(0, np.int64)
 
     def indices(self, epoch: int, start: int, stop: int) -> Indices:
-        """The examples at positions `start` up to `stop` of an epoch."""
-        if not self._shuffle:
-            return np.arange(start, stop, dtype=np.int64)
         pieces = [
             self._block_at(epoch, first)[max(start - first, 0) : stop - first]
             for first in range(start - start % _BLOCK, stop, _BLOCK)
@@ -55,22 +79,19 @@ class Sampler:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def indices_at(self, epoch: int, positions: Indices) -> Indices:
-        """The examples at these positions, without working out those between them."""
-        if not self._shuffle:
-            return positions
-        if self._size <= _BLOCK:
+        if self.epoch_size <= _BLOCK:
             return self._block_at(epoch, 0)[positions]
         key = derive_seed(self._seed, "order", epoch)
-        return _permute(positions.astype(np.uint64), self._size, key).astype(np.int64)
+        return _permute(positions.astype(np.uint64), self.epoch_size, key).astype(np.int64)
 
     def _block_at(self, epoch: int, first: int) -> Indices:
         if self._block_id != (epoch, first):
-            positions = np.arange(first, min(first + _BLOCK, self._size), dtype=np.uint64)
+            positions = np.arange(first, min(first + _BLOCK, self.epoch_size), dtype=np.uint64)
             key = derive_seed(self._seed, "order", epoch)
-            if self._size <= _BLOCK:
+            if self.epoch_size <= _BLOCK:
                 self._block = np.argsort(scramble(positions, key)).astype(np.int64)
             else:
-                self._block = _permute(positions, self._size, key).astype(np.int64)
+                self._block = _permute(positions, self.epoch_size, key).astype(np.int64)
             self._block_id = (epoch, first)
         return self._block
 
@@ -92,7 +113,7 @@ def _feistel(values: NDArray[np.uint64], half_bits: int, key: int) -> NDArray[np
     return np.asarray((left << shift) | right)
 
 
-def assign_by_length(lengths: Integers, micro_batch_size: int, rank: int, workers: int) -> dict[int, Integers]:
+def assign_by_length(lengths: Indices, micro_batch_size: int, rank: int, workers: int) -> dict[int, Indices]:
     """The positions in each of `rank`'s micro-batches, by number.
 
     What a micro-batch holds, and its number, do not depend on the workers. The costliest goes first, each to
@@ -109,14 +130,14 @@ def assign_by_length(lengths: Integers, micro_batch_size: int, rank: int, worker
     return own
 
 
-def padded_sizes(lengths: Integers, micro_batch_size: int) -> Integers:
-    """Of each micro-batch, when it is padded to its longest example."""
+def padded_sizes(lengths: Indices, micro_batch_size: int) -> Indices:
+    """The size of each micro-batch, when it is padded to its longest example."""
     starts = np.arange(0, len(lengths), micro_batch_size)
     return np.asarray(np.maximum.reduceat(lengths, starts) * np.diff(starts, append=len(lengths)))
 
 
-def fraction_saved(lengths: Integers, global_batch_size: int, micro_batch_size: int) -> float:
-    """Of the padded size of these examples, when each global batch of them is sorted first."""
+def fraction_saved(lengths: Indices, global_batch_size: int, micro_batch_size: int) -> float:
+    """The fraction of these examples' padded size that is saved by sorting each global batch by length."""
     batches = np.split(lengths, range(global_batch_size, len(lengths), global_batch_size))
     as_they_come = sum(int(padded_sizes(batch, micro_batch_size).sum()) for batch in batches)
     grouped = sum(int(padded_sizes(np.sort(batch), micro_batch_size).sum()) for batch in batches)

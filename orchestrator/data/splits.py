@@ -24,7 +24,7 @@ _BISECTIONS = 60
 _DOUBTFUL_PLACES = 4  # of each class, round where a split ends; rounding cannot move the end further
 
 
-def shares_of(data: DataConfig) -> dict[str, float]:
+def held_out_fractions(data: DataConfig) -> dict[str, float]:
     """The fraction of `data.train` that each held-out split takes."""
     return {split: fraction for split in HELD_OUT if isinstance(fraction := getattr(data, split), float)}
 

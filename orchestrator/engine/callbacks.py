@@ -283,7 +283,7 @@ class MetricsLogger(Callback):
         if not is_logged and self._last_report is not None and now - self._last_report <= _PROGRESS_SECONDS:
             return
         self._last_report, tokens = now, run.plan.tokens_per_example
-        lr = run.plan.lr * run.schedule.rate.factor(step)
+        lr = run.plan.lr * run.schedule.lr.factor(step)
         size = run.schedule.batching.size_at(step) if run.plan.stages else None
         if is_logged:
             row = self._position(run, step) | {"lr": lr, "train_loss": result.loss}

@@ -51,9 +51,9 @@ def train(
         world.heartbeat.reset()
         try:
             with torch.cuda.device(world.device) if world.device.type == "cuda" else nullcontext(), torch.enable_grad():
-                if (fitted := fit_to_memory(task, config, plan, world)) != plan and world.is_rank_zero:
-                    driver.report(Replanned(fitted))
-                plan = fitted
+                if (resized := fit_to_memory(task, config, plan, world)) != plan and world.is_rank_zero:
+                    driver.report(Replanned(resized))
+                plan = resized
                 return _train_once(task, config, plan, world, driver, callbacks, make_schedule(config, plan))
         except Exception as error:
             if not (is_out_of_memory(error) and (smaller := smaller_plan(config, plan, world.heartbeat))):

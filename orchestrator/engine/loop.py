@@ -22,7 +22,7 @@ def fit(run: TrainingRun) -> Result:
     for step in range(run.state.step + 1, plan.total_steps + 1):
         if run.state.stopped_because:
             break
-        results.add(step, *module.step(schedule.batching.step(step), schedule.rate.factor(step), monitor.flags))
+        results.add(step, *module.step(schedule.batching.step(step), schedule.lr.factor(step), monitor.flags))
         evaluates, saves, flags = schedule.evaluates_at(step), schedule.saves_at(step), ControlFlags()
         for result in results.take(wait=evaluates or saves):
             if failure := guard.check_step(result):

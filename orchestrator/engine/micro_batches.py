@@ -14,7 +14,7 @@ import numpy as np
 from orchestrator.config.schema import Config, TrainingConfig
 from orchestrator.data.examples import Examples
 from orchestrator.data.loader import BatchLoader, Request
-from orchestrator.data.sampler import Indices, Sampler
+from orchestrator.data.sampler import Indices, make_sampler
 from orchestrator.data.sketches import Contents
 from orchestrator.engine.distributed import World
 from orchestrator.engine.strategy import Strategy
@@ -48,7 +48,7 @@ class MicroBatches:
         self._lengths = examples.lengths if plan.groups_by_length else None
         training, self._noise_steps = config.training, NoiseSteps(config, plan)
         self.taken = 0
-        self._sampler = Sampler(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
+        self._sampler = make_sampler(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
         self._batches: Generator[Any] | None = None
         if examples.is_stream:
             _check_same_stream(examples, strategy.world)
@@ -93,7 +93,8 @@ class MicroBatches:
         return np.split(own, np.cumsum([len(span) for span in spans[:-1]], dtype=int))
 
 
-def feed_for(task: Task, training: TrainingConfig, world: World) -> BatchLoader:
+def loader_for(task: Task, training: TrainingConfig, world: World) -> BatchLoader:
+    """The loader for `training.loader_processes`. With `auto`, only a task that decodes its examples gets any."""
     processes = training.loader_processes
     if processes == "auto":
         spare_cores = core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) - 1

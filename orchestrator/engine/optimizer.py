@@ -51,7 +51,7 @@ def _check_config_agrees(own: Optimizer, config: Config, configured: type[Optimi
     if config.optimizer.options:
         message = f"optimizer.options would be ignored: {returns}. Remove them, or return parameter groups."
         raise InputError(message, key="optimizer.options")
-    if config.rate_rule == "auto" and isinstance(own, SGD) != issubclass(configured, SGD):
+    if config.lr_scaling_rule == "auto" and isinstance(own, SGD) != issubclass(configured, SGD):
         message = f"optimizer.scale_lr.rule: auto goes by optimizer.name, but {returns}. Choose linear or sqrt."
         if config.optimizer.scale_lr is None:
             message += " The stages of training.global_batch_size use that rule."

@@ -13,7 +13,7 @@ from orchestrator.data.seeding import seed_from
 from orchestrator.engine.distributed import World
 from orchestrator.engine.evaluation import Evaluator
 from orchestrator.engine.losses import MEAN_FOR_A_SUM, LossModule, as_scalar, has_terms
-from orchestrator.engine.micro_batches import MicroBatches, RankBatches, feed_for
+from orchestrator.engine.micro_batches import MicroBatches, RankBatches, loader_for
 from orchestrator.engine.model_init import freeze, load_matching, start_training
 from orchestrator.engine.noise_scale import NoiseMeter
 from orchestrator.engine.optimizer import OptimizerContainer, build_optimizer
@@ -58,7 +58,7 @@ class TrainModule:
         self._trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
         self._precision = precision = Precision(training.precision, world.device)
-        loader = feed_for(task, training, world)
+        loader = loader_for(task, training, world)
         self.micro_batches = MicroBatches(examples, config, plan, loader, self.strategy)
         self.flops_per_example = traits_of(task).flops_per_example(self.model)
         self.stopwatch.restart()

@@ -1,1 +1,1 @@
-"""Starting workers. Only this package imports Ray."""
+"""Starting workers: in this process, on Ray, under SLURM, or as a job on a cluster."""

@@ -12,8 +12,8 @@ from orchestrator.errors import InputError
 from orchestrator.events import Event
 from orchestrator.launch.failures import describe_failure
 from orchestrator.launch.job import Job
-from orchestrator.launch.signals import StopSignals
 from orchestrator.planning.devices import Devices, Gpu
+from orchestrator.signals import StopSignals
 from orchestrator.store.records import Result
 from orchestrator.tasks.loading import LoadedTask
 

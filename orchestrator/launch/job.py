@@ -52,7 +52,7 @@ class Job:
     config: Config
     plan: Plan
     folders: list[Path]
-    fitted: dict[str, Any] | None
+    data_state: dict[str, Any] | None
     working_folder: Path
     fingerprint: DriverFingerprint | None = None
     """None where all workers are on the driver's host."""

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
+from orchestrator.environment import USERS_HOME, USERS_THREADS
 from orchestrator.launch.consistency import check_fingerprint, check_same_examples
-from orchestrator.launch.environment import USERS_HOME, USERS_THREADS
 from orchestrator.launch.job import Job
-from orchestrator.launch.signals import let_children_be_terminated
 from orchestrator.planning.devices import core_count
+from orchestrator.signals import let_children_be_terminated
 from orchestrator.storage.buckets import borrow_credentials
 from orchestrator.tasks.loading import LoadedTask
 from orchestrator.tasks.user_code import has_code, unpack_code
@@ -56,7 +56,7 @@ def fetch_code(job: Job) -> None:
 
 def load_job_task(job: Job) -> LoadedTask:
     fetch_code(job)
-    loaded = LoadedTask(job.config, job.folders, job.fitted)
+    loaded = LoadedTask(job.config, job.folders, job.data_state)
     if job.fingerprint and not job.config.task.is_built_in:
-        check_same_examples(loaded, (job.fitted or {}).get("samples", {}), job.fingerprint)
+        check_same_examples(loaded, (job.data_state or {}).get("samples", {}), job.fingerprint)
     return loaded

@@ -35,7 +35,7 @@ def stage_factor(size: int, batching: Batching, rule: ScalingRule | None) -> flo
 
 
 @dataclass(frozen=True)
-class RateSchedule:
+class LrSchedule:
     """A linear warm-up, a plateau, and a decay over the last `decay_steps`."""
 
     shape: Shape
@@ -63,7 +63,7 @@ class RateSchedule:
 
 
 @dataclass(frozen=True)
-class StagedRateSchedule(RateSchedule):
+class StagedLrSchedule(LrSchedule):
     """A schedule that advances by examples, and scales the last stage's learning rate to each stage."""
 
     batching: Batching

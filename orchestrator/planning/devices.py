@@ -212,18 +212,18 @@ class Capacity:
     """The nodes of a cluster that is running, or that a file describes."""
 
     now: Sequence[Nodes]
-    at_most: Sequence[Nodes] = ()
+    maximum: Sequence[Nodes] = ()
     """The nodes that it would have if its autoscaler added all that it may."""
 
     def workers_now(self, resources: ResourcesConfig, on_gpus: bool) -> int:
         return _workers_on(self.now, resources, on_gpus)
 
     def workers_ever(self, resources: ResourcesConfig, on_gpus: bool) -> int:
-        return max(_workers_on(self.now, resources, on_gpus), _workers_on(self.at_most, resources, on_gpus))
+        return max(_workers_on(self.now, resources, on_gpus), _workers_on(self.maximum, resources, on_gpus))
 
     @property
     def kinds(self) -> list[Nodes]:
-        return [nodes for nodes in (*self.now, *self.at_most) if nodes.count]
+        return [nodes for nodes in (*self.now, *self.maximum) if nodes.count]
 
 
 def choose_on_cluster(resources: ResourcesConfig, capacity: Capacity, cluster: str) -> Devices:

@@ -15,7 +15,7 @@ from orchestrator.planning.task_info import TaskInfo
 from orchestrator.store.records import Plan
 
 
-def explained_plan(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | None) -> Plan:
+def explain_plan(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | None) -> Plan:
     """Resolve the plan, and add its explanation and warnings."""
     plan = resolve(config, info, devices, earlier)
     other_workers = 8 if plan.workers < 8 else 2 * plan.workers

@@ -182,9 +182,9 @@ def _micro_batch_size(config: Config, batch_size: int, workers: int, earlier: Pl
 
 
 def _scaling_rule(config: Config, info: TaskInfo) -> ScalingRule | None:
-    if config.rate_rule == "auto":
+    if config.lr_scaling_rule == "auto":
         return "linear" if info.is_sgd else "sqrt"
-    return None if config.rate_rule == "none" else config.rate_rule
+    return None if config.lr_scaling_rule == "none" else config.lr_scaling_rule
 
 
 def _decay_steps(schedule: str, decay: Duration | None, units: Units, warmup_steps: int) -> int:

@@ -38,7 +38,7 @@ Samples = dict[str, dict[str, Sketch]]
 def check_samples(loaded: LoadedTask, config: Config, code: Mapping[Path, Path]) -> tuple[dict[str, Any], list[str]]:
     """Refuse data that differs from the run's stored sample. Return the record to store, and warnings."""
     sizes = {split: len(loaded.examples(split) or ()) for split in _SPLITS}
-    earlier, warnings = loaded.earlier_fitted or {}, []
+    earlier, warnings = loaded.earlier_data_state or {}, []
     record = {"format_version": FORMAT_VERSION, "circumstances": _environment_digest(config, code), "sizes": sizes}
     # Other sizes are refused with the plan, which gives both numbers.
     if (earlier.get("format_version"), earlier.get("sizes")) == (FORMAT_VERSION, sizes):

@@ -1,4 +1,4 @@
-"""Durations as steps."""
+"""A run's schedule: its durations in steps, and the steps at which it logs, evaluates and saves."""
 
 import math
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from orchestrator.config.durations import PERCENT, Duration
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import Batching
-from orchestrator.maths.schedules import EveryExamples, EverySteps, Interval, RateSchedule, StagedRateSchedule
+from orchestrator.maths.schedules import EveryExamples, EverySteps, Interval, LrSchedule, StagedLrSchedule
 from orchestrator.store.records import Plan
 
 
 @dataclass(frozen=True)
 class Units:
-    """Converts between the units of one run. A share is of its steps, or with stages of its examples."""
+    """Converts between the units of one run. A percentage is of its steps, or with stages of its examples."""
 
     batching: Batching
     tokens_per_example: int | None
@@ -47,7 +47,7 @@ class Units:
         return EveryExamples(self.examples(duration, key), self.batching)
 
     def examples(self, duration: Duration, key: str) -> Fraction:
-        """For any amount of work but steps."""
+        """The duration in examples. Its unit must not be steps."""
         if duration.unit == PERCENT:
             return self.batching.examples_after(self.total_steps) * duration.amount / 100
         if duration.unit == "epochs":
@@ -89,9 +89,7 @@ class Schedule:
         self.total_steps = plan.total_steps
         optimizer, saving = config.optimizer, config.checkpoints.every
         phases = (optimizer.schedule, plan.total_steps, plan.warmup_steps, plan.decay_steps, optimizer.final_lr_ratio)
-        self.rate = (
-            StagedRateSchedule(*phases, self.batching, plan.scaling_rule) if plan.stages else RateSchedule(*phases)
-        )
+        self.lr = StagedLrSchedule(*phases, self.batching, plan.scaling_rule) if plan.stages else LrSchedule(*phases)
         units = Units.of(plan)
         self._logging = units.interval(config.training.log_every, "training.log_every")
         self._evaluating = units.interval(config.evaluation.every, "evaluation.every")

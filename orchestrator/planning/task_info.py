@@ -43,7 +43,7 @@ class TaskInfo:
     has_own_optimizer: bool
     description: list[str]
     warnings: list[str]
-    fitted: dict[str, Any] | None
+    data_state: dict[str, Any] | None
     """What a built-in task learnt from its data, or a sample of the examples of a user's own."""
     folders: list[Path]
     """What a worker must put on `sys.path` to import the task."""
@@ -56,7 +56,7 @@ class TaskInfo:
 def load_new_task(config: Config, estimate: bool = False) -> LoadedTask:
     """Load the task of a run that starts afresh. Only `plan` can make do with an `estimate` of the data."""
     loaded = LoadedTask(config, source_folders(config), origin=origin_data_state(config), estimate=estimate)
-    check_same_heads(config, loaded.fitted)
+    check_same_heads(config, loaded.data_state)
     return loaded
 
 
@@ -80,9 +80,9 @@ def inspect_task(loaded: LoadedTask, config: Config) -> TaskInfo:
     roots = [root for root in map(import_root_of, names) if root is not None]
     code = loaded.code.files(names)
     if isinstance(task, BuiltInTask):
-        fitted, warnings = loaded.fitted, task.warnings()
+        data_state, warnings = loaded.data_state, task.warnings()
     else:
-        fitted, warnings = check_samples(loaded, config, code)
+        data_state, warnings = check_samples(loaded, config, code)
         warnings += _own_task_warnings(task, config, samples)
     with user_code_errors(f"{type(task).__name__}.example_lengths"):
         lengths = train.lengths
@@ -95,7 +95,7 @@ def inspect_task(loaded: LoadedTask, config: Config) -> TaskInfo:
         has_own_optimizer=defines(task, "optimizer") and not isinstance(task, BuiltInTask),
         description=task.describe() if isinstance(task, BuiltInTask) else [],
         warnings=warnings,
-        fitted=fitted,
+        data_state=data_state,
         folders=[*loaded.code.folders, *roots],
         code=code,
         some_lengths=None if lengths is None else np.random.default_rng(0).choice(lengths, _SOME_LENGTHS),

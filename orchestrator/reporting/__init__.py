@@ -1,1 +1,1 @@
-"""What the user sees while a run trains."""
+"""What the user sees of a run: the console, the log, trackers and the report."""

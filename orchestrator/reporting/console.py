@@ -69,7 +69,7 @@ class Console:
                 bar.stop()
 
     @contextmanager
-    def giving_way_to_a_debugger(self) -> Iterator[None]:
+    def pause_bar_on_breakpoint(self) -> Iterator[None]:
         """Make `breakpoint()` remove the bar, which would otherwise draw over the prompt."""
         previous = sys.breakpointhook
 

@@ -98,9 +98,11 @@ class EnvironmentLog:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started):
-            self.note(self._folder, event.state.step, [WorkerRecord(w.rank, w.host, w.device) for w in event.workers])
+            self.record_start(
+                self._folder, event.state.step, [WorkerRecord(w.rank, w.host, w.device) for w in event.workers]
+            )
 
-    def note(self, folder: RunFolder, step: int = 0, workers: Sequence[WorkerRecord] = ()) -> None:
+    def record_start(self, folder: RunFolder, step: int = 0, workers: Sequence[WorkerRecord] = ()) -> None:
         """Record a start in this folder, which may be a trial's."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
 

@@ -1,1 +1,1 @@
-"""What a search tries next, and what it concludes. Nothing here trains."""
+"""Searches for settings: what to try next, running the trials, and the answer."""

@@ -13,7 +13,7 @@ from orchestrator.planning.plan import resolve
 from orchestrator.planning.task_info import TaskInfo, inspect_task, load_new_task
 from orchestrator.reporting.console import suppress_stdout
 from orchestrator.search.driver import Budget, SearchDriver, amount_of_work, usual_examples
-from orchestrator.search.summary import Timing, answer_of, conclusion, introduction
+from orchestrator.search.summary import Timing, answer_of, conclusions, introduction, results_table, wrapped
 from orchestrator.search.sweep import (
     Attempt,
     Design,
@@ -47,10 +47,10 @@ class _Probes:
         self._trials, self._monitor = driver.state.trials, driver.config.evaluation.monitor
 
     def sweep(self) -> None:
-        driver, sweep, said_target = self._driver, self._sweep, self._sweep.target
+        driver, sweep, logged_target = self._driver, self._sweep, self._sweep.target
         for attempts in sweep.rounds():
-            if sweep.target is not None and said_target is None:
-                said_target = sweep.target
+            if sweep.target is not None and logged_target is None:
+                logged_target = sweep.target
                 driver.log(f"The target is {self._monitor} {sweep.sign * sweep.target:.10g}.")
             # A trial starts only if it fits at its longest, so the budget is never overrun.
             room = driver.budget.examples * (1 - _FRACTION_FOR_TIMING) - sum(one.ending.examples for one in sweep.tried)
@@ -94,7 +94,7 @@ class _Probes:
             return None
         if known is None and len(self._trials) >= driver.budget.trials:
             return None
-        number = (known or driver.note(settings, attempt.steps)).number
+        number = (known or driver.add_trial(settings, attempt.steps)).number
         self._trials[number - 1] = TrialRecord(number, settings, attempt.steps)
         probe = replace(attempt.probe, validation_examples=self._sweep.design.validation_examples)
         if not driver.config.tune.prune:
@@ -134,9 +134,9 @@ def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
     config, state, folder = driver.config, driver.state, driver.folder
     start = None if driver.is_resumed else _run_to_start_from(config)
     # With what was fitted before, a built-in task notices data that has changed since.
-    fitted = folder.shared.read_data_state() if driver.is_resumed else start.read_data_state() if start else None
+    data_state = folder.shared.read_data_state() if driver.is_resumed else start.read_data_state() if start else None
     with suppress_stdout():
-        loaded = LoadedTask(config, source_folders(config), fitted) if fitted else load_new_task(config)
+        loaded = LoadedTask(config, source_folders(config), data_state) if data_state else load_new_task(config)
         info = inspect_task(loaded, config)
     plan, given = resolve(config, info, driver.devices), config.tune.budget
     budget = Budget(examples=usual_examples(plan)) if isinstance(given, str) else Budget.of(given, plan)
@@ -153,7 +153,7 @@ def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
     if checkpoint:
         copy_checkpoint(checkpoint, staged)
     driver.begin(budget, introduction(config, plan, design, budget, driver.where), info.code.values())
-    folder.shared.write_data_state(info.fitted)
+    folder.shared.write_data_state(info.data_state)
     if checkpoint:
         folder.checkpoint.remove()
         move({staged: folder.checkpoint})
@@ -185,8 +185,9 @@ def _conclude(
     micro_batch_size = None if config.training.micro_batch_size == "auto" else config.training.micro_batch_size
     answer, best = answer_of(sweep, timings, micro_batch_size), None
     trials, chosen = len(sweep.tried), answer.recommended
-    summary = ["", *conclusion(config, plan, sweep, answer, plan.workers)]
-    summary.append(f"The search took {counted(trials, 'trial')} and {amount_of_work(driver.examples_spent, plan)}.")
+    advice = conclusions(config, plan, sweep, answer)
+    cost = f"The search took {counted(trials, 'trial')} and {amount_of_work(driver.examples_spent, plan)}."
+    summary = ["", *results_table(config, plan, sweep, answer), *wrapped(advice), cost]
     if chosen and chosen.lr:
         from orchestrator.search.plots import draw_all  # only now, as matplotlib is slow to import
 
@@ -209,4 +210,5 @@ def _conclude(
         useful_workers=answer.useful_workers,
         batch_sizes=answer.rows,
         summary=summary,
+        conclusions=[*advice, cost],
     ), best

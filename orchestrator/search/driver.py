@@ -145,9 +145,9 @@ class SearchDriver:
     def job(self, config: Config, info: TaskInfo, workers: int) -> Job:
         plan = resolve(config, info, replace(self.devices, workers=workers))
         fingerprint = self._fingerprint(config, info) if self._site and self._site.has_other_hosts else None
-        return Job(config, plan, info.folders, info.fitted, Path.cwd(), fingerprint, self.folder.output.fence)
+        return Job(config, plan, info.folders, info.data_state, Path.cwd(), fingerprint, self.folder.output.fence)
 
-    def note(self, settings: dict[str, Any], total_steps: int) -> TrialRecord:
+    def add_trial(self, settings: dict[str, Any], total_steps: int) -> TrialRecord:
         self.state.trials.append(TrialRecord(len(self.state.trials) + 1, settings, total_steps))
         return self.state.trials[-1]
 
@@ -155,9 +155,9 @@ class SearchDriver:
         self.save()
         if self._tracking.is_catching_up:  # this is the command's first trial
             self._tracking.is_catching_up = False
-            self._environment.note(self.folder.shared, workers=self._places())
+            self._environment.record_start(self.folder.shared, workers=self._places())
         if probe is None:
-            self._environment.note(RunFolder(job.output))
+            self._environment.record_start(RunFolder(job.output))
         self.pool.offer(Trial(number, job, probe, time.time() + self.seconds_left))
 
     def next_ended(self, describe: Callable[[TrialRecord], str]) -> TrialRecord:

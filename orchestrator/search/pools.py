@@ -11,11 +11,11 @@ from orchestrator.launch.failures import describe_failure
 from orchestrator.launch.in_process import world_of_one
 from orchestrator.launch.ray_backend.messages import StartService
 from orchestrator.launch.ray_backend.process import RayProcess
-from orchestrator.launch.signals import StopSignals
 from orchestrator.planning.devices import Devices
 from orchestrator.reporting.console import suppress_stdout
 from orchestrator.search.trial_spec import PoolSettings, TimeSteps, Trial, TrialEnded
 from orchestrator.search.trials import TrialRunner
+from orchestrator.signals import StopSignals
 from orchestrator.store.trials import TrialOutcome
 
 

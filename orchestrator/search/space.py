@@ -135,17 +135,17 @@ def _ask_optuna(config: Config, earlier: Sequence[tuple[Settings, float | None]]
 class TrialConfigs:
     """Makes each trial's config from its settings."""
 
-    def __init__(self, config: Config, devices: Devices, design: dict[str, Any], fitted: DataState | None) -> None:
-        """`design` and `fitted` are what an earlier start kept, if there was one."""
+    def __init__(self, config: Config, devices: Devices, design: dict[str, Any], data_state: DataState | None) -> None:
+        """`design` and `data_state` are what an earlier start kept, if there was one."""
         self._config, self._devices = config, replace(devices, workers=design.get("workers", devices.workers))
         # The task may need an option that only the space gives, and so also refuses one that it lacks.
         given, example = flatten(config.model_dump()), checked_example(config)
         whole = replace_settings(config, {key: value for key, value in example.items() if key not in given})
         with suppress_stdout():
-            loaded = LoadedTask(whole, source_folders(whole), fitted) if fitted else load_new_task(whole)
+            loaded = LoadedTask(whole, source_folders(whole), data_state) if data_state else load_new_task(whole)
             info = inspect_task(loaded, whole)
         self._inspected = task_identity(whole), info
-        self.plan, self.fitted = resolve(whole, info, self._devices), info.fitted
+        self.plan, self.data_state = resolve(whole, info, self._devices), info.data_state
         self.code = info.code
         self.design = {"workers": self._devices.workers, "sizes": info.sizes}
         if design and design != self.design:
@@ -180,7 +180,7 @@ def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
         raise InputError(message, key="tune.budget")
     driver.state.design = runs.configs.design
     driver.begin(budget, _introduction(driver, runs.plan, budget), runs.configs.code.values())
-    driver.folder.shared.write_data_state(runs.configs.fitted)
+    driver.folder.shared.write_data_state(runs.configs.data_state)
     runs.run_all()
     driver.give_up_if_all_failed()
     return runs.conclude()
@@ -191,8 +191,8 @@ class _Runs:
         self._driver, self._config = driver, driver.config
         self._reserved: dict[int, int] = {}  # the examples that each running trial may still take
         self._tidied: set[int] = set()
-        fitted = driver.folder.shared.read_data_state() if driver.is_resumed else None
-        self.configs = TrialConfigs(self._config, driver.devices, driver.state.design, fitted)
+        data_state = driver.folder.shared.read_data_state() if driver.is_resumed else None
+        self.configs = TrialConfigs(self._config, driver.devices, driver.state.design, data_state)
         self.plan = self.configs.plan
 
     def run_all(self) -> None:
@@ -222,17 +222,17 @@ class _Runs:
             config = self.configs.of(settings, str(driver.folder.trial(number)))
             job = driver.job(config, self.configs.info(config), driver.trial_workers)
         except (InputError, ValidationError) as error:  # these values do not go together
-            record = unfinished or driver.note(settings, 0)
+            record = unfinished or driver.add_trial(settings, 0)
             ending = TrialOutcome("failed", error=" ".join(str(error).split()), is_bad_input=True)
             driver.end(replace(record, ending=ending), self._describe)
             return True
         committed = driver.examples_spent + sum(self._reserved.values())
         if unfinished is None and committed + job.plan.total_examples > driver.budget.examples:
             return False
-        record = unfinished or driver.note(settings, job.plan.total_steps)
+        record = unfinished or driver.add_trial(settings, job.plan.total_steps)
         trials[number - 1] = replace(record, ending=None)
         (folder := RunFolder(job.output)).path.mkdir()
-        folder.record(job.config, job.plan, job.fitted, self.configs.info(config).code)
+        folder.record(job.config, job.plan, job.data_state, self.configs.info(config).code)
         self._reserved[number] = job.plan.total_examples
         driver.start(number, job)
         return True
@@ -276,13 +276,15 @@ class _Runs:
             [str(trial.number), *map(_shown, trial.settings.values()), f"{value:.4g}", _status(trial)]
             for trial, value in ranked[:_TRIALS_SHOWN]
         ]
-        unfinished = [] if _status(winner) == "completed" else ["No trial ran to its end, so raise tune.budget."]
+        conclusions = [
+            *([] if _status(winner) == "completed" else ["No trial ran to its end, so raise tune.budget."]),
+            f"The search took {counted(count, 'trial')} and {amount_of_work(driver.examples_spent, self.plan)}.",
+        ]
         summary = [
             "",
             *table(header, rows),
             "",
-            *unfinished,
-            f"The search took {counted(count, 'trial')} and {amount_of_work(driver.examples_spent, self.plan)}.",
+            *conclusions,
             f"The best is trial {winner.number}. Its config is {folder.best_config}, and its run is {folder.best_run}",
         ]
         plan = source.read_plan()
@@ -295,6 +297,7 @@ class _Runs:
             best_config=str(folder.best_config),
             best=Best(winner.number, winner.settings, value, str(folder.best_run)),
             summary=summary,
+            conclusions=conclusions,
         ), best
 
 

@@ -113,17 +113,24 @@ def introduction(config: Config, plan: Plan, design: Design, budget: Budget, whe
         }
     )
     is_early = target is None and design.start_examples + design.pilot_examples < _EARLY_FRACTION * plan.total_examples
-    return lines + (_wrapped([f"Warning: {_EARLY}"]) if is_early else [])
+    return lines + (wrapped([f"Warning: {_EARLY}"]) if is_early else [])
 
 
-def conclusion(config: Config, plan: Plan, sweep: Sweep, answer: Answer, timed_on: int) -> list[str]:
-    monitor = config.evaluation.monitor
+def results_table(config: Config, plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
+    """The lines of a table with a row for each batch size, or none if no trial reached the target."""
     if answer.recommended is None or answer.cheapest is None or sweep.target is None:
-        return _wrapped([_nothing_reached(config, sweep)])
-    cheapest, recommended, workers = answer.cheapest, answer.recommended, counted(timed_on, "worker")
+        return []
     unit, each = ("tokens", plan.tokens_per_example) if plan.tokens_per_example else ("examples", 1)
     header = ["batch", "rate", "steps", unit, "cost", "ms/step", "seconds", ""]
     rows = [_cells(row, answer, each) for row in answer.rows]
+    return [f"To reach {config.evaluation.monitor} {sweep.sign * sweep.target:.10g}:", *table(header, rows), ""]
+
+
+def conclusions(config: Config, plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
+    """The advice and the caveats, as one or two sentences each."""
+    if answer.recommended is None or answer.cheapest is None or sweep.target is None:
+        return [_nothing_reached(config, sweep)]
+    cheapest, recommended, workers = answer.cheapest, answer.recommended, counted(plan.workers, "worker")
     sentences = [f"The cheapest batch is {cheapest.global_batch_size:,}."]
     if answer.fastest:
         sentences[0] += f" The fastest on {workers} is {answer.fastest.global_batch_size:,}."
@@ -140,8 +147,7 @@ def conclusion(config: Config, plan: Plan, sweep: Sweep, answer: Answer, timed_o
     if answer.exponent is not None:
         rule = f"the usual rule for this optimizer has {sweep.design.exponent:g}"
         sentences.append(f"The best rate goes with the batch to the power {answer.exponent:z.2f}; {rule}.")
-    title = f"To reach {monitor} {sweep.sign * sweep.target:.10g}:"
-    return [title, *table(header, rows), "", *_wrapped(sentences + _doubts(plan, sweep, answer))]
+    return sentences + _caveats(plan, sweep, answer)
 
 
 def _cells(row: BatchSizeRow, answer: Answer, tokens_each: int) -> list[str]:
@@ -182,25 +188,25 @@ def _critical(answer: Answer) -> str:
     return f"{found} The sizes tried do not bracket it: {advice}."
 
 
-def _doubts(plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
-    doubts = []
+def _caveats(plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
+    caveats = []
     if sweep.unaffordable:
-        doubts.append("The budget ran out first. Run this again with a larger tune.budget to go on.")
+        caveats.append("The budget ran out first. Run this again with a larger tune.budget to go on.")
     elif answer.fastest is None:
-        doubts.append("No step was timed. Run this again, with a larger tune.budget if it is used up.")
+        caveats.append("No step was timed. Run this again, with a larger tune.budget if it is used up.")
     if open_ended := [f"{row.global_batch_size:,}" for row in answer.reached if not row.is_rate_bracketed]:
-        doubts.append(f"At batch {', '.join(open_ended)} the best rate is the highest or lowest that was tried.")
+        caveats.append(f"At batch {', '.join(open_ended)} the best rate is the highest or lowest that was tried.")
     if answer.recommended and (answer.recommended.steps_to_target or 0) < _FEW_STEPS:
-        doubts.append("The target is reached within a few steps, which says little. Try a harder tune.target.")
+        caveats.append("The target is reached within a few steps, which says little. Try a harder tune.target.")
     if failed := [one for one in sweep.tried if one.ending.status == "failed"]:
-        doubts.append(f"{counted(len(failed), 'trial')} ended in an error and counted as a miss; see search/tune.log.")
+        caveats.append(f"{counted(len(failed), 'trial')} ended in an error and counted as a miss; see search/tune.log.")
     if answer.cheapest and sweep.design.start_examples + cost(answer.cheapest) < _EARLY_FRACTION * plan.total_examples:
-        doubts.append(_EARLY)
+        caveats.append(_EARLY)
     if sweep.design.start_examples:
-        doubts.append(
+        caveats.append(
             f"This holds from {sweep.design.start_examples:,} examples on. Earlier, a smaller batch is cheaper."
         )
-    return doubts
+    return caveats
 
 
 def _nothing_reached(config: Config, sweep: Sweep) -> str:
@@ -215,5 +221,5 @@ def _nothing_reached(config: Config, sweep: Sweep) -> str:
     )
 
 
-def _wrapped(sentences: list[str]) -> list[str]:
+def wrapped(sentences: list[str]) -> list[str]:
     return [line for sentence in sentences for line in textwrap.wrap(sentence, 100, break_on_hyphens=False)]

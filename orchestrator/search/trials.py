@@ -16,10 +16,10 @@ from orchestrator.engine.memory import release_memory
 from orchestrator.engine.step_stats import StepResult
 from orchestrator.events import Event, Replanned
 from orchestrator.launch.job import Job
-from orchestrator.launch.signals import StopSignals
 from orchestrator.launch.worker_setup import load_job_task
 from orchestrator.planning.schedule import Schedule
 from orchestrator.search.trial_spec import Probe, Trial
+from orchestrator.signals import StopSignals
 from orchestrator.storage.retry import retry_io
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.records import Plan, State
@@ -116,7 +116,7 @@ class _Pruning(Callback):
 def _run_probe(task: LoadedTask, job: Job, probe: Probe, world: World, driver: _TrialLink) -> TrialOutcome:
     """Run the usual loop, with evaluations of the probe's own and nothing written."""
     plan, recorder = replace(job.plan, validation_examples=probe.validation_examples, test_examples=0), _Recorder(probe)
-    task = task.with_validation_cut_to(probe.validation_examples)
+    task = task.with_validation_subset(probe.validation_examples)
     result = train(task, job.config, plan, world, driver, [recorder], partial(_ProbeSchedule, probe))
 
     ends = recorder.step_ends[_COLD_STEPS - 1 : -1]  # on a GPU, the last two are read together

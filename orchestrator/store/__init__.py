@@ -1,1 +1,1 @@
-"""What a run keeps on disk."""
+"""What a run or a search keeps in its folder."""

@@ -27,7 +27,7 @@ class TrialOutcome:
     error: str | None = None
     is_bad_input: bool = False
     seconds: float = 0.0
-    """From being handed out to being heard of again."""
+    """The wall-clock time from the trial's submission to its result."""
 
     @classmethod
     def of_failure(cls, failure: BaseException) -> "TrialOutcome":
@@ -38,7 +38,7 @@ class TrialOutcome:
 class TrialRecord:
     number: int
     settings: dict[str, Any]
-    """By dotted key."""
+    """The settings that the trial changes, by dotted key."""
     total_steps: int
     ending: TrialOutcome | None = None
 
@@ -84,6 +84,9 @@ class TuneResult:
     batch_sizes: list[BatchSizeRow] = field(default_factory=list)
     best: Best | None = None
     summary: list[str] = field(default_factory=list, repr=False)
+    """The lines that the console shows."""
+    conclusions: list[str] | None = field(default=None, repr=False)
+    """The summary's advice and caveats, without its table and paths. A search from the first release has None."""
 
     def __str__(self) -> str:
         return "\n".join(self.summary)

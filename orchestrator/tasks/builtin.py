@@ -83,13 +83,13 @@ def traits_of(task: Task) -> TaskTraits:
 class BuiltInTask(Task, TaskTraits):
     """A task that reads the config's `data` section.
 
-    `fitted` is what the task learnt from the training data, such as columns, classes, scaling and the
+    `data_state` is what the task learnt from the training data, such as columns, classes, scaling and the
     tokenizer, as plain JSON values. The driver passes None, so the task reads and checks the data and fits
     it. The run folder stores the result, and workers, resumes and `load_model` pass it back in. With it, all
     but `model` and `dataset` work without the training data, the cache and the network.
     """
 
-    fitted: DataState
+    data_state: DataState
     uses_all_parameters = True
 
     @abstractmethod
@@ -98,14 +98,14 @@ class BuiltInTask(Task, TaskTraits):
         data: DataConfig,
         options: dict[str, Any],
         seed: int,
-        fitted: DataState | None,
+        data_state: DataState | None,
         *,
         origin: DataState | None = None,
         estimate: bool = False,
     ) -> None:
-        """Read and check the data, or take what `fitted` says of it.
+        """Read and check the data, or take what `data_state` says of it.
 
-        Without `fitted`, `origin` is what a run of this task in `task.init_from` fitted: its weights mean something
+        Without `data_state`, `origin` is what a run of this task in `task.init_from` fitted: its weights mean something
         only with its vocabulary and classes. With `estimate`, only a plan is wanted, within seconds, so the
         splits of data that is slow to prepare need only be of about the right length.
         """
@@ -123,7 +123,7 @@ class BuiltInTask(Task, TaskTraits):
         """The files that a split at this location is read from."""
 
     def check_unchanged(self, split: str) -> None:
-        """Raise `ChangedData` unless this split, which has files of its own, is what `fitted` was made from."""
+        """Raise `ChangedData` unless this split, which has files of its own, is what `data_state` was made from."""
         self.dataset(split)
 
     def compares_only_samples(self, location: str) -> bool:

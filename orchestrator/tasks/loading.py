@@ -23,20 +23,20 @@ SPLITS = ("train", "validation", "test")
 
 
 class LoadedTask:
-    """A task with its code imported. Each thing it makes is made under a fixed seed."""
+    """A task with its code imported, which builds its datasets and its model under fixed seeds."""
 
     def __init__(
         self,
         config: Config,
         folders: Sequence[Path],
-        fitted: DataState | None = None,
+        data_state: DataState | None = None,
         *,
         origin: DataState | None = None,
         estimate: bool = False,
     ) -> None:
-        """`fitted` is what the run has stored of its data. `BuiltInTask` explains it and the last two."""
-        self.earlier_fitted, self._is_estimate = fitted, estimate
-        self._inventories: dict[str, Any] = (fitted or {}).get("files", {})
+        """`data_state` is what the run has stored of its data. `BuiltInTask` explains it and the last two."""
+        self.earlier_data_state, self._is_estimate = data_state, estimate
+        self._inventories: dict[str, Any] = (data_state or {}).get("files", {})
         self._config, self._seed = config, config.training.seed
         self._splits: dict[str, Examples | None] = {}
         self.code = UserCode(folders)
@@ -45,23 +45,23 @@ class LoadedTask:
             require(f"The {config.task.name} task", *spec.requires, key="task.name")
         task_class = self.code.find(spec.task_class if spec else config.task.name, "task.name")
         self.task: Task = (
-            task_class(config.data, config.task.options, self._seed, fitted, origin=origin, estimate=estimate)
+            task_class(config.data, config.task.options, self._seed, data_state, origin=origin, estimate=estimate)
             if config.task.is_built_in
             else _construct(task_class, config.task.options)
         )
 
     @property
-    def fitted(self) -> DataState | None:
+    def data_state(self) -> DataState | None:
         if not isinstance(self.task, BuiltInTask):
             return None
         if not (self._inventories or self._is_estimate):
             self._inventories = take_inventories(self.task, self._config.data)
-        return self.task.fitted | {"files": self._inventories}
+        return self.task.data_state | {"files": self._inventories}
 
     def examples(self, split: str) -> Examples | None:
         if split not in self._splits:
             # Only training starts with this split. `evaluate` may be given held-out data that has been corrected.
-            if split == "train" and self.earlier_fitted and isinstance(self.task, BuiltInTask):
+            if split == "train" and self.earlier_data_state and isinstance(self.task, BuiltInTask):
                 check_unchanged(self.task, self._config.data, self._inventories)
             # One seed for all splits, so that `random_split` inside `dataset` parts the data one way.
             seed_from(self._seed, "dataset")
@@ -70,19 +70,19 @@ class LoadedTask:
         return self._splits[split]
 
     def for_another_run(self, config: Config) -> "LoadedTask":
-        """With the data that is open already. The two configs must agree in `task_identity`."""
+        """A copy for another config, which shares the open data. The two configs must agree in `task_identity`."""
         forget_stop_request(self.task)
         other = copy.copy(self)
         other._config = config
         return other
 
-    def with_validation_cut_to(self, size: int) -> "LoadedTask":
+    def with_validation_subset(self, size: int) -> "LoadedTask":
         train, validation = self.examples("train"), self.examples("validation") if size else None
         other = copy.copy(self)
         is_larger = validation is not None and len(validation) > size
         other._splits = {
             "train": train,
-            "validation": validation.cut_to(size) if validation and is_larger else validation,
+            "validation": validation.subset(size) if validation and is_larger else validation,
         }
         return other
 

@@ -17,7 +17,7 @@ _FEW_EPOCHS = 5
 
 
 @dataclass(frozen=True)
-class Wish:
+class InitRequest:
     """The settings that the user gave, by dotted key."""
 
     given: Mapping[str, Any]
@@ -34,8 +34,8 @@ class Starter:
     settings: Settings
     steps: int
     """About how many steps the model needs."""
-    most_epochs: int
-    largest_batch: int
+    max_epochs: int
+    max_batch_size: int
     sample_examples: int = 0
     """About how many training examples the made-up data has."""
     files: Callable[[], dict[str, bytes]] = field(default=dict)
@@ -44,9 +44,9 @@ class Starter:
     def sized(self, examples: int) -> Settings:
         """The duration, batch size and evaluation interval for this many training examples."""
         # The power of two nearest the square root, so that the batch and the steps of an epoch grow alike.
-        batch = min(max(2 ** round(math.log2(examples) / 2), 8), self.largest_batch, examples)
+        batch = min(max(2 ** round(math.log2(examples) / 2), 8), self.max_batch_size, examples)
         epoch = math.ceil(examples / batch)
-        epochs = min(math.ceil(self.steps / epoch), self.most_epochs)
+        epochs = min(math.ceil(self.steps / epoch), self.max_epochs)
         duration = counted(epochs, "epoch") if epoch <= _MAX_STEPS else f"{_MAX_STEPS} steps"
         return {
             "training.duration": (duration, "or steps, examples or tokens"),
@@ -55,7 +55,7 @@ class Starter:
         }
 
 
-def common(lr: float) -> Settings:
+def default_settings(lr: float) -> Settings:
     """The settings that every starter has."""
     return {
         "training.log_every": ("5%", "of the run"),
@@ -69,7 +69,7 @@ def common(lr: float) -> Settings:
     }
 
 
-def data_at(path: str, kinds: str, validation: float = 0.2) -> Settings:
+def data_settings(path: str, kinds: str, validation: float = 0.2) -> Settings:
     """The settings of the training and validation data. `kinds` says what the task reads."""
     return {
         "data.train": (path, f"{kinds}; paths start from this file"),
@@ -77,16 +77,16 @@ def data_at(path: str, kinds: str, validation: float = 0.2) -> Settings:
     }
 
 
-def own_task_starter(wish: Wish) -> Starter:
+def own_task_starter(request: InitRequest) -> Starter:
     """The starter for a user's own task, with a skeleton task.py."""
-    if wish.has_data:
+    if request.has_data:
         raise InputError("Your own task reads its data itself, in task.py. Leave out --data, or choose another --task.")
     settings: Settings = {
         "task.name": ("task.py:MyTask", "the class in the file beside this one"),
         "task.options.width": (64, "keyword arguments of that class"),
-        **common(lr=1e-2),
+        **default_settings(lr=1e-2),
     }
-    return Starter(settings, steps=500, most_epochs=15, largest_batch=64, sample_examples=2000, files=_skeleton)
+    return Starter(settings, steps=500, max_epochs=15, max_batch_size=64, sample_examples=2000, files=_skeleton)
 
 
 def _skeleton() -> dict[str, bytes]:

@@ -80,7 +80,7 @@ def test_a_table_is_left_where_it_is_and_decides_the_batch_and_the_monitor(value
     ],
 )
 def test_the_batch_and_the_duration_follow_the_data(examples, batch, duration, every):
-    sized = Starter({}, steps=1000, most_epochs=30, largest_batch=1024).sized(examples)
+    sized = Starter({}, steps=1000, max_epochs=30, max_batch_size=1024).sized(examples)
     assert [value for value, _ in sized.values()] == [duration, batch, every]
 
 

@@ -76,7 +76,7 @@ def test_stages_are_shortened_so_that_their_boundaries_are_crossed(trained, tmp_
 )
 def test_each_kind_of_fault_gets_its_own_cause(tmp_path, fault, words):
     job = job_for(toy("Careless", tmp_path, {"fault": fault}), 2)
-    assert words in likely_cause(job.config, job.plan, job.fitted)
+    assert words in likely_cause(job.config, job.plan, job.data_state)
 
 
 @pytest.mark.parametrize(("task", "is_mean"), [("Averaging", True), ("Sentences", False), ("TwoTerms", False)])

@@ -120,6 +120,6 @@ def test_a_batch_per_worker_has_no_stages(load):
 
 @pytest.mark.parametrize("scale_lr", ["{rule: sqrt}", "{rule: sqrt, from_batch_size: null}"])
 def test_only_the_rule_none_does_without_the_tuned_batch_size(load, scale_lr):
-    assert load("8", "optimizer.scale_lr.rule=none").rate_rule == "none"
+    assert load("8", "optimizer.scale_lr.rule=none").lr_scaling_rule == "none"
     with pytest.raises(InputError, match=r"from_batch_size.*optimizer\.lr"):
         load("8", f"optimizer.scale_lr={scale_lr}")

@@ -29,7 +29,7 @@ def test_these_names_do_not(name):
     ],
 )
 def test_a_secret_is_known_by_its_form(text, shown):
-    assert Secrets().hidden_in(text) == shown
+    assert Secrets().redact(text) == shown
 
 
 def test_a_settings_or_variables_secret_is_hidden_wherever_it_is_repeated(monkeypatch):
@@ -37,10 +37,10 @@ def test_a_settings_or_variables_secret_is_hidden_wherever_it_is_repeated(monkey
     settings = {"sources": [{"password": "swordfish", "user": "me"}], "use_auth_token": True, "token": "ab"}
     secrets = Secrets(settings)
     hidden = {"sources": [{"password": "(hidden)", "user": "me"}], "use_auth_token": True, "token": "(hidden)"}
-    assert secrets.hidden_in(settings) == hidden
-    assert secrets.hidden_in("about 'swordfish' or from-the-shell") == "about '(hidden)' or (hidden)"
+    assert secrets.redact(settings) == hidden
+    assert secrets.redact("about 'swordfish' or from-the-shell") == "about '(hidden)' or (hidden)"
 
 
 def test_a_dotted_key_within_a_secret_is_hidden_and_a_models_own_words_are_not():
     settings = {"task.options.auth.pin": "123", "task.options.sos_token": "<sos>", "forward_pass": "single"}
-    assert Secrets(settings).hidden_in(settings) == settings | {"task.options.auth.pin": "(hidden)"}
+    assert Secrets(settings).redact(settings) == settings | {"task.options.auth.pin": "(hidden)"}

@@ -29,7 +29,7 @@ def test_of_several_runs_at_once_one_builds_and_all_find_it_whole(tmp_path):
         (folder / "last").touch()
 
     def work():
-        assert (CacheEntry(DataConfig(cache=str(tmp_path)), "x", 1).built(build) / "last").exists()
+        assert (CacheEntry(DataConfig(cache=str(tmp_path)), "x", 1).ensure_built(build) / "last").exists()
 
     assert in_processes(work, 3) == [0, 0, 0]
     assert len(list(tmp_path.glob("builder-*"))) == 1
@@ -42,9 +42,9 @@ def test_a_killed_build_leaves_nothing_that_counts(tmp_path):
         (folder / "half").touch()
         os.kill(os.getpid(), signal.SIGKILL)
 
-    assert in_processes(lambda: entry.built(die), 1) == [-signal.SIGKILL]
+    assert in_processes(lambda: entry.ensure_built(die), 1) == [-signal.SIGKILL]
     assert not entry.exists
-    assert os.listdir(entry.built(lambda folder: (folder / "whole").touch())) == ["whole"]  # noqa: PTH208
+    assert os.listdir(entry.ensure_built(lambda folder: (folder / "whole").touch())) == ["whole"]  # noqa: PTH208
 
 
 def test_an_edit_in_the_middle_of_a_file_changes_its_fingerprint(tmp_path):
@@ -61,11 +61,11 @@ def test_an_edit_in_the_middle_of_a_file_changes_its_fingerprint(tmp_path):
 def test_a_cache_that_cannot_be_written_names_the_setting(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=r"data\.cache: cannot write"):
-        CacheEntry(DataConfig(cache=str(tmp_path / "file/below")), "x", 1).built(print)
+        CacheEntry(DataConfig(cache=str(tmp_path / "file/below")), "x", 1).ensure_built(print)
 
 
 def test_a_disk_that_fills_up_is_named_and_leaves_no_entry(tmp_path):
     entry = CacheEntry(DataConfig(cache=str(tmp_path)), "kind", 1)
     with pytest.raises(InputError, match=r"data\.cache: cannot write to .*No space left"):
-        entry.built(lambda _: Path("/dev/full").write_bytes(b"x"))
+        entry.ensure_built(lambda _: Path("/dev/full").write_bytes(b"x"))
     assert not entry.exists

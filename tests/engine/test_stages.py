@@ -8,7 +8,7 @@ import torch
 
 import orchestrator
 from orchestrator import InputError
-from orchestrator.data.sampler import Sampler
+from orchestrator.data.sampler import make_sampler
 from tests.support import plain, toys
 from tests.support.plain import largest_difference
 from tests.support.runs import column, rows, toy, weights
@@ -28,7 +28,7 @@ def plain_loop():
     """Return the weights and the rate of each step."""
     torch.manual_seed(0)
     model, data = toys.NextToken().double(), toys.sentences(37, seed=len("train"))
-    order = [index for epoch in range(3) for index in Sampler(37, 0, True).indices(epoch, 0, 37)]
+    order = [index for epoch in range(3) for index in make_sampler(37, 0, True).indices(epoch, 0, 37)]
     optimizer, seen, rates = torch.optim.AdamW(model.parameters()), 0, []
     for size, taken in zip(SIZES, TAKEN, strict=True):
         cosine = (1 + math.cos(math.pi * (seen - 20) / (sum(TAKEN) - 20))) / 2

@@ -79,7 +79,7 @@ def test_an_outage_of_the_data_is_waited_out_and_not_blamed_on_the_host(seen, mo
     def out(_):
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(files, "_locate", out)
+    monkeypatch.setattr(files, "parse_data_location", out)
     with monkeypatch.context() as patch, pytest.raises(retry.StorageFailure, match="same command resumes"):
         patch.setattr(retry, "RETRY_SECONDS", 0)
         check_fingerprint(*seen)
@@ -88,7 +88,7 @@ def test_an_outage_of_the_data_is_waited_out_and_not_blamed_on_the_host(seen, mo
 
 
 def test_another_folder_of_the_same_name_is_not_taken_for_the_output(seen, tmp_path, monkeypatch):
-    monkeypatch.setattr(consistency, "MARK_SECONDS", 0)
+    monkeypatch.setattr(consistency, "MARKER_SECONDS", 0)
     (tmp_path / "run").rename(tmp_path / "the-drivers")
     (tmp_path / "run").mkdir()
     with pytest.raises(InputError, match=f"output: {socket.gethostname()} does not see the {tmp_path}/run"):

@@ -5,7 +5,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from orchestrator.maths.batching import Batching
-from orchestrator.maths.schedules import EveryExamples, RateSchedule
+from orchestrator.maths.schedules import EveryExamples, LrSchedule
 
 
 def factors(schedule):
@@ -24,16 +24,16 @@ def torchs_rates(scheduler_for, steps):
 
 def test_cosine_is_torchs_after_the_warm_up():
     cosine = torchs_rates(lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 16, eta_min=0.1), 16)
-    assert factors(RateSchedule("cosine", 20, 4, 16, 0.1)) == pytest.approx([0.25, 0.5, 0.75, 1, *cosine])
+    assert factors(LrSchedule("cosine", 20, 4, 16, 0.1)) == pytest.approx([0.25, 0.5, 0.75, 1, *cosine])
 
 
 def test_linear_is_torchs():
     linear = torchs_rates(lambda optimizer: lr_scheduler.LinearLR(optimizer, 1.0, 0.2, total_iters=9), 9)
-    assert factors(RateSchedule("linear", 9, 0, 9, 0.2)) == pytest.approx(linear)
+    assert factors(LrSchedule("linear", 9, 0, 9, 0.2)) == pytest.approx(linear)
 
 
 def test_wsd_warms_up_holds_and_decays():
-    assert factors(RateSchedule("wsd", 9, 2, 4, 0)) == [0.5, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert factors(LrSchedule("wsd", 9, 2, 4, 0)) == [0.5, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
 def test_an_interval_in_examples_is_due_at_the_first_step_that_reaches_each_multiple():

@@ -76,7 +76,7 @@ def test_more_cpu_workers_than_cores_are_allowed_with_a_warning(choose, monkeypa
 
 HEAD = {"CPU": 4}
 A100S, T4S = {"CPU": 16, "GPU": 4, "accelerator_type:A100": 1}, {"CPU": 4, "GPU": 1, "accelerator_type:T4": 1}
-CLUSTER = Capacity(now=[Nodes(HEAD), Nodes(A100S)], at_most=[Nodes(HEAD), Nodes(A100S, 2), Nodes(T4S, 3)])
+CLUSTER = Capacity(now=[Nodes(HEAD), Nodes(A100S)], maximum=[Nodes(HEAD), Nodes(A100S, 2), Nodes(T4S, 3)])
 
 
 def on_cluster(**resources):

@@ -53,7 +53,7 @@ def project(folder, example="x", rows=ROWS):
 def inspected(values, state=None):
     config, _ = load_config(values)
     info = inspect_task(LoadedTask(config, source_folders(config), state), config)
-    return json.loads(json.dumps(info.fitted)), info.warnings
+    return json.loads(json.dumps(info.data_state)), info.warnings
 
 
 def test_a_resume_on_edited_data_is_refused_and_goes_on_once_it_is_put_back(tmp_path, capsys):

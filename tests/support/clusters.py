@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from orchestrator.launch.environment import private_environment
+from orchestrator.environment import private_environment
 from orchestrator.launch.ray_backend.process import end_session
 from tests.support.command import wait_until
 

@@ -5,12 +5,12 @@ from itertools import count, islice
 import torch
 from torch.nn.functional import cross_entropy
 
-from orchestrator.data.sampler import Sampler
+from orchestrator.data.sampler import make_sampler
 from tests.support.toys import NextToken, pad, sentences
 
 
 def batches(size, batch_size, steps, shuffle=True, seed=0):
-    orders = (Sampler(size, seed, shuffle).indices(epoch, 0, size).tolist() for epoch in count())
+    orders = (make_sampler(size, seed, shuffle).indices(epoch, 0, size).tolist() for epoch in count())
     return islice(
         (order[start : start + batch_size] for order in orders for start in range(0, size, batch_size)), steps
     )

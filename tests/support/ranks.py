@@ -49,7 +49,7 @@ def _serve(rank, pipe):
         try:
             world = world_class(rank, size, torch.device("cpu"))
             answer = train(
-                LoadedTask(job.config, job.folders, job.fitted),
+                LoadedTask(job.config, job.folders, job.data_state),
                 job.config,
                 job.plan,
                 world,

@@ -40,7 +40,7 @@ def job_for(values, workers, device="cpu"):
     config, _ = load_config(values)
     Path(config.output).mkdir(parents=True, exist_ok=True)
     info = inspect_task(load_new_task(config), config)
-    return Job(config, resolve(config, info, Devices(workers, device)), info.folders, info.fitted, Path.cwd())
+    return Job(config, resolve(config, info, Devices(workers, device)), info.folders, info.data_state, Path.cwd())
 
 
 def weights(output):

@@ -32,7 +32,7 @@ def test_a_target_of_ids_is_refused_by_the_limit(tmp_path):
 def test_a_tables_classes_are_counted_by_meaning_and_not_by_spelling(tmp_path, at_most_five_classes):
     spellings, options = ["1", "1.0", "2", "2.0", "3", "3.0", "4", "5"], {"objective": "classification"}
     task = TabularTask(table_of(tmp_path, spellings), options, 0, None)
-    assert task.fitted["columns"]["target"]["classes"] == ["1", "2", "3", "4", "5"]
+    assert task.data_state["columns"]["target"]["classes"] == ["1", "2", "3", "4", "5"]
     with pytest.raises(InputError, match="limit of 5 classes"):
         TabularTask(table_of(tmp_path, [*spellings, "6"]), options, 0, None)
 

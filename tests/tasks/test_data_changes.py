@@ -70,12 +70,12 @@ def config_at(folder, task):
 
 def started(folder, make):
     config = config_at(folder, task := make(folder))
-    return task, json.loads(json.dumps(inspect_task(load_new_task(config), config).fitted))
+    return task, json.loads(json.dumps(inspect_task(load_new_task(config), config).data_state))
 
 
-def reopen(folder, task, fitted):
+def reopen(folder, task, data_state):
     """All that a worker has done before its first step, and the first thing that a resume does."""
-    return LoadedTask(config_at(folder, task), [], fitted).examples("train")
+    return LoadedTask(config_at(folder, task), [], data_state).examples("train")
 
 
 def replacing(old, new):
@@ -129,43 +129,43 @@ EDITS = {
 
 @pytest.mark.parametrize(("make", "name", "edit", "message"), EDITS.values(), ids=EDITS)
 def test_an_edit_is_refused_before_any_step_with_the_file_named(tmp_path, make, name, edit, message):
-    task, fitted = started(tmp_path, make)
+    task, data_state = started(tmp_path, make)
     edit(tmp_path / name)
     with pytest.raises(InputError, match=rf"have changed.*{message}.*--restart\.$") as refusal:
-        reopen(tmp_path, task, fitted)
+        reopen(tmp_path, task, data_state)
     assert refusal.value.key == f"data.{name.partition('/')[0]}"
     assert f"{tmp_path}/{name.partition('/')[0]}/a." not in str(refusal.value)
 
 
 @pytest.mark.parametrize("make", [tabular, huggingface, text, tokens, images, parquet_images])
 def test_a_copy_with_new_times_in_another_place_goes_on(tmp_path, make):
-    task, fitted = started(tmp_path / "first", make)
-    size = len(reopen(tmp_path / "first", task, fitted))
+    task, data_state = started(tmp_path / "first", make)
+    size = len(reopen(tmp_path / "first", task, data_state))
     shutil.copytree(tmp_path / "first", tmp_path / "second", copy_function=shutil.copyfile)
     shutil.rmtree(tmp_path / "first")
-    assert len(reopen(tmp_path / "second", task, fitted)) == size
+    assert len(reopen(tmp_path / "second", task, data_state)) == size
 
 
 def test_a_table_that_is_saved_again_with_the_same_values_goes_on(tmp_path):
-    task, fitted = started(tmp_path, tabular)
+    task, data_state = started(tmp_path, tabular)
     for path in tmp_path.rglob("*.csv"):
         path.write_bytes(path.read_bytes().replace(b",", b";").replace(b"\n", b"\r\n"))
-    assert len(reopen(tmp_path, task, fitted)) == 80
+    assert len(reopen(tmp_path, task, data_state)) == 80
 
 
 def test_among_very_many_cached_files_the_one_written_since_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(data_changes, "MAX_FILES", 1)
-    monkeypatch.setattr(data, "LARGEST_IN_MEMORY", 0)
-    task, fitted = started(tmp_path, tabular)
+    monkeypatch.setattr(data, "MAX_BYTES_IN_MEMORY", 0)
+    task, data_state = started(tmp_path, tabular)
     replacing(b"cat", b"dog")(tmp_path / "validation/b.csv")
     with pytest.raises(InputError, match=rf"started: {tmp_path}/validation/b.csv was written since\."):
-        reopen(tmp_path, task, fitted)
+        reopen(tmp_path, task, data_state)
 
 
 def test_corrected_validation_rows_can_still_be_evaluated(tmp_path):
-    task, fitted = started(tmp_path, tabular)
+    task, data_state = started(tmp_path, tabular)
     replacing(b"cat", b"dog")(tmp_path / "validation/b.csv")
-    assert len(LoadedTask(config_at(tmp_path, task), [], fitted).examples("validation")) == 80
+    assert len(LoadedTask(config_at(tmp_path, task), [], data_state).examples("validation")) == 80
 
 
 def test_a_run_from_before_files_were_listed_is_refused_too_and_left_as_it_was(tmp_path):

@@ -132,6 +132,14 @@ class Table:
             tables = [conformed(table, schema) for table in tables]
         return pa.concat_tables(tables, promote_options="permissive")
 
+    def place(self, row: int) -> str:
+        """A row's file and line, for a message."""
+        for cells in self._sheets:
+            if row < cells.sheet.size:
+                return cells.sheet.place(row)
+            row -= cells.sheet.size
+        raise IndexError(row)
+
     def error(self, name: str, row: int, problem: str) -> InputError:
         """An error that names a cell's file, line and column, and then the problem."""
         for cells, own in self._parts(name):

@@ -7,7 +7,7 @@ from typing import Any
 
 from jsonschema import Draft7Validator, ValidationError  # type: ignore[import-untyped]
 
-from orchestrator.config.yaml_io import Keys, Tree
+from orchestrator.config.yaml_io import Keys, YamlTree
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 
@@ -30,7 +30,7 @@ SMALL_SHM = "gives /dev/shm under 1 GB. NCCL, loader processes and Ray's object 
 class Review:
     """Collects the findings about one file, so that all are reported at once and in the order of their lines."""
 
-    def __init__(self, path: Path, tree: Tree) -> None:
+    def __init__(self, path: Path, tree: YamlTree) -> None:
         self._path, self._tree = path, tree
         self._errors: list[tuple[int, str]] = []
         self._warnings: list[tuple[int, str]] = []

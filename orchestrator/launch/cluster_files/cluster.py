@@ -67,7 +67,7 @@ class Cluster:
     def at_start(self) -> _Counts:
         return [(kind, kind.min_nodes) for kind in self.node_types]
 
-    def at_most(self, worth: Callable[[NodeType], float]) -> _Counts:
+    def maximum(self, worth: Callable[[NodeType], float]) -> _Counts:
         """The largest count of each type, when the spare nodes go to the types that are worth most."""
         spare, counts = self.spare_nodes, []
         for kind in sorted(self.node_types, key=worth, reverse=True):
@@ -115,7 +115,7 @@ def fit_on(cluster: Cluster, resources: ResourcesConfig, place: str) -> ClusterF
     possible = cluster if any(map(holds, cluster.node_types)) else replace(cluster, max_worker_nodes=2**62)
     capacity = Capacity(
         now=[kind.nodes(count) for kind, count in cluster.at_start()],
-        at_most=[kind.nodes(count) for kind, count in possible.at_most(holds)],
+        maximum=[kind.nodes(count) for kind, count in possible.maximum(holds)],
     )
     devices = choose_on_cluster(resources, capacity, place)
     if isinstance(resources.gpus, list):

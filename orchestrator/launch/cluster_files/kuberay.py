@@ -5,7 +5,7 @@ from typing import Any
 
 from ruamel.yaml.error import YAMLError
 
-from orchestrator.config.yaml_io import Keys, Unusable, parse_yaml
+from orchestrator.config.yaml_io import Keys, UnusableYaml, parse_yaml
 from orchestrator.launch.cluster_files.checks import MIN_SHM_BYTES, NO_TOKEN, SMALL_SHM, Review, check_pinned
 from orchestrator.launch.cluster_files.cluster import UNLIMITED, Cluster, NodeType
 from orchestrator.launch.ray_backend.compat import MissingName, kuberay_resources, parse_quantity
@@ -203,7 +203,7 @@ def _check_job(spec: dict[str, Any], review: Review) -> None:
             review.warn(("spec", "shutdownAfterJobFinishes"), "is not true, so the pods keep their GPUs after the job.")
     try:
         is_mapping = isinstance(parse_yaml(spec.get("runtimeEnvYAML", "")), dict | None)
-    except (YAMLError, Unusable, ValueError, KeyError):
+    except (YAMLError, UnusableYaml, ValueError, KeyError):
         is_mapping = False
     if not is_mapping:
         review.refuse(("spec", "runtimeEnvYAML"), "must hold valid YAML, with keys such as env_vars and pip.")

@@ -15,10 +15,10 @@ import ray
 from ray.exceptions import AuthenticationError
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
+from orchestrator.environment import in_ray_job
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
 from orchestrator.installation import PACKAGE_FOLDER
-from orchestrator.launch.environment import in_ray_job
 from orchestrator.launch.ray_backend import compat
 from orchestrator.launch.ray_backend.fork_client import SOCKET
 from orchestrator.launch.ray_backend.fork_server import PY_EXECUTABLE
@@ -139,7 +139,7 @@ def why_no_room(workers: int, needs: WorkerResources, held: int = 0) -> str | No
     in_all = sum(nodes.workers_on_each(needs.resources) * nodes.count for nodes in cluster.now)
     if in_all >= workers:
         why = "Other jobs hold the rest"
-    elif cluster.at_most:
+    elif cluster.maximum:
         why = (
             "The autoscaler has been asked for more nodes, which can take some minutes; `ray status` shows how it goes"
         )
@@ -186,7 +186,7 @@ def own_raylets() -> list[str]:
 def forking_environment(workers: int, needs: WorkerResources) -> dict[str, Any] | None:
     """The runtime environment that forks a group on the user's own Ray, if it is certain to start on this machine."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    if SOCKET not in os.environ or len(nodes) != 1 or capacity().at_most or compat.free_resources() is None:
+    if SOCKET not in os.environ or len(nodes) != 1 or capacity().maximum or compat.free_resources() is None:
         return None
     if why_no_room(workers, needs) or not any(nodes[0]["RayletSocketName"] in raylet for raylet in own_raylets()):
         return None

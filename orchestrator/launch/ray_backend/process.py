@@ -19,13 +19,13 @@ from typing import Any, Self
 
 import psutil
 
+from orchestrator.environment import cluster_environment, private_environment
 from orchestrator.errors import Interrupted, TrainingError
 from orchestrator.events import Event, Note
-from orchestrator.launch.environment import cluster_environment, private_environment
 from orchestrator.launch.job import Job
 from orchestrator.launch.ray_backend.messages import Cancelled, Failure, Join, LogTo, StartPrivate, Stop
-from orchestrator.launch.signals import StopSignals, shield_children
 from orchestrator.planning.devices import Capacity, Devices
+from orchestrator.signals import StopSignals, shield_children
 from orchestrator.store.records import Result
 
 # Ray's processes that keep waking up, though they have nothing urgent to do while the workers are busy.

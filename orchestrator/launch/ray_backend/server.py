@@ -13,8 +13,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from orchestrator.environment import preload
 from orchestrator.errors import InputError, TrainingError
-from orchestrator.launch.environment import preload
 from orchestrator.launch.job import Job
 from orchestrator.launch.ray_backend.messages import (
     Cancelled,

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.config.resources import ResourcesConfig
+from orchestrator.environment import in_slurm_job
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
 from orchestrator.installation import PACKAGE_FOLDER
-from orchestrator.launch.environment import in_slurm_job
 from orchestrator.planning.devices import (
     NO_GPUS_FROM_SLURM,
     Devices,

@@ -21,16 +21,16 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from orchestrator.config.resources import ResourcesConfig
+from orchestrator.environment import USERS_THREADS
 from orchestrator.errors import InputError, Interrupted, TrainingError
-from orchestrator.launch.environment import USERS_THREADS
 from orchestrator.launch.job import OpenSite
 from orchestrator.launch.ray_backend.messages import StartNode
 from orchestrator.launch.ray_backend.process import RayProcess
-from orchestrator.launch.signals import handle_stop_signals, received_signals
 from orchestrator.launch.sites import Site
 from orchestrator.launch.slurm import allocation, rendezvous
 from orchestrator.launch.slurm.allocation import HostResources, JobStep, TaskResources
 from orchestrator.planning.devices import Devices, check_memory
+from orchestrator.signals import handle_stop_signals, received_signals
 
 Answer = TypeVar("Answer")
 

@@ -39,11 +39,11 @@ def render(runs: Sequence[RunView], searches: Sequence[SearchView]) -> str:
     of_runs, of_searches = _run_charts(runs), [search.charts() for search in searches]
     data = {
         # In the order in which they stand on the page.
-        "charts": as_data([*(chart for charts in of_searches for chart in charts), *of_runs], secrets.hidden_in),
-        "marks": secrets.hidden_in(_marks(runs)),
-        "runs": [secrets.hidden_in(run.name) for run in runs],
+        "charts": as_data([*(chart for charts in of_searches for chart in charts), *of_runs], secrets.redact),
+        "marks": secrets.redact(_marks(runs)),
+        "runs": [secrets.redact(run.name) for run in runs],
     }
-    settings = [secrets.hidden_in(run.settings) for run in runs]
+    settings = [secrets.redact(run.settings) for run in runs]
     environments = [environment_of(run.starts) for run in runs]
     script = "\n".join(map(_asset, _SCRIPTS))
     page = _templates(secrets).get_template("page.html")
@@ -148,7 +148,7 @@ def _merge_if_equal(cells: list[str]) -> list[str]:
 
 def _templates(secrets: Secrets) -> jinja2.Environment:
     def redact(value: Any) -> Any:
-        return value if isinstance(value, Markup) else secrets.hidden_in(value)
+        return value if isinstance(value, Markup) else secrets.redact(value)
 
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("orchestrator.reporting.page"),

@@ -69,7 +69,7 @@ class SearchView:
 
     @property
     def conclusions(self) -> list[str]:
-        return _format_1_conclusions(self.result.summary) if self.result else []
+        return (self.result.conclusions or _conclusions_in(self.result.summary)) if self.result else []
 
     def charts(self) -> list[Chart]:
         monitor, target = self.config.evaluation.monitor, self.result.target if self.result else self.config.tune.target
@@ -123,18 +123,15 @@ def read_search(folder: SearchFolder, name: str) -> SearchView:
     return SearchView(name, config, status, trials, result, pictures, environment)
 
 
-def _format_1_conclusions(summary: list[str]) -> list[str]:
-    """The sentences of a format 1 summary, without its table and paths, which the page builds from fields.
-
-    Format 1 stores its advice and caveats only as console text, so these prefixes must never change.
-    """
+def _conclusions_in(summary: list[str]) -> list[str]:
+    """The conclusions of a search from the first release, which stored them only within the console's text."""
     shown_from_fields = (" ", "To reach ", "Its plots are in ", "To train: ", "The best is trial ")
     text = "\n".join(line for line in summary if line and not line.startswith(shown_from_fields))
     return re.sub(r"(?<!\.)\n", " ", text).splitlines()  # undoes the wrapping
 
 
 def _trial(record: TrialRecord, config: Config, is_live: bool) -> TrialView:
-    settings = Secrets().hidden_in(record.settings)
+    settings = Secrets().redact(record.settings)
     if (ending := record.ending) is None:
         return TrialView(record.number, settings, "running" if is_live else "unfinished", 0, [], None, None)
     values = [value for _, value in ending.curve if value is not None]

@@ -165,7 +165,7 @@ class _Follower:
         self._assignment, self._answers = assignment, answers
         self._sync: TrackerSync | None = None
         self._starts: list[int] = []
-        self._has_said_where = False
+        self._has_logged_location = False
 
     def follow(self, messages: queue.SimpleQueue[int | str]) -> None:
         usual = _BUCKET_POLL_SECONDS if is_uri(self._assignment.output) else _POLL_SECONDS
@@ -202,8 +202,8 @@ class _Follower:
         return True
 
     def _progressed(self) -> None:
-        if self._sync and self._sync.where and not self._has_said_where:
-            self._has_said_where = True
+        if self._sync and self._sync.where and not self._has_logged_location:
+            self._has_logged_location = True
             self._answer("where", self._sync.where)
         self._answer("progress")
 

@@ -16,12 +16,12 @@ import psutil
 from orchestrator.config.loading import replace_settings
 from orchestrator.config.schema import Config
 from orchestrator.config.secrets import Secrets
+from orchestrator.environment import cluster_environment
 from orchestrator.errors import InputError
 from orchestrator.events import Event, Started
-from orchestrator.launch.environment import cluster_environment
-from orchestrator.launch.signals import shield_children
 from orchestrator.reporting.trackers.follower import Answer, Assignment, TrackerSync
 from orchestrator.reporting.trackers.tracker import TITLES, active_trackers
+from orchestrator.signals import shield_children
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.run_folder import lock_output
 
@@ -60,14 +60,14 @@ class TrackerProcesses:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         is_stopped = kind is not None and issubclass(kind, KeyboardInterrupt)
-        began, is_patient = time.monotonic(), self.is_catching_up and not kind
+        began, waits_to_finish = time.monotonic(), self.is_catching_up and not kind
 
         def seconds_left(follower: _FollowerProcess) -> float:
-            if is_patient and follower.heard_at is None:  # its imports, which ask no server, may be slow
+            if waits_to_finish and follower.heard_at is None:  # its imports, which ask no server, may be slow
                 return min(began + _IMPORT_SECONDS - time.monotonic(), 1)
-            usual = max(self._wait_seconds, _SHORT_WAIT_SECONDS) if is_patient else self._wait_seconds
+            usual = max(self._wait_seconds, _SHORT_WAIT_SECONDS) if waits_to_finish else self._wait_seconds
             seconds = min(usual, _SHORT_WAIT_SECONDS if is_stopped or follower.is_down else math.inf)
-            return (max(follower.heard_at or 0, began) if is_patient else began) + seconds - time.monotonic()
+            return (max(follower.heard_at or 0, began) if waits_to_finish else began) + seconds - time.monotonic()
 
         with ExitStack() as stack:
             for follower in self._followers:
@@ -129,12 +129,12 @@ class _FollowerProcess:
 
     def _on_answer(self, kind: Answer, text: str) -> None:
         if kind == "where":
-            self._log(f"{self._title}: {Secrets().hidden_in(text)}")
+            self._log(f"{self._title}: {Secrets().redact(text)}")
         elif kind == "problem" and not self._has_warned:
             self._has_warned = self.is_down = True
-            problem = textwrap.shorten(Secrets().hidden_in(text), _MAX_PROBLEM_LENGTH, placeholder=" ...")
+            problem = textwrap.shorten(Secrets().redact(text), _MAX_PROBLEM_LENGTH, placeholder=" ...")
             self._log(
-                f"Warning: {self._title} is not taking this run's figures: {problem}\n"
+                f"Warning: {self._title} is not taking this run's metrics: {problem}\n"
                 "Nothing is lost: they are sent once it does, or by the same command later."
             )
         elif kind in ("up to date", "done"):

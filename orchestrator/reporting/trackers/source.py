@@ -70,7 +70,7 @@ class FolderReader:
         )
 
     def _without_secrets(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        return flatten(self._secrets.hidden_in(settings))
+        return flatten(self._secrets.redact(settings))
 
 
 def _default_name(output: StoragePath) -> str:

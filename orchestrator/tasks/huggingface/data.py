@@ -19,7 +19,7 @@ from orchestrator.config.data import DataConfig
 from orchestrator.data.cache import CacheEntry, Progress, fingerprint
 from orchestrator.data.files import find_files, stored_size
 from orchestrator.data.sampler import Indices
-from orchestrator.data.splits import shares_of, split_rows
+from orchestrator.data.splits import held_out_fractions, split_rows
 from orchestrator.data.tables import IN_FOLDERS, Labels, Table, read_pieces, read_schema, sheet
 from orchestrator.data.tables.reader import estimate_rows
 from orchestrator.errors import InputError, did_you_mean
@@ -108,7 +108,7 @@ class TokenizedSplit:
 
     def divide(self, data: DataConfig, seed: int) -> dict[str, "TokenizedSplit"]:
         """Divide the rows of `data.train` between training and the splits that are given as fractions."""
-        if not (fractions := shares_of(data)):
+        if not (fractions := held_out_fractions(data)):
             return {"train": self}
         chosen = split_rows(self.class_of_code[self.rows.codes], fractions, seed)
         return {split: TokenizedSplit(self.rows, self.class_of_code, rows) for split, rows in chosen.items()}
@@ -134,7 +134,7 @@ class TableSource:
         """All the rows, which are tokenized now unless they are in the cache."""
         title = f"Tokenizing {self.location}"
         return TokenizedRows.at(
-            self._entry(encoder).built(lambda folder: write_rows(folder, self.pieces(), encoder, title))
+            self._entry(encoder).ensure_built(lambda folder: write_rows(folder, self.pieces(), encoder, title))
         )
 
     def sample(self, encoder: Encoder) -> tuple[TokenizedRows, int | None]:
@@ -192,7 +192,7 @@ def write_rows(folder: Path, pieces: Iterable[Table], encoder: Encoder, title: s
                 for (name, kind), value in zip(_ARRAYS.items(), values, strict=True):
                     files[name].write(np.asarray(value, kind).tobytes())
                 if row.is_blank and not summary.first_blank:
-                    summary.first_blank = table._sheets[0].sheet.place(number)  # a piece is one sheet
+                    summary.first_blank = table.place(number)
                 progress.advance(1)
                 if summary.rows == maximum:
                     break

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.splits import locations_of, shares_of
+from orchestrator.data.splits import held_out_fractions, locations_of
 from orchestrator.data.tables import Labels, Table
 from orchestrator.data.tables.sheet import matching
 from orchestrator.errors import InputError
@@ -222,7 +222,7 @@ def check_tokens(summary: RowStats, config: Any) -> None:
 
 
 def _in_proportion(sample: TokenizedSplit, data: DataConfig) -> dict[str, TokenizedSplit]:
-    sizes = {split: max(1, round(fraction * len(sample))) for split, fraction in shares_of(data).items()}
+    sizes = {split: max(1, round(fraction * len(sample))) for split, fraction in held_out_fractions(data).items()}
     sizes["train"] = len(sample) - sum(sizes.values())
     return {split: replace(sample, chosen=range(size)) for split, size in sizes.items()}
 

@@ -18,7 +18,7 @@ from orchestrator.errors import InputError
 from orchestrator.installation import require
 from orchestrator.registry import TaskSpec
 from orchestrator.tasks.pretrained import import_transformers
-from orchestrator.tasks.starter import Settings, Starter, Wish, common, data_at
+from orchestrator.tasks.starter import InitRequest, Settings, Starter, data_settings, default_settings
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
@@ -97,9 +97,9 @@ class HuggingFaceOptions(Section):
         return self
 
 
-def _starter(wish: Wish) -> Starter:
+def _starter(request: InitRequest) -> Starter:
     require("The huggingface task", "transformers")
-    classifies = not wish.has_data or "data.target" in wish.given
+    classifies = not request.has_data or "data.target" in request.given
     settings: Settings = {
         "task.name": ("huggingface", "fine-tunes a transformers model to classify text or to write it"),
         "task.options.model": (
@@ -107,21 +107,21 @@ def _starter(wish: Wish) -> Starter:
             "a name on the Hugging Face Hub, or a folder",
         ),
         "task.options.method": ("full", "or head, or lora; those take a rate near 1e-3"),
-        **data_at("reviews.jsonl", "a table of texts, prompts and completions, or chats"),
-        "data.target": (None if wish.has_data else "label", "the column of classes; null learns to write the text"),
+        **data_settings("reviews.jsonl", "a table of texts, prompts and completions, or chats"),
+        "data.target": (None if request.has_data else "label", "the column of classes; null learns to write the text"),
         "training.micro_batch_size": (8, "set, so that dropout is the same on any number of GPUs"),
         "training.group_by_length": (True, "saves padding"),
         "training.clip_grad_norm": (1, ""),
-        **common(lr=5e-5 if wish.given.get("task.options.method", "full") == "full" else 1e-3),
+        **default_settings(lr=5e-5 if request.given.get("task.options.method", "full") == "full" else 1e-3),
     }
-    made = Starter(settings, steps=5000, most_epochs=3, largest_batch=32, sample_examples=_ROWS, files=_reviews)
-    if wish.has_data or "task.options.model" in wish.given:
+    made = Starter(settings, steps=5000, max_epochs=3, max_batch_size=32, sample_examples=_ROWS, files=_reviews)
+    if request.has_data or "task.options.model" in request.given:
         return made
     stand_in: Settings = {
         "task.options.model": ("tiny-bert", f"untrained, so that nothing is downloaded. Try {_CLASSIFIER_MODEL}"),
         "optimizer.lr": (3e-3, "lower it to about 5e-5 for a pretrained model"),
     }
-    return replace(made, settings=settings | stand_in, most_epochs=5, files=lambda: _reviews() | _tiny_bert())
+    return replace(made, settings=settings | stand_in, max_epochs=5, files=lambda: _reviews() | _tiny_bert())
 
 
 def _reviews() -> dict[str, bytes]:

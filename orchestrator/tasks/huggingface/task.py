@@ -39,19 +39,19 @@ class HuggingFaceTask(BuiltInTask):
         data: DataConfig,
         options: dict[str, Any],
         seed: int,
-        fitted: dict[str, Any] | None,
+        data_state: dict[str, Any] | None,
         *,
         origin: dict[str, Any] | None = None,
         estimate: bool = False,
     ) -> None:
         self._data, self._options, self._seed = data, HuggingFaceOptions(**options), seed
         self._splits: dict[str, TokenizedSplit] = {}
-        if fitted is None:
+        if data_state is None:
             earlier = HuggingFaceState.read(origin) if origin else None
             self._state, self._splits = TextPreparation(data, self._options, earlier).run(seed, estimate=estimate)
         else:
-            self._state = HuggingFaceState.read(fitted)
-        self.fitted = self._state.model_dump(mode="json")
+            self._state = HuggingFaceState.read(data_state)
+        self.data_state = self._state.model_dump(mode="json")
         self.uses_all_parameters = self._state.uses_all_parameters
         self._columns, self._classes = self._state.reading.columns, self._state.classes
 

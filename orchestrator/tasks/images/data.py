@@ -119,7 +119,7 @@ def check_images(source: ImageSource, data: DataConfig, *, estimate: bool) -> Ch
     entry = CacheEntry(data, "images", [_LAYOUT_VERSION, source.key()])
     if estimate and not entry.exists and (source.size > _QUICK_IMAGES or source.bytes_stored > _QUICK_BYTES):
         return _sample(source)
-    folder = entry.built(partial(_build, source))
+    folder = entry.ensure_built(partial(_build, source))
     facts = np.memmap(folder / "facts", _FACTS, "r")
     if source.content:
         return CheckedImages(source.content, facts)

@@ -12,7 +12,7 @@ from orchestrator.installation import require
 from orchestrator.registry import TaskSpec
 from orchestrator.storage.buckets import is_uri
 from orchestrator.storage.paths import StoragePath
-from orchestrator.tasks.starter import Settings, Starter, Wish, common, data_at
+from orchestrator.tasks.starter import InitRequest, Settings, Starter, data_settings, default_settings
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
@@ -79,22 +79,22 @@ class ImagesOptions(Section):
         return self
 
 
-def _starter(wish: Wish) -> Starter:
+def _starter(request: InitRequest) -> Starter:
     require("The images task", "PIL")
-    is_pretrained = str(wish.given.get("task.options.model", "cnn")).lower() != "cnn"
+    is_pretrained = str(request.given.get("task.options.model", "cnn")).lower() != "cnn"
     settings: Settings = {
         "task.name": ("images", "gives each image one class"),
         "task.options.model": ("cnn", "cnn, or a pretrained model such as facebook/dinov2-small with a lower rate"),
         "task.options.augment.shift": (2, "pixels; also flip, crop, brightness and contrast"),
-        **data_at("shapes", "a folder with a folder for each class, or Parquet"),
-        **common(lr=5e-5 if is_pretrained else 1e-3),
+        **data_settings("shapes", "a folder with a folder for each class, or Parquet"),
+        **default_settings(lr=5e-5 if is_pretrained else 1e-3),
     }
-    epochs = 20 if wish.has_data else 5
+    epochs = 20 if request.has_data else 5
     return Starter(
         settings,
         steps=3000,
-        most_epochs=epochs,
-        largest_batch=128,
+        max_epochs=epochs,
+        max_batch_size=128,
         sample_examples=3 * _IMAGES_PER_CLASS,
         files=_shapes,
     )

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.cache import log
-from orchestrator.data.splits import shares_of, split_rows
+from orchestrator.data.splits import held_out_fractions, split_rows
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs
@@ -41,19 +41,19 @@ class ImagesTask(BuiltInTask):
         data: DataConfig,
         options: dict[str, Any],
         seed: int,
-        fitted: dict[str, Any] | None,
+        data_state: dict[str, Any] | None,
         *,
         origin: dict[str, Any] | None = None,
         estimate: bool = False,
     ) -> None:
         self._data, self._options, self._seed = data, ImagesOptions(**options), seed
         self._splits: dict[str, LabelledImages] = {}
-        if fitted is None:
+        if data_state is None:
             earlier = ImagesState.read(origin) if origin else None
             self._state, self._splits = ImagePreparation(data, self._options, earlier, estimate).run()
         else:
-            self._state = ImagesState.read(fitted)
-        self.fitted = self._state.model_dump(mode="json")
+            self._state = ImagesState.read(data_state)
+        self.data_state = self._state.model_dump(mode="json")
         self._classes, self._framing, self._backbone = self._state.classes, self._state.framing, self._state.backbone
 
     def model(self) -> Classifier:
@@ -74,7 +74,9 @@ class ImagesTask(BuiltInTask):
         labelled = self._unchanged("train" if isinstance(given, float) else split)
         rows = labelled.rows
         if split == "train" or isinstance(given, float):
-            rows = rows[split_rows(labelled.targets[rows].astype(np.int64), shares_of(self._data), self._seed)[split]]
+            rows = rows[
+                split_rows(labelled.targets[rows].astype(np.int64), held_out_fractions(self._data), self._seed)[split]
+            ]
         augmented = partial(augmented_pixels, framing=self._framing, augment=self._options.augment)
         return labelled.dataset(rows, augmented if split == "train" else self._framing.pixels)
 

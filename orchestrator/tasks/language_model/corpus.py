@@ -131,7 +131,7 @@ class _CorpusSample:
 
 
 def _tokenized(documents: Documents, vocabulary: Vocabulary) -> TokenStream:
-    folder = _tokens_entry(documents, vocabulary).built(partial(_write_tokens, documents, vocabulary))
+    folder = _tokens_entry(documents, vocabulary).ensure_built(partial(_write_tokens, documents, vocabulary))
     facts = json.loads((folder / "facts.json").read_text())
     shard = Shard(str(folder / "tokens.bin"), 0, narrowest_width(vocabulary.size), facts["tokens"])
     if Path(shard.path).stat().st_size != shard.length * shard.width:
@@ -162,7 +162,7 @@ def _cached_characters(documents: Documents) -> str:
     def write(folder: Path) -> None:
         (folder / "characters.json").write_text(json.dumps(_characters_of(_with_progress(documents, "Reading"))))
 
-    return str(json.loads((_entry(documents, "characters", None).built(write) / "characters.json").read_text()))
+    return str(json.loads((_entry(documents, "characters", None).ensure_built(write) / "characters.json").read_text()))
 
 
 def _characters_of(pieces: Iterable[Piece]) -> str:

@@ -39,7 +39,7 @@ def fit(
         if split == "train" or getattr(data, split)
     }
     _check_lengths(lengths, data, shape)
-    fitted = LanguageModelState(
+    state = LanguageModelState(
         shape=shape,
         vocabulary=vocabulary,
         lengths={split: stream.length for split, stream in streams.items()},
@@ -47,7 +47,7 @@ def fit(
         description=_description(shape, vocabulary, streams, lengths),
         warnings=warnings + caveats + (_warnings(data, corpora, lengths) if data.train else []),
     )
-    return fitted, streams
+    return state, streams
 
 
 def choose_shape(options: LanguageModelOptions, origin: Shape | None) -> Shape:

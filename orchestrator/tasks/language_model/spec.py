@@ -11,7 +11,7 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.registry import TaskSpec
 from orchestrator.storage.paths import StoragePath
-from orchestrator.tasks.starter import Settings, Starter, Wish, common, data_at
+from orchestrator.tasks.starter import InitRequest, Settings, Starter, data_settings, default_settings
 
 PRESETS = {
     "small": {"layers": 12, "heads": 12, "width": 768, "context": 1024},
@@ -69,24 +69,24 @@ class LanguageModelOptions(Section):
         return size
 
 
-def starter(wish: Wish) -> Starter:
-    if "data.target" in wish.given:
+def starter(request: InitRequest) -> Starter:
+    if "data.target" in request.given:
         raise InputError(
             "A language model has no --target. To name a table's column of text, add task.options.text=NAME."
         )
     settings: Settings = {
         "task.name": ("language-model", "GPT-2, which predicts the next token"),
         "task.options.tokenizer": ("byte", "byte, character, or a Hugging Face tokenizer such as gpt2"),
-        "task.options.layers": (4 if wish.has_data else 2, "small enough for a CPU; GPT-2 small has 12"),
+        "task.options.layers": (4 if request.has_data else 2, "small enough for a CPU; GPT-2 small has 12"),
         "task.options.heads": (4, "and 12"),
-        "task.options.width": (128 if wish.has_data else 64, "and 768"),
+        "task.options.width": (128 if request.has_data else 64, "and 768"),
         "task.options.context": (_CONTEXT, "and 1024; the tokens of one example"),
-        **data_at("log.txt", "text, a table of texts, or a folder", validation=0.1),
+        **data_settings("log.txt", "text, a table of texts, or a folder", validation=0.1),
         "training.clip_grad_norm": (1, ""),
-        **common(lr=1e-3 if wish.has_data else 5e-3),
+        **default_settings(lr=1e-3 if request.has_data else 5e-3),
     }
-    steps = 2000 if wish.has_data else 400
-    return Starter(settings, steps, most_epochs=20, largest_batch=16, sample_examples=_DAYS, files=_ships_log)
+    steps = 2000 if request.has_data else 400
+    return Starter(settings, steps, max_epochs=20, max_batch_size=16, sample_examples=_DAYS, files=_ships_log)
 
 
 def _ships_log() -> dict[str, bytes]:

@@ -33,24 +33,24 @@ class LanguageModelTask(BuiltInTask):
         data: DataConfig,
         options: dict[str, Any],
         seed: int,
-        fitted: dict[str, Any] | None,
+        data_state: dict[str, Any] | None,
         *,
         origin: dict[str, Any] | None = None,
         estimate: bool = False,
     ) -> None:
         self._data, self._options = data, LanguageModelOptions(**options)
         self._streams: dict[str, TokenStream] = {}
-        if fitted is None:
+        if data_state is None:
             earlier = LanguageModelState.stored(origin) if origin else None
-            self._fitted, self._streams = fit(data, self._options, earlier, estimate)
+            self._state, self._streams = fit(data, self._options, earlier, estimate)
         else:
-            self._fitted = LanguageModelState.stored(fitted)
+            self._state = LanguageModelState.stored(data_state)
             if estimate:  # a plan for a resume, whose cache may be gone
                 self._streams = {
-                    split: TokenStream.placeholder(size, "") for split, size in self._fitted.lengths.items()
+                    split: TokenStream.placeholder(size, "") for split, size in self._state.lengths.items()
                 }
-        self.fitted = self._fitted.model_dump(mode="json")
-        self._shape, self._vocabulary = self._fitted.shape, self._fitted.vocabulary
+        self.data_state = self._state.model_dump(mode="json")
+        self._shape, self._vocabulary = self._state.shape, self._state.vocabulary
         self.tokens_per_example = self._shape.context
 
     def model(self) -> GPT2:
@@ -104,10 +104,10 @@ class LanguageModelTask(BuiltInTask):
         return ["perplexity"]
 
     def describe(self) -> list[str]:
-        return self._fitted.description
+        return self._state.description
 
     def warnings(self) -> list[str]:
-        return self._fitted.warnings
+        return self._state.warnings
 
     def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
         return _generate(cast(GPT2, model), self._vocabulary, prompt, sampling)
@@ -121,7 +121,7 @@ class LanguageModelTask(BuiltInTask):
     def _read_again(self, split: str) -> TokenStream:
         location = getattr(self._data, split)
         stream = self._read(location)
-        if stream.checksum != self._fitted.checksums[split]:
+        if stream.checksum != self._state.checksums[split]:
             raise ChangedData("tokens", location, split)
         return stream
 

@@ -195,7 +195,7 @@ def _holds_a_secret(name: str, value: object) -> bool:
         return any(_holds_a_secret(name, member) for member in value)
     if not isinstance(value, str):
         return False
-    return Secrets().hidden_in(value) != value or (is_secret(name) and bool(re.match(r"[^<\[/~.]\S{7,}$", value)))
+    return Secrets().redact(value) != value or (is_secret(name) and bool(re.match(r"[^<\[/~.]\S{7,}$", value)))
 
 
 def _fingerprint(value: Any, within: tuple[object, ...] = ()) -> object:

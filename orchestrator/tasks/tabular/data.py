@@ -20,7 +20,7 @@ from orchestrator.config.data import DataConfig
 from orchestrator.data.cache import IN_MEMORY, CacheEntry, Progress, Scratch, cache_folder, chunks, fingerprint, log
 from orchestrator.data.files import find_files, stored_size
 from orchestrator.data.sampler import Indices
-from orchestrator.data.splits import shares_of, split_rows
+from orchestrator.data.splits import held_out_fractions, split_rows
 from orchestrator.data.tables import IN_FOLDERS, Table, read_table
 from orchestrator.errors import InputError
 from orchestrator.tasks.builtin import ChangedData
@@ -30,7 +30,7 @@ from orchestrator.tasks.tabular.state import ClassColumn, NumberColumn, TableCol
 
 Batch = tuple[Tensor, Tensor, Tensor]
 
-LARGEST_IN_MEMORY = 1 << 22  # bytes of files, which take about a second to read
+MAX_BYTES_IN_MEMORY = 1 << 22  # bytes of files, which take about a second to read
 _LAYOUT_VERSION = 2  # of the cache: raise it when the same files would be fitted, encoded or stored otherwise
 
 _FOOTER_ROWS, _MIN_ROWS_ABOVE_FOOTER = 6, 3
@@ -122,7 +122,7 @@ class TableSource:
     def __init__(self, data: DataConfig, location: str) -> None:
         self._data, self._location = data, location
         self._files, _ = find_files(location, IN_FOLDERS)
-        self.is_cached = sum(map(stored_size, self._files)) > LARGEST_IN_MEMORY
+        self.is_cached = sum(map(stored_size, self._files)) > MAX_BYTES_IN_MEMORY
         if self.is_cached and _lacks_a_cache(data):
             log(f"{cache_folder(data)} is not writable, so {location} is held in memory. Set data.cache to avoid that.")
             self.is_cached = False
@@ -154,7 +154,7 @@ class TableSource:
 
 def build_cache_entry(data: DataConfig, kind: str, key: Any, build: Callable[[Path], None]) -> Path:
     try:
-        return CacheEntry(data, kind, key).built(build)
+        return CacheEntry(data, kind, key).ensure_built(build)
     except sqlite3.OperationalError as error:
         raise InputError(f"Counting a column's labels failed: {error}. Set TMPDIR to a folder with room.") from None
 
@@ -193,7 +193,7 @@ def split_table(
     """Divide the rows of `data.train` among the splits, stratified if the target has classes."""
     one_stratum = np.broadcast_to(np.int64(0), len(reader.table))
     strata = read_target(reader, target) if isinstance(target, ClassColumn) else one_stratum
-    return split_rows(strata, shares_of(data), seed, reader.scratch)
+    return split_rows(strata, held_out_fractions(data), seed, reader.scratch)
 
 
 def encode(reader: ColumnReader, columns: TableColumns, rows: dict[str, Indices], scratch: Scratch) -> EncodedTable:
@@ -211,12 +211,12 @@ def encoded_at(path: str, data: DataConfig, columns: TableColumns) -> EncodedTab
     return location.encoded(columns, None, read)
 
 
-def splits_of_train(data: DataConfig, fitted: TabularState, seed: int) -> dict[str, EncodedRows]:
+def splits_of_train(data: DataConfig, state: TabularState, seed: int) -> dict[str, EncodedRows]:
     """Read `data.train` again for a worker or a resume, and refuse it if it has changed."""
-    location, columns = TableSource(data, str(data.train)), fitted.columns
+    location, columns = TableSource(data, str(data.train)), state.columns
 
     def unchanged(encoded: EncodedTable) -> EncodedTable:
-        if encoded.checksum != fitted.checksum:
+        if encoded.checksum != state.checksum:
             raise ChangedData("rows", str(data.train), "train")
         return encoded
 
@@ -225,7 +225,7 @@ def splits_of_train(data: DataConfig, fitted: TabularState, seed: int) -> dict[s
             encoded = unchanged(encode(reader, columns, {}, scratch))
             return encoded._replace(rows=split_table(reader, columns.target, data, seed))
 
-    return unchanged(location.encoded(columns, [shares_of(data), seed], read)).splits()
+    return unchanged(location.encoded(columns, [held_out_fractions(data), seed], read)).splits()
 
 
 def _refuse_footers(table: Table) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.config.data import DataConfig
 from orchestrator.data.cache import IN_MEMORY, Scratch
 from orchestrator.data.sampler import Indices
-from orchestrator.data.splits import HELD_OUT, locations_of, shares_of
+from orchestrator.data.splits import HELD_OUT, held_out_fractions, locations_of
 from orchestrator.data.tables import Table
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
@@ -42,7 +42,7 @@ def fit(
     key = {
         "tables": {split: source.key for split, source in sources.items()},
         "holds": sorted(TabularState.model_fields),
-        "dealing": [shares_of(data), seed],
+        "dealing": [held_out_fractions(data), seed],
         "options": options.model_dump(mode="json", exclude={"hidden_sizes", "dropout"}),
         "origin": origin and origin.model_dump(mode="json"),
     }
@@ -65,7 +65,7 @@ class _Preparation:
         description, warnings = self.findings.description, self.findings.warnings
         with self.sources["train"].open(scratch) as reader:
             columns, rows = self._columns(reader)
-            split_key = [shares_of(self.data), self.seed]
+            split_key = [held_out_fractions(self.data), self.seed]
             train = self.sources["train"].encoded(columns, split_key, partial(encode, reader, columns, rows))
         description.insert(0, _describe_table("train", reader.table))
         splits, checksums = train.splits(), {}
@@ -82,14 +82,14 @@ class _Preparation:
                     warnings.append(f"data.{split} is not held out: data.train also has {abbreviated_list(shared)}.")
             if examples := splits.get(split):
                 warnings += unknown_category_warnings(split, len(examples), examples.unknown_categories(), columns)
-        fitted = TabularState(
+        state = TabularState(
             columns=columns,
             checksum=train.checksum,
             held_out_checksums=checksums,
             description=description,
             warnings=warnings,
         )
-        return fitted, splits
+        return state, splits
 
     def _columns(self, reader: ColumnReader) -> tuple[TableColumns, dict[str, Indices]]:
         target, rows = self._target(reader)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from orchestrator.config.data import Texts, listed_sizes
 from orchestrator.config.fields import Count, Real, Section, one_of
 from orchestrator.registry import TaskSpec
-from orchestrator.tasks.starter import Settings, Starter, Wish, common, data_at
+from orchestrator.tasks.starter import InitRequest, Settings, Starter, data_settings, default_settings
 
 _ROWS = 2000
 _PLANS = {"basic": (12, 1.5), "plus": (25, 0), "family": (40, -1.5)}  # the price, and the urge to leave
@@ -30,19 +30,19 @@ class TabularOptions(Section):
     dropout: Annotated[Real, Field(ge=0, lt=1)] = Field(default=0.0, description="after each hidden layer")
 
 
-def starter(wish: Wish) -> Starter:
+def starter(request: InitRequest) -> Starter:
     settings: Settings = {
         "task.name": ("tabular", "a perceptron that predicts one column from the others"),
         "task.options.ignore": ([], "columns to leave out, such as IDs"),
         "task.options.categorical": ([], "columns of numbers that are only labels, such as postcodes"),
         "task.options.hidden_sizes": ([256, 128], ""),
-        **data_at("customers.csv", "CSV, TSV, Parquet or JSON Lines"),
-        "data.target": (None if wish.has_data else "churned", "the column to predict"),
-        **common(lr=3e-3),
+        **data_settings("customers.csv", "CSV, TSV, Parquet or JSON Lines"),
+        "data.target": (None if request.has_data else "churned", "the column to predict"),
+        **default_settings(lr=3e-3),
         "evaluation.early_stopping.patience": (10, "stop at so many evaluations in a row that are no better"),
     }
     return Starter(
-        settings, steps=1000, most_epochs=30, largest_batch=1024, sample_examples=_ROWS * 4 // 5, files=_customers
+        settings, steps=1000, max_epochs=30, max_batch_size=1024, sample_examples=_ROWS * 4 // 5, files=_customers
     )
 
 

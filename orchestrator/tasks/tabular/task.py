@@ -35,20 +35,20 @@ class TabularTask(BuiltInTask):
         data: DataConfig,
         options: dict[str, Any],
         seed: int,
-        fitted: dict[str, Any] | None,
+        data_state: dict[str, Any] | None,
         *,
         origin: dict[str, Any] | None = None,
         estimate: bool = False,
     ) -> None:
         self._data, self._options, self._seed = data, TabularOptions(**options), seed
         self._splits: dict[str, EncodedRows] = {}
-        if fitted is None:
+        if data_state is None:
             earlier = TabularState.stored(origin, "The run in task.init_from").columns if origin else None
-            self._fitted, self._splits = fit(data, self._options, seed, earlier)
+            self._state, self._splits = fit(data, self._options, seed, earlier)
         else:
-            self._fitted = TabularState.stored(fitted, "This run")
-        self.fitted = self._fitted.model_dump(mode="json")
-        self._columns = self._fitted.columns
+            self._state = TabularState.stored(data_state, "This run")
+        self.data_state = self._state.model_dump(mode="json")
+        self._columns = self._state.columns
         self._classes = self._columns.target if isinstance(self._columns.target, ClassColumn) else None
         self._labels = _typed_labels(self._classes.classes) if self._classes else []
 
@@ -59,7 +59,7 @@ class TabularTask(BuiltInTask):
         source = getattr(self._data, split)
         if source is not None and split not in self._splits:
             if split == "train" or isinstance(source, float):
-                self._splits |= splits_of_train(self._data, self._fitted, self._seed)
+                self._splits |= splits_of_train(self._data, self._state, self._seed)
             else:
                 self._splits[split] = self.dataset_at(source)
         return self._splits.get(split)
@@ -71,7 +71,7 @@ class TabularTask(BuiltInTask):
         return find_files(location, IN_FOLDERS)[0]
 
     def check_unchanged(self, split: str) -> None:
-        if (checksum := self._fitted.held_out_checksums.get(split)) is None:
+        if (checksum := self._state.held_out_checksums.get(split)) is None:
             super().check_unchanged(split)
             return
         encoded = encoded_at(location := getattr(self._data, split), self._data, self._columns)
@@ -135,10 +135,10 @@ class TabularTask(BuiltInTask):
         return list(CLASSIFICATION_METRICS if self._classes else REGRESSION_METRICS)
 
     def describe(self) -> list[str]:
-        return self._fitted.description
+        return self._state.description
 
     def warnings(self) -> list[str]:
-        return self._fitted.warnings
+        return self._state.warnings
 
 
 def _typed_labels(classes: Sequence[str]) -> list[Any]:

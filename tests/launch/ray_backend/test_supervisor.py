@@ -5,13 +5,13 @@ from functools import partial
 import pytest
 import torch
 
-from orchestrator.config.schema import ResourcesConfig
+from orchestrator.config.resources import ResourcesConfig
 from orchestrator.events import Replanned, Restarting, Started
 from orchestrator.launch.ray_backend.process import RayProcess
-from orchestrator.launch.signals import StopSignals
 from orchestrator.planning.devices import Devices, choose_local
 from orchestrator.search.pools import TunePool
 from orchestrator.search.trial_spec import PoolSettings, Probe, Trial
+from orchestrator.signals import StopSignals
 from tests.support import plain
 from tests.support.runs import column, job_for, toy, weights
 

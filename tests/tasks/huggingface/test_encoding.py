@@ -110,7 +110,7 @@ def test_a_model_without_a_template_is_refused_until_it_is_given_one(tmp_path, g
 
 def test_a_templates_date_is_fixed_when_the_run_starts(tmp_path, llama):
     task = task_of(config_for(tmp_path, llama, chats(2), chat_template='{{ strftime_now("%Y") }}' + TEMPLATE))
-    assert task.fitted["reading"]["chat_template"] == f"{{{{ '{datetime.now().year}' }}}}{TEMPLATE}"
+    assert task.data_state["reading"]["chat_template"] == f"{{{{ '{datetime.now().year}' }}}}{TEMPLATE}"
 
 
 @pytest.mark.parametrize("rows", [completions(5), chats(5)], ids=["completions", "chats"])

@@ -33,8 +33,8 @@ def moved_run(folder, base, rows, **options):
 
 
 def predictions(run, rows, batch_size=4):
-    opened = open_run(run, [f"evaluation.batch_size={batch_size}"])
-    predict(opened, write(run.parent / "new.jsonl", rows), run.parent / "out.parquet", QUIET)
+    loaded = open_run(run, [f"evaluation.batch_size={batch_size}"])
+    predict(loaded, write(run.parent / "new.jsonl", rows), run.parent / "out.parquet", QUIET)
     return pyarrow.parquet.read_table(run.parent / "out.parquet").to_pylist()
 
 

@@ -21,8 +21,8 @@ from tests.tasks.huggingface.tiny import TEMPLATE, chat, chats, completions, con
 STRICT = "{% if messages[0].role != 'user' %}{{ raise_exception('Start with the user') }}{% endif %}" + TEMPLATE
 
 
-def reopened(config, fitted):
-    return LoadedTask(load_config(config)[0], [], fitted).task
+def reopened(config, data_state):
+    return LoadedTask(load_config(config)[0], [], data_state).task
 
 
 @pytest.mark.parametrize(
@@ -107,19 +107,19 @@ def test_a_resume_takes_a_rewritten_file_but_not_a_changed_one(tmp_path, gpt2):
     task = task_of(config)
     write(tmp_path / "train.jsonl", [{"id": number} | row for number, row in enumerate(rows)])
     for split in ("validation", "train"):
-        assert reopened(config, task.fitted).dataset(split).chosen.tolist() == task.dataset(split).chosen.tolist()
+        assert reopened(config, task.data_state).dataset(split).chosen.tolist() == task.dataset(split).chosen.tolist()
     write(tmp_path / "train.jsonl", [*rows[:-1], rows[-1] | {"completion": " no no"}])
     with pytest.raises(InputError, match="have changed"):
-        reopened(config, task.fitted).dataset("train")
+        reopened(config, task.data_state).dataset("train")
     with pytest.raises(InputError, match="format 2"):
-        reopened(config, task.fitted | {"format_version": 2})
+        reopened(config, task.data_state | {"format_version": 2})
 
 
 def test_rows_are_tokenized_once(tmp_path, gpt2, monkeypatch):
     config = config_for(tmp_path, gpt2, completions())
-    fitted = task_of(config).fitted
+    data_state = task_of(config).data_state
     monkeypatch.delattr(data, "write_rows")
-    assert len(reopened(config, fitted).dataset("train")) == len(task_of(config).dataset("train")) == 19
+    assert len(reopened(config, data_state).dataset("train")) == len(task_of(config).dataset("train")) == 19
 
 
 @pytest.fixture(scope="module")

@@ -160,7 +160,7 @@ def test_distilgpt2_with_lora_follows_a_plain_transformers_loop_on_two_workers(r
 def test_a_model_from_the_hub_is_pinned_to_its_commit(tmp_path):
     snapshot = in_the_hubs_cache(name := "distilbert/distilbert-base-uncased")
     task = task_of(config_for(tmp_path, name, reviews(), method="head"))
-    assert task.fitted["revision"] == snapshot.name
+    assert task.data_state["revision"] == snapshot.name
     trained = {name.partition(".")[0] for name, parameter in task.model().named_parameters() if parameter.requires_grad}
     assert trained == {"pre_classifier", "classifier"}
 

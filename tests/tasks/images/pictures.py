@@ -59,15 +59,15 @@ def write_parquet(path, levels, names=None, **columns):
     return path
 
 
-def open_task(train, options=None, fitted=None, origin=None, estimate=False, **data):
+def open_task(train, options=None, data_state=None, origin=None, estimate=False, **data):
     data = DataConfig(**{"train": str(train), "validation": None, **data})
-    return ImagesTask(data, options or {}, 0, fitted, origin=origin, estimate=estimate)
+    return ImagesTask(data, options or {}, 0, data_state, origin=origin, estimate=estimate)
 
 
 def contents(task, dataset=None):
     """The grey level and class of each flat image."""
     examples = task.dataset("train") if dataset is None else dataset
-    return [(int(pixels[0, 0, 0]), task.fitted["classes"][target]) for pixels, target in examples]
+    return [(int(pixels[0, 0, 0]), task.data_state["classes"][target]) for pixels, target in examples]
 
 
 def config(train, output, options=None, **training):

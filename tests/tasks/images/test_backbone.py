@@ -117,7 +117,7 @@ def test_a_model_that_cannot_be_used_is_refused_before_training(images, tmp_path
 
     vit, resnet = saved("vit", tmp_path), saved("resnet", tmp_path)
     refused("32 high", model=vit, image_size=32)
-    refused(f"Set task.options.model to {vit}", origin=open_task(images, {"model": vit}).fitted)
+    refused(f"Set task.options.model to {vit}", origin=open_task(images, {"model": vit}).data_state)
     refused("cannot load nobody/nothing", model="nobody/nothing")
     transformers.GPT2Config().save_pretrained(tmp_path / "text")
     refused("classify.*gpt2", model=str(tmp_path / "text"))

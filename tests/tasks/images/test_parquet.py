@@ -18,7 +18,7 @@ def test_class_labels_keep_their_names_and_order_and_minus_one_is_left_out(tmp_p
     write_parquet(tmp_path / "1.parquet", [6], names, label=[0])
     write_parquet(tmp_path / "0.parquet", [1, 2, 3, 4, 5], names, label=[2, -1, 0, 1, None])
     task = open_task(tmp_path)
-    assert task.fitted["classes"] == ["zebra", "crane (1)", "crane (2)", "ant"]
+    assert task.data_state["classes"] == ["zebra", "crane (1)", "crane (2)", "ant"]
     assert contents(task) == [(1, "crane (2)"), (3, "zebra"), (4, "crane (1)"), (6, "zebra")]
     absent, unlabelled = task.warnings()
     assert absent.endswith("image: ant.")
@@ -45,7 +45,7 @@ def test_plain_bytes_and_plain_labels_are_read(tmp_path, labels, classes):
     table = pa.table({"png": pa.array([flat(1), flat(2)], pa.large_binary()), "kind": labels})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     task = open_task(tmp_path / "a.parquet", target="kind")
-    assert repr(task.fitted["classes"]) == repr(classes)
+    assert repr(task.data_state["classes"]) == repr(classes)
     assert contents(task) == [(1, classes[1]), (2, classes[0])]
 
 

@@ -47,7 +47,7 @@ def test_a_glob_takes_its_classes_from_below_its_fixed_part(tmp_path, pattern):
 def test_numbered_classes_are_sorted_by_value_and_accents_have_one_spelling(tmp_path):
     train = write(tmp_path / "a", {"10/a.png": 1, "2/a.png": 2, "cafe\u0301/a.png": 3})
     task = open_task(train, validation=str(write(tmp_path / "b", {"caf\u00e9/a.png": 4})))
-    assert task.fitted["classes"] == ["2", "10", "caf\u00e9"]
+    assert task.data_state["classes"] == ["2", "10", "caf\u00e9"]
     assert contents(task, task.dataset("validation")) == [(4, "caf\u00e9")]
 
 
@@ -71,7 +71,7 @@ def test_a_wrong_folder_is_refused_with_its_cause(tmp_path, files, message):
 
 @pytest.mark.parametrize("classes", [["car", "train"], ["ant", "bullet train", "cat", "test tube"]])
 def test_a_train_may_be_a_class(tmp_path, classes):
-    assert open_task(write(tmp_path, {f"{name}/a.png": 1 for name in classes})).fitted["classes"] == classes
+    assert open_task(write(tmp_path, {f"{name}/a.png": 1 for name in classes})).data_state["classes"] == classes
 
 
 def test_a_broken_link_and_a_mistyped_path_are_named(tmp_path):
@@ -99,14 +99,14 @@ def test_fractions_take_the_classes_in_proportion_and_no_image_twice(tmp_path):
 
 
 def test_a_copy_resumes_and_a_changed_image_or_class_does_not(tmp_path):
-    fitted = open_task(write(tmp_path / "a", PETS)).fitted
+    data_state = open_task(write(tmp_path / "a", PETS)).data_state
     copy = shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copy)
-    assert contents(open_task(copy, fitted=fitted)) == READ
+    assert contents(open_task(copy, data_state=data_state)) == READ
     write(tmp_path / "a", {"cat/b.png": 9})
     (copy / "cat/b.png").rename(copy / "dog/0.png")
     for changed in (tmp_path / "a", copy):
         with pytest.raises(InputError, match="have changed"):
-            open_task(changed, fitted=fitted).dataset("train")
+            open_task(changed, data_state=data_state).dataset("train")
 
 
 def test_images_are_checked_once_and_one_that_breaks_later_is_still_named(tmp_path, monkeypatch):

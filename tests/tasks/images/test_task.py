@@ -131,17 +131,17 @@ def test_a_corrupt_image_ends_the_command_with_status_2_before_training(images, 
 
 
 def test_an_earlier_run_gives_its_framing_and_its_classes_where_they_cover_the_new_ones(images, tmp_path):
-    origin = open_task(images).fitted
+    origin = open_task(images).data_state
     fewer = open_task(write(tmp_path / "fewer", {"red/a.png": 1, "green/a.png": 2}), origin=origin)
     assert [(pixels.shape, target) for pixels, target in fewer.dataset("train")] == [((3, 12, 12), n) for n in (1, 2)]
     other = open_task(write(tmp_path / "other", {"red/a.png": 1, "pink/a.png": 2}), origin=origin)
-    assert (other.fitted["classes"], other.fitted["framing"]) == (["pink", "red"], origin["framing"])
+    assert (other.data_state["classes"], other.data_state["framing"]) == (["pink", "red"], origin["framing"])
     assert "(blue, green, red)" in other.warnings()[0]
 
 
 def test_a_newer_format_is_refused_by_name(images):
     with pytest.raises(InputError, match="format 2"):
-        open_task(images, fitted={"format_version": 2})
+        open_task(images, data_state={"format_version": 2})
 
 
 @pytest.mark.parametrize(

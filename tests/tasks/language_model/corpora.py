@@ -21,9 +21,9 @@ def saved(path, content):
     return path
 
 
-def task_on(train, options=None, fitted=None, origin=None, estimate=False, **data):
+def task_on(train, options=None, data_state=None, origin=None, estimate=False, **data):
     settings = DataConfig(**{"train": train, "validation": None} | data)
-    return LanguageModelTask(settings, TINY | (options or {}), 0, fitted, origin=origin, estimate=estimate)
+    return LanguageModelTask(settings, TINY | (options or {}), 0, data_state, origin=origin, estimate=estimate)
 
 
 def tokens_in(dataset):

@@ -181,8 +181,8 @@ def test_a_small_corpus_is_counted_exactly(tmp_path):
 
 
 def test_a_plan_for_a_resume_does_not_tokenize_again(tmp_path):
-    fitted = task_on(path := saved(tmp_path / "a.txt", prose())).fitted
-    task = task_on(path, fitted=fitted, estimate=True, cache=tmp_path / "cache")
+    data_state = task_on(path := saved(tmp_path / "a.txt", prose())).data_state
+    task = task_on(path, data_state=data_state, estimate=True, cache=tmp_path / "cache")
     assert len(task.dataset("train")) == (len(prose()) - 1) // 8
     assert not (tmp_path / "cache").exists()
 

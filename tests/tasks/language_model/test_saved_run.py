@@ -68,7 +68,7 @@ def test_the_export_gives_our_tokens_and_logits(folder, tmp_path):
     if tokenizer.eos_token:
         text += tokenizer.eos_token + ("".join(map(chr, range(14, 300))) if len(tokenizer) == 257 else "")
     ids = tokenizer(text).input_ids
-    assert ids == tokens_in(open_run(folder / "run").opened.task.dataset_at(str(saved(tmp_path / "b.txt", text))))
+    assert ids == tokens_in(open_run(folder / "run").loaded.task.dataset_at(str(saved(tmp_path / "b.txt", text))))
     assert tokenizer.decode(ids) == text
     inputs = tokenizer(text, return_tensors="pt", truncation=True)
     ours = orchestrator.load_model(folder / "run")(inputs.input_ids)

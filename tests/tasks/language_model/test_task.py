@@ -85,16 +85,16 @@ def test_any_optimizer_trains_what_is_not_frozen(tmp_path, corpus, ranks, optimi
 @pytest.mark.parametrize(("name", "content"), [("a.txt", TEXT.encode()), ("a.bin", np.arange(200, dtype="<u2"))])
 def test_a_resume_takes_a_copy_of_the_data_but_not_changed_data(tmp_path, name, content):
     byte, content = {"tokenizer": "byte"}, bytes(content)
-    fitted = task_on(saved(tmp_path / name, content), byte).fitted
-    assert task_on(saved(tmp_path / "copy" / name, content), byte, fitted).dataset("train")
+    data_state = task_on(saved(tmp_path / name, content), byte).data_state
+    assert task_on(saved(tmp_path / "copy" / name, content), byte, data_state).dataset("train")
     saved(tmp_path / name, content[:100] + b"Z" + content[101:])
     with pytest.raises(InputError, match="have changed"):
-        task_on(tmp_path / name, byte, fitted).dataset("train")
+        task_on(tmp_path / name, byte, data_state).dataset("train")
 
 
 def test_a_newer_format_is_refused_by_name():
     with pytest.raises(InputError, match=r"format 2.*newer"):
-        task_on("gone.txt", fitted={"format_version": 2})
+        task_on("gone.txt", data_state={"format_version": 2})
 
 
 def test_a_later_run_keeps_the_sizes_and_the_characters_of_the_first(tmp_path, corpus):
@@ -119,16 +119,16 @@ def test_a_later_run_keeps_the_sizes_and_the_characters_of_the_first(tmp_path, c
 )
 def test_what_would_spoil_the_first_runs_weights_is_refused(tmp_path, corpus, text, options, message):
     with pytest.raises(InputError, match=message):
-        task_on(saved(tmp_path / "b.txt", text), options, origin=task_on(corpus).fitted)
+        task_on(saved(tmp_path / "b.txt", text), options, origin=task_on(corpus).data_state)
 
 
 def test_a_first_runs_tokenizer_is_known_under_another_name(tmp_path, corpus):
     subword_tokenizer(tmp_path / "first")
     subword_tokenizer(tmp_path / "other", marks_the_start=True)
-    origin = task_on(corpus, {"tokenizer": str(tmp_path / "first")}).fitted
+    origin = task_on(corpus, {"tokenizer": str(tmp_path / "first")}).data_state
     shutil.move(tmp_path / "first", tmp_path / "moved")
     later = task_on(corpus, {"tokenizer": str(tmp_path / "moved")}, origin=origin)
-    assert later.fitted["vocabulary"] == origin["vocabulary"]
+    assert later.data_state["vocabulary"] == origin["vocabulary"]
     with pytest.raises(InputError, match="mean nothing with others"):
         task_on(corpus, {"tokenizer": str(tmp_path / "other")}, origin=origin)
 

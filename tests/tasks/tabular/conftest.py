@@ -27,7 +27,7 @@ def as_if_big(cache, monkeypatch):
     def shrink_the_limits():
         monkeypatch.setattr(sheet, "SHEET_BYTES", 256)
         monkeypatch.setattr("orchestrator.data.cache.CHUNK_LENGTH", 7)
-        monkeypatch.setattr(data, "LARGEST_IN_MEMORY", 0)
+        monkeypatch.setattr(data, "MAX_BYTES_IN_MEMORY", 0)
 
     return shrink_the_limits
 

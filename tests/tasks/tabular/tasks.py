@@ -11,9 +11,9 @@ PETS = ["cat", "dog"] * 30
 KINDS = ["a", "b", "c"] * 20
 
 
-def open_task(train, options=None, fitted=None, origin=None, seed=0, **data):
+def open_task(train, options=None, data_state=None, origin=None, seed=0, **data):
     config = DataConfig(train=train, **{"target": "label", **data})
-    return TabularTask(config, options or {}, seed, fitted, origin=origin)
+    return TabularTask(config, options or {}, seed, data_state, origin=origin)
 
 
 def batch_of(task, split, rows=None, dtype=torch.float32):

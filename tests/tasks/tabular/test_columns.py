@@ -59,7 +59,7 @@ def test_validating_on_a_training_file_gets_a_warning(write):
 def test_only_the_most_common_categories_are_stored(any_size, write, monkeypatch):
     monkeypatch.setattr(sheet, "SHEET_BYTES", 8000)
     task = open_task(write(code=[f"c{n % 1500}" for n in range(4000)], label=[0, 1] * 2000), validation=None)
-    assert set(task.fitted["columns"]["categories"][0]["categories"]) == {f"c{n}" for n in range(1000)}
+    assert set(task.data_state["columns"]["categories"][0]["categories"]) == {f"c{n}" for n in range(1000)}
 
 
 @pytest.mark.parametrize(
@@ -99,13 +99,13 @@ def test_a_held_out_row_without_a_class_is_named(any_size, write):
 
 @pytest.fixture
 def origin(write):
-    return open_task(write("first.csv", x=X, kind=KINDS, label=["cat", "dog", "fox"] * 20)).fitted
+    return open_task(write("first.csv", x=X, kind=KINDS, label=["cat", "dog", "fox"] * 20)).data_state
 
 
 def test_a_table_is_read_with_the_columns_and_classes_of_the_run_that_it_starts_from(origin, write):
     train = write(extra=X, KIND=["c", "d"] * 30, x=X + 5, label=["fox", "dog"] * 30)
     task = open_task(train, origin=origin, validation=None)
-    assert task.fitted["columns"] == origin["columns"]
+    assert task.data_state["columns"] == origin["columns"]
     inputs, categories, targets = batch_of(task, "train", [0, 1])
     (scaling,) = origin["columns"]["numbers"]
     assert inputs[:, 0].tolist() == pytest.approx((X[:2] + 5 - scaling["mean"]) / scaling["deviation"])
@@ -116,17 +116,17 @@ def test_a_table_is_read_with_the_columns_and_classes_of_the_run_that_it_starts_
 
 def test_a_class_that_the_earlier_run_lacks_gives_a_new_target_and_a_warning(origin, write):
     task = open_task(write(x=X, kind=KINDS, label=["cat", "owl"] * 30), origin=origin)
-    assert task.fitted["columns"]["target"]["classes"] == ["cat", "owl"]
-    assert task.fitted["columns"]["numbers"] == origin["columns"]["numbers"]
+    assert task.data_state["columns"]["target"]["classes"] == ["cat", "owl"]
+    assert task.data_state["columns"]["numbers"] == origin["columns"]["numbers"]
     assert "fitted anew" in task.warnings()[0]
 
 
 def test_an_amount_keeps_its_scaling_and_another_amount_gets_its_own(write):
     first = open_task(write("first.csv", x=X, label=X))
-    same = open_task(write(x=X, label=X + 1), origin=first.fitted)
-    assert same.fitted["columns"] == first.fitted["columns"]
+    same = open_task(write(x=X, label=X + 1), origin=first.data_state)
+    assert same.data_state["columns"] == first.data_state["columns"]
 
-    other = open_task(write(x=X, price=1000 + X), origin=first.fitted, target="price")
+    other = open_task(write(x=X, price=1000 + X), origin=first.data_state, target="price")
     model = other.model()
     model.load_state_dict(first.model().state_dict())
     assert model(torch.zeros(1, 1)).item() == pytest.approx(1000, abs=5)

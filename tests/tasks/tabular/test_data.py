@@ -31,16 +31,16 @@ def test_a_table_gives_the_same_examples_through_the_cache_as_in_memory(write, a
     train, options = write(**MIXED, label=labels), {"categorical": "grade"}
     small = open_task(train, options, test=0.1)
     as_if_big()
-    big, resumed = open_task(train, options, test=0.1), open_task(train, options, small.fitted, test=0.1)
+    big, resumed = open_task(train, options, test=0.1), open_task(train, options, small.data_state, test=0.1)
     assert (big.describe(), big.warnings()) == (small.describe(), small.warnings())
-    assert big.fitted["columns"]["categories"] == small.fitted["columns"]["categories"]
+    assert big.data_state["columns"]["categories"] == small.data_state["columns"]["categories"]
     torch.testing.assert_close(all_batches(big), all_batches(small), rtol=0, atol=1e-12)
     torch.testing.assert_close(all_batches(resumed), all_batches(small), rtol=0, atol=0)
 
 
 def test_scaling_that_is_gathered_in_stretches_is_numpys(write, as_if_big):
     as_if_big()
-    (column,) = open_task(write(x=1e9 + X, label=PETS), validation=None).fitted["columns"]["numbers"]
+    (column,) = open_task(write(x=1e9 + X, label=PETS), validation=None).data_state["columns"]["numbers"]
     assert column["mean"] == pytest.approx(np.mean(1e9 + X), rel=1e-15)
     assert column["deviation"] == pytest.approx(np.std(1e9 + X), rel=1e-12)
 
@@ -53,8 +53,8 @@ def test_the_whole_column_decides_whether_it_is_numbers(write, as_if_big):
 
 def test_a_released_runs_checksum_holds_through_the_cache(as_if_big):
     as_if_big()
-    fitted = json.loads((RELEASED / "tabular/task.json").read_text())["fitted"]
-    assert len(open_task(str(RELEASED / "table.csv"), fitted=fitted, target="big").dataset("train")) == 16
+    data_state = json.loads((RELEASED / "tabular/task.json").read_text())["fitted"]
+    assert len(open_task(str(RELEASED / "table.csv"), data_state=data_state, target="big").dataset("train")) == 16
 
 
 def test_a_second_run_and_a_worker_read_no_table(write, as_if_big, monkeypatch):
@@ -62,8 +62,8 @@ def test_a_second_run_and_a_worker_read_no_table(write, as_if_big, monkeypatch):
     train, data = write(x=X, label=PETS), {"test": write("test.csv", x=X[:4], label=PETS[:4])}
     first = open_task(train, **data)
     monkeypatch.delattr("orchestrator.tasks.tabular.data.read_table")
-    for later in (open_task(train, {"dropout": 0.5}, **data), open_task(train, fitted=first.fitted, **data)):
-        assert later.fitted == first.fitted
+    for later in (open_task(train, {"dropout": 0.5}, **data), open_task(train, data_state=first.data_state, **data)):
+        assert later.data_state == first.data_state
         torch.testing.assert_close(all_batches(later), all_batches(first), rtol=0, atol=0)
 
 
@@ -76,7 +76,7 @@ def test_the_cache_serves_no_other_settings(write, as_if_big, cache, change):
     before, after = open_task(train), open_task(train, **change)
     batch = batch_of(after, "train")
     shutil.rmtree(cache)
-    assert before.fitted != after.fitted == open_task(train, **change).fitted
+    assert before.data_state != after.data_state == open_task(train, **change).data_state
     torch.testing.assert_close(batch, batch_of(open_task(train, **change), "train"), rtol=0, atol=0)
 
 
@@ -85,11 +85,13 @@ def test_a_resume_rebuilds_the_cache_for_a_touched_file_and_keeps_none_of_a_chan
     first = open_task(train := write(x=X, label=PETS))
     batch = batch_of(first, "validation")
     os.utime(train, (0, 0))
-    torch.testing.assert_close(batch_of(open_task(train, fitted=first.fitted), "validation"), batch, rtol=0, atol=0)
+    torch.testing.assert_close(
+        batch_of(open_task(train, data_state=first.data_state), "validation"), batch, rtol=0, atol=0
+    )
 
     entries = set(cache.glob("*/"))
     with pytest.raises(InputError, match="have changed"):
-        open_task(write(x=-X, label=PETS), fitted=first.fitted).dataset("train")
+        open_task(write(x=-X, label=PETS), data_state=first.data_state).dataset("train")
     assert set(cache.glob("*/")) == entries
 
 

@@ -55,7 +55,7 @@ def test_a_saved_model_takes_raw_values_and_answers_in_the_targets_units_with_th
     metrics = scores(task, model)
 
     Path(train).unlink()
-    loaded = open_task(train, fitted=json.loads(json.dumps(task.fitted))).model().float().eval()
+    loaded = open_task(train, data_state=json.loads(json.dumps(task.data_state))).model().float().eval()
     loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(model.state_dict())))
     predicted = loaded(torch.tensor(time[:20, None])).detach().numpy()
 
@@ -89,7 +89,7 @@ def test_categories_are_learnt_and_an_unseen_one_is_unknown(any_size, write):
 def test_a_worker_gets_the_drivers_examples_from_what_was_fitted(any_size, write, labels):
     train = write(x=X, kind=KINDS, label=labels)
     driver = open_task(train, test=0.1)
-    worker = open_task(train, fitted=json.loads(json.dumps(driver.fitted)), test=0.1)
+    worker = open_task(train, data_state=json.loads(json.dumps(driver.data_state)), test=0.1)
     for split, size in {"test": 6, "validation": 12, "train": 42}.items():
         assert len(worker.dataset(split)) == size
         torch.testing.assert_close(batch_of(worker, split), batch_of(driver, split), rtol=0, atol=0)
@@ -98,9 +98,9 @@ def test_a_worker_gets_the_drivers_examples_from_what_was_fitted(any_size, write
 
 
 def test_training_rows_that_changed_since_the_start_are_refused(any_size, write):
-    fitted = open_task(write(x=X, label=PETS)).fitted
+    data_state = open_task(write(x=X, label=PETS)).data_state
     with pytest.raises(InputError, match="have changed"):
-        open_task(write(x=X[::-1], label=PETS), fitted=fitted).dataset("train")
+        open_task(write(x=X[::-1], label=PETS), data_state=data_state).dataset("train")
 
 
 def test_single_rows_collate_to_the_same_batch(write):
@@ -130,9 +130,9 @@ def saved(write):
     """A task as a run folder gives it, with the training data gone, and a model."""
 
     def saved(labels=PETS):
-        fitted = open_task(train := write(x=X, kind=KINDS, label=labels)).fitted
+        data_state = open_task(train := write(x=X, kind=KINDS, label=labels)).data_state
         Path(train).unlink()
-        task = open_task(train, fitted=fitted)
+        task = open_task(train, data_state=data_state)
         torch.manual_seed(0)
         return task, task.blank_model().double().eval().requires_grad_(False)
 

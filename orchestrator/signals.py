@@ -15,8 +15,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Self
 
+from orchestrator.environment import in_slurm_job
 from orchestrator.errors import Interrupted
-from orchestrator.launch.environment import in_slurm_job
 
 _ECHO_SECONDS = 0.05  # `timeout` and other wrappers deliver one signal twice
 

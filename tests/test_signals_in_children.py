@@ -5,7 +5,7 @@ import sys
 
 WORKER = """
 import multiprocessing, os, signal, subprocess, threading, time
-from orchestrator.launch.signals import let_children_be_terminated
+from orchestrator.signals import let_children_be_terminated
 
 def from_a_stranger(pid):
     subprocess.run(["sh", "-c", f"kill -TERM {pid}; kill -USR1 {pid}"], check=True)

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from orchestrator.errors import Interrupted
-from orchestrator.launch.signals import StopSignals
+from orchestrator.signals import StopSignals
 
 
 def test_in_a_slurm_job_sigterm_after_the_warning_lets_the_save_finish_but_ctrl_c_does_not(monkeypatch):
