@@ -11,7 +11,6 @@ if TYPE_CHECKING:
 
     from orchestrator.config.fields import Section
     from orchestrator.config.schema import Config
-    from orchestrator.storage.paths import StoragePath
     from orchestrator.tasks.starter import InitRequest, Starter
 
     OptionValues = Callable[[str], set[object]]
@@ -40,8 +39,11 @@ class TaskSpec:
     """Optional modules without which the class cannot be imported."""
     packages: Callable[[OptionValues], set[str]] | None = None
     """The optional packages that a cluster needs for these options."""
-    data_files: Callable[[Config, str], list[StoragePath]] | None = None
-    """The files that a split at a location is read from, for hosts to compare. None means those of a table."""
+    data_files: str | None = None
+    """The `package.module:function` that lists the files for hosts to compare, given the config and a location.
+
+    None means the files of a table.
+    """
     check_origin: Callable[[Config, Config], None] | None = None
     """Given the config of the run in `task.init_from` and this one, refuses weights that would not carry over."""
     plans_without_data: bool = False

@@ -1,6 +1,7 @@
 """Checking that a worker's host sees the output and the data that the driver sees, and not just their names."""
 
 import hashlib
+import pkgutil
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -127,7 +128,7 @@ def _problem_with_data(config: Config, location: str, digest: str) -> str | None
 def _files_at(config: Config, location: str) -> list[StoragePath]:
     """The files that the task reads. Notes and logs beside them may differ."""
     if (spec := task_spec(config.task.name)) and spec.data_files:
-        return spec.data_files(config, location)
+        return list(pkgutil.resolve_name(spec.data_files)(config, location))
     return find_files(location, IN_FOLDERS)[0]
 
 

@@ -13,11 +13,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from orchestrator.config.schema import Config
 from orchestrator.data.cache import fingerprint
 from orchestrator.data.files import PARQUET, find_files, reading, stored_size
 from orchestrator.data.tables.sheet import check_classes, parquet_file
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list
+from orchestrator.storage.buckets import is_uri
 from orchestrator.storage.paths import StoragePath
 from orchestrator.tasks.images.framing import EXTENSIONS, BadImage
 from orchestrator.tasks.images.sources import (
@@ -53,6 +55,13 @@ def locate(location: str, image_column: str | None) -> ImageSource:
         return folder
     find_files(location, (*PARQUET, *EXTENSIONS))  # says what is wrong with the path, and suggests another
     raise InputError(f"{location} holds no images. {folder.unread or ''}".strip())
+
+
+def data_files(config: Config, location: str) -> Iterable[StoragePath]:
+    """The files that hosts compare."""
+    if is_uri(location):
+        return find_files(location, PARQUET)[0]
+    return locate(location, config.task.options.get("image_column")).files()
 
 
 class ParquetFiles(ImageSource):

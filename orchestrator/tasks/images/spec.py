@@ -3,19 +3,14 @@
 import io
 import random
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from orchestrator.config.fields import Auto, Count, Real, Section, Text, Whole, one_of
 from orchestrator.installation import require
 from orchestrator.registry import TaskSpec
-from orchestrator.storage.buckets import is_uri
-from orchestrator.storage.paths import StoragePath
 from orchestrator.tasks.starter import InitRequest, Settings, Starter, data_settings, default_settings
-
-if TYPE_CHECKING:
-    from orchestrator.config.schema import Config
 
 CNN = "cnn"
 
@@ -115,20 +110,11 @@ def _shapes() -> dict[str, bytes]:
     return files
 
 
-def _data_files(config: "Config", location: str) -> list[StoragePath]:
-    from orchestrator.data.files import PARQUET, find_files
-    from orchestrator.tasks.images.parquet import locate
-
-    if is_uri(location):
-        return find_files(location, PARQUET)[0]
-    return list(locate(location, config.task.options.get("image_column")).files())
-
-
 SPEC = TaskSpec(
     "orchestrator.tasks.images.task:ImagesTask",
     ImagesOptions,
     _starter,
     requires=("PIL",),
     packages=lambda values: {"pillow"} if values("model") == {CNN} else {"pillow", "transformers"},
-    data_files=_data_files,
+    data_files="orchestrator.tasks.images.parquet:data_files",
 )

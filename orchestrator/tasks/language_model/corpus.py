@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.config.data import DataConfig
+from orchestrator.config.schema import Config
 from orchestrator.data.cache import CacheEntry, Progress, fingerprint
 from orchestrator.data.files import PARQUET, find_files, stored_size
 from orchestrator.data.tables import read_pieces
@@ -67,6 +68,11 @@ class Corpus:
     @cached_property
     def _sample(self) -> "_CorpusSample":
         return _CorpusSample(self._documents)
+
+
+def data_files(config: Config, location: str) -> list[StoragePath]:
+    """The files that hosts compare."""
+    return Corpus(location, config.data, config.task.options.get("text", "text")).files
 
 
 def source_of(split: str, data: DataConfig) -> str:

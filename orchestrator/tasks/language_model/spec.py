@@ -7,10 +7,8 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from orchestrator.config.fields import Count, Real, Section, Text, one_of
-from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.registry import TaskSpec
-from orchestrator.storage.paths import StoragePath
 from orchestrator.tasks.starter import InitRequest, Settings, Starter, data_settings, default_settings
 
 PRESETS = {
@@ -99,18 +97,12 @@ def _packages(values: Callable[[str], set[object]]) -> set[str]:
     return set() if has_ids or values("tokenizer") <= {CHARACTERS, BYTES} else {"transformers"}
 
 
-def _data_files(config: Config, location: str) -> list[StoragePath]:
-    from orchestrator.tasks.language_model.corpus import Corpus
-
-    return Corpus(location, config.data, config.task.options.get("text", "text")).files
-
-
 SPEC = TaskSpec(
     "orchestrator.tasks.language_model.task:LanguageModelTask",
     LanguageModelOptions,
     starter,
     packages=_packages,
-    data_files=_data_files,
+    data_files="orchestrator.tasks.language_model.corpus:data_files",
     plans_without_data=True,
     next_command="generate",
 )
