@@ -3,6 +3,7 @@
     pip install accelerate lightning
     python -m benchmarks.speed --fashion-mnist FOLDER --corpus tinyshakespeare.txt
     python -m benchmarks.speed --only gpt --against hand-tuned --corpus tinyshakespeare.txt
+    python -m benchmarks.speed --only baseline-step baseline-start --baseline CHECKOUT --corpus tinyshakespeare.txt
 
 It needs Linux and the dev, huggingface and images extras. Run nothing else meanwhile. The parts:
 
@@ -11,6 +12,7 @@ It needs Linux and the dev, huggingface and images extras. Run nothing else mean
     memory                        a worker's peak, always on 2 CPU workers (memory.py)
     start                         a tiny job from start to exit, always on CPUs (starting.py)
     imports                       what --help and a config error import
+    baseline-step, baseline-start the MLP, the GPT and the tiny job against another checkout, if --baseline names one
 
 Each ratio is ours to the other's within one round, and the table has the median and quartiles over the rounds.
 With --device cuda, which has never been run, all the contestants of a part hold their GPU memory at once.
@@ -26,7 +28,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from benchmarks.speed import memory, starting, steady
+from benchmarks.speed import baseline, memory, starting, steady
 from benchmarks.speed.contestants.commands import PEERS, RIVALS
 from benchmarks.speed.processes import Failure, Scratch
 from benchmarks.speed.table import HEADER, machine
@@ -38,6 +40,7 @@ PARTS = {
     "start": starting.start_to_exit,
     "imports": starting.imports,
 }
+BASELINE_PARTS = {"baseline-step": baseline.step, "baseline-start": baseline.start}
 
 
 def count(text):
@@ -51,8 +54,9 @@ def read_options():
         prog="python -m benchmarks.speed", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--only", nargs="+", choices=PARTS, default=list(PARTS), metavar="PART")
+    add("--only", nargs="+", choices=PARTS | BASELINE_PARTS, default=list(PARTS), metavar="PART")
     add("--against", nargs="+", choices=RIVALS, default=RIVALS, metavar="NAME", help=", ".join(RIVALS))
+    add("--baseline", type=Path, metavar="CHECKOUT", help="another checkout of orchestrator, for the baseline parts")
     add("--rounds", type=count, default=20, help="of turns (default: 20)")
     add("--turn", type=float, default=1.0, metavar="SECONDS", help="about how long a turn is timed (default: 1)")
     add("--start-rounds", type=count, default=3, help="(default: 3)")
@@ -66,10 +70,15 @@ def read_options():
     options = parser.parse_args()
 
     parts = set(options.only)
-    if "mlp" in parts and not (options.fashion_mnist / "train-images-idx3-ubyte.gz").is_file():
+    if parts & set(BASELINE_PARTS) and not (options.baseline and (options.baseline / "orchestrator").is_dir()):
+        parser.error("--baseline: name the folder of another checkout of orchestrator.")
+    if parts & {"mlp", "baseline-step"} and not (options.fashion_mnist / "train-images-idx3-ubyte.gz").is_file():
         parser.error(f"--fashion-mnist: {options.fashion_mnist} has no train-images-idx3-ubyte.gz.")
-    if parts & {"gpt", "fine-tune", "speed-up", "memory"} and not (options.corpus and options.corpus.is_file()):
-        parser.error("--corpus: gpt, fine-tune, speed-up and memory need a text file.")
+    needs_corpus = parts & {"gpt", "fine-tune", "speed-up", "memory", "baseline-step"}
+    if needs_corpus and not (
+        options.corpus and options.corpus.is_file()
+    ):
+        parser.error("--corpus: gpt, fine-tune, speed-up, memory and baseline-step need a text file.")
     if options.photos and not any(options.photos.glob("*.jpg")):
         parser.error(f"--photos: {options.photos} has no .jpg file.")
     if options.json and not options.json.parent.is_dir():
@@ -89,7 +98,7 @@ def main():
     for part in options.only:
         try:
             with Scratch() as scratch:
-                rows = PARTS[part](options, scratch)
+                rows = (PARTS | BASELINE_PARTS)[part](options, scratch)
         except Failure as failure:
             print(f"{part} failed: {failure}", file=sys.stderr)
             record["failed"].append(part)

@@ -47,7 +47,7 @@ class Scratch(ExitStack):
         self.path = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="speed", dir="/tmp")))
         # Orphans become our children, so that none escapes.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self.callback(_kill_all, lambda: psutil.Process().children(recursive=True))
+        self.callback(self.end_processes)
         # A Ray head asks the clouds' metadata addresses where it runs, unless its home folder has this file.
         (self.path / "ray_bootstrap_config.yaml").write_text("{}\n")
         loopback = socket.if_indextoname(1)
@@ -66,6 +66,9 @@ class Scratch(ExitStack):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this confines Ray to loopback on Linux too
             "RAY_USAGE_STATS_ENABLED": "0",
         }
+
+    def end_processes(self):
+        _kill_all(lambda: psutil.Process().children(recursive=True))
 
     def folder(self):
         return Path(tempfile.mkdtemp(prefix="", dir=self.path))

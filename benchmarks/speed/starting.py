@@ -20,7 +20,7 @@ _IMPORT_ROUNDS = 5
 
 def start_to_exit(options, scratch):
     head, address = _running_ray(scratch)
-    ours = ["-m", "orchestrator", "run", _config(scratch), "output=run"]
+    ours = ["-m", "orchestrator", "run", tiny_config(scratch), "output=run"]
     on_running_ray = {
         "ours, Ray running": [*ours, f"resources.address={address}"],
         "TorchTrainer, Ray running": [TINY / "torch_trainer.py", address],
@@ -38,7 +38,7 @@ def start_to_exit(options, scratch):
         time.sleep(_CATCHING_UP_SECONDS)
         if name not in on_running_ray:
             head.freeze()
-        seconds[name].append(_timed(commands[name], scratch)[0])
+        seconds[name].append(timed(commands[name], scratch)[0])
         say(f"tiny job: {name}: {seconds[name][-1]:.1f} s")
 
     comparisons = [
@@ -56,18 +56,18 @@ def start_to_exit(options, scratch):
 def imports(_, scratch):
     commands = {
         "`--help`": (["--help"], 0),
-        "a config error": (["run", _config(scratch), "optimizer.learning_rate=0.1"], 2),
+        "a config error": (["run", tiny_config(scratch), "optimizer.learning_rate=0.1"], 2),
     }
     rows = []
     for what, (arguments, status) in commands.items():
         command = ["-m", "orchestrator", *arguments]
-        _, log = _timed(["-X", "importtime", *command], scratch, status)
+        _, log = timed(["-X", "importtime", *command], scratch, status)
         imported = re.findall(r"^import time:.*\| +(torch|ray)$", log.read_text(), re.MULTILINE)
-        rows.append(Imports(what, [_timed(command, scratch, status)[0] for _ in range(_IMPORT_ROUNDS)], imported))
+        rows.append(Imports(what, [timed(command, scratch, status)[0] for _ in range(_IMPORT_ROUNDS)], imported))
     return rows
 
 
-def _config(scratch):
+def tiny_config(scratch):
     config = {
         "task": {"name": f"{TINY / 'task.py'}:Tiny"},
         "training": {"duration": "1 epoch", "global_batch_size": 32},
@@ -95,9 +95,9 @@ def _running_ray(scratch):
     return head, f"127.0.0.1:{port}"
 
 
-def _timed(arguments, scratch, status=0):
+def timed(arguments, scratch, status=0, variables=None):
     folder, start = scratch.folder(), time.perf_counter()
-    family = Family(arguments, folder, scratch)
+    family = Family(arguments, folder, scratch, variables=variables)
     family.wait_for_exit(status)
     seconds = time.perf_counter() - start
     family.kill()

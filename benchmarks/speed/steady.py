@@ -11,7 +11,7 @@ WORKLOADS = {"mlp": "mlp:Mlp", "gpt": "gpt:Gpt", "fine-tune": "fine_tune:FineTun
 _ONLY_ON = {"sorted": "fine-tune", "find-unused": "mlp"}
 _AGAINST_HAND_TUNED, _WHEN_FINDING_UNUSED = 0.98, 0.92
 _LEADS = {("mlp", "accelerate"): 1.25, ("mlp", "lightning"): 1.6, ("fine-tune", "accelerate"): 1.3}
-_RATE = "{:,.0f} examples/s"
+RATE = "{:,.0f} examples/s"
 
 
 def prepared(name, options, scratch, **settings):
@@ -29,10 +29,10 @@ def throughput(part, options, scratch):
     rows = []
     for name in filter(rates.__contains__, PEERS):
         target = _AGAINST_HAND_TUNED if name in ("hand-tuned", "sorted") else _LEADS.get((part, name))
-        rows.append(Ratio(f"{workload.title}, against {PEERS[name]}", rates["ours"], rates[name], _RATE, target))
+        rows.append(Ratio(f"{workload.title}, against {PEERS[name]}", rates["ours"], rates[name], RATE, target))
     if "find-unused" in rates:
         what = f"{workload.title} with `find_unused_parameters`, against {PEERS['hand-tuned']}"
-        rows.insert(1, Ratio(what, rates["find-unused"], rates["hand-tuned"], _RATE, _WHEN_FINDING_UNUSED))
+        rows.insert(1, Ratio(what, rates["find-unused"], rates["hand-tuned"], RATE, _WHEN_FINDING_UNUSED))
     return rows
 
 

@@ -20,13 +20,13 @@ SETTLE_SECONDS = 0.2
 class Contestant:
     """It starts at once, takes so many untimed and then timed `steps`, and waits."""
 
-    def __init__(self, name, workload, workers, scratch, *, cores=None, steps=(3, 3), overrides=()):
+    def __init__(self, name, workload, workers, scratch, *, cores=None, steps=(3, 3), overrides=(), variables=None):
         say(f"{workload.title}: starting {name} on {workers} worker(s)")
         folder = scratch.folder()
         self._batch_size, self.clock = workload.global_batch_size, clock.Clock(folder / "clock", workers)
         self.clock.grant(*steps)
         arguments = [*command(name, workload, workers, folder), *overrides]
-        variables = {clock.PATH: str(folder / "clock")}
+        variables = {clock.PATH: str(folder / "clock")} | (variables or {})
         self.family = Family(arguments, folder, scratch, device=workload.device, variables=variables, cores=cores)
         self._paces = []
 
