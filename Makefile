@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := benchmarks,dev,huggingface,images,mlflow,optuna,tensorboard,wandb
-# Two at a time, since much of starting Ray keeps only one core busy.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# One process more than CI has cores, since tests spend a fifth of their time waiting. tests/conftest.py makes the groups.
+PARALLEL := --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
 
 .PHONY: setup models demo test test-quick test-gpu test-oldest lint docs
 
@@ -52,4 +53,4 @@ test-oldest: models
 	.venv/oldest/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -o '"[^"]*>=[^"]*"' | sed '/safetensors/d; s/"//g; s/>=/==/; s/,<.*//' \
 		| xargs .venv/oldest/bin/python -m pip install --quiet
-	OMP_NUM_THREADS=1 .venv/oldest/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not ray and not gpu'
+	OMP_NUM_THREADS=1 .venv/oldest/bin/python -m pytest $(PARALLEL) -m 'not ray and not gpu'

@@ -47,3 +47,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+
+
+Failure = InputError | TrainingError
+"""What one process tells another of a failure. A task's own exception is text inside, as its class may not import."""

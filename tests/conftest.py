@@ -18,6 +18,26 @@ os.environ |= {"ORCHESTRATOR_CACHE": _CACHE.name, "HF_HUB_OFFLINE": "1"}
 GPUS = "\n".join(f"{number}, GPU-{str(number) * 8}-aaaa, Test Card" for number in range(8))
 
 
+# Each group of tests runs in one process, which starts its servers once. Ray keeps both cores busy while it starts, so
+# its tests are in just two groups, of about equal length. They come first, and the others fill the time that they wait.
+_ON_CLUSTERS = ("test_chaos", "test_on_two_hosts", "test_submit_on_ray")
+_SHARED_SERVERS = {"s3": "S3", "slurm": "SLURM"}
+
+
+def _group_of(item):
+    if item.get_closest_marker("ray"):
+        return "ray-clusters" if item.path.stem in _ON_CLUSTERS else "ray-local"
+    servers = (group for fixture, group in _SHARED_SERVERS.items() if fixture in item.fixturenames)
+    return next(servers, f"{item.path.parent.name}-{item.path.stem}")
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+    items.sort(key=lambda item: not item.get_closest_marker("ray"))
+
+
 @pytest.fixture(scope="session")
 def ranks():
     started = Ranks(3)

@@ -75,9 +75,7 @@ def read_options():
     if parts & {"mlp", "baseline-step"} and not (options.fashion_mnist / "train-images-idx3-ubyte.gz").is_file():
         parser.error(f"--fashion-mnist: {options.fashion_mnist} has no train-images-idx3-ubyte.gz.")
     needs_corpus = parts & {"gpt", "fine-tune", "speed-up", "memory", "baseline-step"}
-    if needs_corpus and not (
-        options.corpus and options.corpus.is_file()
-    ):
+    if needs_corpus and not (options.corpus and options.corpus.is_file()):
         parser.error("--corpus: gpt, fine-tune, speed-up, memory and baseline-step need a text file.")
     if options.photos and not any(options.photos.glob("*.jpg")):
         parser.error(f"--photos: {options.photos} has no .jpg file.")

@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from orchestrator.config.fields import settings_of
 from orchestrator.config.schema import Config
-from orchestrator.registry import task_options
+from orchestrator.registry import task_spec
 
 # What other trainers call our settings.
 _OTHER_NAMES = {
@@ -43,8 +43,8 @@ _EXAMPLES = {
 
 def describe_problems(error: ValidationError, task_name: str) -> Iterator[tuple[str, str]]:
     """Yield the dotted key and a sentence for each thing that is wrong."""
-    details, options = error.errors()[:_MAX_PROBLEMS], task_options().get(task_name)
-    keys = [key for key, _ in (*settings_of(Config), *(settings_of(options, "task.options.") if options else ()))]
+    details, spec = error.errors()[:_MAX_PROBLEMS], task_spec(task_name)
+    keys = [key for key, _ in (*settings_of(Config), *(settings_of(spec.options, "task.options.") if spec else ()))]
     meant = {_likely_key(_key_of(detail, keys), keys) for detail in details if detail["type"] == "extra_forbidden"}
     for detail in details:
         key = _key_of(detail, keys)

@@ -121,12 +121,6 @@ class TrainingRun:
         self.module.stopwatch.lap("saving")
 
 
-def default_callbacks(output: StoragePath, profile: bool = False, extra: Sequence[Callback] = ()) -> list[Callback]:
-    """The callbacks of a run with a folder. Those that change the state come before those that write it."""
-    writing = [SpeedMonitor(), NoiseScaleMonitor(), Checkpointer(output), MetricsLogger()]
-    return [EarlyStopping(), *extra, *writing, *([Profiler()] if profile else [])]
-
-
 class EarlyStopping(Callback):
     """Keeps track of the best evaluation, and stops the run at its target or when its patience has run out."""
 

@@ -6,7 +6,16 @@ from contextlib import ExitStack, closing, nullcontext
 import torch
 
 from orchestrator.config.schema import Config
-from orchestrator.engine.callbacks import Callback, TrainingRun
+from orchestrator.engine.callbacks import (
+    Callback,
+    Checkpointer,
+    EarlyStopping,
+    MetricsLogger,
+    NoiseScaleMonitor,
+    Profiler,
+    SpeedMonitor,
+    TrainingRun,
+)
 from orchestrator.engine.ddp import DDP
 from orchestrator.engine.distributed import DriverLink, World
 from orchestrator.engine.loop import fit
@@ -16,6 +25,7 @@ from orchestrator.engine.strategy import SingleDevice, Strategy
 from orchestrator.engine.train_module import TrainModule
 from orchestrator.events import Replanned, Restarting
 from orchestrator.planning.schedule import Schedule
+from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Plan, Result
 from orchestrator.tasks.loading import LoadedTask
 
@@ -30,6 +40,13 @@ class OutOfMemory(Exception):
 
 def choose_strategy(config: Config, world: World) -> type[Strategy]:
     return DDP if world.size > 1 else SingleDevice
+
+
+def default_callbacks(output: StoragePath, profile: bool = False, extra: Sequence[Callback] = ()) -> list[Callback]:
+    """The callbacks of a run with a folder. Those that change the state come before those that write it."""
+    writing = [SpeedMonitor(), NoiseScaleMonitor(), Checkpointer(output), MetricsLogger()]
+    profiling = [Profiler()] if profile else []
+    return [EarlyStopping(), *extra, *writing, *profiling]
 
 
 def train(

@@ -8,9 +8,8 @@ from pathlib import Path
 import torch
 
 from orchestrator.engine.memory import is_out_of_memory
-from orchestrator.errors import InputError, TrainingError
+from orchestrator.errors import Failure, InputError, TrainingError
 from orchestrator.installation import PACKAGE_FOLDER
-from orchestrator.launch.ray_backend.messages import Failure
 from orchestrator.storage.retry import StorageFailure
 
 _PEER_LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer")

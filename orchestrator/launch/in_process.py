@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from orchestrator.engine.callbacks import default_callbacks
 from orchestrator.engine.distributed import World
-from orchestrator.engine.entry import train
+from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.errors import InputError
 from orchestrator.events import Event
 from orchestrator.launch.failures import describe_failure

@@ -21,9 +21,8 @@ from ray import tune
 from orchestrator.compat import import_compiler
 from orchestrator.engine.distributed import Heartbeat, World
 from orchestrator.engine.entry import OutOfMemory
-from orchestrator.errors import TrainingError
+from orchestrator.errors import Failure, TrainingError
 from orchestrator.launch.failures import describe_failure, is_lost_peer
-from orchestrator.launch.ray_backend.messages import Failure
 from orchestrator.launch.ray_backend.trainer import WorkerResources, start_here, torch_trainer
 from orchestrator.launch.ray_backend.watchdog import LOSS
 from orchestrator.launch.ray_backend.worker import claim_device, join_world

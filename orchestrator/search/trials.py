@@ -9,9 +9,9 @@ from itertools import pairwise
 from statistics import median
 
 from orchestrator.config.schema import Config
-from orchestrator.engine.callbacks import Callback, TrainingRun, default_callbacks
+from orchestrator.engine.callbacks import Callback, TrainingRun
 from orchestrator.engine.distributed import World
-from orchestrator.engine.entry import train
+from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.engine.memory import release_memory
 from orchestrator.engine.step_stats import StepResult
 from orchestrator.events import Event, Replanned

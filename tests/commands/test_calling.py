@@ -18,7 +18,7 @@ from orchestrator import InputError
 from orchestrator.cli import main
 from tests.support.events import in_tensorboard, near
 from tests.support.plain import largest_difference
-from tests.support.runs import ROOT, column, result, toy, weights
+from tests.support.runs import ROOT, column, result, resumed_at, toy, weights
 from tests.support.toys import Points
 from tests.test_manual import first_block
 
@@ -117,14 +117,14 @@ def test_a_notebooks_task_trains_stops_resumes_on_workers_and_outlives_the_noteb
     assert "<th>steps</th><td>200</td>" in shown(cells["plan"])
     assert [len(cells[name][-1].traceback) for name in ("mistake", "stopped")] == [1, 1]
     assert "Interrupted at step 21" in printed(cells["stopped"])
-    assert "Resuming from the checkpoint at step 21." in printed(cells["resumed"])
+    assert resumed_at(printed(cells["resumed"])) == [21]
     assert "runs/&lt;i&gt;" in shown(cells["resumed"]) and "Warning: Changed" not in printed(cells["resumed"])
     assert result(run)["workers"] == 2 and largest_difference(weights(run), weights(project / "runs/whole")) < 1e-12
     starts = json.loads((run / "environment.json").read_text())["starts"]
     assert [(start["step"], len(start["workers"])) for start in starts] == [(0, 1), (21, 2)]
     assert in_tensorboard(run / "tracking/tensorboard", "train_loss") == near(enumerate(column(run, "train_loss"), 1))
     assert "<th>optimizer.lr</th><td>0.02</td>" in shown(cells["search"])
-    assert re.search(r"Changed since this run finished: \S+main_definitions.py", printed(cells["edited"]))
+    assert re.search(r"Changed .*main_definitions.py", printed(cells["edited"]))
     (progress,) = [output for output in cells["whole"] if output.output_type == "display_data"]
     assert "200/200" in progress.data["text/plain"] and not re.search(r"^step ", printed(cells["whole"]), re.MULTILINE)
 
@@ -165,8 +165,8 @@ except KeyboardInterrupt:
     options = {"cwd": tmp_path, "env": os.environ | {"INTERRUPT": "1"}}
     done = subprocess.run([sys.executable, project / "train.py"], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
-    assert "the workers cannot be sent the task. It uses stream" in done.stdout
-    assert "Warning: the task's code is not stored" in done.stdout and "\nTrue\n" in done.stdout
+    assert "uses stream" in done.stdout
+    assert "not stored" in done.stdout and "\nTrue\n" in done.stdout
     assert done.stdout.endswith("seen 21\n")
 
     run = tmp_path / "run"

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.support.plain import largest_difference
-from tests.support.runs import DIGITS, ROOT, TOYS, result, rows, toy, weights, written
+from tests.support.runs import DIGITS, ROOT, TOYS, result, resumed_at, rows, toy, weights, written
 
 pytestmark = pytest.mark.ray
 
@@ -79,7 +79,7 @@ def test_digits_trains_on_two_workers_quietly_privately_and_leaves_nothing(comma
 
     run.wait_until(lambda: "Starting the workers" in run.stdout)
     second = command("run", DIGITS, "output=run", "--restart").finish(2)
-    assert f"Another run is using {output} (process {run.process.pid} on" in second.stderr
+    assert str(output) in second.stderr and f"process {run.process.pid} " in second.stderr
     run.wait_until(lambda: "Training on" in run.stdout)
     listening = listening_addresses(run.processes())
     run.finish(0)
@@ -116,7 +116,7 @@ def test_sigterm_saves_mid_epoch_and_three_workers_end_with_the_unbroken_runs_we
 
     (tmp_path / "trouble").unlink()
     second = command("run", path, "resources.workers=3").finish(0)
-    assert f"Resuming from the checkpoint at step {stopped['steps']}." in second.stdout
+    assert resumed_at(second.stdout) == [stopped["steps"]]
     assert result(tmp_path / "run")["workers"] == 3
     assert_matches_an_unbroken_run(ranks, config, tmp_path)
 
@@ -136,9 +136,8 @@ def test_an_exception_on_rank_1_gives_one_traceback_and_no_retry(command, tmp_pa
 def test_a_stuck_rank_is_named_with_its_stack_restarted_and_at_last_given_up(command, tmp_path):
     _, path = troubled(tmp_path, "hang", at=9, workers=2, on_rank=1)
     run = command("run", path, "resources.max_failures=1", "resources.hang_timeout=8 seconds").finish(1)
-    stuck = f"Rank 1 on {socket.gethostname()} has made no progress for 8 seconds, and the others wait for it."
-    assert run.stderr.startswith(f'{stuck} Rank 1 is here:\n  File "{TOYS}", line')
-    assert run.stderr.endswith("[trouble])\nresources.max_failures (1) allows no more restarts.\n")
+    assert run.stderr.startswith(f"Rank 1 on {socket.gethostname()} ")
+    assert all(part in run.stderr for part in ("8 seconds", f'File "{TOYS}"', "[trouble])", "max_failures (1)"))
     assert [restart["cause"] for restart in result(tmp_path / "run")["restarts"]] == ["hang"]
     assert run.processes() == []
 

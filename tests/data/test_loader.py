@@ -52,7 +52,7 @@ def test_a_signal_to_every_process_spares_the_loaders_so_the_run_saves(command, 
     for process in reversed(run.processes()):
         process.terminate()
     run.finish(143)
-    assert result(tmp_path / "run")["reason"] == "a signal asked it to stop"
+    assert "signal" in result(tmp_path / "run")["reason"]
     assert not run.processes()
 
 

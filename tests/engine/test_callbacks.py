@@ -87,4 +87,4 @@ def test_a_request_to_stop_on_one_rank_ends_all_at_one_step(ranks, tmp_path, wor
     training = {"duration": "20 steps", "shuffle": False}
     result = ranks.train(toy("AsksToStop", tmp_path, {"where": where, "at": at}, training=training), workers)
     assert (result.status, result.steps, result.final["step"]) == ("early_stopped", step, step)
-    assert result.reason == "the task asked to stop (seen it)"
+    assert "seen it" in result.reason

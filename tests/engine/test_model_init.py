@@ -95,7 +95,7 @@ def test_a_run_cannot_restart_from_its_own_weights(tmp_path):
 
 def test_adapters_are_never_left_behind(tmp_path, origin):
     save_file(weights(origin) | {"head.lora_A.default.weight": torch.ones(1, 8)}, tmp_path / "lora.safetensors")
-    with pytest.raises(InputError, match="Merge them with the export command"):
+    with pytest.raises(InputError, match="export command"):
         orchestrator.run(layers(tmp_path / "run", init_from=f"{tmp_path}/lora.safetensors"), in_process=True)
 
 

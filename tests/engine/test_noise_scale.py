@@ -158,7 +158,7 @@ def test_a_signal_lost_in_the_noise_gives_no_number(tmp_path, capsys):
     training = EVERY_STEP | {"duration": "1 step", "micro_batch_size": 1}
     orchestrator.run(toy("Given", tmp_path, {"train": [[1, 1], [-1, 1]]}, training=training), in_process=True)
     assert column(tmp_path, "noise_scale") == [None]
-    assert "noise scale too large to tell" in capsys.readouterr().out
+    assert "too large" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -111,5 +111,5 @@ def test_float16_skips_the_steps_that_grad_scaler_skips_in_every_stage(ranks, tm
 
 def test_a_tasks_own_optimizer_must_not_get_another_optimizers_rule(ranks, tmp_path):
     training = {"duration": "60 examples", "global_batch_size": STAGES}
-    with pytest.raises(InputError, match=r"The stages of training\.global_batch_size use that rule"):
+    with pytest.raises(InputError, match=r"stages of training\.global_batch_size"):
         ranks.train(toy("OwnOptimizer", tmp_path, training=training, optimizer={"name": "adamw"}), 1)

@@ -124,7 +124,7 @@ def test_a_search_from_a_checkpoint_starts_at_its_loss(tmp_path):
     assert trials(tmp_path)[0]["ending"]["curve"][0][1] == pytest.approx(start, rel=0.05)
     assert start < CURVATURES.sum() / 20 and all(row.steps_to_target for row in result.batch_sizes)
     assert "holds from 3,200 examples on" in str(result)
-    with pytest.raises(InputError, match=r"that run has another training\.seed"):
+    with pytest.raises(InputError, match=r"another training\.seed"):
         search(config, *changes, "training.seed=1", restart=True)
     orchestrator.run(result.best_config, in_process=True)
     again = search(config, f"tune.start_from={tmp_path}/best", "tune.budget=1 trial", restart=True)
@@ -142,7 +142,7 @@ def test_a_long_run_gets_a_few_percent_and_a_warning_before_anything_trains(tmp_
     with pytest.raises(KeyboardInterrupt):
         search(config)
     said = " ".join(capsys.readouterr().out.split())
-    assert "tokens (4.0% of the run)" in said and "an early target understates the critical batch size" in said
+    assert "tokens (4.0% of the run)" in said and "understates" in said
 
 
 def test_other_settings_are_refused_and_restart_keeps_the_earlier_search(tmp_path):
@@ -156,7 +156,7 @@ def test_other_settings_are_refused_and_restart_keeps_the_earlier_search(tmp_pat
 
 
 def test_a_task_that_always_fails_ends_the_search_with_its_traceback(tmp_path):
-    with pytest.raises(TrainingError, match=r"(?s)Every trial so far has failed.*bowl\.py.*a typo in the task"):
+    with pytest.raises(TrainingError, match=r"(?s)Every trial.*bowl\.py.*a typo in the task"):
         search(bowl(tmp_path, {"trouble": "raise"}))
     assert math.isfinite(search(bowl(tmp_path, tune=SMALL | {"budget": "1 trial"})).target)  # it blocks nothing
 

@@ -18,7 +18,7 @@ import orchestrator
 from orchestrator.store.formats import FORMAT_VERSION
 from tests.support.events import in_tensorboard, near
 from tests.support.plain import largest_difference
-from tests.support.runs import rows, weights
+from tests.support.runs import resumed_at, rows, weights
 
 FORMATS = Path(__file__).with_name("formats")
 STORED_BESIDE_A_RUN = ("restarts", "usage", "environment", "tracking/tensorboard")
@@ -34,7 +34,7 @@ def test_a_stored_run_opens_and_resumes_to_the_same_figures(tmp_path, capsys, ve
     project = shutil.copytree(FORMATS / str(version), tmp_path / "project")
     orchestrator.load_model(project / name)
     orchestrator.run(project / f"{name}.yaml", in_process=True)
-    assert "Resuming from the checkpoint at step 5." in capsys.readouterr().out
+    assert resumed_at(capsys.readouterr().out) == [5]
     found = [{key: row[key] for key in row if key != "tokens_per_second"} for row in rows(project / name)]
     assert found == unbroken_rows(project / f"{name}-unbroken.jsonl")
 

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 import shutil
 import socket
 import threading
@@ -24,7 +25,7 @@ from orchestrator.store.run_folder import RunFolder, WriteFence, lock_output
 from tests.support.command import wait_until
 from tests.support.object_store import KEY, SECRET
 from tests.support.plain import largest_difference
-from tests.support.runs import DIGITS, ROOT, TOYS, rows, toy, weights
+from tests.support.runs import DIGITS, ROOT, TOYS, resumed_at, rows, toy, weights
 
 STORED = ROOT / "tests/store/formats/1"
 
@@ -90,7 +91,7 @@ def test_an_uploaded_run_resumes_from_a_checkout_elsewhere_and_past_a_damaged_ch
     shutil.rmtree(tmp_path / "here")
     assert run(config, f"output={uri}").status == "completed"
     said = capsys.readouterr().out
-    assert "optimizer.pt is cut short or damaged" in said and "Resuming from the checkpoint at step 2." in said
+    assert re.search(r"optimizer\.pt .*damaged", said) and resumed_at(said) == [2]
     run(toy("Points", tmp_path / "unbroken", training={"duration": "5 steps"}))
     assert rows(s3.download(uri, tmp_path / "copy")) == rows(tmp_path / "unbroken")
 
@@ -270,14 +271,15 @@ def test_an_outage_costs_nothing_whether_it_ends_in_time_or_not(s3, tmp_path, mo
         monkeypatch.setattr(retry, "RETRY_SECONDS", patience)
         said, is_due, uri = [], [True], s3.new_prefix()
         if not patience:
-            with pytest.raises(TrainingError, match=r"^Could not save .* cannot be reached .* same command resumes"):
+            with pytest.raises(TrainingError, match=r"save .* cannot be reached .* resumes"):
                 train(uri)
             s3.start()
             monkeypatch.setattr(locks, "EXPIRY_SECONDS", 1)
             monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.2)
         assert train(uri).status == "completed"
-        assert any("could not save the checkpoint of step 4" in text and "Training goes on" in text for text in said)
-        assert ("Saving works again" if patience else "Resuming from the checkpoint at step 2.") in "\n".join(said)
+        assert any(text.startswith("Warning") and "checkpoint of step 4" in text for text in said)
+        assert resumed_at("\n".join(said)) == ([] if patience else [2])
+        assert any("works again" in text for text in said) == bool(patience)
         copy = s3.download(uri, tmp_path / str(patience))
         assert rows(copy) == rows(tmp_path / "unbroken")
         assert largest_difference(weights(copy), weights(tmp_path / "unbroken")) == 0

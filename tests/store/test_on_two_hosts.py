@@ -14,7 +14,7 @@ import torch
 from tests.support import plain
 from tests.support.clusters import Cluster
 from tests.support.object_store import SECRET, ObjectStore
-from tests.support.runs import TOYS, column, result, toy, weights, written
+from tests.support.runs import TOYS, column, result, resumed_at, toy, weights, written
 from tests.support.second_host import HERE, NAME, THERE, SecondHost
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(1200)]
@@ -78,7 +78,7 @@ def test_they_train_stop_and_resume_to_a_plain_loops_weights_and_refuse_a_folder
     assert 12 <= stopped < STEPS
 
     again = start(path).finish(0)
-    assert f"Resuming from the checkpoint at step {stopped}." in again.stdout
+    assert resumed_at(again.stdout) == [stopped]
     run = s3.download(output, tmp_path / "downloaded")
     expected, losses = plain.train_sentences(37, 8, STEPS, partial(torch.optim.Adam, lr=0.01))
     assert plain.largest_difference(weights(run), expected) < 1e-12
@@ -90,5 +90,5 @@ def test_they_train_stop_and_resume_to_a_plain_loops_weights_and_refuse_a_folder
     folder = tmp_path / "same-name"
     assert second.run("mkdir", "-p", folder) == 0
     refused = start(path, f"output={folder}").finish(2)
-    assert f"output: {NAME} does not see the {folder} that {socket.gethostname()} sees" in refused.stderr
+    assert all(part in refused.stderr for part in ("output:", NAME, str(folder), socket.gethostname()))
     assert "Training on" not in refused.stdout

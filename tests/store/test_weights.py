@@ -3,6 +3,7 @@ import safetensors.torch
 import torch
 
 from orchestrator import InputError
+from orchestrator.storage.paths import StoragePath
 from orchestrator.store.checkpoint_writer import HostCopy
 from orchestrator.store.checkpoints import check_storable, distinct_weights, load_weights, write_weights
 
@@ -26,7 +27,7 @@ def slices_of_one_storage():
 def test_weights_that_share_memory_come_back_whole(tmp_path, build):
     saved, loaded = build(), build()
     save_weights(saved, tmp_path / "w", step=1)
-    load_weights(loaded, tmp_path / "w")
+    load_weights(loaded, StoragePath.of(tmp_path / "w"))
     assert all(torch.equal(a, b) for a, b in zip(saved.parameters(), loaded.parameters(), strict=True))
 
 
@@ -46,7 +47,7 @@ def test_weights_are_as_readable_as_any_other_file(tmp_path):
 def test_weights_of_another_model_are_refused_with_the_key(tmp_path):
     save_weights(torch.nn.Linear(2, 2), tmp_path / "w", step=1)
     with pytest.raises(InputError, match="size mismatch for weight"):
-        load_weights(torch.nn.Linear(3, 2), tmp_path / "w")
+        load_weights(torch.nn.Linear(3, 2), StoragePath.of(tmp_path / "w"))
 
 
 def test_a_lazy_model_is_refused_before_training():

@@ -10,9 +10,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from orchestrator.engine.callbacks import default_callbacks
 from orchestrator.engine.distributed import World
-from orchestrator.engine.entry import train
+from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.tasks.loading import LoadedTask
 from tests.support.runs import job_for
 

@@ -1,6 +1,7 @@
 """Making configs for the toy tasks, and reading what a run left."""
 
 import json
+import re
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -58,6 +59,11 @@ def timed_rows(output):
 def rows(output):
     """Without the clock, so that two runs' can be compared."""
     return [{name: value for name, value in row.items() if name != "seconds"} for row in timed_rows(output)]
+
+
+def resumed_at(printed):
+    """The steps that a run said it went on from."""
+    return [int(step) for step in re.findall(r"Resuming\D*(\d+)", printed)]
 
 
 def column(output, name):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.errors import InputError, TrainingError
 from orchestrator.planning.devices import Devices
 
 
@@ -60,7 +59,3 @@ class Stop:
 @dataclass(frozen=True)
 class Cancelled:
     """The answer to `Stop` when no step has been taken, so that there is nothing to save."""
-
-
-Failure = InputError | TrainingError
-"""A task's own exception travels as text inside one of these, since its class may not be importable."""

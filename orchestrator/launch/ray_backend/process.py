@@ -20,10 +20,10 @@ from typing import Any, Self
 import psutil
 
 from orchestrator.environment import cluster_environment, private_environment
-from orchestrator.errors import Interrupted, TrainingError
+from orchestrator.errors import Failure, Interrupted, TrainingError
 from orchestrator.events import Event, Note
 from orchestrator.launch.job import Job
-from orchestrator.launch.ray_backend.messages import Cancelled, Failure, Join, LogTo, StartPrivate, Stop
+from orchestrator.launch.ray_backend.messages import Cancelled, Join, LogTo, StartPrivate, Stop
 from orchestrator.planning.devices import Capacity, Devices
 from orchestrator.signals import StopSignals, shield_children
 from orchestrator.store.records import Result

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from orchestrator.errors import TrainingError
+from orchestrator.errors import Failure, TrainingError
 from orchestrator.events import Note, Replanned, Restarting
-from orchestrator.launch.ray_backend.messages import Cancelled, Failure
+from orchestrator.launch.ray_backend.messages import Cancelled
 from orchestrator.store.records import Plan, Result
 
 _FAILURES = ("worker lost", "hang")

@@ -25,9 +25,8 @@ from ray.train.collective import broadcast_from_rank_zero
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from orchestrator import compat
-from orchestrator.engine.callbacks import default_callbacks
 from orchestrator.engine.distributed import Heartbeat, World
-from orchestrator.engine.entry import OutOfMemory, train
+from orchestrator.engine.entry import OutOfMemory, default_callbacks, train
 from orchestrator.errors import InputError
 from orchestrator.events import Printed, Started
 from orchestrator.launch.failures import describe_failure, from_the_tasks_code, is_lost_loader, is_lost_peer

@@ -3,9 +3,8 @@ import threading
 import pytest
 import torch
 
-from orchestrator.engine.callbacks import default_callbacks
 from orchestrator.engine.distributed import Heartbeat, World
-from orchestrator.engine.entry import train
+from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.launch.ray_backend.watchdog import HeartbeatReport, Watchdog
 from orchestrator.launch.ray_backend.worker import heartbeat_report
 from orchestrator.tasks.loading import LoadedTask

@@ -237,11 +237,16 @@ def test_a_search_for_a_batch_size_shows_its_answer_and_plots(show, tmp_path):
     assert page.rows(".answer")[1][:3] == ["2", "0.2", "67"]
     assert page.texts(".tile dd")[:2] == [f"{size}recommended", f"{lr:.4g}recommended"]
     advice = page.texts(".answer li")
+    assert advice[:-1] == found.conclusions and "best.yaml" in advice[-1]
     assert any(re.search(rf"batch {size} .*rate {lr:g}", line) for line in advice)
     assert not any(str(project) in line or "ms/step" in line for line in advice)
     drawn = list((project / "sizes/search").glob("*.png"))
     assert [image.get_property("naturalWidth") > 0 for image in page.all("img")] == [True] * len(drawn) != []
     assert len(page.all(f"{chart('Trials')} .line")) == 6
+    as_first_released = json.loads((project / "sizes/tune.json").read_text())
+    del as_first_released["conclusions"]
+    (project / "sizes/tune.json").write_text(json.dumps(as_first_released))
+    assert show(project / "sizes").texts(".answer li") == advice
     (project / "sizes/tune.json").unlink()
     page = show(project / "sizes")
     assert (page.texts(".outcome .badge"), page.all(".answer"), len(page.rows(".trials"))) == (["unfinished"], [], 7)
