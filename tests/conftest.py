@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import pytest
@@ -36,6 +37,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))
     items.sort(key=lambda item: not item.get_closest_marker("ray"))
+
+
+@pytest.fixture(autouse=True)
+def _default_compiler():
+    """Some toy tasks force a backend on `torch.compile`, which would last for the rest of the process."""
+    yield
+    if "torch._dynamo" in sys.modules:
+        sys.modules["torch"].compiler.set_stance("default")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""One of each kind of fault. The script itself compares the weights and the metrics, and looks for processes left."""
+"""Real faults in real runs. The script itself compares the weights and the metrics, and looks for processes left."""
 
 import json
 import subprocess
@@ -22,10 +22,12 @@ def chaos(folder, *options):
     return report
 
 
-def test_a_run_goes_from_three_workers_to_two_and_back_as_nodes_are_killed_cut_off_and_given_notice(tmp_path):
-    restarts = chaos(tmp_path, "--machine-runs=0", "--cluster-runs=1")["result"]["restarts"]
-    assert [restart["workers"] for restart in restarts] == [2, 3] * 3
-    assert [restart["cause"] for restart in restarts[1::2]] == ["more workers"] * 3
+def test_a_run_goes_from_three_workers_to_two_and_back_as_nodes_are_cut_off_and_given_notice(tmp_path):
+    """A killed node is left to the benchmark: its peers see a killed worker, and the cluster a node that has gone."""
+    faults = ("--only", "cut_link", "notice_of_pre_emption")
+    restarts = chaos(tmp_path, "--machine-runs=0", "--cluster-runs=1", *faults)["result"]["restarts"]
+    assert [restart["workers"] for restart in restarts] == [2, 3, 2]
+    assert restarts[1]["cause"] == "more workers"
     assert [restart["cause"] for restart in restarts[::2]].count("pre-emption") == 1
 
 

@@ -98,6 +98,8 @@ def disturbed_run(folder, chosen, undisturbed, steps, random):
 
 
 def strike(run, fault, random):
+    if run.hosts:
+        faults.bring_lost_node_back(run)
     time.sleep(random.uniform(0.5, 4))
     course = fault(run, random)
     next(course)

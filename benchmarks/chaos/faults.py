@@ -7,13 +7,13 @@ from contextlib import suppress
 
 import psutil
 
-from benchmarks.chaos.hosts import ip
+from benchmarks.chaos.hosts import NODES, ip
 from tests.support.command import wait_until
 
 
 def _strike_a_worker(run, random, number, expected):
-    known, rank = len(run.groups), random.randrange(len(run.seats))
-    host, process = run.seats[rank]
+    known, rank = len(run.groups), random.randrange(len(run.workers))
+    host, process = run.workers[rank]
     os.kill(process, number)
     yield
     run.wait_for_new_workers(known)
@@ -42,7 +42,7 @@ def killed_driver(run, random):
 
 
 def kill_during_a_save(run, random):
-    known, (_, writer) = len(run.groups), run.seats[0]
+    known, (_, writer) = len(run.groups), run.workers[0]
 
     def is_saving():
         return any(
@@ -65,7 +65,7 @@ def kill_during_a_save(run, random):
 
 
 def damaged_checkpoint(run, random):
-    known, (_, writer) = len(run.groups), run.seats[0]
+    known, (_, writer) = len(run.groups), run.workers[0]
     run.command.wait_until(lambda: len(run.checkpoints) > 1)
     os.kill(writer, signal.SIGSTOP)  # so that the newest stays the newest
     wait_until(lambda: psutil.Process(writer).status() == psutil.STATUS_STOPPED)
@@ -98,18 +98,21 @@ def full_disk(run, random):
     yield
 
 
-def _lose_a_node(run, random, lose, mend=None):
-    """The run goes on with two workers, and with three again once the node is back."""
-    known, (host, _) = len(run.groups), random.choice(run.seats)
+def _lose_a_node(run, random, lose):
+    """The run goes on with two workers."""
+    known, (host, _) = len(run.groups), random.choice(run.workers)
     lose(host)
     yield
     run.wait_for_new_workers(known, count=2)
     yield
+
+
+def bring_lost_node_back(run):
+    """The run goes on with three workers again."""
     known = len(run.groups)
-    if mend:
-        mend(host)
-    run.hosts.bring_up(host)
-    run.wait_for_new_workers(known, count=3)
+    for host in set(NODES) - {host for host, _ in run.workers}:
+        run.hosts.bring_up(host)
+        run.wait_for_new_workers(known, count=3)
 
 
 def killed_node(run, random):
@@ -117,9 +120,7 @@ def killed_node(run, random):
 
 
 def cut_link(run, random):
-    yield from _lose_a_node(
-        run, random, lambda host: ip(f"link set {host} down"), lambda host: ip(f"link set {host} up")
-    )
+    yield from _lose_a_node(run, random, lambda host: ip(f"link set {host} down"))
 
 
 def notice_of_pre_emption(run, random):

@@ -41,6 +41,7 @@ class Hosts(Cluster):
         """In place of whatever is left of the node that was there."""
         if name in self.by_name:
             self.kill(self.by_name[name])
+        ip(f"link set {name} up")
         on_the_host = ["nsenter", f"--net=/run/netns/{name}", "unshare", "--uts"]
         on_the_host += ["sh", "-c", 'hostname "$0" && exec "$@"', name]
         address = f"--node-ip-address=10.88.0.{NODES.index(name) + 1}"

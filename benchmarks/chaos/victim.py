@@ -54,7 +54,7 @@ class Victim:
         return self.said.split("Training on ")[1:]
 
     @property
-    def seats(self):
+    def workers(self):
         """Each rank's host and process."""
         return [(host, int(pid)) for host, pid in re.findall(r"rank \d+: host (\S+), process (\d+)", self.groups[-1])]
 
@@ -75,7 +75,7 @@ class Victim:
 
     def wait_for_new_workers(self, known_groups, count=None):
         self.command.wait_until(
-            lambda: len(self.groups) > known_groups and self.steps and count in (None, len(self.seats))
+            lambda: len(self.groups) > known_groups and self.steps and count in (None, len(self.workers))
         )
 
     def wait_until_all_have_gone(self):

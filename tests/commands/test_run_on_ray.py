@@ -11,8 +11,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from orchestrator.events import Started
 from tests.support.plain import largest_difference
-from tests.support.runs import DIGITS, ROOT, TOYS, result, resumed_at, rows, toy, weights, written
+from tests.support.runs import DIGITS, ROOT, TOYS, result, rows, toy, weights, written
 
 pytestmark = pytest.mark.ray
 
@@ -115,9 +116,8 @@ def test_sigterm_saves_mid_epoch_and_three_workers_end_with_the_unbroken_runs_we
     assert first.processes() == []
 
     (tmp_path / "trouble").unlink()
-    second = command("run", path, "resources.workers=3").finish(0)
-    assert resumed_at(second.stdout) == [stopped["steps"]]
-    assert result(tmp_path / "run")["workers"] == 3
+    assert ranks.train(config, 3).status == "completed"
+    assert [event.state.step for event in ranks.events if isinstance(event, Started)] == [stopped["steps"]]
     assert_matches_an_unbroken_run(ranks, config, tmp_path)
 
 

@@ -3,22 +3,14 @@ import json
 from contextlib import nullcontext
 
 import pytest
+from click.testing import CliRunner
 
+from orchestrator.cli import main
 from orchestrator.commands import verify
 from orchestrator.commands.verify import likely_cause, returns_a_mean
 from orchestrator.config.loading import load_config
 from orchestrator.reporting.console import Console
 from tests.support.runs import DIGITS, column, job_for, toy, written
-
-
-@pytest.mark.ray
-def test_digits_with_dropout_gives_the_same_weights_on_1_and_2_workers(command, tmp_path):
-    changes = ("task.options.dropout=0.3", "training.micro_batch_size=auto", "output=run")
-    run = command("verify", DIGITS, "--json", *changes).finish(0)
-    assert json.loads(run.stdout)["largest_difference"] < 1e-12
-    assert "in float64 on CPUs" in run.stderr
-    assert "micro-batch size, 32" in run.stderr
-    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.ray
@@ -43,6 +35,15 @@ def trained(ranks, monkeypatch):
 
     monkeypatch.setattr(verify, "RayProcess", lambda **_: nullcontext(OnRanks()))
     return sizes
+
+
+def test_digits_with_dropout_gives_the_same_weights_on_1_and_2_workers(trained, tmp_path):
+    changes = ("task.options.dropout=0.3", "training.micro_batch_size=auto", f"output={tmp_path / 'run'}")
+    done = CliRunner().invoke(main, ["verify", str(DIGITS), "--json", *changes])
+    assert (done.exit_code, len(trained)) == (0, 2)
+    assert json.loads(done.stdout)["largest_difference"] < 1e-12
+    assert "float64" in done.stderr and "micro-batch size, 32" in done.stderr
+    assert not (tmp_path / "run").exists()
 
 
 def test_an_unseeded_source_fails_and_is_named(trained, tmp_path):

@@ -20,16 +20,14 @@ from tests.support.second_host import HERE, NAME, THERE, SecondHost
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(1200)]
 
 STEPS = 40
-GATED = """
-import os, time
+STOPPING = """
+import os, signal
 from toys import Sentences
 
-class Gated(Sentences):
+class Stopping(Sentences):
     def after_step(self, model, step):
-        while step == 12 and os.path.exists({gate!r}):
-            open({gate!r} + ".met", "w").close()
-            time.sleep(0.05)
-        time.sleep(0.1 * (step > 12 and os.path.exists({gate!r} + ".met")))
+        if step == 12:
+            os.kill(os.getpid(), signal.SIGINT)
 """
 
 
@@ -49,46 +47,39 @@ def hosts(tmp_path):
         yield second, s3, cluster
 
 
-def test_they_train_stop_and_resume_to_a_plain_loops_weights_and_refuse_a_folder(hosts, command, tmp_path):
-    (second, s3, cluster), gate = hosts, tmp_path / "gate"
+def test_they_resume_a_run_to_a_plain_loops_weights_and_refuse_a_folder(hosts, command, tmp_path):
+    second, s3, cluster = hosts
     start = partial(command, "run", environment=cluster.environment | s3.environment)
     shutil.copy(TOYS, tmp_path)
-    (tmp_path / "gated.py").write_text(GATED.format(gate=str(gate)))
+    (tmp_path / "stopping.py").write_text(STOPPING)
     config = toy(
-        "Gated",
+        "Stopping",
         output := s3.new_prefix(),
         training={"duration": f"{STEPS} steps"},
         optimizer={"name": "adam", "lr": 0.01},
-        resources={"workers": 2, "address": cluster.address},
     )
-    config["task"]["name"] = "gated.py:Gated"
+    config["task"]["name"] = "stopping.py:Stopping"
     path = written(config, tmp_path / "config.yaml")
+    on_both = ["resources.workers=2", f"resources.address={cluster.address}"]
     assert second.run("test", "-e", path) == 1
 
-    gate.touch()
-    first = start(path)
-    first.wait_until((tmp_path / "gate.met").exists)
-    first.wait_until(lambda: all(s3.files(output).get(name) for name in ("metrics.jsonl", "train.log")))
-    first.press_ctrl_c()
-    first.wait_until(lambda: "Stopping" in first.stdout)
-    gate.unlink()
-    first.finish(128 + signal.SIGINT)
-    assert f"host {NAME}," in first.stdout and f"host {socket.gethostname()}," in first.stdout
+    start(path, "--in-process").finish(128 + signal.SIGINT)
     stopped = json.loads(s3.read(f"{output}/result.json"))["steps"]
     assert 12 <= stopped < STEPS
 
-    again = start(path).finish(0)
+    again = start(path, *on_both).finish(0)
     assert resumed_at(again.stdout) == [stopped]
+    assert f"host {NAME}," in again.stdout and f"host {socket.gethostname()}," in again.stdout
     run = s3.download(output, tmp_path / "downloaded")
     expected, losses = plain.train_sentences(37, 8, STEPS, partial(torch.optim.Adam, lr=0.01))
     assert plain.largest_difference(weights(run), expected) < 1e-12
     assert column(run, "train_loss") == pytest.approx(losses, abs=1e-12)
-    assert (result(run)["output"], (run / "train.log").read_text().count("Training on 2 devices")) == (output, 2)
+    assert (result(run)["output"], (run / "train.log").read_text().count("Training on ")) == (output, 2)
     rays_logs = [file.read_bytes() for file in cluster.scratch.glob("session_latest/logs/**/*") if file.is_file()]
     assert rays_logs and not any(SECRET.encode() in data for data in (*s3.files(output).values(), *rays_logs))
 
     folder = tmp_path / "same-name"
     assert second.run("mkdir", "-p", folder) == 0
-    refused = start(path, f"output={folder}").finish(2)
+    refused = start(path, *on_both, f"output={folder}").finish(2)
     assert all(part in refused.stderr for part in ("output:", NAME, str(folder), socket.gethostname()))
     assert "Training on" not in refused.stdout

@@ -73,15 +73,15 @@ def test_silence_is_no_hang_while_no_one_listened_or_without_a_limit(limit, away
 
 
 def test_a_compilation_is_seen_on_the_stack():
-    heartbeat, signs = Heartbeat(), []
+    heartbeat, reports = Heartbeat(), []
     heartbeat.beat()
 
     def backend(graph, inputs):
-        signs.append(heartbeat_report(0, heartbeat, threading.get_ident()))
+        reports.append(heartbeat_report(0, heartbeat, threading.get_ident()))
         return graph
 
     torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
-    assert (signs[0].phase, heartbeat_report(0, heartbeat, threading.get_ident()).phase) == ("compiling", None)
+    assert (reports[0].phase, heartbeat_report(0, heartbeat, threading.get_ident()).phase) == ("compiling", None)
 
 
 def test_each_batch_is_a_beat_and_only_opening_data_and_metrics_are_excused(tmp_path, monkeypatch):
