@@ -12,7 +12,7 @@ from orchestrator.maths.batching import assign_micro_batches
 from orchestrator.planning.plan import resolve
 from orchestrator.planning.task_info import TaskInfo, inspect_task, load_new_task
 from orchestrator.reporting.console import suppress_stdout
-from orchestrator.search.driver import Budget, SearchDriver, amount_of_work, usual_examples
+from orchestrator.search.driver import Budget, SearchDriver, usual_examples
 from orchestrator.search.summary import Timing, answer_of, conclusions, introduction, results_table, wrapped
 from orchestrator.search.sweep import (
     Attempt,
@@ -186,7 +186,7 @@ def _conclude(
     answer, best = answer_of(sweep, timings, micro_batch_size), None
     trials, chosen = len(sweep.tried), answer.recommended
     advice = conclusions(config, plan, sweep, answer)
-    cost = f"The search took {counted(trials, 'trial')} and {amount_of_work(driver.examples_spent, plan)}."
+    cost = driver.describe_cost(trials, plan)
     summary = ["", *results_table(config, plan, sweep, answer), *wrapped(advice), cost]
     if chosen and chosen.lr:
         from orchestrator.search.plots import draw_all  # only now, as matplotlib is slow to import

@@ -142,6 +142,9 @@ class SearchDriver:
     def log(self, text: str) -> None:
         self._log_file.log(text)
 
+    def describe_cost(self, trials: int, plan: Plan) -> str:
+        return f"The search took {counted(trials, 'trial')} and {amount_of_work(self.examples_spent, plan)}."
+
     def job(self, config: Config, info: TaskInfo, workers: int) -> Job:
         plan = resolve(config, info, replace(self.devices, workers=workers))
         fingerprint = self._fingerprint(config, info) if self._site and self._site.has_other_hosts else None

@@ -15,7 +15,7 @@ from orchestrator.config.schema import Config
 from orchestrator.config.tune import Range
 from orchestrator.data.sampler import derive_seed
 from orchestrator.errors import InputError, TrainingError
-from orchestrator.formatting import counted, labelled, table
+from orchestrator.formatting import labelled, table
 from orchestrator.installation import require
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve
@@ -278,7 +278,7 @@ class _Runs:
         ]
         conclusions = [
             *([] if _status(winner) == "completed" else ["No trial ran to its end, so raise tune.budget."]),
-            f"The search took {counted(count, 'trial')} and {amount_of_work(driver.examples_spent, self.plan)}.",
+            driver.describe_cost(count, self.plan),
         ]
         summary = [
             "",

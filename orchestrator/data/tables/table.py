@@ -134,17 +134,20 @@ class Table:
 
     def place(self, row: int) -> str:
         """A row's file and line, for a message."""
-        for cells in self._sheets:
-            if row < cells.sheet.size:
-                return cells.sheet.place(row)
-            row -= cells.sheet.size
-        raise IndexError(row)
+        number, row = self._locate(row)
+        return self._sheets[number].sheet.place(row)
 
     def error(self, name: str, row: int, problem: str) -> InputError:
         """An error that names a cell's file, line and column, and then the problem."""
-        for cells, own in self._parts(name):
+        number, row = self._locate(row)
+        cells, own = next(islice(self._parts(name), number, None))
+        return cells.error(own, row, problem)
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        """The number of the sheet that holds a row, and the row's number there."""
+        for number, cells in enumerate(self._sheets):
             if row < cells.sheet.size:
-                return cells.error(own, row, problem)
+                return number, row
             row -= cells.sheet.size
         raise IndexError(row)
 

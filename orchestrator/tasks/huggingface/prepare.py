@@ -12,7 +12,7 @@ from orchestrator.data.tables import Labels, Table
 from orchestrator.data.tables.sheet import matching
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
-from orchestrator.tasks.builtin import case_variants
+from orchestrator.tasks.builtin import Findings, case_variants
 from orchestrator.tasks.huggingface.chat import TEMPLATE_KEY, choose_template
 from orchestrator.tasks.huggingface.data import RowStats, TableSource, TokenizedRows, TokenizedSplit, class_indices
 from orchestrator.tasks.huggingface.encoding import Encoder
@@ -49,8 +49,7 @@ class TextPreparation:
 
     def __init__(self, data: DataConfig, options: HuggingFaceOptions, origin: HuggingFaceState | None) -> None:
         self._data, self._options, self._origin = data, options, origin
-        self._description: list[str] = []
-        self._warnings: list[str] = []
+        self._findings = Findings()
         expected = _expected_names(options, data.target)
         self._sources = {split: TableSource(location, data, expected) for split, location in locations_of(data).items()}
         self._columns = _choose_columns(next(self._sources["train"].pieces()), options, data.target)
@@ -63,7 +62,7 @@ class TextPreparation:
     def run(self, seed: int, *, estimate: bool) -> tuple[HuggingFaceState, dict[str, TokenizedSplit]]:
         """Tokenize and check the data. Return the state to store, and the splits."""
         config, base = self._config, self._base
-        self._description.append(_describe_objective(self._columns))
+        self._findings.description.append(_describe_objective(self._columns))
         rows, sizes = {}, {}
         for split in self._sources:
             rows[split], sizes[split] = self._tokenize(split, estimate=estimate)
@@ -89,8 +88,8 @@ class TextPreparation:
             resets_head=bool(base_classes) and classes != base_classes,
             uses_all_parameters=is_dense,
             checksums={split: found.summary.checksum for split, found in rows.items()},
-            description=self._description,
-            warnings=self._warnings,
+            description=self._findings.description,
+            warnings=self._findings.warnings,
         )
         return state, splits
 
@@ -133,7 +132,7 @@ class TextPreparation:
         self._describe_rows(split, rows.summary, size)
         if split != "train" and (shared := {*map(str, source.files)} & {*map(str, self._sources["train"].files)}):
             both = abbreviated_list(sorted(shared))
-            self._warnings.append(f"data.{split} is not held out: data.train also has {both}.")
+            self._findings.warnings.append(f"data.{split} is not held out: data.train also has {both}.")
         return rows, size
 
     def _choose_classes(self, rows: dict[str, TokenizedRows], base_classes: list[str], *, is_sample: bool) -> list[str]:
@@ -148,7 +147,9 @@ class TextPreparation:
             classes, head = [str(label) for label in Labels.of(pa.array(labels)).values], "The head is new."
             if len(earlier) == len(classes):
                 head = f"The head starts from that of {owner}."
-                self._warnings.append(f"The head of {owner} fits, but learnt other classes: {abbreviated_list(known)}.")
+                self._findings.warnings.append(
+                    f"The head of {owner} fits, but learnt other classes: {abbreviated_list(known)}."
+                )
             elif known:
                 head = f"Those of {owner} are {abbreviated_list(known)}, so the head's last layer is new."
         self._describe_classes(classes, rows["train"], head, is_sample=is_sample)
@@ -172,14 +173,14 @@ class TextPreparation:
             *summary.notes,
             *([f"files such as {source.passed_over[0]} are left out"] if source.passed_over else []),
         ]
-        self._description.append("; ".join(parts) + ".")
+        self._findings.description.append("; ".join(parts) + ".")
         if summary.cut > summary.rows / 10:
-            self._warnings.append(
+            self._findings.warnings.append(
                 f"In data.{split}, {summary.cut:,} of {among} lose their end at {max_length:,} tokens ({_LENGTH_KEY})."
             )
         if summary.blank:
             lack = "no text" if self._classifies else f"nothing to learn, as {self._why_blank()}"
-            self._warnings.append(
+            self._findings.warnings.append(
                 f"In data.{split}, {summary.blank:,} of {among} have {lack}. The first is {summary.first_blank}."
             )
 
@@ -192,14 +193,18 @@ class TextPreparation:
     def _describe_classes(self, classes: list[str], rows: TokenizedRows, head: str, *, is_sample: bool) -> None:
         positive = f" F1 and AUROC take {classes[1]} as positive." if len(classes) == 2 else ""
         where = " in the first rows" if is_sample else ""
-        self._description.append(
+        self._findings.description.append(
             f"Classes{where} ({len(classes):,}): {abbreviated_list(classes, 10)}.{positive} {head}"
         )
         if alike := case_variants(classes):
-            self._warnings.append(f"Classes that differ only in letter case are kept apart: {abbreviated_list(alike)}.")
+            self._findings.warnings.append(
+                f"Classes that differ only in letter case are kept apart: {abbreviated_list(alike)}."
+            )
         lone = [rows.summary.labels[code] for code in np.flatnonzero(np.bincount(rows.codes) == 1)]
         if lone and not is_sample:
-            self._warnings.append(f"These classes have one row, and may be typing errors: {abbreviated_list(lone)}.")
+            self._findings.warnings.append(
+                f"These classes have one row, and may be typing errors: {abbreviated_list(lone)}."
+            )
 
     def _describe_model(self) -> None:
         options, revision = self._options, self._base.revision
@@ -208,7 +213,7 @@ class TextPreparation:
         if lora := options.lora:
             method = f"LoRA of rank {lora.rank} on {', '.join(lora.modules) or 'every linear layer below the head'}"
         name = f"{options.model} at commit {revision[:12]}" if revision else options.model
-        self._description.append(f"The model is {name}. {method} changes {trained:,} of {total:,} parameters.")
+        self._findings.description.append(f"The model is {name}. {method} changes {trained:,} of {total:,} parameters.")
 
 
 def check_tokens(summary: RowStats, config: Any) -> None:
