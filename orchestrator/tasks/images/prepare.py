@@ -8,6 +8,7 @@ from orchestrator.config.data import DataConfig
 from orchestrator.data.splits import locations_of
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
+from orchestrator.tasks.builtin import Findings
 from orchestrator.tasks.images.backbone import check_backbone, has_batch_norm, read_backbone
 from orchestrator.tasks.images.classifier import cnn_framing
 from orchestrator.tasks.images.data import LabelledImages, check_images, targets_of
@@ -28,8 +29,7 @@ class ImagePreparation:
     options: ImagesOptions
     origin: ImagesState | None
     estimate: bool
-    description: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
 
     def run(self) -> tuple[ImagesState, dict[str, LabelledImages]]:
         """Return the state to store, and the splits. All that can be refused quickly comes before any decoding."""
@@ -38,7 +38,7 @@ class ImagePreparation:
         labels = {split: source.labels(data.target) for split, source in sources.items()}
         train = sources["train"]
         train.check_for_training(labels["train"])
-        self.description.append(f"{train.location} has {train.size:,} images, in {train.layout(data.target)}.")
+        self.findings.description.append(f"{train.location} has {train.size:,} images, in {train.layout(data.target)}.")
         classes = self._classes(labels["train"])
         targets = {split: targets_of(source, labels[split], classes) for split, source in sources.items()}
         backbone, framing = self._backbone(classes)
@@ -48,7 +48,7 @@ class ImagePreparation:
             splits[split] = LabelledImages.of(
                 source, check_images(source, data, estimate=self.estimate), targets[split]
             )
-            self.warnings += splits[split].left_out()
+            self.findings.warnings += splits[split].left_out()
         framing = framing or cnn_framing(options, splits["train"].facts(), self._earlier_framing)
         self._describe(framing, splits["train"])
         state = ImagesState(
@@ -56,8 +56,8 @@ class ImagePreparation:
             framing=framing,
             backbone=backbone,
             checksums={split: labelled.checksum() for split, labelled in splits.items()},
-            description=self.description,
-            warnings=self.warnings,
+            description=self.findings.description,
+            warnings=self.findings.warnings,
         )
         return state, splits
 
@@ -84,20 +84,24 @@ class ImagePreparation:
             )
         each = " to ".join(f"{size:,}" for size in sorted({sizes[sizes > 0].min(), sizes.max()}))
         names = abbreviated_list(present, 10)
-        self.description.append(f"Its {len(present):,} classes have {each} image(s) each: {names}.")
+        self.findings.description.append(f"Its {len(present):,} classes have {each} image(s) each: {names}.")
         if suspects := [name for name in present if str(name).lower() in HELD_OUT]:
-            self.warnings.append(f"{suspects[0]!r} is taken for a class. If it is a split, move it out of data.train.")
+            self.findings.warnings.append(
+                f"{suspects[0]!r} is taken for a class. If it is a split, move it out of data.train."
+            )
         classes, seen = labels.names, set(map(str, present))
         if self.origin and seen <= set(map(str, self.origin.classes)):
             classes = self.origin.classes
-            self.description.append(f"The model keeps the {len(classes):,} classes of task.init_from, in their order.")
+            self.findings.description.append(
+                f"The model keeps the {len(classes):,} classes of task.init_from, in their order."
+            )
         elif self.origin:
-            self.warnings.append(
+            self.findings.warnings.append(
                 f"The head of task.init_from is for other classes ({abbreviated_list(self.origin.classes)}), "
                 "so it has to be learnt anew."
             )
         if absent := [name for name in classes if str(name) not in seen]:
-            self.warnings.append(f"These classes have no training image: {abbreviated_list(absent)}.")
+            self.findings.warnings.append(f"These classes have no training image: {abbreviated_list(absent)}.")
         return classes
 
     def _backbone(self, classes: list[Label]) -> tuple[Backbone | None, Framing | None]:
@@ -111,22 +115,24 @@ class ImagePreparation:
             raise InputError(message, key="task.options.model")
         trained = "Only its head is trained" if options.method == "head" else "All of it is trained"
         if not (backbone and framing):
-            self.description.append(f"The model is the built-in CNN. {trained}.")
+            self.findings.description.append(f"The model is the built-in CNN. {trained}.")
             if options.method == "head" and not origin:
-                self.warnings.append(
+                self.findings.warnings.append(
                     "With method: head the rest of the CNN stays random, unless task.init_from is set."
                 )
             return None, None
         commit = f" at commit {backbone.revision[:8]}" if backbone.revision else ""
-        self.description.append(f"The model is {backbone.name}{commit}, with a head for these classes. {trained}.")
+        self.findings.description.append(
+            f"The model is {backbone.name}{commit}, with a head for these classes. {trained}."
+        )
         if has_batch_norm(backbone, classes) and options.method == "full":
-            self.warnings.append(
+            self.findings.warnings.append(
                 f"{backbone.name} has BatchNorm. Its weights are the same on any number of workers only if "
                 "training.micro_batch_size is set, and its validation figures depend on the workers even then."
             )
         if not self.estimate:
             backbone, warnings = check_backbone(backbone, framing, classes)
-            self.warnings += warnings
+            self.findings.warnings += warnings
         return backbone, framing
 
     def _describe(self, framing: Framing, train: LabelledImages) -> None:
@@ -135,11 +141,11 @@ class ImagePreparation:
             key = "task.options.augment.shift"
             raise InputError(f"{key} would move an image out of its {framing.height} × {framing.width} frame.", key=key)
         how = "stretched" if framing.resized == (framing.height, framing.width) else "resized and cropped"
-        self.description.append(
+        self.findings.description.append(
             f"The median image is {np.median(facts['height']):.0f} high and {np.median(facts['width']):.0f} wide, and "
             f"{facts['is_colour'].mean():.0%} are in colour. Each is {how} to {framing.height} × {framing.width} "
             f"in {'grey' if framing.channels == 1 else 'RGB'}."
         )
         if train.checked.is_sample:
-            self.description.append(f"That is judged from {len(facts)} images. A run first checks them all.")
-        self.description += describe_augmentation(augment)
+            self.findings.description.append(f"That is judged from {len(facts)} images. A run first checks them all.")
+        self.findings.description += describe_augmentation(augment)
