@@ -16,6 +16,7 @@ from orchestrator.installation import require
 from orchestrator.registry import task_spec
 from orchestrator.task import Task, defines, forget_stop_request
 from orchestrator.tasks.builtin import BuiltInTask, DataState
+from orchestrator.tasks.casting import cast_weights
 from orchestrator.tasks.data_changes import check_unchanged, take_inventories
 from orchestrator.tasks.user_code import UserCode, user_code_errors
 
@@ -106,7 +107,7 @@ class LoadedTask:
             raise InputError(
                 f"{type(self.task).__name__}.model must return a torch.nn.Module, not {type(model).__name__}."
             )
-        return model.double() if self._config.training.precision == "float64" else model.float()
+        return cast_weights(model, self._config.training.precision)
 
     def optimizer_class(self) -> type[torch.optim.Optimizer]:
         found = self.code.find(self._config.optimizer.class_name, "optimizer.name")
