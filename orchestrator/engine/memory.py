@@ -39,7 +39,7 @@ def fit_to_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World) 
 
 def probe_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World, headroom_bytes: int) -> Plan:
     try:
-        fits = _memory_test(loaded, config, world)
+        fits = _memory_test(loaded.scratch(), config, world)
         size = largest_even_part(plan.micro_batch_size, partial(fits, headroom_bytes))
         if size == 1:  # the model itself may leave less than the headroom
             size = largest_even_part(plan.micro_batch_size, partial(fits, 0))

@@ -62,6 +62,7 @@ def load_new_task(config: Config, estimate: bool = False) -> LoadedTask:
 
 def inspect_task(loaded: LoadedTask, config: Config) -> TaskInfo:
     """Open each split and fetch a batch, so that what would fail on a worker is refused here."""
+    loaded = loaded.scratch()
     task, sizes, samples = loaded.task, {}, {}
     for split in SPLITS:
         with user_code_errors(f"{type(task).__name__}.dataset({split!r})"):

@@ -10,11 +10,11 @@ import torch
 
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import GIVEN, Examples
-from orchestrator.data.seeding import seed_from, seed_generators
+from orchestrator.data.seeding import RngState, preserve_rng_state, seed_from, seed_generators
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.installation import require
 from orchestrator.registry import task_spec
-from orchestrator.task import Task, defines, forget_stop_request
+from orchestrator.task import Task, defines
 from orchestrator.tasks.builtin import BuiltInTask, DataState
 from orchestrator.tasks.casting import cast_weights
 from orchestrator.tasks.data_changes import check_unchanged, take_inventories
@@ -40,26 +40,41 @@ class LoadedTask:
         self._inventories: dict[str, Any] = (data_state or {}).get("files", {})
         self._config, self._seed = config, config.training.seed
         self._splits: dict[str, Examples | None] = {}
+        self._validation_size: int | None = None
         self.code = UserCode(folders)
         seed_from(self._seed, "task")
         if spec := task_spec(config.task.name):
             require(f"The {config.task.name} task", *spec.requires, key="task.name")
-        task_class = self.code.find(spec.task_class if spec else config.task.name, "task.name")
-        self.task: Task = (
-            task_class(config.data, config.task.options, self._seed, data_state, origin=origin, estimate=estimate)
-            if config.task.is_built_in
-            else _construct(task_class, config.task.options)
-        )
+        self._task_class = self.code.find(spec.task_class if spec else config.task.name, "task.name")
+        self._after_import = RngState.now()
+        self._task: Task | None = None
+        if config.task.is_built_in:
+            options = config.task.options
+            self._task = self._task_class(
+                config.data, options, self._seed, data_state, origin=origin, estimate=estimate
+            )
+
+    @property
+    def task(self) -> Task:
+        """A user's own is created at its first use, so that it and a scratch copy need not both be in memory."""
+        if self._task is None:
+            with preserve_rng_state():
+                self._after_import.restore()
+                self._task = _construct(self._task_class, copy.deepcopy(self._config.task.options))
+        return self._task
 
     @property
     def data_state(self) -> DataState | None:
-        if not isinstance(self.task, BuiltInTask):
+        if not isinstance(self._task, BuiltInTask):
             return None
         if not (self._inventories or self._is_estimate):
-            self._inventories = take_inventories(self.task, self._config.data)
-        return self.task.data_state | {"files": self._inventories}
+            self._inventories = take_inventories(self._task, self._config.data)
+        return self._task.data_state | {"files": self._inventories}
 
     def examples(self, split: str) -> Examples | None:
+        size = self._validation_size if split == "validation" else None
+        if size == 0:
+            return None
         if split not in self._splits:
             # Only training starts with this split. `evaluate` may be given held-out data that has been corrected.
             if split == "train" and self.earlier_data_state and isinstance(self.task, BuiltInTask):
@@ -68,23 +83,27 @@ class LoadedTask:
             seed_from(self._seed, "dataset")
             dataset = self.task.dataset(split)
             self._splits[split] = None if dataset is None else Examples(self.task, dataset, split, self._seed)
-        return self._splits[split]
+        examples = self._splits[split]
+        return examples.subset(size) if size and examples and len(examples) > size else examples
+
+    def scratch(self) -> "LoadedTask":
+        """A copy to sample and probe, and then throw away. What is done to it leaves no trace in this one.
+
+        A user's task is created again, and opens its data again, so drop the copy before this one is used.
+        """
+        return self.for_another_run(self._config)
 
     def for_another_run(self, config: Config) -> "LoadedTask":
-        """A copy for another config, which shares the open data. The two configs must agree in `task_identity`."""
-        forget_stop_request(self.task)
+        """An unused copy for a config that agrees in `task_identity`. Built-in tasks keep no state, and are shared."""
         other = copy.copy(self)
         other._config = config
+        if not config.task.is_built_in:
+            other._task, other._splits = None, {}
         return other
 
     def with_validation_subset(self, size: int) -> "LoadedTask":
-        train, validation = self.examples("train"), self.examples("validation") if size else None
-        other = copy.copy(self)
-        is_larger = validation is not None and len(validation) > size
-        other._splits = {
-            "train": train,
-            "validation": validation.subset(size) if validation and is_larger else validation,
-        }
+        other = self.for_another_run(self._config)
+        other._validation_size = size
         return other
 
     def examples_at(self, location: str) -> Examples:
