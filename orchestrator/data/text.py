@@ -1,4 +1,4 @@
-"""Decoding a text file of any size, piece by piece. The encoding is never guessed."""
+"""Decoding a text file of any size, piece by piece. An encoding is never guessed: it is set, or plain to see."""
 
 import codecs
 import io
@@ -12,6 +12,7 @@ from orchestrator.storage.paths import StoragePath
 
 MAX_ROW_BYTES = 1 << 27  # without a limit, one stray quote would pull the rest of a file into memory
 
+_HEAD_BYTES = 1 << 23
 _UTF16_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _TABLE_ADVICE = 'Save it as UTF-8, or set data.encoding: Excel writes cp1252, or utf-16 for "Unicode Text".'
 
@@ -44,6 +45,23 @@ def decode(
             if bad:
                 raise InputError(f"{file.path}:{line}: this is not {encoding.upper()} text. {advice}")
             yield text, not following
+
+
+def plain_encoding(file: StoragePath, encoding: str) -> str | None:
+    """The encoding that a file's start shows, if it is not `encoding`: UTF-16 by its byte order mark, or UTF-8.
+
+    Text in another encoding is next to never valid UTF-8, unless it is all ASCII.
+    """
+    name = codecs.lookup(encoding).name
+    is_utf8, is_wide = name.startswith("utf-8"), name.startswith(("utf-16", "utf-32"))
+    with reading(file.path), file.filesystem.open_input_stream(file.path, file.codec) as stream:
+        head = stream.read(len(codecs.BOM_UTF16) if is_utf8 else _HEAD_BYTES)
+    if head.startswith(_UTF16_BOMS):
+        return None if is_wide else "utf-16"
+    # Between its cells and lines, a table in UTF-16 has zero bytes.
+    if is_utf8 or b"\0" in head or (head.isascii() and not is_wide):
+        return None
+    return None if _BAD_BYTE in codecs.getincrementaldecoder("utf-8")(_MARK_BAD_BYTE).decode(head) else "utf-8"
 
 
 class TextBlock(NamedTuple):

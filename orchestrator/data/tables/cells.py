@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +16,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.tables.sheet import Sheet
+from orchestrator.data.tables.conventions import Conventions
+from orchestrator.data.tables.sheet import Sheet, loosely
 from orchestrator.errors import InputError
-
-TextColumns = Iterator[tuple[str, pa.Array, bool]]
-"""The name and cells of each text column of each sheet, and whether it counts towards other columns' marks."""
 
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", r"\N")
 # Among words these may be meant: "none" is a fair answer to "pain?".
@@ -36,6 +35,17 @@ _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 _SAMPLE_SIZE = 1000
 
 
+class TextColumn(NamedTuple):
+    """One sheet's cells of a column that the file does not type as numbers."""
+
+    name: str
+    cells: pa.Array
+    counts_for_others: bool
+    """Whether it says anything about other columns' decimal marks."""
+    has_floats: bool
+    """Whether some of the cells were numbers of JSON, whose mark is always a point."""
+
+
 class Cells:
     """Reads the columns of a sheet as text or as numbers.
 
@@ -45,7 +55,7 @@ class Cells:
     def __init__(
         self, sheet: Sheet, data: DataConfig, marks: "DecimalMarks", has_elsewhere: Callable[[str], bool]
     ) -> None:
-        self.sheet, self.has_elsewhere, self._marks = sheet, has_elsewhere, marks
+        self.sheet, self.has_elsewhere, self.marks = sheet, has_elsewhere, marks
         self.has_decimal_commas = False  # among the columns read so far
         self._decimal, self._missing = data.decimal, data.missing
 
@@ -131,15 +141,19 @@ class Cells:
     def _decimal_mark(self, name: str, text: pa.Array) -> str:
         if self._decimal != "auto":
             return self._decimal
-        marks = self._marks.possible(name, text, self.sheet.point_is_usual)
-        if len(marks) == 1:
-            return min(marks)
-        point, comma = (_parse_numbers(_without_units(text), mark) for mark in ("point", "comma"))
+        mark, doubt = self.marks.decide(name, text, self.sheet)
+        if mark and (not doubt or doubt in self.marks.warnings):
+            return mark
+        point, comma = (_parse_numbers(_without_units(text), each) for each in ("point", "comma"))
         if not (differs := np.abs(point - comma) > 0).any():
-            return "point"  # the column mixes 1.5 and 1,5, and the latter is about to be refused
+            return mark or "point"  # without one the column mixes 1.5 and 1,5, and the latter is about to be refused
         row = int(differs.argmax())
         remedy = f"Set data.decimal to point if it means {point[row]:g}, or to comma if it means {comma[row]:g}."
-        raise self.error(name, row, f"has {text[row]}, which could be read two ways. {remedy}")
+        if mark is None:
+            raise self.error(name, row, f"has {text[row]}, which could be read two ways. {remedy}")
+        read = f"has {text[row]}, which is read as {(point if mark == 'point' else comma)[row]:g}"
+        self.marks.warnings[doubt] = str(self.error(name, row, f"{read}: {doubt}. {remedy}"))
+        return mark
 
     @cached_property
     def _missing_numbers(self) -> NDArray[np.float64]:
@@ -147,37 +161,88 @@ class Cells:
         return _parse_numbers(pa.array(self._missing or [], pa.string()), "point")
 
 
+class Decision(NamedTuple):
+    mark: str | None
+    """None if nothing decides it."""
+    doubt: str = ""
+    """Why a cell such as 1,234 may be misread with it."""
+
+
 class DecimalMarks:
-    """The decimal mark of each column of a file. The column decides, then the rest of the file; 1,234 is no guess."""
+    """The decimal mark of each column of a file. 1,234 is no guess.
 
-    def __init__(self, read_again: Callable[[], TextColumns]) -> None:
-        self._read_again = read_again
-        self._decided: dict[str, set[str]] = {}
+    The column itself decides; then the training files, unless this one is plainly written another way; then the rest
+    of this file.
+    """
 
-    def possible(self, name: str, text: pa.Array, point_is_usual: bool) -> set[str]:
-        """A column's possible marks: one, unless the whole file leaves doubt. `text` is its cells in one sheet."""
-        if name in self._decided:
-            return self._decided[name]
+    def __init__(self, read_again: Callable[[], Iterator[TextColumn]], trained: Conventions) -> None:
+        self._read_again, self._trained = read_again, trained
+        self.decided: dict[str, Decision] = {}
+        self.warnings: dict[str, str] = {}
+        """For each doubt, a sentence about the first cell that it applies to."""
+
+    def decide(self, name: str, text: pa.Array, sheet: Sheet) -> Decision:
+        """A column's mark. `text` is its cells in the sheet."""
+        if name in self.decided:
+            return self.decided[name]
         marks = _likeliest(_cells_that_fit(text))
         if not marks:
-            return {"point"}  # whole numbers, which either mark reads alike
+            return Decision("point")  # whole numbers, which either mark reads alike
         if len(marks) == 2:
+            if self._whole_file[name].has_floats:
+                return self.decided.setdefault(name, Decision("point"))
             marks = _likeliest(self._whole_file[name].fits)
+        decision = Decision(min(marks)) if len(marks) == 1 else self._decide_from_outside(name, sheet)
+        if decision.mark and (trained := self._in_training.get(loosely(name))) not in (None, decision.mark):
+            doubt = f"this file has a decimal {decision.mark}, though the training data has a decimal {trained}"
+            decision = Decision(decision.mark, doubt)
+        if decision.mark:
+            self.decided[name] = decision
+        return decision
+
+    def _decide_from_outside(self, name: str, sheet: Sheet) -> Decision:
+        usual = {"point"} if sheet.point_is_usual and not self._whole_file[name].has_commas else set()
+        shown = {mark for mark, _ in self._of_known_columns}
+        if trained := self._in_training.get(loosely(name)):
+            changed = {mark for mark, was in self._of_known_columns if was not in (None, mark)} - {trained}
+            if changed and trained not in shown:
+                return Decision(min(changed))
+            is_confirmed = trained in shown | usual or sheet.delimiter == self._trained.delimiter
+            doubt = f"the training data has a decimal {trained}, though this file is saved another way"
+            return Decision(trained, "" if is_confirmed and not changed else doubt)
+        marks = self._of_all_columns | usual
         if len(marks) != 1:
-            others = (_likeliest(other.fits) for other in self._whole_file.values() if other.lead_of_numbers > 0)
-            is_usual = point_is_usual and not self._whole_file[name].has_commas
-            marks = {min(other) for other in others if len(other) == 1} | ({"point"} if is_usual else set())
-        if len(marks) == 1:
-            self._decided[name] = marks
-        return marks
+            return Decision(None)
+        is_by_unused = loosely(name) in self._in_training and not shown | usual
+        return Decision(min(marks), "only columns that the model does not take show the mark" if is_by_unused else "")
+
+    @cached_property
+    def _in_training(self) -> dict[str, str | None]:
+        return {loosely(name): mark for name, mark in self._trained.decimal_marks.items()}
+
+    @cached_property
+    def _of_known_columns(self) -> set[tuple[str, str | None]]:
+        """The marks that the model's number columns show here, each with the column's mark in training."""
+        shown = {loosely(name): mark for name, mark in self._plain_marks()}
+        return {(mark, self._in_training[name]) for name, mark in shown.items() if name in self._in_training}
+
+    @cached_property
+    def _of_all_columns(self) -> set[str]:
+        return {mark for _, mark in self._plain_marks()}
+
+    def _plain_marks(self) -> Iterator[tuple[str, str]]:
+        for name, column in self._whole_file.items():
+            if column.lead_of_numbers > 0 and len(marks := _likeliest(column.fits)) == 1:
+                yield name, min(marks)
 
     @cached_property
     def _whole_file(self) -> dict[str, "_Evidence"]:
         columns: dict[str, _Evidence] = defaultdict(_Evidence)
-        for name, text, counts_for_others in self._read_again():
+        for name, text, counts_for_others, has_floats in self._read_again():
             column = columns[name]
             column.fits.update(_cells_that_fit(text))
             column.has_commas |= bool(pc.any(pc.match_substring(text, ",")).as_py())
+            column.has_floats |= has_floats
             if counts_for_others:
                 column.lead_of_numbers += (len(text) - text.null_count) * (1 if mostly_numbers(text) else -1)
         return columns
@@ -189,6 +254,7 @@ class _Evidence:
 
     fits: Counter[str] = field(default_factory=Counter)
     has_commas: bool = False
+    has_floats: bool = False
     lead_of_numbers: int = 0
 
 

@@ -8,6 +8,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import chain, dropwhile, islice
@@ -22,6 +23,7 @@ from numpy.typing import NDArray
 
 from orchestrator.config.data import DELIMITERS, DataConfig
 from orchestrator.data.files import reading
+from orchestrator.data.tables.conventions import Conventions
 from orchestrator.data.tables.sheet import Sheet, check_columns, loosely, named_columns, tidy
 from orchestrator.data.text import MAX_ROW_BYTES, TextBlock
 from orchestrator.errors import InputError
@@ -32,6 +34,7 @@ _MAX_CELL_LENGTH = 2**31 - 1
 
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _ESCAPED = r'"(?:[^"\\\r\n]++|\\[^\r\n])*+"'  # \" for a quote, as Spark and R write it
+_HAS_DOUBLED_QUOTES = re.compile(rb'(^|\t)"[^"\t]*""')
 # A Markdown fence, a database's count of the rows, or DOS's end of file.
 _ASIDE = re.compile(r"\s*(```\w*|\(\d+ rows?( affected)?\)|\x1a+)\s*")
 
@@ -132,7 +135,7 @@ class Layout:
 
 
 def read_delimited(
-    path: str, blocks: Iterator[TextBlock], data: DataConfig, expected: Sequence[str]
+    path: str, blocks: Iterator[TextBlock], data: DataConfig, expected: Sequence[str], trained: Conventions | None
 ) -> Iterator[Sheet]:
     """A sheet for each block of the file at `path`, whose header has one of the `expected` names."""
     first = []
@@ -140,17 +143,33 @@ def read_delimited(
         first.append(block)
         if sum(len(block.content) for block in first) >= _HEAD_BYTES:
             break
-    layout = _find_layout(path, reduce(TextBlock.joined, first, TextBlock(1, b"")), data, expected)
+    layout = _find_layout(path, reduce(TextBlock.joined, first, TextBlock(1, b"")), data, expected, trained)
     bodies = chain([block.below(layout.header.last_line) for block in first], blocks)
     return (_sheet(path, body, layout) for body in _whole_rows(path, bodies, layout.dialect))
 
 
-def _find_layout(path: str, head: TextBlock, data: DataConfig, expected: Sequence[str]) -> Layout:
-    """Choose the layout whose header has an expected name; failing that, the one with the most columns."""
+def _find_layout(
+    path: str, head: TextBlock, data: DataConfig, expected: Sequence[str], trained: Conventions | None
+) -> Layout:
+    """The layout under the `data` settings. Those describe the training files, so a later one may have another."""
     wanted = set(map(loosely, expected))
 
     def names_one(row: Row) -> bool:
         return any(loosely(cell) in wanted for cell in row.cells)
+
+    if trained is None:
+        return _best_layout(path, head, data, names_one, Conventions())
+    for settings in (data, data.model_copy(update={"delimiter": "auto", "header_line": "auto"})):
+        with suppress(InputError):
+            if names_one((layout := _best_layout(path, head, settings, names_one, trained)).header):
+                return layout
+    return _best_layout(path, head, data, names_one, trained)
+
+
+def _best_layout(
+    path: str, head: TextBlock, data: DataConfig, names_one: Callable[[Row], bool], trained: Conventions
+) -> Layout:
+    """Choose the layout whose header has an expected name; failing that, the one with the most columns."""
 
     def under(dialect: Dialect) -> Layout | None:
         return _try_layout(path, head, dialect, data.header_line, names_one)
@@ -161,6 +180,8 @@ def _find_layout(path: str, head: TextBlock, data: DataConfig, expected: Sequenc
         raise InputError(f"{path} is empty.")
     if not layouts:
         raise InputError(f"{path}:{data.header_line}: no row starts here. Correct data.header_line.")
+    # A header of one name fits every delimiter.
+    layouts.sort(key=lambda layout: layout.dialect.delimiter != trained.delimiter)
     best = max(layouts, key=lambda layout: (names_one(layout.header), layout.header.reach))
     is_unsplit = data.delimiter == "auto" and best.header.reach == 1 and not names_one(best.header)
     if is_unsplit or delimiters == " ":
@@ -168,7 +189,7 @@ def _find_layout(path: str, head: TextBlock, data: DataConfig, expected: Sequenc
         if spaced and names_one(spaced.header) and (aligned := _aligned_layout(path, head, spaced)):
             best = aligned if is_unsplit or aligned.names != best.names or b"  " in head.content else best
     check_columns(best.width, path)
-    return replace(best, dialect=_refined_dialect(head, best))
+    return replace(best, dialect=_refined_dialect(head, best, trained))
 
 
 def _try_layout(
@@ -201,19 +222,20 @@ def _aligned_layout(path: str, head: TextBlock, layout: Layout) -> Layout | None
     return replace(layout, header=layout.header._replace(cells=names), width=len(names))
 
 
-def _refined_dialect(head: TextBlock, layout: Layout) -> Dialect:
+def _refined_dialect(head: TextBlock, layout: Layout, trained: Conventions) -> Dialect:
     delimiter = layout.dialect.delimiter
     if delimiter == " ":
         return layout.dialect
     header = head.below(layout.header.line - 1).content.splitlines()[0]
     dialect = Dialect(delimiter, is_padded=f"{delimiter} ".encode() in re.sub(rb'"[^"]*"', b'""', header))
-    if delimiter != "\t" or b'"' in header or layout.width == 1:
+    if delimiter != "\t" or b'"' in header or (layout.width == 1 and trained.has_quoting):
         return dialect
     # Most programs write TSV without quoting. Then every line is a row, and some text opens with a stray quote.
     lines = list(filter(bytes.strip, head.below(layout.header.last_line).content.splitlines()))
     is_a_row_a_line = all(line.count(b"\t") == layout.width - 1 and not line.startswith(b"\t") for line in lines)
-    is_bare = is_a_row_a_line and any(dialect.leaves_a_quote_open(line) for line in lines if b'"' in line)
-    return replace(dialect, has_quoting=not is_bare)
+    has_stray_quotes = any(dialect.leaves_a_quote_open(line) for line in lines if b'"' in line)
+    is_as_in_training = not trained.has_quoting and not any(map(_HAS_DOUBLED_QUOTES.search, lines))
+    return replace(dialect, has_quoting=not (is_a_row_a_line and (has_stray_quotes or is_as_in_training)))
 
 
 def _rows(path: str, block: TextBlock, dialect: Dialect, *, strict: bool = False) -> Iterator[Row]:
@@ -293,6 +315,8 @@ def _sheet(path: str, written: TextBlock, layout: Layout) -> Sheet:
         point_is_usual=delimiter == "," or layout.dialect.is_aligned,
         index=index,
         text_bytes=len(written.content),
+        delimiter=delimiter,
+        has_quoting=layout.dialect.has_quoting,
     )
 
 

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import IO
 from urllib.parse import unquote
@@ -19,12 +20,13 @@ from orchestrator.data.cache import Progress
 from orchestrator.data.files import JSON, PARQUET, find_files, reading
 from orchestrator.data.sampler import Indices
 from orchestrator.data.tables import sheet as sheets
-from orchestrator.data.tables.cells import Cells, DecimalMarks, TextColumns
+from orchestrator.data.tables.cells import Cells, DecimalMarks, TextColumn
+from orchestrator.data.tables.conventions import Conventions
 from orchestrator.data.tables.delimited import read_delimited
 from orchestrator.data.tables.json_lines import read_json_lines
 from orchestrator.data.tables.sheet import Sheet, check_columns, matching, named_columns, tidy
 from orchestrator.data.tables.table import Table
-from orchestrator.data.text import read_blocks
+from orchestrator.data.text import plain_encoding, read_blocks
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 
@@ -38,16 +40,23 @@ _BATCHES_PER_SHEET = 4
 _PROBED_ROWS = 8
 
 
-def read_table(location: str, data: DataConfig, expected: Sequence[str], scratch: IO[bytes] | None = None) -> Table:
+def read_table(
+    location: str,
+    data: DataConfig,
+    expected: Sequence[str],
+    scratch: IO[bytes] | None = None,
+    trained: Conventions | None = None,
+) -> Table:
     """Read a file, folder, glob or URI. A header is known by having one of the `expected` names.
 
-    Given a `scratch` file, the table keeps its rows there and not in memory.
+    Given a `scratch` file, the table keeps its rows there and not in memory. `trained` is for all but a run's training
+    files, here and below.
     """
     files, passed_over = find_files(location, IN_FOLDERS)
     spool, progress = scratch and _Spool(scratch), Progress(f"Reading {location}", "rows")
     filled: list[Cells] = []
     for file in files:
-        source, before = _TableFile(file, location, data, expected), len(filled)
+        source, before = _TableFile(file, location, data, expected, trained), len(filled)
         for number, sheet in enumerate(source.sheets()):
             filled.append(source.cells(spool.store(sheet, source, number) if spool else sheet))
             progress.advance(sheet.size)
@@ -59,20 +68,30 @@ def read_table(location: str, data: DataConfig, expected: Sequence[str], scratch
 
 
 def read_pieces(
-    files: Sequence[StoragePath], location: str, data: DataConfig, expected: Sequence[str]
+    files: Sequence[StoragePath],
+    location: str,
+    data: DataConfig,
+    expected: Sequence[str],
+    trained: Conventions | None = None,
 ) -> Iterator[Table]:
     """The rows of the files at a location, in order, as tables of a few megabytes of which none is empty."""
     for file in files:
-        source = _TableFile(file, location, data, expected)
+        source = _TableFile(file, location, data, expected, trained)
         for sheet in source.sheets():
             yield Table([source.cells(sheet)], [])
 
 
-def read_schema(files: Sequence[StoragePath], location: str, data: DataConfig, expected: Sequence[str]) -> pa.Schema:
+def read_schema(
+    files: Sequence[StoragePath],
+    location: str,
+    data: DataConfig,
+    expected: Sequence[str],
+    trained: Conventions | None = None,
+) -> pa.Schema:
     """The columns and types that `Table.as_arrow` can give every piece."""
     schema = pa.schema([])
     for file in files:
-        source = _TableFile(file, location, data, expected)
+        source = _TableFile(file, location, data, expected, trained)
         for sheet in islice(source.sheets(), 1 if source.has_a_schema else None):
             schema = sheets.common_schema(schema, sheet.as_arrow().schema)
     return schema
@@ -97,9 +116,11 @@ def estimate_text_bytes(file: StoragePath, encoding: str) -> float:
 class _TableFile:
     """One file as a series of sheets, and what only the whole file can tell about them."""
 
-    def __init__(self, file: StoragePath, location: str, data: DataConfig, expected: Sequence[str]) -> None:
+    def __init__(
+        self, file: StoragePath, location: str, data: DataConfig, expected: Sequence[str], trained: Conventions | None
+    ) -> None:
         self._file, self._location, self._data, self._expected = file, location, data, expected
-        self._marks = DecimalMarks(self._texts)
+        self._trained, self._marks = trained, DecimalMarks(self._texts, trained or Conventions())
         self._keys: dict[str, None] = {}
         self.has_a_schema = file.extension not in JSON
         """Whether every sheet has the columns and types of the first."""
@@ -121,12 +142,17 @@ class _TableFile:
             return False
         return bool(matching(name, self._keys)) or any(matching(name, sheet.columns) for sheet in self.sheets())
 
-    def _texts(self) -> TextColumns:
+    def _texts(self) -> Iterator[TextColumn]:
         for cells in map(self.cells, self.sheets()):
             for name, values in cells.sheet.columns.items():
                 if not cells.is_typed(name):
                     with suppress(InputError):  # nested values, which matter only if they are asked for
-                        yield name, cells.text(name, among_numbers=True), values.type == pa.string()
+                        text = cells.text(name, among_numbers=True)
+                        yield TextColumn(name, text, values.type == pa.string(), _has_floats(cells.sheet, name))
+
+    @cached_property
+    def _plain_encoding(self) -> str | None:
+        return plain_encoding(self._file, self._data.encoding)
 
     def _read(self) -> Iterator[Sheet]:
         file = self._file
@@ -135,10 +161,20 @@ class _TableFile:
         if file.extension in _NOT_READ:
             advice = "Save the table as CSV, Parquet or JSON Lines."
             raise InputError(f"{file.path}: {file.extension} is not read. {advice}")
-        blocks = read_blocks(file, self._data.encoding, sheets.SHEET_BYTES)
+        plain, trained = self._plain_encoding, self._trained
+        misreads_utf8 = plain == "utf-8" and (trained is None or trained.misreads_utf8)
+        encoding = plain if plain and trained and not misreads_utf8 else self._data.encoding
+        blocks = read_blocks(file, encoding, sheets.SHEET_BYTES)
         if file.extension in JSON:
-            return read_json_lines(file.path, blocks)
-        return read_delimited(file.path, blocks, self._data, self._expected)
+            found = read_json_lines(file.path, blocks)
+        else:
+            found = read_delimited(file.path, blocks, self._data, self._expected, trained)
+        return (replace(sheet, misreads_utf8=misreads_utf8) for sheet in found)
+
+
+def _has_floats(sheet: Sheet, name: str) -> bool:
+    """Whether a column of text was made from numbers of JSON."""
+    return sheet.originals is not None and float in map(type, sheet.values(name))
 
 
 def _with_partitions(sheet: Sheet, location: str) -> Sheet:

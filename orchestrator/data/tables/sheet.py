@@ -48,6 +48,10 @@ class Sheet:
     """The values as written, where `columns` had to turn them into text."""
     text_bytes: int = 0
     """The size of the text that it was read from."""
+    delimiter: str | None = None
+    has_quoting: bool = True
+    misreads_utf8: bool = False
+    """Whether the file is plainly UTF-8, and was read in another encoding."""
 
     def values(self, name: str) -> list[Any]:
         originals = self.originals() if self.originals else {}

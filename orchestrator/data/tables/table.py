@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from orchestrator.data.sampler import Indices
 from orchestrator.data.tables.cells import Cells, mostly_numbers, sample_places
+from orchestrator.data.tables.conventions import Conventions
 from orchestrator.data.tables.sheet import conformed, loosely, matching, tidy
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.storage.paths import StoragePath
@@ -76,6 +77,31 @@ class Table:
         if self._passed_over:
             notes.append(f"{len(self._passed_over):,} file(s) gave no rows, such as {self._passed_over[0].path}")
         return notes
+
+    def warnings(self) -> list[str]:
+        """What may have been misread so far. The pieces of one file repeat each other's."""
+        warnings: dict[str, str] = {}
+        for cells in self._sheets:
+            warnings = cells.marks.warnings | warnings
+            if cells.sheet.misreads_utf8:
+                advice = "If letters with accents come out garbled, remove that setting."
+                warnings.setdefault("encoding", f"{cells.sheet.path} is UTF-8, but is read in data.encoding. {advice}")
+        return list(warnings.values())
+
+    def conventions(self, numbers: Iterable[str] = ()) -> Conventions:
+        """How the files are written. `numbers` names the columns that a model takes as numbers, once they are read."""
+        sheets = [cells.sheet for cells in self._sheets]
+        shown = {
+            name: {cells.marks.decided[own].mark for cells, own in self._parts(name) if own in cells.marks.decided}
+            for name in numbers
+        }
+        of_all = set().union(*shown.values())  # stands in for a column of whole numbers
+        return Conventions(
+            delimiter=_the_only({sheet.delimiter for sheet in sheets}),
+            has_quoting=all(sheet.has_quoting for sheet in sheets),
+            misreads_utf8=any(sheet.misreads_utf8 for sheet in sheets),
+            decimal_marks={name: _the_only(marks or of_all) for name, marks in shown.items()},
+        )
 
     def find(self, wanted: str, key: str) -> str:
         """The name of the column that the setting `key` asks for."""
@@ -160,6 +186,10 @@ class Table:
                 yield cells, name
             else:
                 yield cells, _find(name, cells.sheet.columns, cells.sheet.path, key=None)
+
+
+def _the_only(values: set[str | None]) -> str | None:
+    return next(iter(values)) if len(values) == 1 else None
 
 
 def _find(wanted: str, names: Collection[str], path: str, key: str | None) -> str:
