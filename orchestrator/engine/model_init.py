@@ -11,7 +11,8 @@ from torch import nn
 
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list, counted
-from orchestrator.store.checkpoints import aliases
+from orchestrator.store.checkpoints import aliases, as_state_dict
+from orchestrator.store.packing import PACKED, unpack
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -22,9 +23,11 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+|(?<=\.)bas
 def load_matching(model: nn.Module, local: Path, path: str) -> list[str]:
     """Load every tensor that fits by name and shape, and return notes on the rest. `local` is a copy of `path`."""
     state, tied = model.state_dict(), aliases(model)
-    own = {key: tuple(tensor.shape) for key, tensor in state.items()}
+    own = _shapes(state)
     with safe_open(local, "pt") as file:
         stored = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+        packed = unpack({PACKED: file.get_tensor(PACKED)}, path) if stored.pop(PACKED, None) else {}
+        stored |= _shapes(packed)
         pairs, renaming = _best_pairs(own, stored)
         fitting = {key: source for key, source in pairs.items() if own[key] == stored[source]}
         if not fitting:
@@ -39,7 +42,8 @@ def load_matching(model: nn.Module, local: Path, path: str) -> list[str]:
                 "would be lost. Merge them with the export command, and start from that folder.",
                 key="task.init_from",
             )
-        model.load_state_dict({key: file.get_tensor(source) for key, source in fitting.items()}, strict=False)
+        weights = {key: packed[name] if name in packed else file.get_tensor(name) for key, name in fitting.items()}
+        model.load_state_dict(as_state_dict(model, weights), strict=False)
 
     distinct = [key for key in own if key not in tied]
     loaded, named = ({tied.get(key, key) for key in keys} for keys in (fitting, pairs))
@@ -56,6 +60,10 @@ def load_matching(model: nn.Module, local: Path, path: str) -> list[str]:
         f"Starting from {path}: {len(loaded):,} of the model's {counted(len(distinct), 'tensor')} loaded{renaming}."
     )
     return [summary, *(f"  {label} ({len(keys):,}): {abbreviated_list(keys)}" for label, keys in rest.items() if keys)]
+
+
+def _shapes(state: Mapping[str, object]) -> dict[str, tuple[int, ...]]:
+    return {key: tuple(getattr(value, "shape", ())) for key, value in state.items()}
 
 
 def _best_pairs(own: Shapes, stored: Shapes) -> tuple[dict[str, str], str]:

@@ -173,7 +173,7 @@ class HostCopy:
 
 
 def _copied(tensor: torch.Tensor, buffer: torch.Tensor | None) -> torch.Tensor:
-    if tensor.layout != torch.strided:
+    if tensor.layout != torch.strided or tensor.is_quantized:
         return tensor.to("cpu", copy=True)
     if buffer is None or (buffer.shape, buffer.dtype, buffer.layout) != (tensor.shape, tensor.dtype, tensor.layout):
         buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)

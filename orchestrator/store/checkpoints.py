@@ -1,4 +1,4 @@
-"""Reading checkpoints and weights.
+"""Reading checkpoints and weights, and checking that a model's can be saved and loaded.
 
 A checkpoint is one folder per step, which counts once its manifest, written last, is there. It has no per-rank state,
 so any number of workers can resume from it. Weights are a safetensors file under the model's own keys.
@@ -6,6 +6,8 @@ so any number of workers can resume from it. Weights are a safetensors file unde
 
 import os
 import re
+import textwrap
+import warnings
 import zlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -15,17 +17,22 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save, save_file
 
 from orchestrator.data.sampler import ORDER_VERSION
+from orchestrator.data.seeding import preserve_rng_state
 from orchestrator.errors import InputError
+from orchestrator.formatting import abbreviated_list
 from orchestrator.storage.paths import BLOCK_BYTES, StoragePath, copy_tree, move
 from orchestrator.storage.retry import Log
 from orchestrator.store.formats import FORMAT_VERSION, DamagedFile, read_versioned, write_versioned
+from orchestrator.store.packing import is_plain, pack, unpack
 from orchestrator.store.records import State
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.stand_in import SMALL_BYTES, has_own_values, stand_in
 
-Weights = dict[str, torch.Tensor]
+Weights = dict[str, Any]
+"""A model's state: tensors, and whatever its modules' `get_extra_state` return."""
 
 MANIFEST = "manifest.json"
 WEIGHTS = "model.safetensors"
@@ -38,16 +45,19 @@ Fingerprints = dict[str, dict[str, int]]
 def distinct_weights(model: torch.nn.Module) -> Weights:
     """The model's state, with each tied weight under its first key only."""
     # safetensors' own `save_model` refuses weights that are slices of one storage, as an LSTM's are on a GPU.
-    tied = aliases(model)
-    return {key: tensor for key, tensor in model.state_dict().items() if key not in tied}
+    # Training may assign one buffer to another, which in a new model are apart.
+    buffers = {key for name, module in model.named_modules() for key, _ in module.named_buffers(name, False, False)}
+    tied = aliases(model).keys() - buffers
+    return {key: value for key, value in model.state_dict().items() if key not in tied}
 
 
 def write_weights(weights: Weights, path: Path, step: int) -> None:
     """Write a safetensors file. Each tensor must have memory of its own, as those of a `HostCopy` have."""
+    tensors = pack(weights)
     path.touch()
     mode, metadata = path.stat().st_mode, {"format": "pt", "format_version": str(FORMAT_VERSION), "step": str(step)}
     try:
-        save_file({key: tensor.contiguous() for key, tensor in weights.items()}, path, metadata)
+        save_file(tensors, path, metadata)
     except SafetensorError as error:
         if number := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
@@ -58,7 +68,7 @@ def write_weights(weights: Weights, path: Path, step: int) -> None:
 def read_weights(path: StoragePath) -> Weights:
     try:
         with path.local_copy() as file:
-            return load_file(file)
+            return unpack(load_file(file), path)
     except SafetensorError:
         raise InputError(f"{path} is cut short or damaged. Restore it, or copy it from checkpoints/.") from None
 
@@ -68,23 +78,99 @@ def load_weights(model: torch.nn.Module, path: StoragePath) -> None:
 
 
 def put_weights(model: torch.nn.Module, weights: Weights, source: StoragePath) -> None:
-    tied = {key: weights[first] for key, first in aliases(model).items() if first in weights}
     try:
-        model.load_state_dict(weights | tied)
+        _load_whole(model, weights)
     except RuntimeError as error:
         reason = " ".join(str(error).split())
         raise InputError(f"{source} does not fit the task's model. Has the code changed? {reason}") from None
 
 
+def as_state_dict(model: torch.nn.Module, weights: Weights) -> Weights:
+    """The weights with the modules' versions, without which a module takes them for those of its first version."""
+    state = model.state_dict()
+    state.clear()
+    state.update(weights)
+    return state
+
+
+def _load_whole(model: torch.nn.Module, weights: Weights) -> None:
+    _resize_buffers(model, weights)
+    tied = {key: weights[first] for key, first in aliases(model).items() if first in weights}
+    model.load_state_dict(as_state_dict(model, tied | weights))
+
+
+def _resize_buffers(model: torch.nn.Module, weights: Weights) -> None:
+    """Make room for the buffers that training has filled in or resized, as it does a memory bank."""
+    modules, buffers = dict(model.named_modules()), dict(model.named_buffers())
+    device = next((parameter.device for parameter in model.parameters()), None)
+    for key, value in weights.items():
+        owner, _, name = key.rpartition(".")
+        if isinstance(value, torch.Tensor) and owner in modules:
+            is_unset = getattr(modules[owner], name, False) is None
+            if is_unset or (key in buffers and buffers[key].shape != value.shape):
+                with suppress(TypeError):  # it is a parameter, which loading goes on to refuse
+                    setattr(modules[owner], name, value.to(device, copy=True))
+
+
 def check_storable(model: torch.nn.Module) -> None:
-    """Refuse before training what would fail at the first save."""
-    for key, value in model.state_dict().items():
-        if not isinstance(value, torch.Tensor):
-            raise InputError(f"The model's state {key} is a {type(value).__name__}. Only tensors can be saved.")
-        if value.layout != torch.strided:
-            raise InputError(f"The model's {key} is sparse and cannot be saved. Register it with persistent=False.")
-        if torch.nn.parameter.is_lazy(value):
-            raise InputError(f"The model's {key} is lazy. Run one batch through the model in model().")
+    """Save and load a stand-in for the model, to refuse before training what a save or a resume would fail on."""
+    with preserve_rng_state():
+        for key, value in model.state_dict().items():
+            if isinstance(value, torch.Tensor) and (problem := _problem_with(value)):
+                raise InputError(f"The model's {key} {problem}.")
+        if (trial := stand_in(model)) is None:  # only its saving can be tried
+            _saved_and_read(model)
+            return
+        lost = _lost_in_round_trip(trial)
+    if lost:
+        warnings.warn(
+            f"Saving and loading the model does not restore {abbreviated_list(lost)}, so what training does to them is "
+            "lost. Keep them in state_dict(), or set their requires_grad to False in model().",
+            stacklevel=1,
+        )
+
+
+def _problem_with(tensor: torch.Tensor) -> str | None:
+    if torch.nn.parameter.is_lazy(tensor):
+        return "is lazy. Run one batch through the model in model()"
+    if tensor.layout != torch.strided:
+        return "is sparse and cannot be saved. Register it with persistent=False"
+    if tensor.is_meta:
+        return "is on the meta device, so it has no values. Build it on the CPU"
+    if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        return "is an expanded view, into which nothing can be loaded. Register a clone() of it"
+    return None
+
+
+def _lost_in_round_trip(trial: torch.nn.Module) -> list[str]:
+    """Load a stand-in's saved state into it, and return the trainable parameters that this did not bring back."""
+    weights = _saved_and_read(trial)
+    trained = {name: parameter for name, parameter in trial.named_parameters() if parameter.requires_grad}
+    erased = {name: p.detach().fill_(torch.nan) for name, p in trained.items() if has_own_values(p)}
+    try:
+        _load_whole(trial, weights)
+    except Exception as error:  # the model's own hooks may fail in any way
+        raise InputError(
+            "The model cannot load its own state_dict(), so the run could not be resumed or used. Make "
+            "load_state_dict() take what state_dict() gives. If the model is quantized, use the one that it was made "
+            f"from. {textwrap.shorten(f'{type(error).__name__}: {error}', 400)}"
+        ) from None
+    return [name for name, parameter in trial.named_parameters() if name in erased and parameter.isnan().any()]
+
+
+def _saved_and_read(model: torch.nn.Module) -> Weights:
+    """The model's state as its file would give it back. A large tensor is tried by its first elements."""
+    weights = distinct_weights(model)
+    for key, value in weights.items():
+        is_large = is_plain(value) and value.nbytes > SMALL_BYTES
+        sample = value[(slice(1),) * value.ndim] if is_large else value
+        try:
+            read = unpack(load(save(pack({key: sample.clone() if is_plain(sample) else sample}))), key)
+        except (RuntimeError, SafetensorError) as error:
+            reason = textwrap.shorten(str(error), 200)
+            raise InputError(f"The model's {key} cannot be saved. Keep it in a plain tensor. {reason}") from None
+        weights[key] = value if is_large else read[key]
+    return weights
 
 
 def aliases(model: torch.nn.Module) -> dict[str, str]:
@@ -92,9 +178,10 @@ def aliases(model: torch.nn.Module) -> dict[str, str]:
     first_keys: dict[object, str] = {}
     tied = {}
     for key, tensor in model.state_dict().items():
-        first = first_keys.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()), key)
-        if first != key and tensor.numel():
-            tied[key] = first
+        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and tensor.data_ptr():
+            place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            if (first := first_keys.setdefault(place, key)) != key and tensor.numel():
+                tied[key] = first
     return tied
 
 

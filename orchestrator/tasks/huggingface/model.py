@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -152,7 +153,7 @@ def count_parameters(config: Any, options: HuggingFaceOptions, *, classifies: bo
 
 def export(model: Any, reading: EncoderSettings, generation: dict[str, Any] | None, folder: Path) -> None:
     """Write a folder that transformers loads without peft or orchestrator."""
-    model.save_pretrained(folder, state_dict=_merged_weights(model))
+    model.save_pretrained(folder)
     tokenizer = reading.load_tokenizer()
     tokenizer.chat_template = reading.chat_template or tokenizer.chat_template
     tokenizer.save_pretrained(folder)
@@ -234,6 +235,12 @@ def _add_adapters(model: Any, options: LoraOptions, head: set[nn.Module]) -> Non
             peft.inject_adapter_in_model(config, model)
         except ValueError as error:
             raise InputError(f"{_LORA_KEY}: {error} Name the layers to adapt.", key=_LORA_KEY) from None
+    model.save_pretrained = partial(_save_merged, model)
+
+
+def _save_merged(model: Any, *arguments: Any, **options: Any) -> Any:
+    """`save_pretrained` for a model with adapters, under whose own keys `from_pretrained` would find no weights."""
+    return type(model).save_pretrained(model, *arguments, **{"state_dict": _merged_weights(model)} | options)
 
 
 def _lora_targets(model: Any, wanted: list[str], head: set[nn.Module]) -> list[str]:

@@ -1,5 +1,6 @@
 """Using a run that was moved, with its data, its cache and its base model gone."""
 
+import copy
 import io
 import shutil
 
@@ -75,6 +76,8 @@ def test_merged_lora_has_the_runs_logits_and_completes_prompts_alike_in_any_batc
     assert (ours - model(**inputs).logits).abs().max() < 1e-4
     assert (ours - base(**inputs).logits).abs().max() > 0.1
     assert not (exported / "adapter_config.json").exists()
+    copy.deepcopy(orchestrator.load_model(run)).save_pretrained(tmp_path / "saved")
+    assert (ours - AutoModelForCausalLM.from_pretrained(tmp_path / "saved")(**inputs).logits).abs().max() < 1e-4
 
     prompts = [row["prompt"] for row in completions(4)] + ["the" + " cat" * 61]  # the last has room for 2 tokens
     expected = [tokenizer.decode(greedy(model, tokenizer(prompt)["input_ids"], 6, [0])) for prompt in prompts]
