@@ -29,6 +29,7 @@ from orchestrator.tasks.images.sources import (
     ImageLabels,
     ImageSource,
     Label,
+    ParquetColumns,
     refuse_mixed_files,
 )
 
@@ -38,19 +39,23 @@ _BATCH_ROWS = 64
 _CHUNK_ROWS, _CHUNK_BYTES = 8192, 32 << 20
 
 
-def locate(location: str, image_column: str | None) -> ImageSource:
-    """The images at a file, folder, glob or URI."""
+def locate(location: str, image_column: str | None, trained: ParquetColumns | None = None) -> ImageSource:
+    """The images at a file, folder, glob or URI. `trained` is for all but a run's training files."""
     if re.match(r"\w+://", location):
         files, others = find_files(location, (*PARQUET, *EXTENSIONS))
         if not (tables := [file for file in files if file.extension in PARQUET]):
             raise InputError(f"Only Parquet is read from a URI. Copy {location} to a disk that every node sees.")
-        return ParquetFiles(location, tables, others + [f for f in files if f.extension not in PARQUET], image_column)
+        return ParquetFiles(
+            location, tables, others + [f for f in files if f.extension not in PARQUET], image_column, trained
+        )
     folder = ImageFolder(location)
     # Beside image files, a Parquet file may be mere metadata or earlier predictions.
     if folder.parquet_files and (location.lower().endswith(PARQUET) or not folder.size or _has_images(folder)):
         files, others = find_files(location, PARQUET)
         others += [file for file in files if file.extension not in PARQUET]
-        return ParquetFiles(location, [file for file in files if file.extension in PARQUET], others, image_column)
+        return ParquetFiles(
+            location, [file for file in files if file.extension in PARQUET], others, image_column, trained
+        )
     if folder.size:
         return folder
     find_files(location, (*PARQUET, *EXTENSIONS))  # says what is wrong with the path, and suggests another
@@ -68,16 +73,22 @@ class ParquetFiles(ImageSource):
     """Parquet files with a column of image bytes."""
 
     def __init__(
-        self, location: str, files: Sequence[StoragePath], others: Sequence[StoragePath], column: str | None
+        self,
+        location: str,
+        files: Sequence[StoragePath],
+        others: Sequence[StoragePath],
+        column: str | None,
+        trained: ParquetColumns | None,
     ) -> None:
-        self.location, self.bytes_stored = location, 0
+        self.location, self.bytes_stored, self._trained = location, 0, trained
         self._files: list[tuple[StoragePath, pa.Schema, str]] = []
         sizes = []
         for file in files:
             with _open_parquet(file) as parquet:
                 if parquet.metadata.num_rows:
                     schema = parquet.schema_arrow
-                    self._files.append((file, schema, _image_column(schema, column, file.path)))
+                    known = trained.image if trained and trained.image in _image_columns(schema) else None
+                    self._files.append((file, schema, _image_column(schema, column or known, file.path)))
                     sizes.append(parquet.metadata.num_rows)
                     self.bytes_stored += stored_size(file)
         if not sizes:
@@ -95,12 +106,19 @@ class ParquetFiles(ImageSource):
         return (file for file, _, _ in self._files)
 
     def labels(self, target: str | None) -> ImageLabels:
-        return _read_labels(self._label_columns(target))
+        # Where the names are numbers themselves, a bare number may be the name.
+        names = self._trained.class_names if self._trained else []
+        return _read_labels(self._label_columns(target), [] if any(str(name).isdecimal() for name in names) else names)
+
+    def columns(self, target: str | None) -> ParquetColumns:
+        file, schema, image = self._files[0]
+        known = self._trained.label if self._trained and self._trained.label in schema.names else None
+        label = _label_column(schema, target or known, file.path)
+        return ParquetColumns(image=image, label=label, class_names=_declared_names(schema, label))
 
     def layout(self, target: str | None) -> str:
-        file, schema, column = self._files[0]
-        label = _label_column(schema, target, file.path)
-        return f"the columns {column!r} and {label!r} of {len(self._files):,} Parquet file(s)"
+        columns = self.columns(target)
+        return f"the columns {columns.image!r} and {columns.label!r} of {len(self._files):,} Parquet file(s)"
 
     def check_for_training(self, labels: ImageLabels) -> None:
         refuse_mixed_files([file.path for file, _, _ in self._files])
@@ -118,8 +136,7 @@ class ParquetFiles(ImageSource):
         return f"{self._files[number][0]}, row {row - self._starts[number] + 1}"
 
     def _label_columns(self, target: str | None) -> Iterator[tuple[str, pa.Table]]:
-        first_file, first_schema, _ = self._files[0]
-        name = _label_column(first_schema, target, first_file.path)
+        name = self.columns(target).label
         for file, schema, _ in self._files:
             with _open_parquet(file) as parquet:
                 table = parquet.read([_label_column(schema, name, file.path)], use_threads=False)
@@ -201,13 +218,13 @@ def _choose_column(wanted: str | None, likely: list[str], possible: list[str], w
     return wanted or likely[0]
 
 
-def _read_labels(files: Iterable[tuple[str, pa.Table]]) -> ImageLabels:
-    """Combine the labels of several files, given each one's path and its label column."""
+def _read_labels(files: Iterable[tuple[str, pa.Table]], usual_names: list[Label]) -> ImageLabels:
+    """Combine the files' labels, given each one's path and label column. Bare numbers stand for the `usual_names`."""
     places: dict[Label, int] = {}
     first_of_kind: dict[str, str] = {}
     codes = []
     for path, table in files:
-        declared = _declared_names(table.schema, table.column_names[0])
+        declared = _declared_names(table.schema, table.column_names[0]) or usual_names
         own = _labels_of(table, declared, path)
         if (own.codes != UNLABELLED).any():
             first_of_kind.setdefault("ClassLabel names" if declared else type(own.names[0]).__name__, path)

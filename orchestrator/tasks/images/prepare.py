@@ -34,9 +34,13 @@ class ImagePreparation:
     def run(self) -> tuple[ImagesState, dict[str, LabelledImages]]:
         """Return the state to store, and the splits. All that can be refused quickly comes before any decoding."""
         data, options = self.data, self.options
-        sources = {split: locate(at, options.image_column) for split, at in locations_of(data).items()}
+        train = locate(str(data.train), options.image_column)
+        columns = train.columns(data.target)
+        sources = {
+            split: train if split == "train" else locate(at, options.image_column, columns)
+            for split, at in locations_of(data).items()
+        }
         labels = {split: source.labels(data.target) for split, source in sources.items()}
-        train = sources["train"]
         train.check_for_training(labels["train"])
         self.findings.description.append(f"{train.location} has {train.size:,} images, in {train.layout(data.target)}.")
         classes = self._classes(labels["train"])
@@ -56,6 +60,7 @@ class ImagePreparation:
             framing=framing,
             backbone=backbone,
             checksums={split: labelled.checksum() for split, labelled in splits.items()},
+            columns=columns,
             description=self.findings.description,
             warnings=self.findings.warnings,
         )

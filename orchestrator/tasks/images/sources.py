@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
 from orchestrator.data.files import PARQUET
 from orchestrator.data.tables.sheet import check_classes
@@ -72,6 +73,15 @@ class ImageChunk:
     columns: pa.Table | None
 
 
+class ParquetColumns(BaseModel):
+    """What the first training file showed, which decides what a later Parquet file leaves open."""
+
+    image: str
+    label: str
+    class_names: list[Label]
+    """What the label's numbers stand for, where the file says so."""
+
+
 class ImageSource(ABC):
     """Images in a fixed order. It holds no Python object for each, as every loader process would copy them."""
 
@@ -104,6 +114,9 @@ class ImageSource(ABC):
     @abstractmethod
     def place(self, row: int) -> str:
         """Where the user finds an image."""
+
+    def columns(self, target: str | None) -> ParquetColumns | None:
+        return None
 
     def check_for_training(self, labels: ImageLabels) -> None:  # noqa: B027
         """Refuse a layout that would give the wrong classes."""

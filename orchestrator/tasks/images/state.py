@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from orchestrator.tasks.builtin import check_readable
 from orchestrator.tasks.images.framing import Framing
-from orchestrator.tasks.images.sources import Label
+from orchestrator.tasks.images.sources import Label, ParquetColumns
 from orchestrator.tasks.pretrained import Files
 
 FORMAT_VERSION = 1
@@ -34,6 +34,7 @@ class ImagesState(BaseModel):
     backbone: Backbone | None
     checksums: dict[str, str]
     """The checksum of each split that has a location of its own."""
+    columns: ParquetColumns | None = None
     description: list[str]
     warnings: list[str]
 

@@ -22,6 +22,7 @@ from orchestrator.tasks.images.data import ImageDataset, LabelledImages, check_i
 from orchestrator.tasks.images.framing import augmented_pixels
 from orchestrator.tasks.images.parquet import locate
 from orchestrator.tasks.images.prepare import ImagePreparation
+from orchestrator.tasks.images.sources import ImageSource
 from orchestrator.tasks.images.spec import ImagesOptions
 from orchestrator.tasks.images.state import ImagesState
 from orchestrator.tasks.metrics import CLASSIFICATION_METRICS
@@ -88,10 +89,10 @@ class ImagesTask(BuiltInTask):
 
     def files_at(self, location: str) -> Iterator[StoragePath]:
         read = (labelled.source for labelled in self._splits.values() if labelled.source.location == location)
-        return (next(read, None) or locate(location, self._options.image_column)).files()
+        return (next(read, None) or self._locate(location)).files()
 
     def inputs_at(self, location: str) -> Iterator[Inputs]:
-        source = locate(location, self._options.image_column)
+        source = self._locate(location)
         if source.unread:
             log(source.unread)
         for chunk in source.chunks(with_columns=True):
@@ -140,8 +141,13 @@ class ImagesTask(BuiltInTask):
             backbone.freeze_all_but_head(network)
         return Classifier(network, self._framing, self._classes)
 
+    def _locate(self, location: str) -> ImageSource:
+        return locate(
+            location, self._options.image_column, None if location == self._data.train else self._state.columns
+        )
+
     def _labelled(self, location: str) -> LabelledImages:
-        source = locate(location, self._options.image_column)
+        source = self._locate(location)
         targets = targets_of(source, source.labels(self._data.target), self._classes)
         return LabelledImages.of(source, check_images(source, self._data, estimate=False), targets)
 

@@ -20,7 +20,7 @@ from orchestrator.config.data import DataConfig
 from orchestrator.config.schema import Config
 from orchestrator.data.cache import CacheEntry, Progress, fingerprint
 from orchestrator.data.files import PARQUET, find_files, stored_size
-from orchestrator.data.tables import read_pieces
+from orchestrator.data.tables import Conventions
 from orchestrator.data.tables.reader import estimate_rows, estimate_text_bytes
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
@@ -37,11 +37,16 @@ _SAMPLED_CHARACTERS = 1 << 21  # over all sampled files
 
 
 class Corpus:
-    """The text or token files at a location. With `estimate`, text that is not in the cache is only sampled."""
+    """The text or token files at a location. With `estimate`, text that is not in the cache is only sampled.
 
-    def __init__(self, location: str, data: DataConfig, column: str, estimate: bool = False) -> None:
+    `trained` says how a run's training files are written, and is for its other files.
+    """
+
+    def __init__(
+        self, location: str, data: DataConfig, column: str, estimate: bool = False, trained: Conventions | None = None
+    ) -> None:
         self.files, self._passed_over = find_files(location, _IN_FOLDERS)
-        self._documents, self._estimate = Documents(self.files, location, data, column), estimate
+        self._documents, self._estimate = Documents(self.files, location, data, column, trained), estimate
         kinds = {file.extension == ".bin": file for file in self.files}
         if len(kinds) > 1:
             raise InputError(
@@ -50,12 +55,15 @@ class Corpus:
             )
         self.is_text = False in kinds
 
+    def conventions(self) -> Conventions:
+        return self._documents.conventions() if self.is_text else Conventions()
+
     def characters(self) -> str:
         return _characters_of(self._sample.pieces()) if self._estimate else _cached_characters(self._documents)
 
-    def stream(self, vocabulary: Vocabulary) -> TokenStream:
+    def stream(self, vocabulary: Vocabulary, usual_width: int | None = None) -> TokenStream:
         if not self.is_text:
-            stream = open_token_files(self.files, vocabulary.size)
+            stream = open_token_files(self.files, vocabulary.size, usual_width)
         elif self._estimate and not _tokens_entry(self._documents, vocabulary).exists:
             stream = self._sample.stream(vocabulary)
         else:
@@ -131,7 +139,7 @@ class _CorpusSample:
         """About how many times longer a file is than these first pieces of it."""
         documents, encoding = self._documents, self._documents.data.encoding
         if file.extension in TABLE_EXTENSIONS:
-            first = next(read_pieces([file], documents.location, documents.data, [documents.column]))
+            first = next(documents.tables(file))
             return estimate_rows(file, first, encoding) / sum(not piece.before for piece in pieces)
         return estimate_text_bytes(file, encoding) / sum(len(piece.text.encode()) for piece in pieces)
 
@@ -186,7 +194,8 @@ def _tokens_entry(documents: Documents, vocabulary: Vocabulary) -> CacheEntry:
 
 def _entry(documents: Documents, kind: str, tokenizer: Any) -> CacheEntry:
     data = documents.data
-    settings = [documents.column, data.encoding, data.delimiter, data.header_line]
+    settings: list[object] = [documents.column, data.encoding, data.delimiter, data.header_line]
+    settings += [documents.trained.model_dump()] if documents.trained else []
     is_delimited = any(file.extension in (".csv", ".tsv") for file in documents.files)
     version = _DELIMITED_LAYOUT_VERSION if is_delimited else _LAYOUT_VERSION
     return CacheEntry(data, kind, [version, fingerprint(documents.files), settings, tokenizer])

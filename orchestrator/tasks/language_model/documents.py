@@ -7,9 +7,9 @@ from functools import partial
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.files import JSON, PARQUET
-from orchestrator.data.tables import Table, read_pieces
+from orchestrator.data.tables import Conventions, Table, read_pieces
 from orchestrator.data.tables.sheet import matching
-from orchestrator.data.text import decode
+from orchestrator.data.text import decode, plain_encoding
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 
@@ -41,18 +41,35 @@ class Documents:
     location: str
     data: DataConfig
     column: str
+    trained: Conventions | None = None
+    """For all but a run's training files."""
+
+    def conventions(self) -> Conventions:
+        """How the first file is written."""
+        if (file := self.files[0]).extension in TABLE_EXTENSIONS:
+            return next((table.conventions() for table in self.tables(file)), Conventions())
+        return Conventions(misreads_utf8=plain_encoding(file, self.data.encoding) == "utf-8")
+
+    def tables(self, file: StoragePath) -> Iterator[Table]:
+        return read_pieces([file], self.location, self.data, [self.column], self.trained)
 
     def pieces(self) -> Iterator[Piece]:
         """Yield the pieces of every document. An empty document gives one empty piece."""
         for file in self.files:
             if file.extension in TABLE_EXTENSIONS:
-                for table in read_pieces([file], self.location, self.data, [self.column]):
+                for table in self.tables(file):
                     yield from _rows(table, self.column)
             else:
                 line = 1
-                for before, text in _cut(_blocks(file, self.data.encoding)):
+                for before, text in _cut(_blocks(file, self._encoding_of(file))):
                     yield Piece(text, partial(_line_error, file.path, line, text), before)
                     line += text.count("\n")
+
+    def _encoding_of(self, file: StoragePath) -> str:
+        """`data.encoding` describes the training files. A later one may plainly have another."""
+        plain = self.trained and plain_encoding(file, self.data.encoding)
+        is_garbled_alike = plain == "utf-8" and self.trained and self.trained.misreads_utf8
+        return plain if plain and not is_garbled_alike else self.data.encoding
 
 
 def _blocks(file: StoragePath, encoding: str) -> Iterator[str]:

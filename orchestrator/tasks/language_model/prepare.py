@@ -26,9 +26,14 @@ def fit(
             "data.train is not set. Pass data.train=PATH: text, JSON Lines, Parquet or .bin tokens.", key="data.train"
         )
     shape = choose_shape(options, origin.shape if origin else None)
-    corpora = {split: Corpus(at, data, options.text, estimate) for split, at in locations_of(data).items()}
+    corpora, conventions = {}, None
+    for split, location in locations_of(data).items():  # train comes first
+        corpora[split] = Corpus(location, data, options.text, estimate, conventions)
+        conventions = conventions or corpora[split].conventions()
     vocabulary, caveats = _choose_vocabulary(options, origin.vocabulary if origin else None, corpora.values(), estimate)
-    streams = {split: corpus.stream(vocabulary) for split, corpus in corpora.items()}
+    streams: dict[str, TokenStream] = {}
+    for split, corpus in corpora.items():
+        streams[split] = corpus.stream(vocabulary, streams["train"].width if "train" in streams else None)
     warnings = [warning for stream in streams.values() for warning in stream.warnings]
     if data.train is None:
         streams["train"] = TokenStream.placeholder(_ASSUMED_TOKENS, "assumed")
@@ -44,6 +49,8 @@ def fit(
         vocabulary=vocabulary,
         lengths={split: stream.length for split, stream in streams.items()},
         checksums={split: stream.checksum for split, stream in streams.items()},
+        conventions=conventions,
+        token_width=streams["train"].width,
         description=_description(shape, vocabulary, streams, lengths),
         warnings=warnings + caveats + (_warnings(data, corpora, lengths) if data.train else []),
     )

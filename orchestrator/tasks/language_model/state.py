@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from orchestrator.data.tables import Conventions
 from orchestrator.tasks.builtin import check_readable
 
 FORMAT_VERSION = 1
@@ -42,6 +43,10 @@ class LanguageModelState(BaseModel, frozen=True):
     lengths: dict[str, int]
     checksums: dict[str, str]
     """Like `lengths`, of the tokens of each split that has files of its own."""
+    conventions: Conventions | None = None
+    """How the training files are written."""
+    token_width: int | None = None
+    """The bytes of one id, where those are token files."""
     description: list[str]
     warnings: list[str]
 

@@ -115,12 +115,13 @@ class LanguageModelTask(BuiltInTask):
     def export(self, model: nn.Module, folder: Path) -> None:
         _export(cast(GPT2, model), self._vocabulary, self._options.dropout, folder)
 
-    def _read(self, location: str) -> TokenStream:
-        return Corpus(location, self._data, self._options.text).stream(self._vocabulary)
+    def _read(self, location: str, *, is_train: bool = False) -> TokenStream:
+        trained, width = (None, None) if is_train else (self._state.conventions, self._state.token_width)
+        return Corpus(location, self._data, self._options.text, trained=trained).stream(self._vocabulary, width)
 
     def _read_again(self, split: str) -> TokenStream:
         location = getattr(self._data, split)
-        stream = self._read(location)
+        stream = self._read(location, is_train=split == "train")
         if stream.checksum != self._state.checksums[split]:
             raise ChangedData("tokens", location, split)
         return stream

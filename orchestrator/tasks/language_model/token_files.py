@@ -41,6 +41,8 @@ class TokenStream:
     """A phrase for the plan: where the tokens are from, and how sure the length is."""
     checksum: str = ""
     warnings: list[str] = field(default_factory=list)
+    width: int | None = None
+    """The bytes of one id in the first of its token files."""
 
     @classmethod
     def placeholder(cls, length: int, source: str) -> "TokenStream":
@@ -103,15 +105,19 @@ class Shards:
             position, tokens = position + len(ids), tokens[len(ids) :]
 
 
-def open_token_files(files: Sequence[StoragePath], vocabulary_size: int) -> TokenStream:
-    """Open .bin files as one stream. Only samples are read: to learn the width of the ids, and for the checksum."""
+def open_token_files(files: Sequence[StoragePath], vocabulary_size: int, usual_width: int | None = None) -> TokenStream:
+    """Open .bin files as one stream. Only samples are read: to learn the width of the ids, and for the checksum.
+
+    A file that is too short to show its width takes `usual_width`, or else that of the first file.
+    """
     shards, digest = [], hashlib.blake2b(digest_size=16)
     for file in files:
         if file.codec or file.bucket:
             problem = "a token file is read in place, so it must be uncompressed and on a mounted disk"
             raise InputError(f"{file.path}: {problem}.")
         with reading(file.path):
-            shard, samples = _inspect(file.path, max(_SAMPLES // len(files), 2), vocabulary_size)
+            shard, samples = _inspect(file.path, max(_SAMPLES // len(files), 2), vocabulary_size, usual_width)
+        usual_width = usual_width or shard.width
         digest.update(str(shard.length).encode())
         for start, sample in samples.items():
             ids = np.frombuffer(sample, f"<u{shard.width}")
@@ -121,10 +127,13 @@ def open_token_files(files: Sequence[StoragePath], vocabulary_size: int) -> Toke
     bits = " and ".join(f"{8 * width}-bit" for width in sorted({shard.width for shard in shards}))
     header = " behind llm.c's header" if any(shard.offset for shard in shards) else ""
     joined = Shards(shards, vocabulary_size)
-    return TokenStream(joined.length, joined.read, f"{bits} ids{header}, read in place", digest.hexdigest())
+    source = f"{bits} ids{header}, read in place"
+    return TokenStream(joined.length, joined.read, source, digest.hexdigest(), width=shards[0].width)
 
 
-def _inspect(path: str, sample_count: int, vocabulary_size: int) -> tuple[Shard, dict[int, bytes]]:
+def _inspect(
+    path: str, sample_count: int, vocabulary_size: int, usual_width: int | None
+) -> tuple[Shard, dict[int, bytes]]:
     with Path(path).open("rb") as file:
         header = file.read(12)
         magic, stated = (int.from_bytes(header[at : at + 4], "little") for at in (0, 8))
@@ -138,7 +147,7 @@ def _inspect(path: str, sample_count: int, vocabulary_size: int) -> tuple[Shard,
         raise InputError(
             f"{path} was written by numpy.save or torch.save. Write the bare ids, with array.tofile(path)."
         )
-    width = _WIDTH_BY_MAGIC.get(magic) or _apparent_width(b"".join(samples.values()), vocabulary_size)
+    width = _WIDTH_BY_MAGIC.get(magic) or _apparent_width(b"".join(samples.values()), vocabulary_size, usual_width)
     if offset and size != stated * width:
         raise InputError(f"{path} holds {size // width:,} tokens, but its header says {stated:,}. Copy it again.")
     if size % width:
@@ -148,12 +157,13 @@ def _inspect(path: str, sample_count: int, vocabulary_size: int) -> tuple[Shard,
     return Shard(path, offset, width, size // width), samples
 
 
-def _apparent_width(sample: bytes, vocabulary_size: int) -> int:
+def _apparent_width(sample: bytes, vocabulary_size: int, usual: int | None) -> int:
     """The bytes of one id, judged by a sample. Wide ids that are read as narrow ones would pass every other check."""
     for width in (8, 4):
         ids = np.frombuffer(sample, f"<u{width}", len(sample) // width)
         ids = ids[ids > 0]
-        if len(ids) >= 16 and np.mean(ids < max(vocabulary_size, 1 << 16)) > 0.9:
+        is_enough = len(ids) >= 16 or (len(ids) > 0 and width == usual and not len(sample) % width)
+        if is_enough and np.mean(ids < max(vocabulary_size, 1 << 16)) > 0.9:
             return width
     return narrowest_width(vocabulary_size)
 

@@ -31,6 +31,14 @@ def test_another_files_numbers_are_read_by_its_own_names(tmp_path):
     assert contents(task, task.dataset_at(f"file://{other}")) == [(3, "dog")]
 
 
+def test_a_later_file_is_read_by_the_columns_and_class_names_of_the_training_file(tmp_path):
+    later = write_parquet(tmp_path / "b.parquet", [3], mask=[flat(9)], label=[1], labels=[0])
+    train = write_parquet(tmp_path / "a.parquet", [1, 2], ["dog", "cat"], label=[0, 1])
+    stored = open_task(train, validation=str(later)).data_state
+    task = open_task(train, data_state=stored, validation=str(later))
+    assert contents(task, task.dataset("validation")) == contents(task, task.dataset_at(str(later))) == [(3, "cat")]
+
+
 @pytest.mark.parametrize(
     ("labels", "classes"),
     [
