@@ -113,8 +113,19 @@ def _sheet(path: str, content: bytes, lines: Callable[[], Iterator[Line]], text_
             problem = "this has half of a character, as where a text was cut in an emoji. Remove that \\ud escape."
             raise InputError(f"{place(row)}: {problem}") from None
     columns, index, notes = named_columns(table, path)
-    as_written = None if is_typed else originals
-    return Sheet(path, columns, len(table), place, notes, index=index, originals=as_written, text_bytes=text_bytes)
+    # Arrow gives the objects of a column one type: the keys of all, in one order, and 3.0 for 3 beside a 20.5.
+    nested = [name for name, values in columns.items() if _holds(values.type, pa.types.is_struct)]
+    as_written = (lambda: {name: originals()[name] for name in nested}) if nested else None
+    return Sheet(
+        path,
+        columns,
+        len(table),
+        place,
+        notes,
+        index=index,
+        originals=as_written if is_typed else originals,
+        text_bytes=text_bytes,
+    )
 
 
 def _is_narrow(content: bytes) -> bool:
@@ -146,13 +157,14 @@ def _read_typed(content: bytes) -> pa.Table | None:
         options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
         table = pyarrow.json.read_json(pa.BufferReader(content), options)
         # It also turns text that looks like a date into one, which would be spelt differently as a label.
-        if not any(map(_has_dates, table.schema.types)) and not _spellings(table.column_names):
+        has_dates = any(_holds(kind, pa.types.is_timestamp) for kind in table.schema.types)
+        if not has_dates and not _spellings(table.column_names):
             return table
     return None
 
 
-def _has_dates(kind: pa.DataType) -> bool:
-    return pa.types.is_timestamp(kind) or any(_has_dates(kind.field(n).type) for n in range(kind.num_fields))
+def _holds(kind: pa.DataType, is_wanted: Callable[[pa.DataType], bool]) -> bool:
+    return is_wanted(kind) or any(_holds(kind.field(n).type, is_wanted) for n in range(kind.num_fields))
 
 
 def _parse_line(place: str, line: bytes) -> dict[str, Any]:

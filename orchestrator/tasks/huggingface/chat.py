@@ -3,11 +3,16 @@
 Few templates mark the assistant's turns, so the turns are found by comparing renderings.
 """
 
+import copy
+import json
 import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property, partial
 from itertools import pairwise
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import InputError
 
@@ -15,6 +20,20 @@ Message = dict[str, Any]
 
 TEMPLATE_KEY = "task.options.chat_template"
 _MARK = "\ue000"  # of the private use area, so in no template
+_EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+
+
+class Chat(NamedTuple):
+    """A conversation, and the tools that the assistant may call in it."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+    def up_to(self, count: int) -> "Chat":
+        return self._replace(messages=self.messages[:count])
+
+    def replacing(self, number: int, message: Message) -> "Chat":
+        return self._replace(messages=[*self.messages[:number], message, *self.messages[number + 1 :]])
 
 
 class TemplateError(Exception):
@@ -49,40 +68,97 @@ class ChatTemplate:
         self.end_tokens = self._find_end_tokens()
         """The special tokens that end an assistant's turn."""
         self._end_token = re.compile("|".join(map(re.escape, self.end_tokens)))
+        self._written_forms: set[int] = set()
 
-    def prompt(self, messages: list[Message]) -> str:
+    def prompt(self, chat: Chat) -> str:
         """The text after which the assistant answers."""
-        return self._render(messages, add_generation_prompt=True)
+        return self._render(chat, add_generation_prompt=True)
 
-    def segments(self, messages: list[Message]) -> list[str]:
-        """The rendered text, cut alternately into context and assistant's turn, up to the last such turn."""
-        whole, cuts = self._render(messages), [0]
-        for number, message in enumerate(messages):
-            if message["role"] == "assistant":
-                start = max(self._start(messages, number, whole), cuts[-1])
-                cuts += [start, self._end(messages[: number + 1], whole, start)]
+    def segments(self, chat: Chat) -> list[str]:
+        """The rendered text, cut alternately into context and scored turn, up to the last such turn."""
+        whole, cuts = self._render(chat), [0]
+        for number, message in enumerate(chat.messages):
+            if message["role"] == "assistant" and message.get("weight") != 0:
+                start = max(self._start(chat, number, whole, cuts[-1]), cuts[-1])
+                cuts += [start, self._end(chat, number, whole, start)]
         return [whole[start:end] for start, end in pairwise(cuts)]
 
-    def _start(self, messages: list[Message], number: int, whole: str) -> int:
-        if number and whole.startswith(prompt := self.prompt(messages[:number])):
+    def with_fitting_arguments(self, chat: Chat) -> Chat:
+        """The chat with its calls' arguments parsed, if they are JSON in a string and the template would quote that."""
+        written = [call.get("arguments") for message in chat.messages for call in _calls(message)]
+        if not (texts := [arguments for arguments in written if isinstance(arguments, str)]):
+            return chat
+        with suppress(TemplateError):
+            whole = self._render(chat)
+            if all(text in whole and json.dumps(text) not in whole for text in texts):
+                return chat
+        return chat._replace(messages=[_with_arguments(message, _parsed) for message in chat.messages])
+
+    def unwritten_field(self, chat: Chat) -> tuple[str, str] | None:
+        """The name and a description of the first field without which the rendered text would be the same."""
+        trials = list(_without_each_field(chat))
+        # Whether a template writes a field hangs on the roles and fields around it, so most rows need no trial.
+        form = hash((*(message["role"] for message in chat.messages), *(trial[:3] for trial in trials)))
+        if form in self._written_forms:
+            return None
+        whole = self._render(chat)
+        for number, name, description, without in trials:
+            if self._renders_as(without(), whole):
+                # Many templates write a thought only while its turn is the last, as the model will see it in use.
+                is_thought = name not in ("content", "tool_calls", "tools") and number < len(chat.messages) - 1
+                so_far = chat.up_to(number + 1)
+                if not is_thought or self._renders_as(without().up_to(number + 1), self._render(so_far)):
+                    return name, description
+        self._written_forms.add(form)
+        return None
+
+    def _renders_as(self, chat: Chat, text: str) -> bool:
+        with suppress(TemplateError):
+            return self._render(chat) == text
+        return False
+
+    def _start(self, chat: Chat, number: int, whole: str, earliest: int) -> int:
+        if number and whole.startswith(prompt := self.prompt(chat.up_to(number))):
             return len(prompt)
         # The template writes earlier turns differently once more follow, so see where a changed answer first shows.
-        changed = [*messages[:number], messages[number] | {"content": _MARK}, *messages[number + 1 :]]
-        return len(commonprefix([whole, self._render(changed)]))  # noqa: RUF071
+        if _is_plain(message := chat.messages[number]):
+            return _shared(whole, self._render(chat.replacing(number, message | {"content": _MARK})))
+        first = _shared(whole, self._render(chat.replacing(number, _marked(message, "{mark}{text}"))))
+        header = whole.rfind(self._header, earliest, first)
+        return first if header < 0 else header + len(self._header)
 
-    def _end(self, so_far: list[Message], whole: str, start: int) -> int:
-        limit = len(text) if whole.startswith(text := self._render(so_far)) else len(whole)
-        content = so_far[-1]["content"].strip()
-        if self._end_token.search(content) and (place := whole.find(content, start, limit)) >= 0:
-            start = place + len(content)
+    def _end(self, chat: Chat, number: int, whole: str, start: int) -> int:
+        """Where a turn ends: at the first end token after all of its text, since each of its parts may have one."""
+        message, so_far = chat.messages[number], self._render(chat.up_to(number + 1))
+        limit = len(so_far) if whole.startswith(so_far) else len(whole)
         match = self._end_token.search(whole, start, limit)
-        return match.end() if match else max(limit, start)
+        if match and _is_plain(message) and message["content"].strip() in whole[start : match.start()]:
+            return match.end()
+        last = self._last_of(chat, number, whole) or start
+        if not whole.startswith(so_far) and number + 1 < len(chat.messages):
+            following = chat.replacing(number + 1, _marked(chat.messages[number + 1], "{mark}{text}"))
+            limit = _shared(whole, self._render(following))
+        if match := self._end_token.search(whole, max(start, last), limit):
+            return match.end()
+        # A call may have an end token of its own: what follows it also when the chat stops there.
+        closing = so_far[self._last_of(chat.up_to(number + 1), number, so_far) or len(so_far) :]
+        return max(start, last + _shared(whole[last:], closing))
+
+    def _last_of(self, chat: Chat, number: int, text: str) -> int | None:
+        """Where a message's own words end in the chat's `text`, if it has any there."""
+        changed = self._render(chat.replacing(number, _marked(chat.messages[number], "{text}{mark}")))
+        return None if changed == text else len(text) - _shared(text[::-1], changed[::-1])
+
+    @cached_property
+    def _header(self) -> str:
+        """What opens an earlier turn of the assistant. The last may have more, such as the start of a thought."""
+        asked, answered = Chat(_EXCHANGE[:1]), self._render(Chat(_EXCHANGE * 2))
+        return answered[_shared(answered, self._render(asked)) : _shared(answered, self.prompt(asked))]
 
     def _find_end_tokens(self) -> list[str]:
         # A last turn may end with another token than an earlier one.
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
         try:
-            tails = self._render(exchange * 2).split(_MARK)[1:]
+            tails = self._render(Chat(_EXCHANGE * 2)).split(_MARK)[1:]
         except TemplateError as error:
             raise InputError(
                 f"The chat template fails: {error}. Give another in {TEMPLATE_KEY}.", key=TEMPLATE_KEY
@@ -97,10 +173,78 @@ class ChatTemplate:
             )
         return list(dict.fromkeys(end_tokens))
 
-    def _render(self, messages: list[Message], **options: bool) -> str:
+    def _render(self, chat: Chat, **options: bool) -> str:
         try:
             return str(
-                self._tokenizer.apply_chat_template(messages, chat_template=self._template, tokenize=False, **options)
+                self._tokenizer.apply_chat_template(
+                    chat.messages, tools=chat.tools, chat_template=self._template, tokenize=False, **options
+                )
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise TemplateError(str(error).strip().rstrip(".")) from None
+
+
+def _shared(first: str, second: str) -> int:
+    """The length of the start that two texts have in common."""
+    return len(commonprefix([first, second]))  # noqa: RUF071
+
+
+def _is_plain(message: Message) -> bool:
+    return not _fields(message).keys() - {"content"}
+
+
+def _fields(message: Message) -> Message:
+    """The fields that have something to say. Many templates pair a call and its result by their order alone."""
+    unsaid = {"role", "weight", "id", "tool_call_id", *(["name"] if message["role"] == "tool" else [])}
+    return {name: value for name, value in message.items() if name not in unsaid and not _is_empty(value)}
+
+
+def _is_empty(value: Any) -> bool:
+    return value in ([], {}) or (isinstance(value, str) and not value.strip())
+
+
+def _without_each_field(chat: Chat) -> Iterator[tuple[int, str, str, Callable[[], Chat]]]:
+    """For each field: its message's index, its name, a description, and a way to make the chat without it."""
+    if chat.tools:
+        yield 0, "tools", "the row's tools", partial(chat._replace, tools=None)
+    for number, message in enumerate(chat.messages):
+        where = f"of message {number + 1} ({message['role']})"
+        for name, value in _fields(message).items():
+            without = {"content": ""} | {key: member for key, member in message.items() if key != name}
+            yield number, name, f"{name!r} {where}", partial(chat.replacing, number, without)
+            for later in range(1, len(value)) if name == "tool_calls" and isinstance(value, list) else ():
+                fewer = message | {name: value[:later] + value[later + 1 :]}
+                yield number, name, f"call {later + 1} {where}", partial(chat.replacing, number, fewer)
+
+
+def _marked(message: Message, form: str) -> Message:
+    """The message with a mark before or after each of its texts, and one more argument in each call."""
+
+    def mark(value: Any) -> Any:
+        return value | {_MARK: _MARK} if isinstance(value, dict) else form.format(mark=_MARK, text=value)
+
+    texts = {name: mark(value) for name, value in _fields(message).items() if isinstance(value, str)}
+    return _with_arguments(message, mark) | texts
+
+
+def _calls(message: Message) -> list[Message]:
+    """The name and arguments of each call. OpenAI's form has them under "function"."""
+    calls = message.get("tool_calls")
+    found = [call.get("function", call) for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+    return [call for call in found if isinstance(call, dict)]
+
+
+def _with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    changed = copy.deepcopy(message)
+    for call in _calls(changed):
+        call["arguments"] = change(call.get("arguments", {}))
+    return changed
+
+
+def _parsed(arguments: Any) -> Any:
+    if not isinstance(arguments, str):
+        return arguments
+    with suppress(json.JSONDecodeError):
+        if isinstance(parsed := json.loads(arguments.strip() or "{}"), dict):
+            return parsed
+    raise TemplateError(f"it takes a call's arguments as a JSON object, which {arguments[:60]!r} is not")

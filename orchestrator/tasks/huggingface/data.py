@@ -20,10 +20,11 @@ from orchestrator.data.cache import CacheEntry, Progress, fingerprint
 from orchestrator.data.files import find_files, stored_size
 from orchestrator.data.sampler import Indices
 from orchestrator.data.splits import held_out_fractions, split_rows
-from orchestrator.data.tables import IN_FOLDERS, Labels, Table, read_pieces, read_schema, sheet
+from orchestrator.data.tables import IN_FOLDERS, Conventions, Labels, Table, read_pieces, read_schema, sheet
 from orchestrator.data.tables.reader import estimate_rows
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list
+from orchestrator.tasks.huggingface.conversations import tool_cells
 from orchestrator.tasks.huggingface.encoding import EncodedRow, Encoder, canonical_cell
 
 LAYOUT_VERSION = 2
@@ -55,6 +56,7 @@ class RowStats(BaseModel):
     labels: list[str] = []
     """The label that each code stands for."""
     notes: list[str] = []
+    warnings: list[str] = []
     checksum: str = ""
 
     def count(self, row: EncodedRow) -> None:
@@ -115,20 +117,22 @@ class TokenizedSplit:
 
 
 class TableSource:
-    """The table files at one location."""
+    """The table files at one location. `trained` is for all but a run's training files."""
 
-    def __init__(self, location: str, data: DataConfig, expected: Sequence[str]) -> None:
-        self.location, self._data, self._expected = location, data, expected
+    def __init__(
+        self, location: str, data: DataConfig, expected: Sequence[str], trained: Conventions | None = None
+    ) -> None:
+        self.location, self._data, self._expected, self._trained = location, data, expected, trained
         self.files, self.passed_over = find_files(location, IN_FOLDERS)
 
     def pieces(self) -> Iterator[Table]:
-        pieces = read_pieces(self.files, self.location, self._data, self._expected)
+        pieces = read_pieces(self.files, self.location, self._data, self._expected, self._trained)
         if (first := next(pieces, None)) is None:
             raise InputError(f"{self.location} has no rows of data.")
         return chain([first], pieces)
 
     def schema(self) -> pa.Schema:
-        return read_schema(self.files, self.location, self._data, self._expected)
+        return read_schema(self.files, self.location, self._data, self._expected, self._trained)
 
     def rows(self, encoder: Encoder) -> TokenizedRows:
         """All the rows, which are tokenized now unless they are in the cache."""
@@ -174,7 +178,13 @@ class TableSource:
 
     def _entry(self, encoder: Encoder) -> CacheEntry:
         settings = self._data.model_dump(include=_READER_SETTINGS)
-        key = [LAYOUT_VERSION, fingerprint(self.files), settings, encoder.reading.model_dump()]
+        key = [
+            LAYOUT_VERSION,
+            fingerprint(self.files),
+            settings,
+            encoder.reading.model_dump(),
+            self._trained and self._trained.model_dump(),
+        ]
         return CacheEntry(self._data, "huggingface", key)
 
 
@@ -182,9 +192,11 @@ def write_rows(folder: Path, pieces: Iterable[Table], encoder: Encoder, title: s
     """Tokenize the rows, or the first `maximum` of them, holding one piece at a time."""
     columns, summary, labels, progress = encoder.columns, RowStats(), LabelCodes(), Progress(title, "rows")
     digests = {name: hashlib.blake2b(digest_size=16) for name in columns.names}
+    tools_digest, has_tools = hashlib.blake2b(digest_size=16), False
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
         for table in pieces:
+            first_row = summary.rows
             codes = labels.of(table, columns.target) if columns.kind == "classification" and columns.target else None
             for number, row in enumerate(encoder.examples(table)):
                 summary.count(row)
@@ -198,11 +210,16 @@ def write_rows(folder: Path, pieces: Iterable[Table], encoder: Encoder, title: s
                     break
             for name, digest in digests.items():
                 digest.update(b"".join(map(_cell_bytes, table.values(name))))
+            for place, tools in enumerate(tool_cells(table, encoder.ignored) if encoder.chat else (), first_row):
+                if tools:
+                    tools_digest.update(b"%d%b" % (place, _cell_bytes(tools)))
+                    has_tools = True
             summary.notes = list(dict.fromkeys([*summary.notes, *table.notes()]))
+            summary.warnings = summary.warnings or table.warnings()
             if summary.rows == maximum:
                 break
     summary.labels = labels.values
-    summary.checksum = "-".join(digest.hexdigest() for digest in digests.values())
+    summary.checksum = "-".join(digest.hexdigest() for digest in (*digests.values(), *[tools_digest] * has_tools))
     (folder / "summary.json").write_text(summary.model_dump_json(), encoding="utf-8")
 
 

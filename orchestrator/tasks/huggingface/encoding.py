@@ -8,12 +8,18 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from orchestrator.data.tables import Table
-from orchestrator.tasks.huggingface.chat import ChatTemplate, Message, TemplateError
-from orchestrator.tasks.huggingface.state import EncoderSettings
+from orchestrator.tasks.huggingface.chat import TEMPLATE_KEY, Chat, ChatTemplate, TemplateError
+from orchestrator.tasks.huggingface.conversations import (
+    TOOLS,
+    check_no_preferences,
+    check_parts_of_prompts,
+    read_chats,
+    without_nulls,
+)
+from orchestrator.tasks.huggingface.state import IGNORE_KEY, EncoderSettings
 
 T = TypeVar("T")
 _CHUNK_ROWS = 256  # enough for the tokenizer's threads; its results take a hundred bytes a token
-_EXAMPLE = '[{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]'
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class Encoder:
 
     def __init__(self, reading: EncoderSettings) -> None:
         self.reading, self.columns = reading, reading.columns
+        self._checks_rows = reading.ignore is not None
+        self.ignored = [TOOLS] if reading.ignore is None else reading.ignore
         self.tokenizer = reading.load_tokenizer()
         self.chat = ChatTemplate(self.tokenizer, reading.chat_template) if reading.chat_template else None
         framed, (bare,) = self.tokenizer("a")["input_ids"], self._tokenize(["a"])
@@ -46,8 +54,11 @@ class Encoder:
         columns = self.columns
         if columns.kind == "classification":
             return _in_chunks(self._encode_classification, self._texts(table, columns.inputs))
+        if self._checks_rows:
+            check_no_preferences(table, columns, self.ignored)
+            check_parts_of_prompts(table, columns, self.ignored)
         if self.chat:
-            return _in_chunks(self._encode_causal, self._rendered(table, self.chat.segments))
+            return _in_chunks(self._encode_causal, self._rendered(table, self.chat, self.chat.segments))
         rows = self._texts(table, columns.names)
         return _in_chunks(self._encode_causal, rows if columns.target else [("", *row) for row in rows])
 
@@ -55,8 +66,10 @@ class Encoder:
         """Encode the rows for `predict`, without their targets."""
         if self.columns.kind == "classification":
             return self.examples(table)
-        if chat := self.chat:
-            prompts = self._rendered(table, lambda messages: chat.prompt(_unanswered(messages)))
+        if self._checks_rows:
+            check_parts_of_prompts(table, self.columns, self.ignored)
+        if template := self.chat:
+            prompts = self._rendered(table, template, lambda chat: template.prompt(_unanswered(chat)))
         else:
             prompts = _text_cells(table, self.columns.inputs[0])
         return (EncodedRow(tokens, [0] * len(tokens)) for tokens in _in_chunks(self.prompts, prompts))
@@ -123,18 +136,41 @@ class Encoder:
     def _texts(self, table: Table, names: list[str]) -> list[tuple[str, ...]]:
         return list(zip(*(_text_cells(table, name) for name in names), strict=True))
 
-    def _rendered(self, table: Table, render: Callable[[list[Message]], T]) -> list[T]:
+    def _rendered(self, table: Table, template: ChatTemplate, render: Callable[[Chat], T]) -> list[T]:
         name, rendered = self.columns.inputs[0], []
-        for row, messages in enumerate(_chat_cells(table, name)):
+        for row, written in enumerate(read_chats(table, name, self.ignored)):
             try:
-                rendered.append(render(messages))
+                chat = template.with_fitting_arguments(written)
+                problem = self._checks_rows and _problem_with(chat, template)
+                rendered.append(render(chat))
             except TemplateError as error:
-                raise table.error(name, row, f"is refused by the chat template: {error}. Mend the row.") from None
+                problem = f"is refused by the chat template: {error}. Mend the row."
+            if problem:
+                raise table.error(name, row, problem)
         return rendered
 
 
-def _unanswered(messages: list[Message]) -> list[Message]:
-    return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+def _problem_with(chat: Chat, template: ChatTemplate) -> str | None:
+    """What the chat says that training would not heed."""
+    for number, message in enumerate(chat.messages, 1):
+        if message.get("weight", 0) not in ((0, 1) if message["role"] == "assistant" else (0,)):
+            return (
+                f"has the weight {message['weight']!r} in message {number}. Give an assistant's turn 0 or 1 and any "
+                f"other none, or add weight to {IGNORE_KEY}."
+            )
+    if not (unwritten := template.unwritten_field(chat)):
+        return None
+    name, description = unwritten
+    # Without its calls or its content, a turn would teach the model to answer nothing.
+    advice = "mend the row" if name in ("content", "tool_calls") else f"add {name} to {IGNORE_KEY}"
+    return (
+        f"has {description}, which the chat template does not write. Choose a model or a {TEMPLATE_KEY} that does, "
+        f"or {advice}."
+    )
+
+
+def _unanswered(chat: Chat) -> Chat:
+    return chat.up_to(-1) if chat.messages[-1]["role"] == "assistant" else chat
 
 
 def _in_chunks(encode: Callable[[Any], Iterable[T]], rows: Sequence[Any]) -> Iterator[T]:
@@ -147,7 +183,7 @@ def canonical_cell(cell: Any) -> Any:
     if isinstance(cell, str) and cell.startswith("[{"):
         with suppress(json.JSONDecodeError):
             cell = json.loads(cell)
-    return _without_nulls(cell) if isinstance(cell, list) else str(cell)
+    return without_nulls(cell) if isinstance(cell, list) else str(cell)
 
 
 def _text_cells(table: Table, name: str) -> list[str]:
@@ -161,29 +197,3 @@ def _text_cells(table: Table, name: str) -> list[str]:
             advice = "A conversation belongs in task.options.messages." if type(value) is list else "Save it as text."
             raise table.error(name, row, f"holds {str(value)[:60]}, which is not text. {advice}")
     return [str(value) for value in values]
-
-
-def _chat_cells(table: Table, name: str) -> list[list[Message]]:
-    found = []
-    for row, value in enumerate(table.values(name)):
-        if isinstance(value, str):
-            with suppress(json.JSONDecodeError):
-                value = json.loads(value)
-        messages = _without_nulls(value)
-        if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-            raise table.error(name, row, f"is not a list of messages with a role and text, as in {_EXAMPLE}.")
-        found.append([{"content": "", **message} for message in messages])
-    return found
-
-
-def _is_message(value: Any) -> bool:
-    if not (isinstance(value, dict) and isinstance(value.get("role"), str)):
-        return False
-    return isinstance(value.get("content", "" if "tool_calls" in value else None), str)
-
-
-def _without_nulls(value: Any) -> Any:
-    """Drop null keys: Arrow gives every message all keys, and a template may ask only whether one is there."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(member) for key, member in value.items() if member is not None}
-    return [_without_nulls(member) for member in value] if isinstance(value, list) else value

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from orchestrator.errors import InputError
 from orchestrator.tasks.builtin import Sampling
-from orchestrator.tasks.huggingface.chat import TemplateError
+from orchestrator.tasks.huggingface.chat import Chat, TemplateError
 from orchestrator.tasks.huggingface.encoding import Encoder
 from orchestrator.tasks.huggingface.model import keeping_float64
 from orchestrator.tasks.huggingface.objectives import Batch
@@ -64,7 +64,7 @@ class TextGenerator:
     def _prompt(self, text: str) -> list[int]:
         if chat := self._encoder.chat:
             try:
-                text = chat.prompt([{"role": "user", "content": text}])
+                text = chat.prompt(Chat([{"role": "user", "content": text}]))
             except TemplateError as error:
                 raise InputError(f"The chat template refuses the prompt: {error}.") from None
         (tokens,) = self._encoder.prompts([text])

@@ -14,6 +14,7 @@ from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.tasks.builtin import Findings, case_variants
 from orchestrator.tasks.huggingface.chat import TEMPLATE_KEY, choose_template
+from orchestrator.tasks.huggingface.conversations import TOOLS
 from orchestrator.tasks.huggingface.data import RowStats, TableSource, TokenizedRows, TokenizedSplit, class_indices
 from orchestrator.tasks.huggingface.encoding import Encoder
 from orchestrator.tasks.huggingface.model import DENSE_MODEL_TYPES, BaseCheckpoint, auto_class, count_parameters
@@ -51,8 +52,13 @@ class TextPreparation:
         self._data, self._options, self._origin = data, options, origin
         self._findings = Findings()
         expected = _expected_names(options, data.target)
-        self._sources = {split: TableSource(location, data, expected) for split, location in locations_of(data).items()}
-        self._columns = _choose_columns(next(self._sources["train"].pieces()), options, data.target)
+        locations = locations_of(data)
+        train = TableSource(locations.pop("train"), data, expected)
+        first_rows = next(train.pieces())
+        self._conventions, self._names = first_rows.conventions(), first_rows.names
+        held_out = {split: TableSource(at, data, expected, self._conventions) for split, at in locations.items()}
+        self._sources = {"train": train} | held_out
+        self._columns = _choose_columns(first_rows, options, data.target)
         self._classifies = self._columns.kind == "classification"
         self._base = BaseCheckpoint.pinned(options.model, options.revision)
         self._config = self._base.config()
@@ -62,7 +68,7 @@ class TextPreparation:
     def run(self, seed: int, *, estimate: bool) -> tuple[HuggingFaceState, dict[str, TokenizedSplit]]:
         """Tokenize and check the data. Return the state to store, and the splits."""
         config, base = self._config, self._base
-        self._findings.description.append(_describe_objective(self._columns))
+        self._findings.description.append(_describe_objective(self._columns) + self._what_is_unread())
         rows, sizes = {}, {}
         for split in self._sources:
             rows[split], sizes[split] = self._tokenize(split, estimate=estimate)
@@ -88,6 +94,7 @@ class TextPreparation:
             resets_head=bool(base_classes) and classes != base_classes,
             uses_all_parameters=is_dense,
             checksums={split: found.summary.checksum for split, found in rows.items()},
+            conventions=self._conventions,
             description=self._findings.description,
             warnings=self._findings.warnings,
         )
@@ -117,8 +124,20 @@ class TextPreparation:
         if not minimum <= length <= context:
             raise InputError(f"{_LENGTH_KEY} must lie between {minimum} and {context:,} for {name}.", key=_LENGTH_KEY)
         return EncoderSettings(
-            columns=columns, tokenizer=as_files(tokenizer), max_length=length, chat_template=template
+            columns=columns,
+            tokenizer=as_files(tokenizer),
+            max_length=length,
+            chat_template=template,
+            ignore=options.ignore,
         )
+
+    def _what_is_unread(self) -> str:
+        encoder = self._encoder
+        tools = matching(TOOLS, self._names) if encoder.chat and TOOLS not in encoder.ignored else []
+        unread = [repr(name) for name in self._names if name not in (*self._columns.names, *tools)]
+        has_template = self._columns.kind == "completion" and encoder.tokenizer.chat_template
+        said = " The model's chat template is not used: that takes messages." if has_template else ""
+        return said + (f" Not read: {abbreviated_list(unread)}." if unread else "")
 
     def _tokenize(self, split: str, *, estimate: bool) -> tuple[TokenizedRows, int]:
         """Return a split's checked rows, which with `estimate` may be only the first, and its size."""
@@ -174,6 +193,7 @@ class TextPreparation:
             *([f"files such as {source.passed_over[0]} are left out"] if source.passed_over else []),
         ]
         self._findings.description.append("; ".join(parts) + ".")
+        self._findings.warnings += summary.warnings
         if summary.cut > summary.rows / 10:
             self._findings.warnings.append(
                 f"In data.{split}, {summary.cut:,} of {among} lose their end at {max_length:,} tokens ({_LENGTH_KEY})."
@@ -187,7 +207,11 @@ class TextPreparation:
     def _why_blank(self) -> str:
         if self._columns.kind in ("text", "classification"):
             return "the text is empty"
-        cause = 'no turn has the role "assistant"' if self._columns.kind == "chat" else "the completion is empty"
+        cause = (
+            'no turn has the role "assistant" and a weight above 0,'
+            if self._columns.kind == "chat"
+            else "the completion is empty"
+        )
         return f"{cause} or what comes before it fills all {self._encoder.reading.max_length:,} tokens ({_LENGTH_KEY})"
 
     def _describe_classes(self, classes: list[str], rows: TokenizedRows, head: str, *, is_sample: bool) -> None:

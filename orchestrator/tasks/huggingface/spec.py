@@ -61,6 +61,10 @@ class HuggingFaceOptions(Section):
     chat_template: Text | None = Field(
         default=None, description="the text of a Jinja template, in place of the tokenizer's"
     )
+    ignore: Texts = Field(
+        default=[],
+        description="the fields of messages, and columns such as `tools`, to leave out of a causal model's rows",
+    )
     max_length: Annotated[int | Literal["auto"], auto_or_count] = Field(
         default="auto", description="the tokens at which a row is cut; `auto` is the model's context, up to 2,048"
     )

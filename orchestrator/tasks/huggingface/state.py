@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from orchestrator.data.tables import Conventions
 from orchestrator.errors import InputError
 from orchestrator.tasks.builtin import check_readable
 from orchestrator.tasks.pretrained import (
@@ -14,6 +15,7 @@ from orchestrator.tasks.pretrained import (
 
 FORMAT_VERSION = 1
 MODEL_KEY = "task.options.model"
+IGNORE_KEY = "task.options.ignore"
 _NO_LIMIT = 10**9  # a tokenizer that knows of no limit gives 1e30
 
 
@@ -38,6 +40,8 @@ class EncoderSettings(BaseModel):
     tokenizer: Files
     max_length: int
     chat_template: str | None = None
+    ignore: list[str] | None = None
+    """The fields and columns that may go unread. None in a run that reads no tools and checks no fields."""
 
     def load_tokenizer(self) -> Any:
         return from_files(transformers_module().AutoTokenizer, self.tokenizer)
@@ -59,6 +63,8 @@ class HuggingFaceState(BaseModel):
     uses_all_parameters: bool
     checksums: dict[str, str]
     """The checksum of the cells of each split that has files of its own."""
+    conventions: Conventions | None = None
+    """How the training files are written."""
     description: list[str]
     warnings: list[str]
 

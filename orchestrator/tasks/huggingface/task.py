@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from orchestrator.config.data import DataConfig
 from orchestrator.data.sampler import Indices
 from orchestrator.data.splits import locations_of
+from orchestrator.data.tables import Conventions
 from orchestrator.maths.flops import transformer_flops
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs, Sampling, decaying_only_matrices
+from orchestrator.tasks.data_changes import FileInventory
 from orchestrator.tasks.huggingface import objectives
 from orchestrator.tasks.huggingface.data import Example, RowStats, TableSource, TokenizedSplit
 from orchestrator.tasks.huggingface.encoding import Encoder
@@ -51,6 +53,7 @@ class HuggingFaceTask(BuiltInTask):
             self._state, self._splits = TextPreparation(data, self._options, earlier).run(seed, estimate=estimate)
         else:
             self._state = HuggingFaceState.read(data_state)
+        self._inventories = (data_state or {}).get("files", {})
         self.data_state = self._state.model_dump(mode="json")
         self.uses_all_parameters = self._state.uses_all_parameters
         self._columns, self._classes = self._state.reading.columns, self._state.classes
@@ -67,23 +70,21 @@ class HuggingFaceTask(BuiltInTask):
     def dataset(self, split: str) -> TokenizedSplit | None:
         if getattr(self._data, split) is not None and split not in self._splits:
             owner = split if split in locations_of(self._data) else "train"
-            whole = self.dataset_at(location := getattr(self._data, owner))
-            if whole.rows.summary.checksum != self._state.checksums[owner]:
+            location = getattr(self._data, owner)
+            whole = self._read(location, None if owner == "train" else self._state.conventions)
+            if whole.rows.summary.checksum != self._state.checksums[owner] and not self._was_misread(owner, location):
                 raise ChangedData("rows", location, owner)
             self._splits |= whole.divide(self._data, self._seed) if owner == "train" else {split: whole}
         return self._splits.get(split)
 
     def dataset_at(self, path: str) -> TokenizedSplit:
-        source = TableSource(path, self._data, self._columns.names)
-        rows = source.rows(self._encoder)
-        check_tokens(rows.summary, self._config())
-        return source.split(rows, self._classes, self._columns.target)
+        return self._read(path, self._state.conventions)
 
     def files_at(self, location: str) -> list[StoragePath]:
         return TableSource(location, self._data, ()).files
 
     def inputs_at(self, location: str) -> Iterator[Inputs]:
-        source = TableSource(location, self._data, self._columns.inputs)
+        source = TableSource(location, self._data, self._columns.inputs, self._state.conventions)
         schema = source.schema()
         for table in source.pieces():
             examples = [Example(row.tokens, row.marks) for row in self._encoder.prediction_inputs(table)]
@@ -147,6 +148,20 @@ class HuggingFaceTask(BuiltInTask):
     def export(self, model: nn.Module, folder: Path) -> None:
         generation = None if self._classes else self._state.generation | {"eos_token_id": self._generator.stops}
         export(model, self._state.reading, generation, folder)
+
+    def _read(self, location: str, trained: Conventions | None) -> TokenizedSplit:
+        source = TableSource(location, self._data, self._columns.names, trained)
+        rows = source.rows(self._encoder)
+        check_tokens(rows.summary, self._config())
+        return source.split(rows, self._classes, self._columns.target)
+
+    def _was_misread(self, split: str, location: str) -> bool:
+        """Whether the files are the same, in a run whose checksum may be of chats with 3.0 where 3 is written."""
+        inventory = FileInventory(**self._inventories.get(split, {}))
+        is_early = self._state.reading.ignore is None and self._columns.kind == "chat"
+        return (
+            is_early and bool(inventory.checksums) and not inventory.has_other_bytes(location, self.files_at(location))
+        )
 
     def _config(self) -> Any:
         """A new copy of the model's config, since a model changes its own."""

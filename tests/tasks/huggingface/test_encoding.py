@@ -142,3 +142,12 @@ def test_cut_rows_are_counted_and_those_left_with_nothing_to_learn_are_named(tmp
     assert re.search(r"\b5 are scored.*longest\D+4\D+2 are cut\D+4\b", " ".join(task.describe()))
     assert re.search(r"\b2 of 4\b.*nothing to learn", task.warnings()[-1])
     assert task.warnings()[-1].endswith("train.jsonl:3.")
+
+
+def test_quotes_that_were_text_in_the_training_file_are_text_in_later_files(tmp_path, gpt2):
+    (train := tmp_path / "train.tsv").write_text('prompt\tcompletion\n"the cat\tyes\na dog\tno\n')
+    (later := tmp_path / "later.tsv").write_text('prompt\tcompletion\n"a mat"\tno\n')
+    task = task_of(config_for(tmp_path, gpt2, train, data={"validation": str(later)}))
+    (inputs,) = task.inputs_at(str(later))
+    for examples in (task.dataset("validation"), task.dataset_at(str(later)), inputs.dataset):
+        assert AutoTokenizer.from_pretrained(gpt2).decode(examples[0].tokens).startswith('"a mat"')
