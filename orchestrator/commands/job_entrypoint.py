@@ -47,7 +47,7 @@ class RunInputs(NamedTuple):
 def run_job(folder: Path, console: Console, in_process: bool = False) -> Result | TuneResult:
     """Run or search as the bundle in `folder` says."""
     spec, files = read_bundle(folder)
-    config, _ = load_config(folder / CONFIG)
+    config, _ = load_config(folder / CONFIG, as_written=True)
     options = Options(in_process, spec.restart, owns_process=not in_process, extend=spec.extend)
     try:
         output = StoragePath.from_user(config.output, "output", "output")
@@ -61,7 +61,7 @@ def run_job(folder: Path, console: Console, in_process: bool = False) -> Result 
                 names = abbreviated_list(edited)
                 console.log(f"Warning: Changed since this {spec.kind} finished: {names}. --restart trains again.")
             if isinstance(result, Result):
-                return run.run(config, options, console)
+                return run.report_finished(config, result, console)
             console.log(f"This search has already finished; --restart searches again.\n{result}")
             _catch_up_on_search(config, output, console)
             return result
@@ -77,7 +77,7 @@ def _finished_run(config: Config, spec: JobSpec, output: StoragePath) -> Result 
     if not (folder := RunFolder(output)).has_progress:
         return None
     folder.read_plan()  # refuses a newer format by name
-    stored = folder.read_config()
+    stored = folder.read_config(as_written=True)
     is_longer = spec.extend and stored.training.duration != config.training.duration
     earlier = find_stored_run(
         replace_settings(config, {"training.duration": str(stored.training.duration)}) if is_longer else config

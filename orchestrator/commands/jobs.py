@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from orchestrator.config.differences import SUBMITTED
 from orchestrator.config.loading import Origins, flatten, parse_overrides
 from orchestrator.config.schema import Config
 from orchestrator.config.yaml_io import read_document
@@ -52,6 +53,8 @@ class JobCommands:
 
     def submit(self, config: Config, origins: Origins, options: SubmitOptions) -> JobRecord:
         """Send what the cluster lacks and start the job, unless the very same is running already."""
+        for warning in origins.warnings:
+            self.log(f"Warning: {warning}")
         variables = requirements.job_variables(options.env)
         ours = requirements.our_requirements(config, options.tune)
         users = read_requirements(options.requirements) if options.requirements else RequirementsFile()
@@ -171,6 +174,9 @@ class Submission:
         with StoragePath.of(self._name).local_copy() as file:
             self._file, document = str(file.resolve()), read_document(file)
         self._as_written = flatten(document.values) | document.texts | flatten(parse_overrides(options.overrides))
+        output = str(self._as_written.get("output"))
+        is_a_jobs = "://" in output or f"{output.removesuffix('/best')}/{SUBMITTED}/" in str(document.values)
+        self._is_a_download = is_a_jobs and not origins.is_overridden("output") and output != config.output
         self._plan = UploadPlan(config, options.include, options.tune)
         written = [path for path in (config.output, config.data.cache) if path and "://" not in path]
         outputs = [place for path in written for place in paths.output_probe_paths(path)]
@@ -183,6 +189,8 @@ class Submission:
 
         config, origins = self._config, self._origins
         output = output_location("output", config.output)
+        if self._is_a_download and not head.has(self._file):  # the folder itself is still where the job left it
+            output = str(self._as_written["output"])
         upload = self._plan.resolve(head, root := paths.upload_root(output, head))
         upload.values["output"] = output
         upload.values["data"]["cache"] = config.data.cache and output_location("data.cache", config.data.cache)

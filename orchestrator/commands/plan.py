@@ -27,7 +27,7 @@ def plan(config: Config, devices: Devices | None = None) -> Plan:
         task = earlier.reopen(config, estimate=True) if earlier else load_new_task(config, estimate=True)
         info = inspect_task(task, config)
     made = explain_plan(config, info, devices or _devices(config), earlier.plan if earlier else None)
-    warnings = earlier.warnings if earlier else []
+    warnings = earlier.code_warnings(config, info.code) if earlier else []
     return replace(made, explanation=made.explanation + notes, warnings=made.warnings + warnings)
 
 

@@ -1,5 +1,6 @@
 """The run that is already in an output folder: resuming it, and making it longer with `run --extend`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from orchestrator.config.differences import describe_differences, differences
 from orchestrator.config.loading import replace_settings, source_folders
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
+from orchestrator.formatting import abbreviated_list
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.schedule import Schedule
 from orchestrator.reporting.console import Console, suppress_stdout
@@ -15,6 +17,7 @@ from orchestrator.storage.paths import StoragePath, copy_file, copy_tree
 from orchestrator.storage.retry import retry_io
 from orchestrator.store.records import Plan, Result
 from orchestrator.store.run_folder import RunFolder, lock_output
+from orchestrator.tasks.user_code import user_code_errors
 
 if TYPE_CHECKING:
     from orchestrator.tasks.loading import LoadedTask
@@ -30,8 +33,7 @@ class StoredRun:
     plan: Plan
     data_state: dict[str, Any] | None
     result: Result | None
-    changed_files: list[Path]
-    """Code, or for a finished run also data, that is not what it was."""
+    folder: RunFolder
 
     @property
     def finished(self) -> Result | None:
@@ -42,14 +44,28 @@ class StoredRun:
 
         return LoadedTask(config, source_folders(config), self.data_state, estimate=estimate)
 
-    @property
-    def warnings(self) -> list[str]:
-        if not self.changed_files:
+    def code_warnings(self, config: Config, code: Mapping[Path, Path] | None) -> list[str]:
+        if not (files := abbreviated_list(self.folder.changed_code(config, code))):
             return []
-        files = ", ".join(map(str, self.changed_files[:5]))
         if self.finished:
             return [f"Changed since this run finished: {files}. Its result is from before; --restart trains again."]
         return [f"Changed since this run last trained: {files}. It goes on with the new code; earlier/ keeps the old."]
+
+    def changes_since_it_finished(self, config: Config) -> list[str]:
+        """Warnings of all that would stop a resume, or that a resume would warn of."""
+        from orchestrator.data.seeding import preserve_rng_state  # only now, since these import torch
+        from orchestrator.planning.samples import check_samples
+
+        code = None
+        try:
+            with preserve_rng_state(), suppress_stdout(), user_code_errors("Reading the data"):
+                (loaded := self.reopen(config)).optimizer_class()
+                loaded.examples("train")  # here a built-in task compares all its splits
+                code = loaded.code.files([config.task.name, config.optimizer.name])
+                warnings = [] if config.task.is_built_in else check_samples(loaded, config, code)[1]
+        except InputError as error:
+            warnings = [f"This result may not hold for the data and code as they are now. {error}"]
+        return self.code_warnings(config, code) + warnings
 
 
 class DifferentRun(InputError):
@@ -62,13 +78,9 @@ def find_stored_run(config: Config) -> StoredRun | None:
     if not folder.has_progress:
         return None
     plan = folder.read_plan()  # first, since a newer format may have settings that we lack
-    if changes := differences(folder.read_config(), config):
+    if changes := differences(folder.read_config(as_written=True), config):
         raise DifferentRun(describe_differences(folder.path, "run", changes))
-    result, changed_files = folder.read_result(), folder.changed_code(config)
-    if result and result.is_finished:  # a resume checks the data itself
-        data = [Path(path) for path in (config.data.train, config.data.validation) if isinstance(path, str)]
-        changed_files += [path for path in data if path.exists() and path.stat().st_mtime > folder.result.modified()]
-    return StoredRun(plan, folder.read_data_state(), result, changed_files)
+    return StoredRun(plan, folder.read_data_state(), folder.read_result(), folder)
 
 
 def extend(config: Config, console: Console) -> None:

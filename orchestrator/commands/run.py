@@ -50,10 +50,9 @@ def run(config: Config, options: Options, console: Console) -> Result:
             raise InputError("Give --extend or --restart, not both: one goes on with the run, the other starts afresh.")
         extend(config, console)
     if not options.restart and (earlier := find_stored_run(config)) and earlier.finished:
-        console.log(f"This run has already finished; --restart trains it again.\n{describe_result(earlier.finished)}")
-        for warning in earlier.warnings:
+        report_finished(config, earlier.finished, console)
+        for warning in earlier.changes_since_it_finished(config):
             console.log(f"Warning: {warning}")
-        catch_up(config, console.log)
         return earlier.finished
 
     with lock_output(folder.path, console.log) as lock, ExitStack() as stack:
@@ -71,6 +70,7 @@ def run(config: Config, options: Options, console: Console) -> Result:
 
         if options.restart and folder.has_progress:
             console.log(f"The earlier run is now in {folder.archive()}")
+        changes = earlier.code_warnings(config, ready.info.code) if earlier else []
         write = partial(folder.record, config, ready.plan, ready.info.data_state, ready.info.code)
         record = partial(retry_io, f"record the run in {folder.path}", write, console.log)
         if earlier is None:
@@ -87,8 +87,14 @@ def run(config: Config, options: Options, console: Console) -> Result:
             EnvironmentLog(folder, config, ready.info.code.values()) as environment,
         ):
             reporter.listeners += [environment, tracking]
-            reporter.log(str(replace(ready.plan, warnings=ready.plan.warnings + (earlier.warnings if earlier else []))))
+            reporter.log(str(replace(ready.plan, warnings=ready.plan.warnings + changes)))
             return _train_and_record(ready, folder, reporter, signals)
+
+
+def report_finished(config: Config, result: Result, console: Console) -> Result:
+    console.log(f"This run has already finished; --restart trains it again.\n{describe_result(result)}")
+    catch_up(config, console.log)
+    return result
 
 
 def _prepare_in_process(

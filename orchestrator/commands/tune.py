@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.commands.run import check_workers_can_import, on_one_worker
 from orchestrator.config.differences import FREE_IN_A_SEARCH, describe_differences, differences
@@ -50,6 +50,7 @@ def tune(config: Config, options: Options, console: Console) -> TuneResult:
         except KeyboardInterrupt:
             console.log("The search was stopped. The same command resumes it, and repeats no trial that has ended.")
             raise
+        result = driver.with_warnings(result)
         folder.write_result(result, best)
         driver.log(str(result))
         return result
@@ -65,7 +66,20 @@ def _earlier_state(folder: SearchFolder, config: Config) -> SearchState | None:
         return None
     if changes := differences(earlier[0], config, FREE_IN_A_SEARCH):
         raise InputError(describe_differences(folder.output, "search", changes))
-    return earlier[1]
+    return _with_current_paths(earlier[1], earlier[0], config)
+
+
+def _with_current_paths(state: SearchState, stored: Config, config: Config) -> SearchState:
+    """The state, where each trial has its values as `tune.space` spells them now: the project may have moved."""
+
+    def current(key: str, value: Any) -> Any:
+        before, now = (one.tune.ranges[key].values if key in one.tune.space else None for one in (stored, config))
+        return now[before.index(value)] if before and now and before != now and value in before else value
+
+    trials = [
+        replace(t, settings={key: current(key, value) for key, value in t.settings.items()}) for t in state.trials
+    ]
+    return replace(state, trials=trials)
 
 
 def _set_up(

@@ -1,13 +1,14 @@
 """The changes to a config that make it another run or search."""
 
-import glob
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.loading import CLASS_KEYS, DATA_PATH_KEYS, PRETRAINED_KEYS, flatten
+from orchestrator.config.relocation import is_present
 from orchestrator.config.schema import Config
+from orchestrator.config.tune import searched_setting
 from orchestrator.storage.buckets import is_uri
 
 SUBMITTED = "submitted-files"
@@ -40,29 +41,27 @@ def differences(stored: Config, given: Config, free: tuple[str, ...] = FREE_IN_A
     """The stored and the given value, as text, of each key that differs and does not start with one of `free`."""
     before, after = flatten(stored.model_dump()), flatten(given.model_dump())
 
-    def is_same(key: str) -> bool:
-        if key not in before or key not in after:
-            return False
-        was, now = before[key], after[key]
+    def is_same(key: str, was: Any, now: Any) -> bool:
         if was == now or repr(was) == repr(now):  # NaN equals nothing
             return True
+        if isinstance(was, list) and isinstance(now, list):
+            return len(was) == len(now) and all(is_same(key, *pair) for pair in zip(was, now, strict=True))
         if not all(isinstance(value, str) and value.startswith("/") for value in (was, now)):
             return False
         if original_path(was) == original_path(now):
             return True
-        if key not in _MOVABLE:
+        if searched_setting(key) not in _MOVABLE and not Path(was).is_relative_to(stored.output):
             return False
         if is_uri(stored.output) or is_uri(given.output):
             # A bucket stays where it is when the project is checked out elsewhere, so only the name can be compared.
-            old = Path(was.rpartition(":")[0] if key in CLASS_KEYS else was)
-            return Path(was).name == Path(now).name and _is_gone(old)
+            return Path(was).name == Path(now).name and not is_present(was)
         # A project may be moved, with its runs.
         return os.path.relpath(was, stored.output) == os.path.relpath(now, given.output)
 
     return {
         key: (_shown(before, key), _shown(after, key))
         for key in before | after
-        if not key.startswith(free) and not is_same(key)
+        if not key.startswith(free) and not (key in before and key in after and is_same(key, before[key], after[key]))
     }
 
 
@@ -73,10 +72,6 @@ def describe_differences(folder: object, kind: str, changes: dict[str, tuple[str
     if kind == "run" and list(changes) == ["training.duration"]:
         advice += " To train it for longer, add --extend."
     return "\n".join([f"{folder} holds a {kind} with other settings:", *lines, advice])
-
-
-def _is_gone(path: Path) -> bool:
-    return not os.access(path, os.F_OK) and not any(glob.iglob(str(path), recursive=True))  # noqa: PTH207
 
 
 def _shown(settings: dict[str, Any], key: str) -> str:

@@ -1,19 +1,32 @@
 """Loading a file or dict, with `key.path=value` overrides, as a checked `Config` whose paths are absolute."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import date
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
 from pydantic import ValidationError
 from ruamel.yaml.error import YAMLError
 
+from orchestrator.config.placeholders import describe_placeholder, find_placeholders
 from orchestrator.config.problems import describe_problems
+from orchestrator.config.relocation import relocate, stored_configs
 from orchestrator.config.schema import Config
-from orchestrator.config.yaml_io import Document, UnusableYaml, check_size, parse_yaml, read_document, stays_text
+from orchestrator.config.yaml_io import (
+    Document,
+    UnusableYaml,
+    check_size,
+    is_list,
+    parse_yaml,
+    read_document,
+    stays_text,
+)
 from orchestrator.errors import InputError
 from orchestrator.storage.buckets import check_no_credentials, is_uri
 from orchestrator.storage.paths import StoragePath
@@ -28,6 +41,7 @@ PRETRAINED_KEYS = ("task.options.model", "task.options.tokenizer")
 
 _PRETRAINED_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _PATH_KEYS = (*DATA_PATH_KEYS, "data.cache", "output", "task.import_from", "task.init_from", "tune.start_from")
+_FOLLOWING_A_RUN = (*_PATH_KEYS, *CLASS_KEYS, *PRETRAINED_KEYS)
 _SECTIONS = [name for name in Config.model_fields if name != "output"]
 _MAX_KEY_SHOWN = 80
 
@@ -41,10 +55,12 @@ class Origins:
     overridden: tuple[str, ...]
     uri: str | None = None
     """The file's URI if it lies in a bucket, where it has no folder for relative paths to start from."""
+    warnings: tuple[str, ...] = ()
+    """What the user must know of a stored config that is not where it was written."""
 
     def place(self, key: str) -> str:
         """The start of a message about the key: its file and line, or "override"."""
-        if self._is_overridden(key):
+        if self.is_overridden(key):
             return "override"
         line = self.line(key)
         return f"{self.uri or self.path or 'config'}" + (f":{line}" if line else "")
@@ -57,9 +73,9 @@ class Origins:
 
     def folder(self, key: str) -> Path:
         """The folder that a relative path in this setting starts from."""
-        return Path.cwd() if self.path is None or self.uri or self._is_overridden(key) else self.path.resolve().parent
+        return Path.cwd() if self.path is None or self.uri or self.is_overridden(key) else self.path.resolve().parent
 
-    def _is_overridden(self, key: str) -> bool:
+    def is_overridden(self, key: str) -> bool:
         return any(
             f"{key}.".startswith(f"{given}.") or (given.startswith(f"{key}.") and key not in self.lines)
             for given in self.overridden
@@ -67,9 +83,13 @@ class Origins:
 
 
 @contextmanager
-def loaded(source: ConfigSource, overrides: Overrides | None = None) -> Iterator[Config]:
+def loaded(
+    source: ConfigSource, overrides: Overrides | None = None, log: Callable[[str], object] | None = None
+) -> Iterator[Config]:
     """Yield the config, and put the file and line before any later error about one of its settings."""
     config, origins = load_config(source, overrides)
+    for warning in origins.warnings:
+        (log or partial(print, file=sys.stderr))(f"Warning: {warning}")
     try:
         yield config
     except InputError as error:
@@ -78,10 +98,15 @@ def loaded(source: ConfigSource, overrides: Overrides | None = None) -> Iterator
         raise InputError(f"{origins.place(error.key)}: {error}") from error.__cause__
 
 
-def load_config(source: ConfigSource, overrides: Overrides | None = None) -> tuple[Config, Origins]:
-    """Read and check a config. One `InputError` lists every problem found."""
+def load_config(
+    source: ConfigSource, overrides: Overrides | None = None, *, as_written: bool = False
+) -> tuple[Config, Origins]:
+    """Read and check a config. One `InputError` lists every problem found.
+
+    A stored config follows its folder to a new place. `as_written` takes a file of ours with its paths as they are.
+    """
     if isinstance(source, Mapping):
-        path, document = None, Document(dict(source))
+        path, document = None, Document(plain_values(source))
     else:
         path = StoragePath.from_user(source, "CONFIG")
         if path.name.startswith("--"):
@@ -90,8 +115,14 @@ def load_config(source: ConfigSource, overrides: Overrides | None = None) -> tup
     changes = parse_overrides(overrides or ())
     uri = str(path) if path and path.bucket else None
     origins = Origins(Path(str(path)) if path else None, document.lines, tuple(changes), uri)
-    values = {"output": f"runs/{PurePath(path.name).stem if path else 'run'}", **document.values}
-    for key, value in (document.texts | changes).items():
+    values = document.values
+    for key, text in document.texts.items():
+        values = with_override(values, key, text)
+    if path and not as_written:
+        relocation = relocate(path, replace(document, values=values), _FOLLOWING_A_RUN)
+        values, origins = relocation.values, replace(origins, warnings=relocation.warnings(origins.is_overridden))
+    values = {"output": f"runs/{PurePath(path.name).stem if path else 'run'}", **values}
+    for key, value in changes.items():
         values = with_override(values, key, value)
     values |= {name: {} for name in _SECTIONS if values.get(name) is None}
 
@@ -99,13 +130,14 @@ def load_config(source: ConfigSource, overrides: Overrides | None = None) -> tup
         (line, f"{path}:{line}: {key} is given twice, first on line {document.lines[key]}. Keep one.")
         for key, line in document.repeats
     ]
+    _refuse_credentials(values := _as_stored(values), origins)
+    found = {} if as_written else _unfilled(values, origins)
     try:
-        _refuse_credentials(values := _as_stored(values), origins)
         config = Config.model_validate(values)
     except ValidationError as error:
         task_name = str(values["task"].get("name")).lower() if isinstance(values["task"], Mapping) else ""
-        found = dict(describe_problems(error, task_name))
-        problems += [(origins.line(key), f"{origins.place(key)}: {text}") for key, text in found.items()]
+        found = dict(describe_problems(error, task_name)) | found
+    problems += [(origins.line(key), f"{origins.place(key)}: {text}") for key, text in found.items()]
     if problems:
         raise InputError("\n".join(text for _, text in sorted(problems)))
     _refuse_uris(config, origins)
@@ -114,10 +146,17 @@ def load_config(source: ConfigSource, overrides: Overrides | None = None) -> tup
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     """Map each dotted key to its value. The text after `=` is read as YAML."""
-    parsed = dict(overrides) if isinstance(overrides, Mapping) else _parse_texts(overrides)
+    parsed = plain_values(overrides) if isinstance(overrides, Mapping) else _parse_texts(overrides)
     for key, value in parsed.items():
         check_size(value, f"The override {key[:_MAX_KEY_SHOWN]}", depth=key.count(".") + 1)
     return parsed
+
+
+def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A mapping of any class as a dict, once it is known that all of it can be read."""
+    if not isinstance(values, dict):
+        check_size(values, "The config")
+    return dict(values)
 
 
 def with_override(values: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
@@ -126,7 +165,7 @@ def with_override(values: dict[str, Any], key: str, value: Any) -> dict[str, Any
     if not rest:
         return {**values, name: value}
     section = values.get(name)
-    return {**values, name: with_override(section if isinstance(section, dict) else {}, rest, value)}
+    return {**values, name: with_override(dict(section) if isinstance(section, Mapping) else {}, rest, value)}
 
 
 def replace_settings(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -212,6 +251,24 @@ def _refuse_credentials(values: Any, origins: Origins, key: str = "") -> None:
             _refuse_credentials(value, origins, key)
 
 
+def _unfilled(values: dict[str, Any], origins: Origins) -> dict[str, str]:
+    """A message for each setting with a placeholder, unless a path of that name exists or the stored run has it too."""
+
+    def exists(key: str, found: re.Match[str]) -> bool:
+        up_to_it = found.string[: found.end()] + found.string[found.end() :].partition("/")[0].partition(":")[0]
+        return key in _FOLLOWING_A_RUN and os.path.lexists(_joined(origins.folder(key), up_to_it))
+
+    placeholders = [pair for pair in find_placeholders(values, _FOLLOWING_A_RUN) if not exists(*pair)]
+    stored: list[Any] = []
+    if placeholders and isinstance(values["output"], str):
+        with suppress(InputError):  # a URI whose fault is reported with the other problems
+            output = StoragePath.of(_joined(origins.folder("output"), values["output"]))
+            folders = [output, output.parent] if output.name == "best" else [output]
+            stored = [document.values for folder in folders for document in stored_configs(folder)]
+    known = {found[0] for _, found in find_placeholders(stored, _FOLLOWING_A_RUN)}
+    return {key: describe_placeholder(key, found[0]) for key, found in placeholders if found[0] not in known}
+
+
 def _refuse_uris(config: Config, origins: Origins) -> None:
     given = flatten(config.model_dump())
     for key in ("data.cache", "task.import_from", *(PRETRAINED_KEYS if config.task.is_built_in else ())):
@@ -223,7 +280,7 @@ def _as_stored(value: Any) -> Any:
     """The value as a stored config will give it back, so that a resume sees what the first start saw."""
     if isinstance(value, Mapping):
         return {_as_stored(key): _as_stored(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
+    if is_list(value):
         return [_as_stored(member) for member in value]
     if hasattr(value, "tolist"):
         return value.tolist()

@@ -46,6 +46,11 @@ class Range(Section):
         return self
 
 
+def searched_setting(key: str) -> str:
+    """The setting that a key such as `tune.space.data.train.grid` gives values for. Any other key stays."""
+    return key.removeprefix("tune.space.").rpartition(".")[0] if key.startswith("tune.space.") else key
+
+
 def _kind(word: Any) -> str:
     word = str(word).lower().replace("-", "_")
     return _SPELLINGS.get(word, word)

@@ -8,10 +8,10 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,6 +76,8 @@ class Document:
     """The values that must be taken as typed; see `stays_text`."""
     repeats: list[tuple[str, int]] = field(default_factory=list)
     """Each key that is given a second time, with that line."""
+    heading: str = ""
+    """The file's first line."""
 
     def __post_init__(self) -> None:
         check_size(self.values, "The config")
@@ -84,7 +86,8 @@ class Document:
 def read_document(path: Path, shown: str | None = None) -> Document:
     """Read a config file. Messages call it `shown`, if the path is only that of a download."""
     shown = shown or str(path)
-    trees = [tree for tree in _parse_trees(_read_text(path, shown, "config"), shown) if tree.values is not None]
+    content = _read_text(path, shown, "config")
+    trees = [tree for tree in _parse_trees(content, shown) if tree.values is not None]
     if len(trees) > 1:
         raise InputError(f"{shown}:{trees[1].lines[()]}: a config is one YAML document. Remove the `---` above this.")
     if not trees or not isinstance((tree := trees[0]).values, dict) or len(tree.values) > _MAX_SECTIONS:
@@ -94,6 +97,7 @@ def read_document(path: Path, shown: str | None = None) -> Document:
         lines={key: line for keys, line in tree.lines.items() if (key := _setting(keys))},
         texts={key: text for keys, text in tree.texts.items() if (key := _setting(keys)) and stays_text(key, text)},
         repeats=[(key, line) for keys, line in tree.repeats if (key := _setting(keys))],
+        heading=content.partition("\n")[0],
     )
 
 
@@ -126,6 +130,11 @@ def stays_text(key: str, text: str) -> bool:
     return key in _NAME_KEYS or (is_size and re.fullmatch(r"\d+\.\d{3}", text) is not None)
 
 
+def is_list(value: Any) -> bool:
+    """Whether a config takes this for a list."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
 def check_size(values: Any, place: str, depth: int = 0) -> None:
     """Refuse values in memory that exceed the limits. `depth` is the number of keys that they will stand under."""
     count = length = 0
@@ -140,13 +149,23 @@ def check_size(values: Any, place: str, depth: int = 0) -> None:
         if level > MAX_DEPTH or count > MAX_VALUES or length > MAX_BYTES:
             problem = _TOO_DEEP if level > MAX_DEPTH else _TOO_MANY if count > MAX_VALUES else _TOO_LONG
             raise InputError(f"{place} {problem}. {_ADVICE}")
-        if isinstance(value, Mapping | list | tuple | set | frozenset):
+        if isinstance(value, Mapping | set | frozenset) or is_list(value):
             above.add(id(value))
-            for member in chain.from_iterable(value.items()) if isinstance(value, Mapping) else value:
+            for member in _members(value):
                 visit(member, level + 1)
             above.remove(id(value))
 
     visit(values, depth)
+
+
+def _members(container: Any) -> list[Any]:
+    """A list's members, or a mapping's keys and values in turn. One that computes them, as OmegaConf's do, may fail."""
+    try:
+        members = chain.from_iterable(container.items()) if isinstance(container, Mapping) else container
+        return list(islice(members, MAX_VALUES + 1))
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise InputError(f"A value of the config cannot be read: {reason}. Fill it in first.") from None
 
 
 class _Size(NamedTuple):

@@ -1,7 +1,7 @@
-"""Noticing that the data of a user's own task has changed, by a fixed sample of its examples.
+"""Noticing that the data of a user's own task has changed, by its examples and by the files that its options name.
 
-Only the examples can be seen, and they may differ for other reasons: randomness that our seeds do not reach, edited
-code, another torch or processor. A resume is refused only when none of these can be the cause.
+Examples may differ for other reasons: randomness that our seeds do not reach, edited code, another torch or
+processor. A resume is refused only when none of these can be the cause of a difference in a fixed sample.
 """
 
 import hashlib
@@ -12,7 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +23,19 @@ import torch
 
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
-from orchestrator.data.sketches import Sketch, are_alike, sketch_of
+from orchestrator.data.sketches import Contents, Sketch, are_alike, sketch_of
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
-from orchestrator.tasks.loading import LoadedTask
+from orchestrator.maths.batching import ceil_divide
+from orchestrator.tasks.data_changes import checksums_of_options
+from orchestrator.tasks.loading import SPLITS, LoadedTask
 
 FORMAT_VERSION = 1
-_SPLITS = ("train", "validation")
 _SAMPLE_SIZE, _SECONDS_A_SPLIT = 64, 2.0
 _FETCHES_TO_CONFIRM, _MAX_CONFIRMED, _SECONDS_TO_CONFIRM = 8, 4, 600
+_BLOCK_SIZE, _MAX_BLOCKS, _SECONDS_FOR_BLOCKS = 64, 1024, 0.5
+_BLOCK_FETCHES_TO_CONFIRM = 16  # more than for the sample, since no new process is asked
+_ADVICE = "If the data has changed, start afresh with --restart."
 
 Samples = dict[str, dict[str, Sketch]]
 """Sketches by split, and then by the example's number."""
@@ -37,28 +43,100 @@ Samples = dict[str, dict[str, Sketch]]
 
 def check_samples(loaded: LoadedTask, config: Config, code: Mapping[Path, Path]) -> tuple[dict[str, Any], list[str]]:
     """Refuse data that differs from the run's stored sample. Return the record to store, and warnings."""
-    sizes = {split: len(loaded.examples(split) or ()) for split in _SPLITS}
-    earlier, warnings = loaded.earlier_data_state or {}, []
-    record = {"format_version": FORMAT_VERSION, "circumstances": _environment_digest(config, code), "sizes": sizes}
-    # Other sizes are refused with the plan, which gives both numbers.
-    if (earlier.get("format_version"), earlier.get("sizes")) == (FORMAT_VERSION, sizes):
+    earlier = loaded.earlier_data_state or {}
+    if earlier.get("format_version") != FORMAT_VERSION:
+        earlier = {}
+    sizes = {split: len(loaded.examples(split) or ()) for split in SPLITS}
+    record: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "circumstances": _environment_digest(config, code),
+        "sizes": sizes,
+        "options": checksums_of_options(config, loaded.code.imported_at),
+    }
+    # The plan of a resume refuses another size of the splits that decide its result.
+    resized = {split: was for split, was in earlier.get("sizes", {}).items() if was != sizes[split]}
+    warnings = [
+        f"The {split} split had {was:,} examples, and has {sizes[split]:,} now. {_ADVICE}"
+        for split, was in resized.items()
+    ]
+    if earlier:
         is_comparable = earlier["circumstances"] == record["circumstances"] and not torch.cuda.is_initialized()
-        now, differing = _compared(loaded, earlier["samples"])
-        if not differing:
-            if is_comparable:
-                return earlier, []
-        elif is_comparable and _are_the_same_in_a_new_process(config, loaded.code.folders, now):
-            raise InputError(
-                f"The data of {type(loaded.task).__name__} has changed since this run started: {_named(differing)}. "
-                "Put the earlier data back, or start afresh with --restart."
-            )
-        else:
-            cause = "randomness" if is_comparable else "a change of code, torch, NumPy or processor"
-            warnings.append(
-                f"Some examples are not what they were when this run last started: {_named(differing)}. That may "
-                f"come from {cause}, so the run goes on. If the data has changed, start afresh with --restart."
-            )
-    return record | {"samples": {split: _steady_sample(loaded.examples(split)) for split in _SPLITS}}, warnings
+        warnings += _check_examples(loaded, config, earlier, resized.keys(), is_comparable)
+    files = earlier.get("options", {})
+    if not warnings and (edited := [key for key, was in files.items() if record["options"].get(key, was) != was]):
+        warnings.append(f"The files in {abbreviated_list(edited)} are not what they were at the last start. {_ADVICE}")
+    if not warnings and all(earlier.get(name) == value for name, value in record.items()):
+        return earlier, []
+    samples = {split: _steady_sample(loaded.examples(split)) for split in SPLITS}
+    blocks = {split: list(_first_blocks(loaded.examples(split))) for split in SPLITS if samples[split]}
+    return record | {"samples": samples, "blocks": blocks}, warnings
+
+
+def data_warnings(warnings: Sequence[str]) -> list[str]:
+    """Those among a task's warnings that came from `check_samples`."""
+    return [warning for warning in warnings if warning.endswith(_ADVICE)]
+
+
+def _check_examples(
+    loaded: LoadedTask, config: Config, earlier: dict[str, Any], resized: Collection[str], is_comparable: bool
+) -> list[str]:
+    """Refuse other examples where only the data can be the cause, and otherwise warn of them."""
+    samples = {split: sample for split, sample in earlier["samples"].items() if split not in resized}
+    now, differing = _compared(loaded, samples)
+    # No weight depends on the test split, so a run may go on with a corrected one.
+    may_refuse = is_comparable and differing.keys() - {"test"}
+    if may_refuse and _are_the_same_in_a_new_process(config, loaded.code.folders, now):
+        raise InputError(
+            f"The data of {type(loaded.task).__name__} has changed since this run started: {_named(differing)}. "
+            "Put the earlier data back, or start afresh with --restart."
+        )
+    places = [_named(differing)] if differing else []
+    for split in [split for split in samples if split not in differing]:
+        # Checksums allow for no rounding, so they count only where the sample shows that there is none.
+        if 2 * sum(now[split].get(number) == was for number, was in samples[split].items()) > len(samples[split]):
+            places += islice(_other_blocks(loaded.examples(split), split, earlier.get("blocks", {}).get(split, [])), 1)
+    if not places:
+        return []
+    cause = "randomness" if is_comparable else "a change of code, torch, NumPy or processor"
+    return [
+        f"Some examples are not what they were at the last start: {', and '.join(places)}. That may also come from "
+        f"{cause}. {_ADVICE}"
+    ]
+
+
+def _first_blocks(examples: Examples | None) -> Iterator[int]:
+    """The checksums of as many blocks of examples as are quick to fetch, which show an edit that the sample misses."""
+    deadline = time.monotonic() + _SECONDS_FOR_BLOCKS
+    for block in range(min(ceil_divide(len(examples or ()), _BLOCK_SIZE), _MAX_BLOCKS)):
+        if time.monotonic() > deadline or (checksum := _block_checksum(examples, block)) is None:
+            return
+        yield checksum
+
+
+def _other_blocks(examples: Examples | None, split: str, checksums: Sequence[int]) -> Iterator[str]:
+    """Name the blocks that are, time after time, not what they were."""
+    for block, was in enumerate(checksums):
+        if (now := _block_checksum(examples, block)) not in (was, None):
+            if any(_block_checksum(examples, block) != now for _ in range(_BLOCK_FETCHES_TO_CONFIRM)):
+                return  # they are random, so the first fetch of any other proves nothing either
+            last = min((block + 1) * _BLOCK_SIZE, len(examples or ())) - 1
+            yield f"one or more of {split} examples {block * _BLOCK_SIZE:,} to {last:,}"
+
+
+def _block_checksum(examples: Examples | None, block: int) -> int | None:
+    assert examples is not None
+    contents, numbers = Contents(), np.arange(block * _BLOCK_SIZE, min((block + 1) * _BLOCK_SIZE, len(examples)))
+    try:
+        contents.dump(examples.batch(numbers, epoch=0))
+        # As in a sketch, since a path would change when the project moves.
+        checksum = zlib.crc32(ascii(sorted(t for t in contents.plain if isinstance(t, str) and "/" not in t)).encode())
+        for values in contents.numbers:
+            if torch.is_tensor(values):
+                values = values.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
+            checksum = zlib.crc32(values.tobytes(), checksum)
+    except Exception:  # as for a sketch
+        return None
+    return checksum
 
 
 def _steady_sample(examples: Examples | None) -> dict[str, Sketch]:

@@ -149,11 +149,11 @@ def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
         seen = start.read_plan().batching.examples_after(checkpoint.state.step) if start and checkpoint else 0
         design = design_search(config, info, plan, budget, seen)
     state.design = asdict(design)
+    driver.note_changes(folder.shared, config, info)
     staged = folder.path / ".start"  # a restart is about to move the best run, which may be the one named
     if checkpoint:
         copy_checkpoint(checkpoint, staged)
-    driver.begin(budget, introduction(config, plan, design, budget, driver.where), info.code.values())
-    folder.shared.write_data_state(info.data_state)
+    driver.begin(budget, introduction(config, plan, design, budget, driver.where), info)
     if checkpoint:
         folder.checkpoint.remove()
         move({staged: folder.checkpoint})
@@ -171,7 +171,8 @@ def _run_to_start_from(config: Config) -> RunFolder | None:
     run = RunFolder(StoragePath.from_user(config.tune.start_from, key, key))
     if not run.is_run:
         raise InputError(f"{key}: {run.path} is not a run's folder.", key=key)
-    if changes := [name for name in differences(run.read_config(), config) if name.startswith(_DECIDES_A_CHECKPOINT)]:
+    differing = differences(run.read_config(as_written=True), config)
+    if changes := [name for name in differing if name.startswith(_DECIDES_A_CHECKPOINT)]:
         raise InputError(
             f"{key}: that run has another {', '.join(changes)}, so its checkpoint does not apply.", key=key
         )

@@ -3,7 +3,7 @@
 import math
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +12,13 @@ from typing import Any
 from orchestrator.config.durations import PERCENT, Duration
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, TrainingError
-from orchestrator.formatting import counted
+from orchestrator.formatting import abbreviated_list, counted
 from orchestrator.launch.consistency import driver_fingerprint, write_marker
 from orchestrator.launch.job import DriverFingerprint, Job
 from orchestrator.launch.sites import Site
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve
+from orchestrator.planning.samples import data_warnings
 from orchestrator.planning.schedule import Units
 from orchestrator.planning.task_info import TaskInfo
 from orchestrator.reporting.console import Console, LogFile
@@ -29,7 +30,7 @@ from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Plan
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.search_folder import SearchFolder, SearchState
-from orchestrator.store.trials import TrialRecord
+from orchestrator.store.trials import TrialRecord, TuneResult
 
 _FRACTION_OF_A_LONG_RUN = 0.04
 # A few percent of a short run would not pay for thirty trials. Its budget is several times its length, up to these.
@@ -98,6 +99,8 @@ class SearchDriver:
         self.config, self.devices, self.slots, self.trial_workers = config, devices, search.slots, search.trial_workers
         self.folder, self.state, self.is_resumed = folder, earlier or SearchState(), bool(earlier)
         self._stack = stack
+        self._changes: list[str] = []
+        self._has_started_a_trial = False
         self._marker: StoragePath | None = None
         self._fingerprints: list[tuple[object, DriverFingerprint]] = []
         self._site, self._restart, self._console, self._open_pool = site, restart, console, open_pool
@@ -118,8 +121,29 @@ class SearchDriver:
     def examples_spent(self) -> int:
         return sum(trial.ending.examples for trial in self.state.trials + self.state.timings if trial.ending)
 
-    def begin(self, budget: Budget, introduction: list[str], code: Iterable[Path]) -> None:
-        """Record the search and open its pool, once nothing more can be refused. `code` is the task's files."""
+    def note_changes(self, stored: RunFolder, config: Config, info: TaskInfo) -> None:
+        """Note where the task's data or code is not what `stored` has from earlier trials."""
+        if not self.is_resumed:
+            return
+        found, changed = data_warnings(info.warnings), abbreviated_list(stored.changed_code(config, info.code))
+        if not stored.read_code():  # an earlier version kept only a digest
+            was, now = ((state or {}).get("circumstances") for state in (stored.read_data_state(), info.data_state))
+            changed = "the task's code, torch, NumPy or the processor" if was and was != now else ""
+        if changed:
+            found.append(
+                f"Changed since this search began: {changed}. Its earlier trials are from before, and may not be "
+                "comparable with later ones; --restart searches again."
+            )
+        self._changes += [change for change in found if change not in self._changes]
+
+    def with_warnings(self, result: TuneResult) -> TuneResult:
+        """The result with what has changed since the search began, shown again if trials have been logged since."""
+        changes = [f"Warning: {change}" for change in self._changes]
+        summary = [*result.summary, *(changes if self._has_started_a_trial else [])]
+        return replace(result, summary=summary, conclusions=[*(result.conclusions or []), *changes])
+
+    def begin(self, budget: Budget, introduction: list[str], info: TaskInfo) -> None:
+        """Record the search and open its pool, once nothing more can be refused."""
         own = self.folder.shared
         if self._restart and self._holds_results():
             self._console.log(f"The earlier search is now in {self.folder.archive()}")
@@ -127,17 +151,22 @@ class SearchDriver:
             self.folder.trials.remove()  # of trials that all failed
             own.tracking.remove()
             own.environment.remove()
+            own.code.remove()
         self.budget = budget
         self.folder.record(self.config, self.state)
+        if not self._changes:  # or a later command would take the mixed trials for sound
+            own.write_code(info.code)
+            own.write_data_state(info.data_state)
         self._log_file = self._stack.enter_context(closing(LogFile(self.folder.log, self._console)))
-        self.log("\n".join(introduction))
+        warnings = dict.fromkeys([*info.warnings, *self._changes])
+        self.log("\n".join([*introduction, *(f"Warning: {warning}" for warning in warnings)]))
         if ended := sum(trial.ending is not None for trial in self.state.trials):
             self.log(f"Going on after {counted(ended, 'trial')}.")
         self.pool = self._open_pool()
         self._tracking = self._stack.enter_context(TrackerProcesses(self.config, self.log, is_search=True))
         self._tracking.is_catching_up = True
         self._tracking.begin()
-        self._environment = self._stack.enter_context(EnvironmentLog(own, self.config, code))
+        self._environment = self._stack.enter_context(EnvironmentLog(own, self.config, info.code.values()))
 
     def log(self, text: str) -> None:
         self._log_file.log(text)
@@ -156,6 +185,7 @@ class SearchDriver:
 
     def start(self, number: int, job: Job, probe: Probe | None = None) -> None:
         self.save()
+        self._has_started_a_trial = True
         if self._tracking.is_catching_up:  # this is the command's first trial
             self._tracking.is_catching_up = False
             self._environment.record_start(self.folder.shared, workers=self._places())

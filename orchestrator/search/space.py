@@ -142,11 +142,9 @@ class TrialConfigs:
         given, example = flatten(config.model_dump()), checked_example(config)
         whole = replace_settings(config, {key: value for key, value in example.items() if key not in given})
         with suppress_stdout():
-            loaded = LoadedTask(whole, source_folders(whole), data_state) if data_state else load_new_task(whole)
-            info = inspect_task(loaded, whole)
+            info = _inspect(whole, data_state)
         self._inspected = task_identity(whole), info
-        self.plan, self.data_state = resolve(whole, info, self._devices), info.data_state
-        self.code = info.code
+        self.plan, self.first_info = resolve(whole, info, self._devices), info
         self.design = {"workers": self._devices.workers, "sizes": info.sizes}
         if design and design != self.design:
             raise InputError("The data has changed since this search began. Start afresh with --restart.")
@@ -167,6 +165,12 @@ class TrialConfigs:
         return self._inspected[1]
 
 
+def _inspect(config: Config, data_state: DataState | None) -> TaskInfo:
+    """With what an earlier start has stored, the task notices data that has changed since."""
+    loaded = LoadedTask(config, source_folders(config), data_state) if data_state else load_new_task(config)
+    return inspect_task(loaded, config)
+
+
 def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
     config = driver.config
     runs = _Runs(driver)
@@ -179,8 +183,8 @@ def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
         message = f"tune.budget is less than one trial, which is a whole run of {config.training.duration}. Raise it."
         raise InputError(message, key="tune.budget")
     driver.state.design = runs.configs.design
-    driver.begin(budget, _introduction(driver, runs.plan, budget), runs.configs.code.values())
-    driver.folder.shared.write_data_state(runs.configs.data_state)
+    runs.note_changes()
+    driver.begin(budget, _introduction(driver, runs.plan, budget), runs.configs.first_info)
     runs.run_all()
     driver.give_up_if_all_failed()
     return runs.conclude()
@@ -194,6 +198,18 @@ class _Runs:
         data_state = driver.folder.shared.read_data_state() if driver.is_resumed else None
         self.configs = TrialConfigs(self._config, driver.devices, driver.state.design, data_state)
         self.plan = self.configs.plan
+
+    def note_changes(self) -> None:
+        """Compare the search's data and code with those of its start, and so any that only a trial's settings name."""
+        driver, seen = self._driver, list[Settings]()
+        driver.note_changes(driver.folder.shared, self._config, self.configs.first_info)
+        for trial in driver.state.trials:
+            names = {key: value for key, value in trial.settings.items() if _may_name_files(key, value)}
+            if names and names not in seen and (folder := RunFolder(driver.folder.trial(trial.number))).is_run:
+                seen.append(names)
+                config = with_settings(self._config, trial.settings)
+                with suppress_stdout():
+                    driver.note_changes(folder, config, _inspect(config, folder.read_data_state()))
 
     def run_all(self) -> None:
         driver = self._driver
@@ -320,6 +336,11 @@ def _introduction(driver: SearchDriver, plan: Plan, budget: Budget) -> list[str]
             "Warning: no evaluation falls in the first half of the run, so little is pruned. Lower evaluation.every."
         )
     return lines
+
+
+def _may_name_files(key: str, value: Any) -> bool:
+    has_text = any(isinstance(one, str) for one in (value if isinstance(value, list) else [value]))
+    return has_text and key.startswith(("data.", "task.", "optimizer.name"))
 
 
 def _status(trial: TrialRecord) -> str:

@@ -15,6 +15,7 @@ from uuid import uuid4
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.config.loading import load_config, source_folders
+from orchestrator.config.relocation import RUN_CONFIG
 from orchestrator.config.schema import Config
 from orchestrator.config.yaml_io import dump_yaml
 from orchestrator.errors import InputError
@@ -57,7 +58,7 @@ class RunFolder:
         self.ray_log = self.path / "ray.log"
         self.launch = self.path / ".orchestrator-launch"  # what the workers need only while they run
         # A second copy, since the user may edit config.yaml and run that.
-        self._config_as_run = self.code / "config-as-run.yaml"
+        self._config_as_run = self.path / RUN_CONFIG
 
     @property
     def is_run(self) -> bool:
@@ -85,11 +86,9 @@ class RunFolder:
     def record(self, config: Config, plan: Plan, data_state: dict[str, Any] | None, code: Mapping[Path, Path]) -> None:
         """Write what is about to run. The plan goes first, since it marks the folder as a run's."""
         self.write_plan(plan)
-        if self.has_progress and self.changed_code(config):
+        if self.has_progress and self.changed_code(config, code):
             copy_tree(self.code, self.new_archive("-code"))
-        self.code.mkdir()
-        for name, source in code.items():
-            copy_file(StoragePath.of(source), self.code / name)
+        self.write_code(code)
         self.write_config(config)
         if data_state is not None:
             self.write_data_state(data_state)
@@ -99,10 +98,15 @@ class RunFolder:
         for path in (self._config_as_run, self.config):
             path.write_text(header + dump_yaml(config.model_dump()))
 
-    def read_config(self) -> Config:
+    def read_config(self, as_written: bool = False, log: Log | None = None) -> Config:
+        """The run's settings. Unless `as_written`, their paths have followed the folder, which `log` is told."""
         if not self._config_as_run.exists():
             raise InputError(f"{self._config_as_run} is missing. Restore it, or start afresh with --restart.")
-        return load_config(str(self._config_as_run))[0]
+        config, origins = load_config(str(self._config_as_run), as_written=as_written)
+        if log:
+            for warning in origins.warnings:
+                log(f"Warning: {warning}")
+        return config
 
     def write_plan(self, plan: Plan) -> None:
         write_versioned(self.plan, asdict(plan))
@@ -147,13 +151,22 @@ class RunFolder:
         for path in (self.restarts, self.usage, self.environment, self.tracking):
             retry_io(f"remove {path}", path.remove, log)
 
+    def write_code(self, code: Mapping[Path, Path]) -> None:
+        self.code.mkdir()
+        for name, source in code.items():
+            copy_file(StoragePath.of(source), self.code / name)
+
     def read_code(self) -> dict[Path, bytes]:
         return {Path(name): (self.code / name).read_bytes() for name in self.code.files() if name.endswith(".py")}
 
-    def changed_code(self, config: Config) -> list[Path]:
-        """The user's source files that no longer equal the run's copies. One that is gone does not count."""
+    def changed_code(self, config: Config, code: Mapping[Path, Path] | None = None) -> list[Path]:
+        """The user's source files that no longer equal the run's copies. One that is gone does not count.
+
+        `code` is what the task was just imported from, which also finds a package that is installed as editable.
+        """
         copies, folders = self.read_code(), dict.fromkeys(source_folders(config))
-        pairs = [(folder / name, copy) for folder in folders for name, copy in copies.items()]
+        files = code.items() if code else [(name, folder / name) for folder in folders for name in copies]
+        pairs = [(file, copies[name]) for name, file in files if name in copies]
         return [file for file, copy in pairs if os.access(file, os.R_OK) and file.read_bytes() != copy]
 
     def archive(self) -> StoragePath:

@@ -1,10 +1,12 @@
 """A search's files. Apart from `tune.json` and `best.yaml` they are in `search/`, so a run can share the folder."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from orchestrator.config.differences import differences
 from orchestrator.config.loading import load_config
+from orchestrator.config.relocation import SEARCH_CONFIG
 from orchestrator.config.schema import Config
 from orchestrator.config.yaml_io import dump_yaml
 from orchestrator.errors import InputError
@@ -37,10 +39,10 @@ class SearchFolder:
         self.log = self.path / "tune.log"
         self.checkpoint = self.path / "start"
         self.trials = self.path / "trials"
-        self.config = self.path / "config.yaml"
+        self.config = self.output / SEARCH_CONFIG
         self.state = self.path / "search.json"
         self.shared = RunFolder(self.path)
-        """The files that a search has in common with a run: the data state, the environment, and Ray's log."""
+        """The files that a search has in common with a run: the data state, code, environment and Ray's log."""
 
     @property
     def is_search(self) -> bool:
@@ -76,7 +78,7 @@ class SearchFolder:
     def read_config(self) -> Config:
         if not self.config.exists():
             raise InputError(f"{self.config} is missing. Restore it, or start afresh with --restart.")
-        return load_config(str(self.config))[0]
+        return load_config(str(self.config), as_written=True)[0]
 
     def read_result(self) -> TuneResult | None:
         return read_record(self.result, TuneResult) if self.result.exists() else None
@@ -89,16 +91,16 @@ class SearchFolder:
     def record(self, config: Config, state: SearchState) -> None:
         """Write what is about to be searched. The state goes first, since it marks the folder as a search's."""
         self.write_state(state)
+        with suppress(InputError):  # the user may have edited it
+            # It can follow the folder only while the search's config still says where that was.
+            if self.best_config.exists() and self.read_config().output != config.output:
+                self._write_best(load_config(str(self.best_config))[0])
         header = f"# The search's config, with its overrides and defaults. Format version {FORMAT_VERSION}.\n"
         self.config.write_text(header + dump_yaml(config.model_dump()))
 
     def write_result(self, result: TuneResult, best: Config | None) -> None:
         if best is not None:
-            values = best.model_dump(exclude_defaults=True, exclude={"tune"})
-            text = "# The config with what the search found.\n" + dump_yaml(values)
-            if self.best_config.exists() and self.best_config.read_bytes() != text.encode():
-                self.archive(self.best_config)  # the user may have edited it
-            self.best_config.write_text(text)
+            self._write_best(best)
         write_versioned(self.result, asdict(result))
 
     def publish(self, source: RunFolder, best: Config) -> None:
@@ -106,7 +108,12 @@ class SearchFolder:
         result = source.read_result()
         if (target := RunFolder(self.best_run)).is_run:
             there = target.read_result()
-            if not differences(target.read_config(), best) and there and result and there.steps >= result.steps:
+            if (
+                not differences(target.read_config(as_written=True), best)
+                and there
+                and result
+                and there.steps >= result.steps
+            ):
                 return
             self.archive(self.best_run)
         copy = RunFolder(self.path / ".best")
@@ -124,6 +131,13 @@ class SearchFolder:
         paths = paths or (self.result, self.best_config, self.best_run, *inside)
         move({path: (target / self.path.name if path in inside else target) / path.name for path in paths})
         return target
+
+    def _write_best(self, best: Config) -> None:
+        values = best.model_dump(exclude_defaults=True, exclude={"tune"})
+        text = "# The config with what the search found.\n" + dump_yaml(values)
+        if self.best_config.exists() and self.best_config.read_bytes() != text.encode():
+            self.archive(self.best_config)  # the user may have edited it
+        self.best_config.write_text(text)
 
     def _contents(self) -> list[StoragePath]:
         return [path for path in self.path.children() if not path.name.startswith(".")]

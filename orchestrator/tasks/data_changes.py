@@ -1,18 +1,25 @@
-"""Refusing to resume a built-in task on changed data, and naming the files that changed.
+"""Noticing changed files: a built-in task's data, on which it does not resume, and those in a user's own options.
 
-Each task decides by its values whether the data has changed: a table that was saved again is the same data.
+A built-in task decides by its values whether the data has changed: a table that was saved again is the same data.
 """
 
+import glob
+import os
+import re
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice, takewhile
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from orchestrator.config.data import DataConfig
+from orchestrator.config.loading import flatten
+from orchestrator.config.schema import Config
+from orchestrator.config.secrets import is_secret
 from orchestrator.data.files import reading, stored_size
 from orchestrator.data.splits import locations_of
 from orchestrator.errors import InputError
@@ -24,6 +31,10 @@ from orchestrator.tasks.builtin import CHANGED_DATA_ADVICE, BuiltInTask, Changed
 MAX_FILES, MAX_BYTES = 10_000, 1 << 30  # past either, reading them all again would hold up every start
 _BLOCK_BYTES = 1 << 22
 _MAX_FILES_NAMED = 3
+_BYTES_AN_OPTION, _FILES_AN_OPTION = 1 << 27, 1000
+_WRITTEN_TO = re.compile(
+    r"(?i)(?<![a-z])(out(put|dir|file)?|log(dir|file)?|save|cache|te?mp|result|checkpoint|ckpt|plot)s?(?![a-z])"
+)
 
 
 class FileInventory(BaseModel):
@@ -74,6 +85,52 @@ def check_unchanged(task: BuiltInTask, data: DataConfig, inventories: dict[str, 
             is_sampled = task.compares_only_samples(location)
             if inventory and is_sampled and inventory.has_other_bytes(location, task.files_at(location)):
                 raise ChangedData("tokens", location, split)
+
+
+def checksums_of_options(config: Config, imported_at: float) -> dict[str, int]:
+    """A checksum of the local files that each of a user's own options names, as paths, folders or globs.
+
+    Nothing says which of them the task reads. An option is left out if it is called like a secret or a place to write
+    to, or if its files were written since the task was imported.
+    """
+    checksums = {}
+    for key, value in flatten(config.task.options, "task.options.").items():
+        texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
+        if not (_WRITTEN_TO.search(key) or is_secret(key)):
+            with suppress(OSError, ValueError):  # any text comes here
+                found = (file for text in texts[:_FILES_AN_OPTION] for file in _files_named(text, config.output))
+                files = list(islice(found, _FILES_AN_OPTION))
+                if files and not any(imported_at < file.stat().st_mtime <= time.time() for file in files):
+                    parts = [_checksum_of_ends(file, _BYTES_AN_OPTION // len(files)) for file in files]
+                    checksums[key] = zlib.crc32(repr(parts).encode())
+    return checksums
+
+
+def _files_named(text: str, output: str) -> Iterator[Path]:
+    """The files at a path, in order. A separator such as "/" or "*" is no path, and what a run writes is no data."""
+    text = os.path.expanduser(text)  # noqa: PTH111
+    if not re.search(r"[^\W_]", text):
+        return
+    run = Path(output).resolve()
+    for path in map(Path, [text] if os.path.lexists(text) else sorted(glob.iglob(text, recursive=True))):  # noqa: PTH207
+        if path.resolve().is_relative_to(run) or run.is_relative_to(path.resolve()):
+            continue
+        if path.is_file():
+            yield path
+        else:
+            for folder, folders, names in os.walk(path):
+                folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+                files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+                yield from filter(Path.is_file, files)
+
+
+def _checksum_of_ends(path: Path, most_bytes: int) -> tuple[int, int]:
+    """The file's size, and the checksum of all of it, or of its two ends if it is larger."""
+    size, half = path.stat().st_size, most_bytes // 2
+    with path.open("rb") as file:
+        checksum = zlib.crc32(file.read(min(size, half)))
+        file.seek(max(size - half, min(size, half)))
+        return size, zlib.crc32(file.read(min(size, half)), checksum)
 
 
 @contextmanager

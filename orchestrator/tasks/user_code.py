@@ -10,6 +10,7 @@ import shutil
 import site
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -46,6 +47,7 @@ class UserCode:
             UserCode._current._forget()
         UserCode._current = self
         self.folders = list(dict.fromkeys(folders))
+        self.imported_at = time.time()
         self._imported_before = set(sys.modules)
         sys.path[:0] = map(str, self.folders)
         importlib.invalidate_caches()

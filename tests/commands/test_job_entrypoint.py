@@ -113,6 +113,12 @@ def test_a_search_runs_its_best_config_can_be_submitted_and_another_search_is_re
     assert sim.there("rows.csv").read_text().startswith("x,y")
 
 
+def test_best_yaml_in_a_search_that_was_copied_home_still_trains_beside_the_search(sim):
+    sim.run("tabular.yaml", "tune.space={optimizer.lr: {grid: [0.01]}}", tune=True)
+    shutil.copytree(sim.runs / "tabular", sim.project / "fetched")
+    assert (sim.run("fetched/best.yaml").output, sim.sent) == (str(sim.runs / "tabular/best"), {"rows.csv"})
+
+
 def test_a_refused_resume_or_restart_leaves_the_inputs_and_a_restart_moves_them_aside(sim):
     output, rows = Path(sim.run("tabular.yaml").output), (sim.project / "rows.csv").read_text()
     (output / "result.json").unlink()

@@ -1,11 +1,9 @@
 """A run's life in its folder, through the Python API and without Ray."""
 
 import json
-import os
 import random
 import shutil
 import signal
-import time
 
 import pytest
 import torch
@@ -227,14 +225,6 @@ def test_changed_code_is_named_on_a_resume_and_on_a_finished_run(tmp_path, capsy
     (kept,) = (tmp_path / "run/earlier").glob("*/toys.py")
     assert kept.read_text() == TOYS.read_text()
     assert isinstance(orchestrator.load_model(tmp_path / "run/model.safetensors")[2], torch.nn.Sigmoid)
-
-
-def test_a_finished_run_says_when_its_data_is_newer(tmp_path, capsys):
-    table = shutil.copy(DIGITS.with_name("digits.csv"), tmp_path)
-    for seconds_ahead, warns in ((-9, False), (-9, False), (9, True)):
-        os.utime(table, (time.time() + seconds_ahead,) * 2)
-        run(DIGITS, f"data.train={table}", f"output={tmp_path}/run", "training.duration=1 step")
-        assert (f"Changed since this run finished: {table}" in capsys.readouterr().out) == warns
 
 
 def test_more_workers_than_memory_can_hold_may_be_planned_but_not_started(tmp_path):

@@ -74,6 +74,19 @@ def test_a_finished_run_is_left_alone_and_a_restart_moves_it_aside_whole(s3):
     assert aside == before
 
 
+def test_a_copy_goes_on_where_it_lies_and_a_finished_run_warns_of_other_data_in_a_bucket(s3, tmp_path, capsys):
+    s3.write(data := f"{(uri := s3.new_prefix())}/table.csv", table := (STORED / "table.csv").read_bytes())
+    run(STORED / "tabular.yaml", f"data.train={data}", f"output={uri}/a", "training.duration=1 step")
+    before = s3.files(f"{uri}/a")
+    s3.upload(copy := s3.download(f"{uri}/a", tmp_path / "copy"), f"{uri}/b")
+    for place in (str(copy), f"{uri}/b"):
+        assert run(f"{place}/config.yaml", "training.duration=2 steps", extend=True).output == place
+    assert s3.files(f"{uri}/a") == before
+    s3.write(data, table.replace(b"red", b"blue", 1))
+    run(f"{uri}/a/config.yaml")
+    assert "table.csv was edited" in capsys.readouterr().out
+
+
 def test_other_files_under_the_prefix_are_not_written_over(s3):
     s3.write(f"{(uri := s3.new_prefix())}/model.safetensors", b"mine")
     with pytest.raises(InputError, match=r"would replace its model\.safetensors"):

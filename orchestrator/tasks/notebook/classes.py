@@ -7,8 +7,9 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.loading import CLASS_KEYS, ConfigSource, Overrides, loaded, replace_settings
+from orchestrator.config.loading import CLASS_KEYS, ConfigSource, Overrides, loaded, plain_values, replace_settings
 from orchestrator.config.schema import Config
+from orchestrator.config.yaml_io import is_list
 from orchestrator.errors import InputError
 from orchestrator.task import Task
 from orchestrator.tasks.user_code import DEFINITIONS, MAIN, bind_snapshot, script, unpack_code
@@ -22,7 +23,7 @@ def load_with_classes(
 ) -> Iterator[Config]:
     """Yield the config, with a snapshot of such classes as `task.import_from`, so they are like any user's file."""
     given: dict[str, type] = {}
-    with loaded(_with_names(source, given), _with_names(overrides, given)) as config:
+    with loaded(_with_names(source, given), _with_names(overrides, given), log) as config:
         classes = _classes_of_main(config) | given
         snapshot, warnings = _snapshot(config, classes, for_workers) if classes else (None, [])
         if log:
@@ -36,8 +37,9 @@ def _with_names(value: Any, classes: dict[str, type], key: str = "", depth: int 
     """Replace each class in a config by its name. A class that cannot be imported by name is added to `classes`."""
     is_a_name = any(name in key for name in CLASS_KEYS)
     if isinstance(value, Mapping) and depth < _MAX_NAME_DEPTH:
-        return {name: _with_names(member, classes, f"{key}.{name}", depth + 1) for name, member in value.items()}
-    if is_a_name and isinstance(value, list | tuple) and depth < _MAX_NAME_DEPTH:
+        members = plain_values(value).items()
+        return {name: _with_names(member, classes, f"{key}.{name}", depth + 1) for name, member in members}
+    if is_a_name and is_list(value) and depth < _MAX_NAME_DEPTH:
         return [_with_names(member, classes, key, depth + 1) for member in value]
     if isinstance(value, Task) or (key == ".task" and isinstance(value, type)):
         name = value.__name__ if isinstance(value, type) else type(value).__name__
