@@ -3,17 +3,19 @@
 import copy
 import os
 import sys
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from orchestrator.data.forking import in_loader_process
 from orchestrator.data.sampler import Indices
-from orchestrator.data.seeding import RngState, rng_positions, seed_from
+from orchestrator.data.seeding import RngState, preserve_rng_state, rng_positions, seed_from
 from orchestrator.errors import InputError
 from orchestrator.task import Task, defines
 
@@ -23,27 +25,49 @@ GIVEN = "given"
 """The split name of data that was given to a command, such as `evaluate --data`."""
 
 _MAX_COUNTED = 1_000_000
+_MAX_COLUMNS = 5  # a longer tuple of tensors is taken for examples, as `unbind` gives them
 _END = object()
+
+
+class NeedsLargerBatch(InputError):
+    """`collate` fails on a part of a batch that it would take whole."""
 
 
 class Examples:
     """One split's examples. Their randomness depends on the seed, epoch and example, never on who fetches them."""
 
-    def __init__(self, task: Task, dataset: Any, split: str, seed: int) -> None:
+    def __init__(
+        self,
+        task: Task,
+        dataset: Any,
+        split: str,
+        seed: int,
+        *,
+        global_batch_size: int = 0,
+        forks: bool = False,
+        reopen: Callable[[], Any] | None = None,
+    ) -> None:
+        """With `forks`, each batch is fetched by a process of its own. `reopen` replaces a stream that is used up."""
         call = f"{type(task).__name__}.dataset({split!r})" if split != GIVEN else f"{type(task).__name__}.dataset_at"
-        self._stream = StreamReader(dataset, call, split, seed) if isinstance(dataset, IterableDataset) else None
-        if self._stream is None:
-            _check_indexable(dataset, call)
+        collates = defines(task, "collate") or "collate" in vars(task)
+        is_stream = isinstance(dataset, IterableDataset)
+        if not is_stream:
+            _check_indexable(dataset, call, collates)
+        self._stream = StreamReader(dataset, call, split, seed, reopen) if is_stream else None
         self._task, self._split, self._seed = task, split, seed
+        self._global_batch_size, self._forks = global_batch_size, forks
         self._size = self._stream.size if self._stream else len(dataset)
         self._rows: Indices | None = None
-        self._as_given = dataset
-        while type(dataset) is Subset:  # looked through, to keep the fast path and per-example seeds
-            rows = np.asarray(dataset.indices, dtype=np.int64)
+        self.dataset = dataset
+        # A subset is looked through, to keep the fast path and per-example seeds.
+        while type(dataset) is Subset and (rows := _whole_numbers(dataset.indices)) is not None:
             self._rows = rows if self._rows is None else rows[self._rows]
             dataset = dataset.dataset
-        self._dataset, self._fetches_whole = dataset, hasattr(dataset, "__getitems__")
-        self._is_plain_tensors = type(dataset).__getitem__ is TensorDataset.__getitem__ and not defines(task, "collate")
+        self._source = dataset
+        self._takes_lists = self._fetches_whole = not is_stream and bool(getattr(dataset, "__getitems__", None))
+        self._is_plain_tensors = not (collates or self._takes_lists) and _is_plain_tensors(dataset)
+        if self._is_plain_tensors and self._rows is not None:  # index_select does not count from the end
+            self._rows = np.where(self._rows < 0, self._rows + len(dataset.tensors[0]), self._rows)
 
     def __len__(self) -> int:
         return self._size
@@ -58,7 +82,7 @@ class Examples:
 
     @cached_property
     def lengths(self) -> Indices | None:
-        given = None if self._stream else type(self._task).example_lengths(self._task, self._as_given)
+        given = None if self._stream else type(self._task).example_lengths(self._task, self.dataset)
         if given is None:
             return None
         lengths = np.asarray(given)
@@ -77,46 +101,119 @@ class Examples:
         return cut
 
     def batch(self, indices: Indices, epoch: int) -> Any:
+        if self._is_plain_tensors:
+            chosen = torch.from_numpy(indices if self._rows is None else self._rows[indices])
+            return [
+                tensor.index_select(0, chosen) if tensor.is_cpu else tensor[chosen] for tensor in self._source.tensors
+            ]
+        if self._forks:
+            return in_loader_process(partial(self._collated, indices, epoch))
+        return self._collated(indices, epoch)
+
+    def _collated(self, indices: Indices, epoch: int) -> Any:
+        examples = self._fetch(indices, epoch)
+        try:
+            return self._task.collate(examples)
+        except Exception as error:
+            if not self._collates_among_more(indices, epoch):
+                raise
+            key = "training.micro_batch_size" if self._split == "train" else "evaluation.batch_size"
+            raise NeedsLargerBatch(
+                f"{type(self._task).__name__}.collate is called for each micro-batch, and fails on one of "
+                f"{len(indices):,} ({type(error).__name__}: {error}) whose examples it takes in a global batch of "
+                f"{self._global_batch_size:,}: make it accept any examples, or raise {key}.",
+                key=key,
+            ) from error
+
+    def _collates_among_more(self, indices: Indices, epoch: int) -> bool:
+        if (missing := min(self._global_batch_size, self._size) - len(indices)) <= 0:
+            return False
+        others = np.arange(missing) * (1 if self._stream else self._size // missing)
+        with suppress(Exception):
+            more = (int(indices.max()) + 1 + others) % self._size
+            self._task.collate(self._fetch(np.concatenate([indices, more]), epoch))
+            return True
+        return False
+
+    def _fetch(self, indices: Indices, epoch: int) -> Any:
+        """What `collate` is given. The generators are left as the last example leaves them."""
         if self._stream:
             streamed = self._stream.examples(indices, epoch)
             seed_from(self._seed, self._split, epoch, int(indices[-1]))
-            return self._task.collate(streamed)
+            return streamed
         rows = indices if self._rows is None else self._rows[indices]
-        if self._is_plain_tensors:
-            chosen = torch.from_numpy(rows)
-            return [
-                tensor.index_select(0, chosen) if tensor.is_cpu else tensor[chosen] for tensor in self._dataset.tensors
-            ]
         if self._fetches_whole:
             seed_from(self._seed, self._split, epoch, int(indices[-1]))
             before = rng_positions()
-            fetched = self._dataset.__getitems__(rows.tolist())
+            fetched = self._source.__getitems__(rows.tolist())
             is_rows = isinstance(fetched, list) and len(fetched) == len(rows)
-            if not is_rows or rng_positions() == before:
-                return self._task.collate(fetched)
+            # A list of columns may by chance be as long as the batch.
+            if not is_rows or rng_positions() == before or not self._gives_one_row(int(rows[0])):
+                return fetched
             self._fetches_whole = False  # it augments, so each example needs its own seed
-        examples = []
+        examples: list[Any] = []
         for index, row in zip(indices.tolist(), rows.tolist(), strict=True):
             seed_from(self._seed, self._split, epoch, index)
-            examples.append(self._dataset[row])
-        return self._task.collate(examples)
+            examples += self._source.__getitems__([row]) if self._takes_lists else [self._source[row]]
+        return examples
+
+    def _gives_one_row(self, row: int) -> bool:
+        with preserve_rng_state(), suppress(Exception):
+            return len(self._source.__getitems__([row])) == 1
+        return False
 
 
-def _check_indexable(dataset: Any, call: str) -> None:
-    if isinstance(dataset, torch.utils.data.DataLoader):
+def _whole_numbers(keys: Any) -> Indices | None:
+    """A subset's keys as positions, or None if they are anything else, such as names."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        given = np.asarray(keys)
+        if given.ndim == 1 and given.dtype.kind in "biuf" and (given.astype(np.int64) == given).all():
+            return given.astype(np.int64)
+    return None
+
+
+def _is_plain_tensors(dataset: Any) -> bool:
+    """Whether `index_select` gives what fetching and collating the rows would."""
+    return getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__ and all(
+        isinstance(tensor, torch.Tensor)
+        and tensor.layout in (torch.strided, torch.sparse_coo)
+        and not tensor.is_nested
+        and not (tensor.ndim == 1 and tensor.dtype in (torch.uint16, torch.uint32, torch.uint64))  # it has no kernel
+        for tensor in dataset.tensors
+    )
+
+
+def _check_indexable(dataset: Any, call: str, collates: bool) -> None:
+    if isinstance(dataset, DataLoader):
         raise InputError(f"{call} returned a DataLoader. Return its dataset: the batches are made for you.")
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    if not (hasattr(dataset, "__len__") and (hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__"))):
         raise InputError(
             f"{call} returned a {type(dataset).__name__}, which cannot be read by position. "
             "Return something with __len__ and __getitem__, or a torch.utils.data.IterableDataset."
         )
-    if isinstance(dataset, dict) and 0 not in dataset:
+    is_by_name = isinstance(dataset, dict) and type(dataset).__getitem__ is dict.__getitem__ and 0 not in dataset
+    if is_by_name and _are_columns(list(dataset.values())):
         raise InputError(f"{call} returned a dict. Return torch.utils.data.StackDataset(**it), or a list of examples.")
-    if isinstance(dataset, tuple) and dataset and all(isinstance(part, torch.Tensor) for part in dataset):
+    is_sequence = type(dataset) in (list, tuple) and len(dataset) > 0
+    if is_by_name or (is_sequence and not collates and all(isinstance(part, Dataset | DataLoader) for part in dataset)):
+        raise InputError(
+            f"{call} returned a {type(dataset).__name__} of datasets, but a split is one dataset with one set of "
+            "metrics. Return one of them, or join them with torch.utils.data.ConcatDataset."
+        )
+    is_tensors = is_sequence and isinstance(dataset, tuple) and all(torch.is_tensor(part) for part in dataset)
+    if is_tensors and len(dataset) <= _MAX_COLUMNS and _are_columns(dataset) and len(dataset[0]) > len(dataset):
         raise InputError(
             f"{call} returned a tuple of tensors, which would be {len(dataset)} examples. "
             "Return TensorDataset(*tensors), or a list of examples."
         )
+
+
+def _are_columns(parts: Any) -> bool:
+    """Whether these are equally long, and each holds one field of the examples, not whole examples."""
+    with suppress(Exception):
+        holds_examples = any(isinstance(part, Dataset) or isinstance(part[0], tuple | dict) for part in parts)
+        return not holds_examples and len({len(part) for part in parts}) == 1
+    return False
 
 
 class StreamReader:
@@ -127,14 +224,15 @@ class StreamReader:
     up to where it stopped.
     """
 
-    def __init__(self, dataset: Any, call: str, split: str, seed: int) -> None:
+    def __init__(self, dataset: Any, call: str, split: str, seed: int, reopen: Callable[[], Any] | None = None) -> None:
         self._dataset, self._call, self._split, self._seed = dataset, call, split, seed
+        self._reopen, self._is_one_shot = reopen, False
         self._reading: tuple[int, int] | None = None  # the process too, since a forked one shares open files
         self._items: Iterator[Any] = iter(())
         self._position, self._rng_state = 0, RngState.now()
         try:
             self.size = len(dataset)
-        except TypeError:
+        except (TypeError, NotImplementedError):
             self.size = ENDLESS if split == "train" else self._count()
 
     def examples(self, positions: Indices, epoch: int) -> list[Any]:
@@ -157,6 +255,18 @@ class StreamReader:
         self._rng_state = RngState.now()
 
     def _pass(self, number: int) -> Iterator[Any]:
+        items = iter(()) if self._is_one_shot else self._read(number)
+        first = next(items, _END)
+        if first is _END and self._reopen:
+            self._dataset, self._is_one_shot = self._reopen(), True
+            first = next(items := self._read(number), _END)
+        if first is _END:
+            cause = " when it is read again. Open its source in __iter__" if number or self._reopen else ""
+            raise InputError(f"{self._call} has no examples{cause}.")
+        yield first
+        yield from items
+
+    def _read(self, number: int) -> Iterator[Any]:
         seed_from(self._seed, self._split, "stream", number)
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(number)
@@ -164,15 +274,10 @@ class StreamReader:
 
     def _passes(self) -> Iterator[Any]:
         for number in range(ENDLESS):
-            items = self._pass(number)
-            if (first := next(items, _END)) is _END:
-                cause = " when it is read again. Open its source in __iter__" if number else ""
-                raise InputError(f"{self._call} has no examples{cause}.")
-            yield first
-            yield from items
+            yield from self._pass(number)
 
     def _count(self) -> int:
-        count = sum(1 for _ in islice(self._pass(0), _MAX_COUNTED + 1))
+        count = sum(1 for _ in islice(self._read(0), _MAX_COUNTED + 1))
         if count > _MAX_COUNTED:
             raise InputError(f"{self._call} goes on past {_MAX_COUNTED:,} examples. End it, or give it a __len__.")
         return count

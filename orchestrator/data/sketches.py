@@ -6,6 +6,7 @@ Run folders hold them, so what is computed here changes only together with `plan
 import hashlib
 import io
 import pickle
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,28 @@ def sketch_of(batch: Any) -> Sketch:
     # A path would change when the project moves.
     texts = sorted(text for text in contents.plain if isinstance(text, str) and "/" not in text)
     numbers = [torch.as_tensor(one) for one in contents.numbers if torch.is_tensor(one) or one.dtype.kind in "biuf"]
-    plain = [one for one in numbers if one.layout == torch.strided and not one.is_complex()]
+    plain = [one for one in numbers if one.layout == torch.strided and not (one.is_complex() or one.is_nested)]
     return [[_digest(ascii(texts).encode()), 0], *map(_of_tensor, plain[:_MAX_TENSORS])]
+
+
+def exact_digest(batch: Any) -> str:
+    """A digest of the batch's numbers, or of its plain values if it has none. It is never stored."""
+    contents = Contents()
+    with suppress(Exception):  # what was found until then will do
+        contents.dump(batch)
+    values = [content for part in contents.numbers for content in _bytes_of(part)]
+    return _digest(b"".join(values) if values else ascii(sorted(map(repr, contents.plain))).encode())
+
+
+def _bytes_of(numbers: torch.Tensor | np.ndarray) -> list[bytes]:
+    if isinstance(numbers, np.ndarray):
+        return [numbers.tobytes()]
+    if numbers.is_nested:
+        return [content for row in numbers.unbind() for content in _bytes_of(row)]
+    if numbers.layout != torch.strided:
+        sparse = numbers.to_sparse().coalesce()
+        return [*_bytes_of(sparse.indices()), *_bytes_of(sparse.values())]
+    return [numbers.to(torch.complex128 if numbers.is_complex() else torch.float64).numpy(force=True).tobytes()]
 
 
 def are_alike(first: Sketch, second: Sketch) -> bool:

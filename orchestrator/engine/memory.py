@@ -46,6 +46,8 @@ def probe_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World, h
         del fits
     finally:
         release_memory()
+        if world.device.type == "cuda":  # the run's peak is not the probe's
+            torch.cuda.reset_peak_memory_stats(world.device)
     return resize_plan(config, plan, micro_batch_size=min(world.all_gather_object(size)))
 
 
@@ -85,15 +87,18 @@ def _memory_test(loaded: LoadedTask, config: Config, world: World) -> Callable[[
                 totals = [term.total for term in loss_terms(loaded.task, model, batch).values()]
             if roots := [total for total in totals if total.requires_grad]:
                 torch.autograd.backward(roots)
+            optimizer.zero_grad(set_to_none=False)  # with no loss scale they may be infinite, and spoil the weights
             optimizer.step()
         del ballast
 
     def fits(headroom_bytes: int, size: int) -> bool:
         try:
             train(headroom_bytes, size)
-        except RuntimeError as error:
+        except Exception as error:
             if not is_out_of_memory(error):
-                raise
+                if isinstance(error, torch.AcceleratorError):  # after which the device is unusable
+                    raise
+                return True  # training never takes this batch, and reports a fault that its own have too
         else:
             return True
         optimizer.state.clear()  # it may be half made

@@ -2,14 +2,19 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections import UserList, deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, cast
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
+
+from orchestrator.compat import tensors_in
 
 _AUTOCAST = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_SEQUENCES = (list, tuple, deque, UserList)
 
 
 class Precision:
@@ -22,30 +27,34 @@ class Precision:
         self._autocast_dtype = _AUTOCAST.get(name)
 
     def autocast(self) -> AbstractContextManager[Any]:
+        if self.weights_dtype == torch.float64:
+            return _PromotingFloat32()
         return torch.autocast(self.device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()
 
-    def place(self, batch: Any) -> Any:
+    def place(self, batch: Any, holders: tuple[int, ...] = ()) -> Any:
         """Move every tensor in a batch to the device, and cast floats to the weights' type."""
         if isinstance(batch, torch.Tensor):
             return self._place_tensor(batch)
         if isinstance(batch, PackedSequence):  # its batch sizes must stay on the CPU
             return cast(Any, batch).to(self.device)._replace(data=self._place_tensor(batch.data))
-        if isinstance(batch, list | tuple):
-            members = [self.place(member) for member in batch]
-            return type(batch)(*members) if hasattr(batch, "_fields") else type(batch)(members)
-        if isinstance(batch, MutableMapping):
-            placed = copy.copy(batch)
-            for key, member in batch.items():
-                placed[key] = self.place(member)
-            return placed
-        if isinstance(batch, Mapping):
-            return {key: self.place(member) for key, member in batch.items()}
-        if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-            record = copy.copy(batch)
-            for field in dataclasses.fields(batch):
-                object.__setattr__(record, field.name, self.place(getattr(batch, field.name)))
-            return record
-        return batch.to(self.device) if callable(getattr(batch, "to", None)) else batch
+        if (members := _members(batch)) is None:
+            return self._place_object(batch)
+        if id(batch) in holders:  # such as the parent of a node in a tree
+            return batch
+        holders = (*holders, id(batch))
+        placed = {key: self.place(member, holders) for key, member in members.items()}
+        if type(batch) in (list, dict):
+            return placed if type(batch) is dict else list(placed.values())
+        return _rebuilt(batch, placed, {key: new for key, new in placed.items() if new is not members[key]})
+
+    def _place_object(self, batch: Any) -> Any:
+        try:
+            moved = batch.to(self.device) if callable(getattr(batch, "to", None)) else None
+        except Exception:
+            if self.device.type != "cpu":
+                raise
+            return batch  # its `to` means something else, and there is nowhere to move it
+        return batch if moved is None else moved
 
     def _place_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         dtype = self.weights_dtype if tensor.is_floating_point() else tensor.dtype
@@ -57,6 +66,76 @@ class Precision:
                 tensor = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
             return tensor.to(self.device, non_blocking=True)
         return tensor.to(self.device, dtype)
+
+
+def _members(batch: Any) -> dict[Any, Any] | None:
+    """A container's members by position, key or field."""
+    if isinstance(batch, _SEQUENCES):
+        return dict(enumerate(batch))
+    if isinstance(batch, Mapping):
+        return dict(batch.items())
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return {field.name: getattr(batch, field.name, None) for field in dataclasses.fields(batch)}
+    return None
+
+
+def _rebuilt(batch: Any, members: dict[Any, Any], changed: dict[Any, Any]) -> Any:
+    """A container like `batch` with these members. A subclass's constructor may take anything, so it is tried last."""
+    if isinstance(batch, tuple):
+        if not changed:
+            return batch
+        try:
+            rebuilt = tuple.__new__(type(batch), members.values())
+        except TypeError:  # a class written in C, such as what `torch.max` returns
+            return type(batch)(list(members.values()))
+        getattr(rebuilt, "__dict__", {}).update(getattr(batch, "__dict__", {}))
+        return rebuilt
+    with suppress(Exception):  # `loss` may change the container, and the dataset may have kept it
+        batch = copy.copy(batch)
+    if not isinstance(batch, (*_SEQUENCES, Mapping)):
+        for name, member in changed.items():
+            object.__setattr__(batch, name, member)
+        return batch
+    with suppress(Exception):
+        for key, member in changed.items():
+            if getattr(batch, "__dict__", {}).get(key) is batch[key]:  # a dict whose keys are attributes too
+                vars(batch)[key] = member
+            cast(Any, batch)[key] = member
+        return batch
+    with suppress(Exception):
+        return cast(Any, type(batch))(members)
+    return members
+
+
+class _PromotingFloat32(TorchFunctionMode):
+    """Runs an operation again in float64 if it fails on float32 beside float64, as on a tensor that `loss` makes.
+
+    Changing torch's default type instead would change what `torch.randn` draws, and so the weights.
+    """
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except (RuntimeError, ValueError):
+            if not {tensor.dtype for tensor in tensors_in((args, kwargs))} >= {torch.float32, torch.float64}:
+                raise
+        name = getattr(function, "__name__", "")
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        written = tensors_in(kwargs.get("out", args[0] if writes and args else None))
+        # What is written to must stay the same tensor, so it keeps its type.
+        dtype = written[0].dtype if written and written[0].is_floating_point() else torch.float64
+        return function(*_cast(args, dtype), **{key: _cast(value, dtype) for key, value in kwargs.items()})
+
+
+def _cast(argument: Any, dtype: torch.dtype) -> Any:
+    if type(argument) in (list, tuple):
+        return type(argument)(_cast(member, dtype) for member in argument)
+    return argument.to(dtype) if isinstance(argument, torch.Tensor) and argument.is_floating_point() else argument
 
 
 @contextmanager

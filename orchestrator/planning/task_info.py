@@ -1,19 +1,22 @@
 """What the driver learns from a task before any worker starts. It builds no model."""
 
 import inspect
-from dataclasses import dataclass
-from itertools import combinations
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from orchestrator.compat import tensors_in
 from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
+from orchestrator.data.examples import NeedsLargerBatch
+from orchestrator.data.forking import in_loader_process
 from orchestrator.data.sampler import Indices
 from orchestrator.errors import InputError, did_you_mean
+from orchestrator.planning.data_checks import cast_warnings, same_input_warnings, state_warnings, stream_warnings
 from orchestrator.planning.init_from import check_same_heads, origin_data_state
 from orchestrator.planning.samples import check_samples
 from orchestrator.task import Task, defines
@@ -21,7 +24,7 @@ from orchestrator.tasks.builtin import BuiltInTask
 from orchestrator.tasks.loading import SPLITS, LoadedTask, check_options
 from orchestrator.tasks.user_code import import_root_of, user_code_errors
 
-_SAMPLE_SIZE, _SOME_LENGTHS = 2, 1 << 14
+_FIRST_EXAMPLES, _SPREAD_EXAMPLES, _SOME_LENGTHS = 2, 8, 1 << 14
 _NEAR_MISSES = {
     "collate_fn": "collate",
     "metric": "metrics",
@@ -51,6 +54,8 @@ class TaskInfo:
     some_lengths: Indices | None = None
     """The lengths of training examples drawn at random, if the task knows them."""
     groups_by_length: bool = False
+    state_warnings: list[str] = field(default_factory=list)
+    """Those that apply only on several workers or after a resume. With loader processes they are in `warnings`."""
 
 
 def load_new_task(config: Config, estimate: bool = False) -> LoadedTask:
@@ -63,14 +68,12 @@ def load_new_task(config: Config, estimate: bool = False) -> LoadedTask:
 def inspect_task(loaded: LoadedTask, config: Config) -> TaskInfo:
     """Open each split and fetch a batch, so that what would fail on a worker is refused here."""
     loaded = loaded.scratch()
-    task, sizes, samples = loaded.task, {}, {}
+    task, sizes = loaded.task, {}
     for split in SPLITS:
         with user_code_errors(f"{type(task).__name__}.dataset({split!r})"):
-            examples = loaded.examples(split)
-        sizes[split] = len(examples or ())
-        if examples:
-            with user_code_errors(f"Fetching and collating the first {split} examples"):
-                samples[split] = examples.batch(np.arange(min(len(examples), _SAMPLE_SIZE)), epoch=0)
+            sizes[split] = len(loaded.examples(split) or ())
+    sample = partial(_sample, loaded, config)
+    data_warnings, of_state = in_loader_process(sample) if loaded.has_loader_processes else sample()
     if not (train := loaded.examples("train")):
         raise InputError(f"{type(task).__name__}.dataset('train') has no examples.")
     _check_monitor(task, config, has_validation=sizes["validation"] > 0)
@@ -83,8 +86,9 @@ def inspect_task(loaded: LoadedTask, config: Config) -> TaskInfo:
     if isinstance(task, BuiltInTask):
         data_state, warnings = loaded.data_state, task.warnings()
     else:
-        data_state, warnings = check_samples(loaded, config, code)
-        warnings += _own_task_warnings(task, config, samples)
+        compare = partial(check_samples, loaded, config, code)
+        data_state, warnings = in_loader_process(compare) if loaded.has_loader_processes else compare()
+        warnings += [*data_warnings, *_own_task_warnings(task, config)]
     with user_code_errors(f"{type(task).__name__}.example_lengths"):
         lengths = train.lengths
     return TaskInfo(
@@ -101,7 +105,32 @@ def inspect_task(loaded: LoadedTask, config: Config) -> TaskInfo:
         code=code,
         some_lengths=None if lengths is None else np.random.default_rng(0).choice(lengths, _SOME_LENGTHS),
         groups_by_length=_groups_by_length(task, config, has_lengths=lengths is not None),
+        state_warnings=of_state,
     )
+
+
+def _sample(loaded: LoadedTask, config: Config) -> tuple[list[str], list[str]]:
+    """Refuse examples that cannot be fetched. Return `TaskInfo.warnings` and `state_warnings` about a user's own."""
+    # Examples of unequal shapes need no `collate` where they are taken one at a time.
+    is_one_by_one = 1 in (loaded.global_batch_size, config.training.micro_batch_size)
+    batches = {}
+    for split in SPLITS:
+        if examples := loaded.examples(split):
+            is_single = is_one_by_one or (split != "train" and config.evaluation.batch_size == 1)
+            with user_code_errors(f"Fetching and collating the first {split} examples"), suppress(NeedsLargerBatch):
+                batches[split] = examples.batch(np.arange(min(len(examples), 1 if is_single else _FIRST_EXAMPLES)), 0)
+    if config.task.is_built_in or not (train := loaded.examples("train")):
+        return [], []
+    wanted = 1 if is_one_by_one else _SPREAD_EXAMPLES if "train" in batches else loaded.global_batch_size
+    size = min(len(train), wanted)
+    indices = np.arange(size) * (1 if train.is_stream else len(train) // size)
+    warnings = same_input_warnings(batches)
+    if config.training.precision != "float64":
+        warnings += cast_warnings(train, indices)
+    if train.is_stream:
+        return warnings + stream_warnings(loaded, indices), []
+    of_state = state_warnings(loaded, train, indices)
+    return (warnings + of_state, []) if loaded.has_loader_processes else (warnings, of_state)
 
 
 def _groups_by_length(task: Task, config: Config, has_lengths: bool) -> bool:
@@ -117,14 +146,8 @@ def _groups_by_length(task: Task, config: Config, has_lengths: bool) -> bool:
     return asked
 
 
-def _own_task_warnings(task: Task, config: Config, samples: dict[str, Any]) -> list[str]:
-    tensors = {split: tensors_in(batch) for split, batch in samples.items()}
-    warnings = [
-        f"The {first} and {second} splits begin with the same inputs, so {second} may not be held out. dataset() "
-        "is seeded alike for every split: generate the data once and slice it, or seed it by split."
-        for (first, ours), (second, theirs) in combinations(tensors.items(), 2)
-        if ours and theirs and not ours[0].is_sparse and torch.equal(ours[0], theirs[0])
-    ]
+def _own_task_warnings(task: Task, config: Config) -> list[str]:
+    warnings = []
     for given, meant in _NEAR_MISSES.items():
         if hasattr(task, given) and not defines(task, meant):
             warnings.append(f"{type(task).__name__}.{given} is never called for you. Did you mean {meant}?")

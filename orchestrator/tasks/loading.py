@@ -1,23 +1,28 @@
 """Building the task that a config names, the same way in every process."""
 
 import copy
+import gc
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import torch
 
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import GIVEN, Examples
+from orchestrator.data.object_state import snapshot
 from orchestrator.data.seeding import RngState, preserve_rng_state, seed_from, seed_generators
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.installation import require
 from orchestrator.registry import task_spec
-from orchestrator.task import Task, defines
+from orchestrator.task import Task, defines, forget_stop_request
 from orchestrator.tasks.builtin import BuiltInTask, DataState
 from orchestrator.tasks.casting import cast_weights
 from orchestrator.tasks.data_changes import check_unchanged, take_inventories
+from orchestrator.tasks.model_states import ModelStates
 from orchestrator.tasks.user_code import UserCode, user_code_errors
 
 SPLITS = ("train", "validation", "test")
@@ -41,6 +46,11 @@ class LoadedTask:
         self._config, self._seed = config, config.training.seed
         self._splits: dict[str, Examples | None] = {}
         self._validation_size: int | None = None
+        self._purpose: Literal["run", "scratch", "trial"] = "run"
+        self._snapshots: dict[str, tuple[Any, object]] | None = None  # of what trials share, before its first use
+        # All copies share these two.
+        self._model_states = ModelStates()
+        self._made: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.code = UserCode(folders)
         seed_from(self._seed, "task")
         if spec := task_spec(config.task.name):
@@ -58,9 +68,13 @@ class LoadedTask:
     def task(self) -> Task:
         """A user's own is created at its first use, so that it and a scratch copy need not both be in memory."""
         if self._task is None:
+            if self._made:  # a cycle may keep an earlier copy's data, and some stores cannot be opened twice
+                gc.collect()
+                self._made.clear()
             with preserve_rng_state():
                 self._after_import.restore()
                 self._task = _construct(self._task_class, copy.deepcopy(self._config.task.options))
+            self._made[id(self._task)] = self._task
         return self._task
 
     @property
@@ -79,10 +93,7 @@ class LoadedTask:
             # Only training starts with this split. `evaluate` may be given held-out data that has been corrected.
             if split == "train" and self.earlier_data_state and isinstance(self.task, BuiltInTask):
                 check_unchanged(self.task, self._config.data, self._inventories)
-            # One seed for all splits, so that `random_split` inside `dataset` parts the data one way.
-            seed_from(self._seed, "dataset")
-            dataset = self.task.dataset(split)
-            self._splits[split] = None if dataset is None else Examples(self.task, dataset, split, self._seed)
+            self._splits[split] = self._examples(split, lambda task: task.dataset(split))
         examples = self._splits[split]
         return examples.subset(size) if size and examples and len(examples) > size else examples
 
@@ -90,19 +101,41 @@ class LoadedTask:
         """A copy to sample and probe, and then throw away. What is done to it leaves no trace in this one.
 
         A user's task is created again, and opens its data again, so drop the copy before this one is used.
+        If training has loader processes, the copy fetches in forks, since even a global may hold a file that it opens.
         """
-        return self.for_another_run(self._config)
-
-    def for_another_run(self, config: Config) -> "LoadedTask":
-        """An unused copy for a config that agrees in `task_identity`. Built-in tasks keep no state, and are shared."""
         other = copy.copy(self)
-        other._config = config
-        if not config.task.is_built_in:
+        other._purpose, other._snapshots = "scratch", None
+        if not self._config.task.is_built_in:  # those keep no state
             other._task, other._splits = None, {}
         return other
 
+    def for_another_run(self, config: Config) -> "LoadedTask":
+        """A copy for a config that agrees in `task_identity`. It shares the open data unless a run has left a trace."""
+        if not config.task.is_built_in:
+            if self._snapshots is None or any(snapshot(held) != was for held, was in self._snapshots.values()):
+                self._task, self._splits, self._snapshots = None, {}, {}
+            forget_stop_request(self.task)
+        other = copy.copy(self)
+        other._config, other._purpose = config, "trial"
+        return other
+
+    @property
+    def has_loader_processes(self) -> bool:
+        """Whether they fetch the examples of a user's own task, for which `auto` means none."""
+        return not self._config.task.is_built_in and self._config.training.loader_processes not in ("auto", 0)
+
+    @property
+    def global_batch_size(self) -> int:
+        """The largest in the config, in examples. The plan has the exact size."""
+        training = self._config.training
+        given = training.stages[-1].size if training.stages else training.global_batch_size
+        size = training.per_worker_batch_size or given
+        assert size is not None and not isinstance(size, list)
+        examples = size if isinstance(size, int) else round(size.amount / (self.task.tokens_per_example or 1))
+        return examples * ((self._config.resources.max_workers or 1) if training.per_worker_batch_size else 1)
+
     def with_validation_subset(self, size: int) -> "LoadedTask":
-        other = self.for_another_run(self._config)
+        other = copy.copy(self)
         other._validation_size = size
         return other
 
@@ -112,20 +145,54 @@ class LoadedTask:
                 f"{type(self.task).__name__} has no dataset_at(path) to read {location} with. "
                 f"Add one, or name a split: {', '.join(SPLITS)}."
             )
+        if (examples := self._examples(GIVEN, lambda task: task.dataset_at(location))) is None:
+            raise InputError(f"{type(self.task).__name__}.dataset_at returned None for {location}. Return a dataset.")
+        return examples
+
+    def _examples(self, split: str, open_with: Callable[[Task], Any]) -> Examples | None:
+        if (dataset := self._dataset(open_with)) is None:
+            return None
+        if self._config.task.is_built_in:
+            return Examples(self.task, dataset, split, self._seed)
+        self._watch(split, dataset)
+        unused = self.scratch()  # through which the examples do not refer back to this copy
+        with suppress(TypeError):  # a list has no weak references
+            self._made[id(dataset)] = dataset
+        return Examples(
+            self.task,
+            dataset,
+            split,
+            self._seed,
+            global_batch_size=self.global_batch_size,
+            forks=self._purpose == "scratch" and self.has_loader_processes,
+            # Counting a held-out stream reads it, and so does each evaluation.
+            reopen=None if split == "train" else lambda: unused.scratch()._dataset(open_with),
+        )
+
+    def _watch(self, name: str, held: Any) -> None:
+        if self._snapshots is not None and name not in self._snapshots:
+            self._snapshots[name] = held, snapshot(held)
+
+    def _dataset(self, open_with: Callable[[Task], Any]) -> Any:
+        # One seed for all splits, so that `random_split` inside `dataset` parts the data one way.
         seed_from(self._seed, "dataset")
-        return Examples(self.task, self.task.dataset_at(location), GIVEN, self._seed)
+        return open_with(self.task)
 
     def model(self, blank: bool = False) -> torch.nn.Module:
         """The model that a plain script gets after `torch.manual_seed(seed)`, with weights cast.
 
         `blank` says that all its weights are about to be replaced.
         """
+        self._watch("task", self.task)  # only now, since `dataset` may keep what it has read on the task
         seed_generators(self._seed)
         model = self.task.blank_model() if blank and isinstance(self.task, BuiltInTask) else self.task.model()
         if not isinstance(model, torch.nn.Module):
             raise InputError(
                 f"{type(self.task).__name__}.model must return a torch.nn.Module, not {type(model).__name__}."
             )
+        self._model_states.restore(model)
+        if self._purpose != "run" and not self._config.task.is_built_in:
+            self._model_states.remember(model, will_train=self._purpose == "trial")
         return cast_weights(model, self._config.training.precision)
 
     def optimizer_class(self) -> type[torch.optim.Optimizer]:

@@ -4,11 +4,19 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 import orchestrator
 from orchestrator import InputError
-from orchestrator.data.examples import Examples, StreamReader
+from orchestrator.data.examples import Examples, NeedsLargerBatch, StreamReader
 from tests.support import plain
 from tests.support.runs import column, toy, weights
 from tests.support.toys import Noisy, Points, points
@@ -30,6 +38,81 @@ def test_a_batch_is_what_torchs_own_collation_gives(dataset):
     assert all(torch.equal(ours, torchs) for ours, torchs in zip(batch, expected, strict=True))
 
 
+class OnlyByLists:
+    def __len__(self):
+        return 4
+
+    def __getitems__(self, indices):
+        return [torch.tensor(index) for index in indices]
+
+
+class NotByLists(list):
+    __getitems__ = None
+
+
+class NegatedByLists(TensorDataset):
+    def __getitems__(self, indices):
+        return [(-self.tensors[0][index],) for index in indices]
+
+
+class ByPosition(dict):
+    def __getitem__(self, position):
+        return list(self.values())[position]
+
+
+NAMED = {"7": torch.tensor(1), "007": torch.tensor(2), "scan": torch.tensor(3), (0, 1): torch.tensor(4)}
+LAYOUTS = {
+    "the last rows": lambda: Subset(TENSORS, range(-4, 0)),
+    "the last of the last rows": lambda: Subset(Subset(TENSORS, [-1, 0, -3, 4]), [-1, -2, 0]),
+    "names": lambda: Subset(NAMED, ["scan", "7", "007"]),
+    "names that look like numbers": lambda: Subset(NAMED, ["007", "7", "007"]),
+    "mixed keys": lambda: Subset(Subset(NAMED, [(0, 1), "7", "scan"]), [2, 0, 1]),
+    "pairs of keys": lambda: Subset(torch.arange(9).reshape(3, 3), [(0, 1), (2, 2), (1, 0)]),
+    "slices": lambda: Subset(torch.arange(9), [slice(0, 2), slice(4, 6), slice(5, 7)]),
+    "joined": lambda: Subset(ConcatDataset([TENSORS, Subset(TENSORS, [-1])]), torch.tensor([9, -2, 0])),
+    "columns": lambda: StackDataset(x=np.eye(3), name=["a", "b", "c"]),
+    "an array": lambda: np.arange(6.0).reshape(3, 2),
+    "numbered": lambda: {number: torch.tensor(number) for number in range(3)},
+    "unsigned": lambda: TensorDataset(torch.arange(3).to(torch.uint16)),
+    "nested": lambda: TensorDataset(torch.nested.nested_tensor(list(torch.eye(3)), layout=torch.jagged)),
+    "a tuple of rows": lambda: torch.eye(9).unbind(),
+    "a dict by position": lambda: ByPosition(a=1, b=2, c=3),
+    "only __getitems__": OnlyByLists,
+    "__getitems__ is None": lambda: NotByLists([1, 2, 3]),
+    "tensors with __getitems__": lambda: NegatedByLists(torch.arange(3)),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_batch_is_what_a_dataloader_gives_whatever_the_layout(layout):
+    dataset = LAYOUTS[layout]()
+    [expected] = DataLoader(dataset, batch_sampler=[[2, 0]])
+    assert repr(Examples(Points(), dataset, "train", seed=0).batch(np.array([2, 0]), epoch=0)) == repr(expected)
+
+
+def test_a_collate_that_the_task_sets_on_itself_is_used():
+    task = Points()
+    task.collate = len
+    assert Examples(task, TENSORS, "train", seed=0).batch(np.array([2, 0]), epoch=0) == 2
+
+
+def test_an_augmentation_that_only_getitems_has_is_kept():
+    class Shifted(list):
+        def __getitems__(self, indices):
+            return [self[index] + 1 + torch.rand(()) for index in indices]
+
+    assert Examples(Points(), Shifted([0.0, 0.0]), "train", 0).batch(np.arange(2), 0).min() >= 1
+
+
+def test_a_collate_is_blamed_on_the_micro_batch_only_if_it_takes_the_global_batch():
+    task = Points()
+    task.collate = lambda rows: torch.tensor(rows).view(4, -1)
+    with pytest.raises(NeedsLargerBatch, match=r"one of 2 .* global batch of 4.*evaluation\.batch_size"):
+        Examples(task, range(9), "validation", 0, global_batch_size=4).batch(np.arange(2), 0)
+    with pytest.raises(RuntimeError, match="size 2"):
+        Examples(task, range(9), "validation", 0, global_batch_size=3).batch(np.arange(2), 0)
+
+
 def test_tensors_are_fetched_by_the_batch_not_row_by_row(monkeypatch):
     monkeypatch.setattr(TensorDataset, "__getitem__", lambda *_: pytest.fail("fetched a single row"))
     assert Examples(Points(), Subset(TENSORS, [4, 5]), "train", 0).batch(np.array([1]), 0)[1].tolist() == [5]
@@ -48,6 +131,10 @@ def test_an_examples_augmentation_depends_on_its_epoch_and_not_on_its_batch():
         (DataLoader(TENSORS), "Return its dataset"),
         (iter([]), "by position"),
         (TENSORS.tensors, "TensorDataset"),
+        ({"x": torch.zeros(3), "y": [0, 1, 0]}, "StackDataset"),
+        ({"near": TENSORS, "far": TENSORS}, "dict of datasets.*ConcatDataset"),
+        ({"near": [TENSORS[0]], "far": [TENSORS[1]]}, "dict of datasets.*ConcatDataset"),
+        ([TENSORS, TENSORS], "list of datasets.*ConcatDataset"),
     ],
 )
 def test_what_is_not_a_dataset_is_refused_with_the_fix(dataset, words):

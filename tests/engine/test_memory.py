@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -38,6 +39,50 @@ def test_probing_shrinks_the_micro_batch_and_nothing_else(tmp_path, headroom):
     )
     changed = {name: value for name, value in vars(plan).items() if value != getattr(job.plan, name)}
     assert changed == {"micro_batch_size": 4, "evaluation_batch_size": 4, "accumulation": 3}
+
+
+def probed(job):
+    loaded = LoadedTask(job.config, job.folders)
+    return loaded, probe_memory(loaded, job.config, job.plan, World(0, 1, torch.device("cpu")), 0)
+
+
+@pytest.mark.parametrize("kept", ["by the task", "in a global"])
+def test_probing_leaves_no_trace_in_a_model_that_is_built_only_once(tmp_path, kept):
+    loaded, _ = probed(job_for(toy("own_data.py:KeepsItsModel", tmp_path, {"kept": kept}), 1))
+    norm = loaded.model()[1]
+    assert (norm.num_batches_tracked, norm.running_var.tolist(), norm.weight.grad) == (0, [1], None)
+    assert loaded.task.calls == 0
+
+
+def test_a_gradient_that_overflows_float16_does_not_spoil_the_probe(tmp_path):
+    training = {"precision": "float16", "global_batch_size": 2048}
+    _, plan = probed(job_for(toy("own_data.py:FarTargets", tmp_path, training=training), 1))
+    assert plan.micro_batch_size == 1024
+
+
+def test_a_batch_that_only_the_probe_takes_fails_nothing(tmp_path):
+    job = job_for(toy("own_data.py:Gaps", tmp_path, {"missing": [0, 1, 2, 3]}, training={"global_batch_size": 4}), 1)
+    assert probed(job)[1] == job.plan
+
+
+@pytest.mark.parametrize("kept", ["by the task", "in a global"])
+def test_a_trial_does_not_start_from_the_weights_of_the_one_before(tmp_path, kept):
+    runner, job = TrialRunner(), job_for(toy("own_data.py:KeepsItsModel", tmp_path, {"kept": kept}), 1)
+    trial = Trial(1, job, Probe(evaluations=(3, 6), validation_examples=4))
+    first, second = (runner.run(trial, World(0, 1, torch.device("cpu")), None).curve for _ in range(2))
+    assert first == second and first[0][1] != first[1][1]
+
+
+@pytest.mark.parametrize(("draw", "is_shared"), [("numpy", False), ("a counter", False), (None, True)])
+def test_trials_share_their_data_only_while_it_is_unchanged(tmp_path, draw, is_shared):
+    task = ("own_data.py:Draws", tmp_path, {"draw": draw}) if draw else ("Points", tmp_path)
+    job = job_for(toy(*task), 1)
+    loaded = LoadedTask(job.config, job.folders)
+    first = loaded.for_another_run(job.config).examples("train")
+    batch = first.batch(np.arange(2), epoch=0)
+    second = loaded.for_another_run(job.config).examples("train")
+    assert (second is first) == is_shared
+    assert torch.equal(second.batch(np.arange(2), epoch=0)[0], batch[0])
 
 
 def test_running_out_later_goes_on_from_the_checkpoint_with_the_same_global_batch_and_steps(tmp_path):

@@ -1,8 +1,10 @@
-from collections import UserDict, namedtuple
-from dataclasses import dataclass
+from collections import UserDict, defaultdict, deque, namedtuple
+from dataclasses import dataclass, field
+from types import MappingProxyType
 
 import pytest
 import torch
+from torch.nn import functional
 
 import orchestrator
 from orchestrator.engine.precision import LossScale, Precision
@@ -92,6 +94,99 @@ def test_floats_are_cast_in_batches_of_any_shape():
     assert isinstance(placed["more"][0], UserDict)
     assert placed["more"][0]["x"].dtype == placed["more"][1].values.dtype == torch.float64
     assert batch["more"][0]["x"].dtype == batch["more"][1].values.dtype == torch.float32
+
+
+class Tagged(tuple):
+    def __new__(cls, x, tag):
+        made = super().__new__(cls, (x,))
+        made.tag = tag
+        return made
+
+
+class TaggedList(list):
+    def __init__(self, x, tag):
+        super().__init__([x])
+        self.tag = tag
+
+
+class Attributes(dict):
+    def __init__(self, **members):
+        super().__init__(members)
+        self.__dict__ = self
+
+
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
+@dataclass
+class Node:
+    x: torch.Tensor
+    children: list = field(default_factory=list)
+    parent: object = None
+    unset: int = field(init=False)
+
+    def with_a_child(self):
+        self.children.append(Node(self.x, parent=self))
+        return self
+
+
+CONTAINERS = {
+    "tuple subclass": (lambda x: Tagged(x, 0), lambda batch: batch[batch.tag]),
+    "list subclass": (lambda x: TaggedList(x, 0), lambda batch: batch[batch.tag]),
+    "torch's own tuple": (lambda x: x[None].max(0), lambda batch: batch.values),
+    "defaultdict": (lambda x: defaultdict(int, {0: x, "no": None, "text": "a"}), lambda batch: batch[batch["absent"]]),
+    "keys as attributes": (lambda x: Attributes(x=x), lambda batch: batch.x),
+    "attributes as keys": (lambda x: Dotted(x=x), lambda batch: batch.x),
+    "read-only": (lambda x: MappingProxyType({"x": x}), lambda batch: batch["x"]),
+    "deque": (lambda x: deque([x], maxlen=1), lambda batch: batch[batch.maxlen - 1]),
+    "tree with parents": (lambda x: Node(x).with_a_child(), lambda batch: batch.children[0].x),
+    "sparse": (lambda x: x.to_sparse(), lambda batch: batch.to_dense()),
+    "nested": (lambda x: torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged), lambda batch: batch[0]),
+}
+
+
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_a_batch_keeps_its_class_and_all_that_it_holds(container, precision):
+    wrap, unwrap = CONTAINERS[container]
+    batch = wrap(torch.tensor([1.0, 2.0]))
+    placed = Precision(precision, CPU).place(batch)
+    assert type(placed) is type(batch)
+    assert (unwrap(placed).tolist(), unwrap(placed).dtype) == ([1, 2], getattr(torch, precision))
+
+
+@pytest.mark.parametrize("to", [lambda self, device: None, lambda self, unit, scale: 1], ids=["in place", "unrelated"])
+def test_an_object_whose_to_gives_no_batch_is_kept(to):
+    batch = type("Own", (), {"to": to})()
+    assert Precision("float32", CPU).place(batch) is batch
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x, own: x @ own(torch.eye(2)),
+        lambda x, own: torch.lstm_cell(x, [own(torch.ones(2, 1))] * 2, x.repeat(2, 1), x.reshape(4, 1))[0],
+        lambda x, own: functional.cross_entropy(x, torch.tensor([0, 1]), weight=own(torch.tensor([1.0, 3.0]))),
+        lambda x, own: functional.binary_cross_entropy(x, own(torch.eye(2))),
+    ],
+)
+def test_in_float64_a_float32_tensor_that_the_loss_makes_is_promoted(compute):
+    x = torch.tensor([[0.1, 0.2], [0.3, 0.4]], dtype=torch.float64)
+    with Precision("float64", CPU).autocast():
+        promoted = compute(x, torch.Tensor.float)
+    assert torch.equal(promoted, compute(x, torch.Tensor.double))
+
+
+def test_promotion_keeps_writes_in_place_and_random_numbers_and_real_errors():
+    expected = torch.randn(20, generator=torch.Generator().manual_seed(1))
+    with Precision("float64", CPU).autocast():
+        sums = torch.zeros(2)
+        sums.index_add_(0, torch.tensor([1, 1]), torch.tensor([2.0, 3.0], dtype=torch.float64))
+        assert torch.equal(torch.randn(20, generator=torch.Generator().manual_seed(1)), expected)
+        with pytest.raises(RuntimeError, match="shapes"):
+            torch.ones(2, 3) @ torch.ones(2, 3, dtype=torch.float64)
+    assert sums.tolist() == [0, 5]
 
 
 @pytest.mark.parametrize(("setting", "seen"), [(True, "True True"), (False, "False False"), (None, "False True")])
