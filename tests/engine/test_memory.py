@@ -55,8 +55,8 @@ def test_probing_leaves_no_trace_in_a_model_that_is_built_only_once(tmp_path, ke
 
 
 def test_a_gradient_that_overflows_float16_does_not_spoil_the_probe(tmp_path):
-    training = {"precision": "float16", "global_batch_size": 2048}
-    _, plan = probed(job_for(toy("own_data.py:FarTargets", tmp_path, training=training), 1))
+    sections = {"training": {"precision": "float16", "global_batch_size": 2048}, "optimizer": {"name": "adamw"}}
+    _, plan = probed(job_for(toy("own_data.py:FarTargets", tmp_path, **sections), 1))
     assert plan.micro_batch_size == 1024
 
 
