@@ -251,9 +251,9 @@ def _column(rows: Any) -> pa.Array:
 
 
 def _side_by_side(rows: pa.Table, predicted: pa.Table) -> pa.Table:
-    names = rows.column_names
+    names, taken = rows.column_names, set(predicted.column_names)
     for place, name in enumerate(names):
-        while names[place] in predicted.column_names or (names[place] != name and names[place] in rows.column_names):
+        while names[place] in taken or (names[place] != name and names[place] in rows.column_names):
             names[place] = f"input_{names[place]}"
     return pa.table([*rows.columns, *predicted.columns], [*names, *predicted.column_names])
 

@@ -47,9 +47,9 @@ class _PredictionWriter:
     def aligned(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         names = self._schema.names
         for table in tables:
-            own = {name.casefold(): name for name in table.column_names}
-            found = [name if name in table.column_names else own.get(name.casefold()) for name in names]
-            for name in sorted(set(table.column_names).difference(found)):
+            present, own = set(table.column_names), {name.casefold(): name for name in table.column_names}
+            found = [name if name in present else own.get(name.casefold()) for name in names]
+            for name in sorted(present.difference(found)):
                 self.notes[f"The input's column {name!r} is left out, since its first rows lack it."] = None
             self.rows += len(table)
             yield pa.table([pa.nulls(len(table)) if name is None else table[name] for name in found], names)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.tables.conventions import Conventions
-from orchestrator.data.tables.sheet import Sheet, loosely
+from orchestrator.data.tables.sheet import Names, Sheet, loosely
 from orchestrator.errors import InputError
 
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", r"\N")
@@ -49,13 +49,13 @@ class TextColumn(NamedTuple):
 class Cells:
     """Reads the columns of a sheet as text or as numbers.
 
-    `has_elsewhere` says whether a column that the sheet lacks is in the file, and so just empty here.
+    `names` are its columns. `has_elsewhere` says whether another is in the file, and so just empty here.
     """
 
     def __init__(
-        self, sheet: Sheet, data: DataConfig, marks: "DecimalMarks", has_elsewhere: Callable[[str], bool]
+        self, sheet: Sheet, names: Names, data: DataConfig, marks: "DecimalMarks", has_elsewhere: Callable[[str], bool]
     ) -> None:
-        self.sheet, self.has_elsewhere, self.marks = sheet, has_elsewhere, marks
+        self.sheet, self.names, self.has_elsewhere, self.marks = sheet, names, has_elsewhere, marks
         self.has_decimal_commas = False  # among the columns read so far
         self._decimal, self._missing = data.decimal, data.missing
 
@@ -106,7 +106,9 @@ class Cells:
         """The first currency or percent sign in the column, or nothing."""
         if self.is_typed(name):
             return ""
-        units = _units(self.text(name, among_numbers=True)).drop_null()
+        if _are_plain_numbers(text := self.text(name, among_numbers=True)):
+            return ""
+        units = _units(text).drop_null()
         return str(units[0]) if len(units) else ""
 
     def is_typed(self, name: str) -> bool:
@@ -266,6 +268,8 @@ def _likeliest(fits: Counter[str]) -> set[str]:
 def _cells_that_fit(text: pa.Array) -> Counter[str]:
     """How many of a sample of the cells with a point or a comma are numbers, under each decimal mark."""
     marked = _sample(text.filter(pc.or_(pc.match_substring(text, "."), pc.match_substring(text, ","))))
+    if _are_plain_numbers(marked):
+        return Counter(point=len(marked), comma=_count(marked, _pattern("comma")) if len(marked) else 0)
     marked = _without_units(marked)
     return Counter({mark: _count(marked, _pattern(mark)) for mark in _GROUPING})
 
@@ -274,8 +278,28 @@ def mostly_numbers(text: pa.Array) -> bool:
     """Whether half the filled cells, or most of the different values, are numbers. (1) and 1- alone are labels."""
     number = f"{_SIGN}{_ANY_UNIT}({_pattern('point')}|{_pattern('comma')}){_ANY_UNIT}"
     cells = _sample(text.drop_null())
+    if _are_plain_numbers(cells):
+        return True
     values = cells.unique()
     return 2 * _count(cells, number) >= len(cells) or 2 * _count(values, number) > len(values)
+
+
+def are_signed_amounts(text: pa.Array) -> bool:
+    """Whether all the cells are numbers, however many are written (5) or 5-.
+
+    Some must have a mark, a currency, or brackets beside plain numbers: (1) alone may be a code, and 2- a grade.
+    """
+    cells = _sample(text.drop_null())
+    is_numbers = _count(_without_units(cells), f"({_pattern('point')}|{_pattern('comma')})") == len(cells)
+    return is_numbers and (_count(cells, r".*(\d[.,]\d|\p{Sc}|%).*") > 0 or 0 < _count(cells, r"\(.*") < len(cells))
+
+
+def _are_plain_numbers(text: pa.Array) -> bool:
+    """A test that spares the usual column a regular expression, which is compiled anew for each call."""
+    try:
+        return bool(np.isnan(_as_floats(text)).sum() == text.null_count)
+    except pa.ArrowInvalid:
+        return False
 
 
 def _parse_numbers(text: pa.Array, mark: str) -> NDArray[np.float64]:

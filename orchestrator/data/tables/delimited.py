@@ -207,7 +207,8 @@ def _try_layout(
     # A title may mention the name too, but it does not reach as far across as the table.
     usual_reach = median_low(row.reach for row in sample)
     candidates = sample if header_line == "auto" else sample[:1]
-    header = max(candidates, key=lambda row: (names_one(row), row.reach >= usual_reach))
+    wide_first = sorted(candidates, key=lambda row: row.reach < usual_reach)
+    header = next(filter(names_one, wide_first), wide_first[0])
     widths = [len(row.cells) for row in sample if row.line > header.line]
     return Layout(dialect, header, max(header.reach, mode(widths or [0])), has_title=header is not sample[0])
 

@@ -3,10 +3,10 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import islice
 from typing import IO
 from urllib.parse import unquote
@@ -24,9 +24,9 @@ from orchestrator.data.tables.cells import Cells, DecimalMarks, TextColumn
 from orchestrator.data.tables.conventions import Conventions
 from orchestrator.data.tables.delimited import read_delimited
 from orchestrator.data.tables.json_lines import read_json_lines
-from orchestrator.data.tables.sheet import Sheet, check_columns, matching, named_columns, tidy
+from orchestrator.data.tables.sheet import Names, Sheet, check_columns, named_columns, sheet_bytes, tidy
 from orchestrator.data.tables.table import Table
-from orchestrator.data.text import plain_encoding, read_blocks
+from orchestrator.data.text import TextBlock, plain_encoding, read_blocks
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 
@@ -122,6 +122,7 @@ class _TableFile:
         self._file, self._location, self._data, self._expected = file, location, data, expected
         self._trained, self._marks = trained, DecimalMarks(self._texts, trained or Conventions())
         self._keys: dict[str, None] = {}
+        self._names: dict[tuple[str, ...], Names] = {}  # shared, since a table may be very wide
         self.has_a_schema = file.extension not in JSON
         """Whether every sheet has the columns and types of the first."""
 
@@ -134,13 +135,18 @@ class _TableFile:
                 yield _with_partitions(sheet, self._location)
 
     def cells(self, sheet: Sheet) -> Cells:
-        return Cells(sheet, self._data, self._marks, self._has_elsewhere)
+        names = self._names.setdefault(tuple(sheet.columns), Names(sheet.columns))
+        return Cells(sheet, names, self._data, self._marks, self._has_elsewhere)
 
     def _has_elsewhere(self, name: str) -> bool:
         """Whether any sheet has this column. A key of JSON Lines may be absent from every row of one."""
         if self.has_a_schema:
             return False
-        return bool(matching(name, self._keys)) or any(matching(name, sheet.columns) for sheet in self.sheets())
+        return name in self._keys or bool(self._all_keys.matching(name))
+
+    @cached_property
+    def _all_keys(self) -> Names:
+        return Names(name for sheet in self.sheets() for name in sheet.columns)
 
     def _texts(self) -> Iterator[TextColumn]:
         for cells in map(self.cells, self.sheets()):
@@ -161,15 +167,27 @@ class _TableFile:
         if file.extension in _NOT_READ:
             advice = "Save the table as CSV, Parquet or JSON Lines."
             raise InputError(f"{file.path}: {file.extension} is not read. {advice}")
+        return self._read_text(file)
+
+    def _read_text(self, file: StoragePath) -> Iterator[Sheet]:
         plain, trained = self._plain_encoding, self._trained
         misreads_utf8 = plain == "utf-8" and (trained is None or trained.misreads_utf8)
         encoding = plain if plain and trained and not misreads_utf8 else self._data.encoding
-        blocks = read_blocks(file, encoding, sheets.SHEET_BYTES)
+        width = 0
+        blocks = _widened(read_blocks(file, encoding, sheets.SHEET_BYTES), lambda: width)
         if file.extension in JSON:
             found = read_json_lines(file.path, blocks)
         else:
             found = read_delimited(file.path, blocks, self._data, self._expected, trained)
-        return (replace(sheet, misreads_utf8=misreads_utf8) for sheet in found)
+        for sheet in found:
+            width = len(sheet.columns)
+            yield replace(sheet, misreads_utf8=misreads_utf8)
+
+
+def _widened(blocks: Iterator[TextBlock], width: Callable[[], int]) -> Iterator[TextBlock]:
+    """Join as many blocks as make a sheet of the table's width, once that is known."""
+    for block in blocks:
+        yield reduce(TextBlock.joined, islice(blocks, sheet_bytes(width()) // sheets.SHEET_BYTES - 1), block)
 
 
 def _has_floats(sheet: Sheet, name: str) -> bool:
@@ -193,7 +211,7 @@ def _read_parquet(file: StoragePath) -> Iterator[Sheet]:
         held: list[pa.RecordBatch] = []
         first_row = size = 0
         for batch in _parquet_batches(parquet):
-            if size >= sheets.SHEET_BYTES:
+            if size >= sheet_bytes(batch.num_columns):
                 yield (full := _parquet_sheet(file.path, held, first_row))
                 first_row, size, held = first_row + full.size, 0, []
             held.append(batch)
@@ -224,7 +242,7 @@ def _parquet_batches(parquet: ParquetFile) -> Iterator[pa.RecordBatch]:
     for number in range(parquet.num_row_groups):
         if (group := parquet.metadata.row_group(number)).num_rows:
             width = max(probed_width, group.total_byte_size // group.num_rows)
-            rows = max(1, sheets.SHEET_BYTES // _BATCHES_PER_SHEET // width)
+            rows = max(1, sheet_bytes(probe.num_columns) // _BATCHES_PER_SHEET // width)
             yield from parquet.iter_batches(rows, row_groups=[number], use_threads=False)
 
 

@@ -6,9 +6,11 @@ The rules for column names, the limits on columns and classes, and the joining o
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import NoneType
 from typing import Any
 
@@ -20,6 +22,7 @@ from orchestrator.errors import InputError
 ArrowColumns = Mapping[str, pa.ChunkedArray]
 
 SHEET_BYTES = 1 << 23  # of text or of values; working on a sheet takes several times as much
+_COLUMNS_PER_SHEET, _MAX_WIDENING = 1000, 10
 # Both are checked before the memory is spent.
 MAX_COLUMNS = 100_000
 MAX_CLASSES = 100_000
@@ -67,6 +70,14 @@ class Sheet:
         return pa.table(columns)
 
 
+def sheet_bytes(columns: int) -> int:
+    """The size of a sheet of so many columns.
+
+    Each column of each sheet has a fixed cost. At one size, a table ten times as wide would pay it a hundred times.
+    """
+    return SHEET_BYTES * min(max(columns // _COLUMNS_PER_SHEET, 1), _MAX_WIDENING)
+
+
 def tidy(name: str) -> str:
     """Even out what nobody can see in a name or label: spacing, and how accents are composed."""
     return " ".join(unicodedata.normalize("NFC", name.translate(_UNSEEN)).split())
@@ -77,10 +88,26 @@ def loosely(name: str) -> str:
     return tidy(name).casefold().removeprefix("# ")
 
 
-def matching(wanted: str, names: Collection[str]) -> list[str]:
-    """The names that `wanted` may mean: itself, or else those that differ from it only in letter case."""
-    wanted, loose = tidy(wanted), loosely(wanted)
-    return [wanted] if wanted in names else [name for name in names if name.casefold().removeprefix("# ") == loose]
+class Names:
+    """Column names in order, each of which is found in constant time."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.all = dict.fromkeys(names)
+
+    def matching(self, wanted: str) -> list[str]:
+        """The names that `wanted` may mean: itself, or else those that differ from it only in letter case."""
+        return [exact] if (exact := tidy(wanted)) in self.all else self._by_loose_name.get(loosely(wanted), [])
+
+    @cached_property
+    def _by_loose_name(self) -> dict[str, list[str]]:
+        groups = defaultdict(list)
+        for name in self.all:
+            groups[loosely(name)].append(name)
+        return groups
+
+
+def matching(wanted: str, names: Iterable[str]) -> list[str]:
+    return Names(names).matching(wanted)
 
 
 def named_columns(table: pa.Table, place: str) -> tuple[ArrowColumns, ArrowColumns, list[str]]:
@@ -136,9 +163,10 @@ def _too_wide(place: str, other_limit: str = "") -> InputError:
 def common_schema(known: pa.Schema, new: pa.Schema) -> pa.Schema:
     """A schema with the columns of both. Where no type holds the values of both, text does."""
     types = dict(zip(known.names, known.types, strict=True))
-    unclaimed = [name for name in known.names if name not in new.names]
+    present = set(new.names)
+    unclaimed = Names(name for name in types if name not in present)
     for column in new:
-        name = column.name if column.name in types else next(iter(matching(column.name, unclaimed)), column.name)
+        name = column.name if column.name in types else next(iter(unclaimed.matching(column.name)), column.name)
         pair = [pa.schema([(name, kind)]) for kind in (types.get(name, column.type), column.type)]
         try:
             types[name] = pa.unify_schemas(pair, promote_options="permissive").types[0]
@@ -149,11 +177,11 @@ def common_schema(known: pa.Schema, new: pa.Schema) -> pa.Schema:
 
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """The table cast to a common schema, with nulls for the columns that it lacks."""
-    unclaimed = [name for name in table.column_names if name not in schema.names]
-    present = set(table.column_names)
+    wanted, present = set(schema.names), set(table.column_names)
+    unclaimed = Names(name for name in table.column_names if name not in wanted)
     columns = []
     for column in schema:
-        names = [column.name] if column.name in present else matching(column.name, unclaimed)
+        names = [column.name] if column.name in present else unclaimed.matching(column.name)
         columns.append(_cast(table[names[0]], column.type) if names else pa.nulls(len(table), column.type))
     return pa.table(columns, schema=schema)
 

@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from decimal import Decimal
@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from orchestrator.data.sampler import Indices
-from orchestrator.data.tables.cells import Cells, mostly_numbers, sample_places
+from orchestrator.data.tables.cells import Cells, are_signed_amounts, mostly_numbers, sample_places
 from orchestrator.data.tables.conventions import Conventions
-from orchestrator.data.tables.sheet import conformed, loosely, matching, tidy
+from orchestrator.data.tables.sheet import Names, conformed, loosely, tidy
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.storage.paths import StoragePath
 
@@ -47,10 +47,14 @@ class Table:
     @cached_property
     def names(self) -> list[str]:
         names: list[str] = []
-        for cells in self._sheets:
+        for own in dict.fromkeys(cells.names for cells in self._sheets):
             known = set(map(loosely, names))
-            names += [name for name in cells.sheet.columns if loosely(name) not in known]
+            names += [name for name in own.all if loosely(name) not in known]
         return names
+
+    @cached_property
+    def _names(self) -> Names:
+        return Names(self.names)
 
     def pieces(self) -> Iterator[tuple[slice, "Table"]]:
         """Yield each sheet as a table of its own, with its place in this one."""
@@ -84,7 +88,7 @@ class Table:
         for cells in self._sheets:
             warnings = cells.marks.warnings | warnings
             if cells.sheet.misreads_utf8:
-                advice = "If letters with accents come out garbled, remove that setting."
+                advice = "If letters with accents come out garbled, set it to utf-8."
                 warnings.setdefault("encoding", f"{cells.sheet.path} is UTF-8, but is read in data.encoding. {advice}")
         return list(warnings.values())
 
@@ -105,18 +109,23 @@ class Table:
 
     def find(self, wanted: str, key: str) -> str:
         """The name of the column that the setting `key` asks for."""
-        return _find(wanted, self.names, self.paths[0], key)
+        return _find(wanted, self._names, self.paths[0], key)
 
     def holds_numbers(self, name: str) -> bool:
         """Whether the column is meant to be numbers, even if some cells are not."""
-        if all(cells.is_typed(own) for cells, own in self._parts(name)):
-            return True
+        return all(cells.is_typed(own) for cells, own in self._parts(name)) or mostly_numbers(self._sample(name))
+
+    def holds_signed_amounts(self, name: str) -> bool:
+        """Whether the column is amounts of which so many are written (5) or 5- that `holds_numbers` denies it."""
+        return are_signed_amounts(self._sample(name))
+
+    def _sample(self, name: str) -> pa.Array:
         sizes = [len(text) for text in self._filled_cells(name)]
         places, sample = sample_places(sum(sizes)), []
         for text, size in zip(self._filled_cells(name), sizes, strict=True):
             sample.append(text.take(places[(places >= 0) & (places < size)]))
             places -= size
-        return mostly_numbers(pa.concat_arrays(sample))
+        return pa.concat_arrays(sample)
 
     def unit(self, name: str) -> str:
         """The currency or percent sign of a column of numbers, or nothing."""
@@ -182,18 +191,18 @@ class Table:
 
     def _parts(self, name: str) -> Iterator[tuple[Cells, str]]:
         for cells in self._sheets:
-            if not matching(name, cells.sheet.columns) and cells.has_elsewhere(name):
+            if not cells.names.matching(name) and cells.has_elsewhere(name):
                 yield cells, name
             else:
-                yield cells, _find(name, cells.sheet.columns, cells.sheet.path, key=None)
+                yield cells, _find(name, cells.names, cells.sheet.path, key=None)
 
 
 def _the_only(values: set[str | None]) -> str | None:
     return next(iter(values)) if len(values) == 1 else None
 
 
-def _find(wanted: str, names: Collection[str], path: str, key: str | None) -> str:
-    found = matching(wanted, names)
+def _find(wanted: str, among: Names, path: str, key: str | None) -> str:
+    found, names = among.matching(wanted), among.all
     if len(found) == 1:
         return found[0]
     if found:
