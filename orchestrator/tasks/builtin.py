@@ -14,6 +14,7 @@ from orchestrator.config.data import DataConfig
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Task
+from orchestrator.tasks.metrics import MAX_SCORES_KEPT, ClassTotals
 
 DataState = dict[str, Any]
 CHANGED_DATA_ADVICE = "Put the earlier ones back, or start afresh with --restart."
@@ -121,6 +122,11 @@ class BuiltInTask(Task, TaskTraits):
     @abstractmethod
     def files_at(self, location: str) -> Iterable[StoragePath]:
         """The files that a split at this location is read from."""
+
+    def totals(self, examples: int) -> Totals | None:
+        """Running totals for a classifier, which lists its "classes" in `data_state`, if its logits are too many."""
+        classes = len(self.data_state.get("classes", ()))
+        return ClassTotals(classes) if examples * classes > MAX_SCORES_KEPT else None
 
     def check_unchanged(self, split: str) -> None:
         """Raise `ChangedData` unless this split, which has files of its own, is what `data_state` was made from."""

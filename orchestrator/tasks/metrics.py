@@ -9,13 +9,16 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 Floats = NDArray[np.floating]
 Integers = NDArray[np.integer]
 
-_BINS, _MIN_BINS_PER_CLASS = 1 << 18, 1024
+MAX_SCORES_KEPT = 1 << 24  # rows × classes, which take up to 25 bytes each
+_SCORES_AT_ONCE = 1 << 18
+_MIN_BINS, _BINS_PER_CLASS, _MAX_BINS = 1 << 18, 1024, 1 << 23  # the first and the last are for all classes together
 
 
 def accuracy(scores: Floats, labels: Integers) -> float:
@@ -77,6 +80,25 @@ CLASSIFICATION_METRICS = {"accuracy": accuracy, "f1": f1, "auroc": auroc}
 REGRESSION_METRICS = {"rmse": rmse, "mae": mae}
 
 
+def classification_metrics(logits: Tensor, labels: Tensor) -> dict[str, float]:
+    probabilities = torch.empty(logits.shape, dtype=torch.float64)
+    for rows in _stretches(logits):
+        probabilities[rows] = logits[rows].double().softmax(dim=1)
+    return {name: metric(probabilities.numpy(), labels.numpy()) for name, metric in CLASSIFICATION_METRICS.items()}
+
+
+def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's highest probability, and the class that has it."""
+    maxima = [logits[rows].double().softmax(dim=1).max(dim=1) for rows in _stretches(logits)]
+    return torch.cat([part.values for part in maxima]), torch.cat([part.indices for part in maxima])
+
+
+def _stretches(logits: Tensor) -> list[slice]:
+    """Slices of so few rows that copies of them in float64 take little memory."""
+    size = max(_SCORES_AT_ONCE // logits.shape[1], 1)
+    return [slice(start, start + size) for start in range(0, len(logits), size)]
+
+
 class ErrorTotals:
     """RMSE and MAE from running sums of standardised errors, in the target's own units."""
 
@@ -96,31 +118,41 @@ class ClassTotals:
     """Accuracy and F1 from running counts, and AUROC from a histogram, in which scores that share a bin are tied."""
 
     def __init__(self, classes: int) -> None:
-        self._positives = [1] if classes == 2 else list(range(classes))
-        self._bins = max(_BINS // len(self._positives), _MIN_BINS_PER_CLASS)
+        self._positives = slice(1, 2) if classes == 2 else slice(0, classes)
+        count = self._positives.stop - self._positives.start
+        self._bins = min(max(_MIN_BINS // count, _BINS_PER_CLASS), _MAX_BINS // count)
         self._counts = np.zeros((3, classes), np.int64)
-        self._scores = np.zeros((len(self._positives), 2, self._bins), np.int64)  # of the other rows, and of its own
+        self._scores = np.zeros((count, 2, self._bins), np.uint32)  # of the other rows, and of its own
         self._has_nan = False
 
     def add(self, outputs: Mapping[str, Tensor]) -> None:
-        probabilities, labels = outputs["outputs"].double().softmax(dim=1), outputs["targets"].numpy()
-        if probabilities.isnan().any():
+        """`outputs` has the logits and then the labels, under any names."""
+        logits, labels = outputs.values()
+        for rows in _stretches(logits):
+            self._add(logits[rows].double().softmax(dim=1), labels[rows].numpy())
+
+    def _add(self, probabilities: Tensor, labels: Integers) -> None:
+        if probabilities[:, 0].isnan().any():  # a softmax is NaN for the whole row
             self._has_nan = True
             return
         self._counts += _class_counts(probabilities.numpy(), labels)
-        # Log odds, squeezed into -1 to 1: a sure model's scores differ only in their far decimals.
-        odds = probabilities[:, self._positives].logit().clamp(-1e4, 1e4)
-        bins = ((odds / (odds.abs() + 4) + 1) / 2 * self._bins).long().numpy()
-        is_own = (labels[:, None] == self._positives).astype(np.int64)
-        np.add.at(self._scores, (np.arange(len(self._positives)), is_own, bins), 1)
+        # Log odds, squeezed into -1 to 1: a sure model's scores differ only in their far decimals. The bins are
+        # narrowest at 0, which is moved to a blind guess, since an unsure model's scores crowd there.
+        odds = probabilities[:, self._positives].logit().add_(math.log(probabilities.shape[1] - 1)).clamp_(-1e4, 1e4)
+        places = odds.div_(odds.abs().add_(4)).add_(1).mul_(self._bins / 2).long().numpy()
+        classes = np.arange(self._positives.start, self._positives.stop)
+        places += 2 * self._bins * np.arange(len(classes))
+        places[labels[:, None] == classes] += self._bins
+        np.add.at(self._scores.reshape(-1), places.reshape(-1), np.uint32(1))
 
     def metrics(self, others: Sequence[Self]) -> dict[str, float]:
         if any(totals._has_nan for totals in (self, *others)):
             return dict.fromkeys(CLASSIFICATION_METRICS, math.nan)
         counts = sum((other._counts for other in others), self._counts)
+        of_classes = zip(*(totals._scores for totals in (self, *others)), strict=True)
         areas = [
             np.dot(own / own.sum(), (rest.cumsum() - rest / 2) / rest.sum())
-            for rest, own in sum((other._scores for other in others), self._scores)
+            for rest, own in (np.array(of_ranks, np.int64).sum(axis=0) for of_ranks in of_classes)
             if own.any() and rest.any()
         ]
         return {"accuracy": _accuracy(counts), "f1": _f1(counts), "auroc": float(np.mean(areas)) if areas else math.nan}
