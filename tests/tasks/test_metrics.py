@@ -1,4 +1,8 @@
+import json
 import math
+import pkgutil
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +12,9 @@ import torch
 from sklearn import metrics as oracle
 
 import orchestrator
-from orchestrator.tasks.metrics import ClassTotals, accuracy, auroc, f1, mae, rmse
+from orchestrator.config.data import DataConfig
+from orchestrator.registry import task_spec
+from orchestrator.tasks.metrics import ClassTotals, accuracy, auroc, f1, likeliest, mae, rmse
 
 
 def tied_scores(classes, seed):
@@ -76,6 +82,36 @@ def test_totals_from_several_ranks_give_scikit_learns_metrics(classes, sureness)
     assert found["f1"] == pytest.approx(oracle.f1_score(labels, scores.argmax(1), average=average))
     expected = oracle.roc_auc_score(labels, scores[:, 1] if classes == 2 else scores, multi_class="ovr")
     assert found["auroc"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_totals_of_many_classes_rank_an_unsure_models_scores():
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(20, (400,), generator=generator)
+    logits = 0.3 * torch.randn(400, 10_000, generator=generator).index_put_((torch.arange(400), labels), torch.ones(1))
+    totals, scores = ClassTotals(10_000), logits.double().softmax(1)
+    totals.add({"logits": logits, "labels": labels})
+    expected = oracle.roc_auc_score(np.eye(20)[labels], scores[:, :20])
+    assert totals.metrics([])["auroc"] == pytest.approx(expected, abs=1e-3)
+    torch.testing.assert_close(likeliest(logits), tuple(scores.max(dim=1)), rtol=0, atol=0)
+
+
+def test_totals_stay_small_at_the_most_classes():
+    tracemalloc.start()
+    try:
+        totals = ClassTotals(100_000)
+        totals.add({"logits": torch.zeros(100, 100_000), "labels": torch.arange(100)})
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["tabular", "images", "huggingface"])
+def test_a_built_in_classifier_keeps_no_logits_once_rows_times_classes_is_large(name):
+    state = json.loads((Path(__file__).parents[1] / f"store/formats/1/{name}/task.json").read_text())["fitted"]
+    (state["columns"]["target"] if name == "tabular" else state)["classes"] = list(map(str, range(10_000)))
+    task_class = pkgutil.resolve_name(task_spec(name).task_class)
+    task = task_class(DataConfig(), {"model": "unused"} if name == "huggingface" else {}, 0, state)
+    assert task.totals(1000) is None and isinstance(task.totals(40_000), ClassTotals)
 
 
 @pytest.mark.parametrize("is_regression", [False, True])

@@ -16,12 +16,14 @@ from orchestrator.data.tables.table import LabelCounts, count_labels
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list
 from orchestrator.tasks.builtin import Findings, case_variants
+from orchestrator.tasks.tabular.amounts import worded_amount
 from orchestrator.tasks.tabular.spec import TabularOptions
 from orchestrator.tasks.tabular.state import CategoryColumn, ClassColumn, NumberColumn, TableColumns
 
 _MAX_CATEGORIES = 1000
 _MAX_NUMBERED_CLASSES = 20
 _FEW_VALUES = 20  # among so few, it means nothing that they all differ
+_LARGE_FOR_A_CLASS = 100
 
 _OBJECTIVE = "task.options.objective"
 _ORIGIN = "the run in task.init_from"
@@ -70,23 +72,37 @@ def choose_objective(reader: ColumnReader, name: str, findings: Findings) -> tup
     """Return what `objective: auto` means for this column, and why."""
     table = reader.table
     if not table.holds_numbers(name):
+        if table.holds_signed_amounts(name):
+            return "regression", "it has amounts such as (5) or 5-, which are negative"
         _refuse_ids(table, name)
         _refuse_empty_labels(reader, name)
-        count = reader.count_labels(name, limit=0).different
-        if count > max(_MAX_NUMBERED_CLASSES, len(table) // 2):
+        counts = reader.count_labels(name, limit=_MAX_CATEGORIES)
+        if (count := counts.different) > max(_MAX_NUMBERED_CLASSES, len(table) // 2):
             raise InputError(
                 f"{name!r} has {count:,} different texts in {len(table):,} rows. For regression, write them "
                 f"as plain numbers. If they are IDs, name another column. If they are classes, set {_OBJECTIVE} "
                 "to classification.",
                 key="data.target",
             )
+        if example := worded_amount(counts.commonest, with_times=True):
+            findings.warnings.append(
+                f"{name!r} has amounts such as {example!r}, but is predicted as {count:,} classes. For regression, "
+                f"write them as plain numbers, without the unit. To agree, set {_OBJECTIVE} to classification."
+            )
         return "classification", "its values are not numbers"
-    amounts = _amounts(reader, name, table.unit(name), f"If these are classes, set {_OBJECTIVE} to classification.")
+    unit = table.unit(name)
+    amounts = _amounts(reader, name, unit, f"If these are classes, set {_OBJECTIVE} to classification.")
     if any((part % 1).any() for part in chunks(amounts)):
         return "regression", "it has fractions"
     values = reader.scratch.sorted(amounts)
     count = 1 + sum(int(np.count_nonzero(np.diff(part))) for part in chunks(values, overlap=1))
     if count <= min(_MAX_NUMBERED_CLASSES, max(2, len(table) // 2)):
+        is_scattered = max(-values[0], values[-1]) >= _LARGE_FOR_A_CLASS and values[-1] - values[0] > 2 * count
+        if count > 2 and (unit or is_scattered):
+            findings.warnings.append(
+                f"{name!r} has amounts from {values[0]:.0f} to {values[-1]:.0f}, but is predicted as {count} classes. "
+                f"Set {_OBJECTIVE} to regression, or to classification to agree."
+            )
         return "classification", f"it has only {count} different whole numbers"
     if values[0] in (0, 1) and values[-1] - values[0] == count - 1:
         findings.warnings.append(
@@ -204,7 +220,7 @@ def fit_features(
     for name in table.names:
         if name == target or name in ignored:
             continue
-        if name not in forced and table.holds_numbers(name):
+        if name not in forced and (table.holds_numbers(name) or table.holds_signed_amounts(name)):
             if number := _fit_number(reader, name, training_rows, findings):
                 numbers.append(number)
         elif category := _fit_category(reader, name, training_rows, name in forced, findings):
@@ -241,7 +257,16 @@ def _fit_scaling(name: str, values: NDArray[np.float64], rows: Indices, unit: st
     first = next(part[0] for part in known() if len(part))
     offset = sum((part - first).sum() for part in known()) / count
     deviation = np.sqrt(sum(np.square(part - first - offset).sum() for part in known()) / count)
-    return NumberColumn(name=name, mean=first + offset, deviation=deviation, has_gaps=count < len(rows), unit=unit)
+    ends = [end for part in known() if len(part) for end in (part.min(), part.max())]
+    return NumberColumn(
+        name=name,
+        mean=first + offset,
+        deviation=deviation,
+        has_gaps=count < len(rows),
+        unit=unit,
+        extremes=(min(ends), max(ends)),
+        gap_fraction=1 - count / len(rows),
+    )
 
 
 def _looks_like_an_id(name: str, values: NDArray[np.float64], scratch: Scratch) -> bool:
@@ -269,21 +294,16 @@ def _fit_category(
             f"{name!r} has {seen.different:,} categories. All but the {_MAX_CATEGORIES:,} most common count as unknown."
         )
     categories = list(seen.commonest)
+    if not forced and (example := worded_amount(seen.commonest)):
+        findings.warnings.append(
+            f"{name!r} has amounts such as {example!r}, but is read as categories, which have no order. To use them as "
+            "numbers, write them as plain numbers, without the unit. To agree, list it in task.options.categorical."
+        )
     if alike := case_variants(categories):
         findings.warnings.append(
             f"Categories of {name!r} that differ only in letter case are kept apart: {abbreviated_list(alike)}."
         )
     return CategoryColumn(name=name, categories=categories)
-
-
-def unknown_category_warnings(split: str, size: int, unknown: Indices, columns: TableColumns) -> list[str]:
-    """Warn of columns with many new categories, which suggest that the files spell them differently."""
-    return [
-        f"In {count:,} of {size:,} {split} rows, {column.name!r} has a category that the model does not know. "
-        f"It knows {abbreviated_list(column.categories)}."
-        for column, count in zip(columns.categories, unknown.tolist(), strict=True)
-        if count > size / 10
-    ]
 
 
 def kept_target(

@@ -1,5 +1,7 @@
 """A table's rows as the arrays that training reads: in memory if the table is small, or else mapped from the cache."""
 
+import copy
+import json
 import os
 import sqlite3
 import tempfile
@@ -17,21 +19,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from orchestrator.config.data import DataConfig
+from orchestrator.data import cache
 from orchestrator.data.cache import IN_MEMORY, CacheEntry, Progress, Scratch, cache_folder, chunks, fingerprint, log
 from orchestrator.data.files import find_files, stored_size
 from orchestrator.data.sampler import Indices
 from orchestrator.data.splits import held_out_fractions, split_rows
-from orchestrator.data.tables import IN_FOLDERS, Table, read_table
+from orchestrator.data.tables import IN_FOLDERS, Conventions, Table, read_table
 from orchestrator.errors import InputError
 from orchestrator.tasks.builtin import ChangedData
 from orchestrator.tasks.tabular.columns import ColumnReader, read_target
+from orchestrator.tasks.tabular.drift import Drift
 from orchestrator.tasks.tabular.model import NumberInputs, Scaling
 from orchestrator.tasks.tabular.state import ClassColumn, NumberColumn, TableColumns, TabularState
 
 Batch = tuple[Tensor, Tensor, Tensor]
 
 MAX_BYTES_IN_MEMORY = 1 << 22  # bytes of files, which take about a second to read
-_LAYOUT_VERSION = 2  # of the cache: raise it when the same files would be fitted, encoded or stored otherwise
+_LAYOUT_VERSION = 3  # of the cache: raise it when the same files would be fitted, encoded or stored otherwise
 
 _FOOTER_ROWS, _MIN_ROWS_ABOVE_FOOTER = 6, 3
 _FOOTER_WORDS = {
@@ -51,8 +55,11 @@ class EncodedRows:
     """The numbers of the rows that are in this split, or None for all."""
 
     @classmethod
-    def of(cls, table: Table, columns: TableColumns, targets: NDArray[Any], scratch: Scratch) -> Self:
-        """Encode a table. `targets` has each row's class number, or its amount in the column's own units."""
+    def of(cls, table: Table, columns: TableColumns, targets: NDArray[Any], scratch: Scratch, drift: Drift) -> Self:
+        """Encode a table, and add its inputs to `drift`.
+
+        `targets` has each row's class number, or its amount in the column's own units.
+        """
         standardise, size = NumberInputs(columns.numbers), len(table)
         examples = cls(
             scratch.empty((size, standardise.width), np.float64, "inputs"),
@@ -69,6 +76,7 @@ class EncodedRows:
             for place, category in enumerate(columns.categories):
                 examples.categories[rows, place] = piece.labels(category.name).places_in(category.categories) + 1
             examples.targets[rows] = scaling(torch.from_numpy(targets[rows])).numpy() if scaling else targets[rows]
+            drift.add(numbers, examples.categories[rows])
             progress.advance(len(piece))
         return examples
 
@@ -111,6 +119,8 @@ class EncodedTable(NamedTuple):
     checksum: int
     rows: dict[str, Indices]
     """The rows of each split. Empty unless the table is `data.train`."""
+    warnings: list[str]
+    """What may have been misread, and how the rows differ from those that the columns were fitted on."""
 
     def splits(self) -> dict[str, EncodedRows]:
         return {split: replace(self.examples, rows=rows) for split, rows in self.rows.items()}
@@ -119,30 +129,39 @@ class EncodedTable(NamedTuple):
 class TableSource:
     """The table at a location, which is read through the cache if it is large."""
 
-    def __init__(self, data: DataConfig, location: str) -> None:
-        self._data, self._location = data, location
+    def __init__(self, data: DataConfig, location: str, trained: Conventions | None = None) -> None:
+        self._data, self._location, self._trained = data, location, trained
         self._files, _ = find_files(location, IN_FOLDERS)
         self.is_cached = sum(map(stored_size, self._files)) > MAX_BYTES_IN_MEMORY
         if self.is_cached and _lacks_a_cache(data):
             log(f"{cache_folder(data)} is not writable, so {location} is held in memory. Set data.cache to avoid that.")
             self.is_cached = False
 
+    def read_with(self, trained: Conventions) -> "TableSource":
+        other = copy.copy(self)
+        other._trained = trained
+        return other
+
     @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(self._files)
+
+    @property
     def key(self) -> Any:
         """The part of a cache key that covers all that decides what is read."""
         settings = self._data.model_dump(mode="json", exclude={"train", "validation", "test", "cache"})
-        return [_LAYOUT_VERSION, self._location, fingerprint(self._files), settings]
+        trained = self._trained and self._trained.model_dump()
+        return [_LAYOUT_VERSION, self._location, self._fingerprint, settings, trained]
 
     @contextmanager
     def open(self, scratch: Scratch) -> Iterator[ColumnReader]:
         if self.is_cached:
             log(f"Preparing {self._location} in {scratch.folder and scratch.folder.parent}. Later runs reuse it.")
         with tempfile.TemporaryFile(dir=scratch.folder) if self.is_cached else nullcontext() as spool:
-            table = read_table(self._location, self._data, [self._data.target or ""], spool)
+            table = read_table(self._location, self._data, [self._data.target or ""], spool, self._trained)
             _refuse_footers(table)
-            yield ColumnReader(
-                table, scratch if self.is_cached else IN_MEMORY, Progress("Studying the columns", "cells")
-            )
+            is_long = self.is_cached and len(table) > cache.CHUNK_LENGTH  # else a file for each column only takes time
+            yield ColumnReader(table, scratch if is_long else IN_MEMORY, Progress("Studying the columns", "cells"))
 
     def encoded(self, columns: TableColumns, split_key: Any, encode: Callable[[Scratch], EncodedTable]) -> EncodedTable:
         """Call `encode`, or load what it returned before. `split_key` is JSON that decides the rows of the splits."""
@@ -171,6 +190,7 @@ def _lacks_a_cache(data: DataConfig) -> bool:
 def _save(encoded: EncodedTable, folder: Path) -> None:
     """Complete a cache entry, whose examples `Scratch` has written already."""
     (folder / "checksum").write_text(str(encoded.checksum))
+    (folder / "warnings.json").write_text(json.dumps(encoded.warnings))
     for split, rows in encoded.rows.items():
         np.save(folder / f"{split}.rows.npy", rows)
 
@@ -182,7 +202,8 @@ def _load(folder: Path) -> EncodedTable:
     try:
         examples = EncodedRows(*(mapped(folder / f"{name}.npy") for name in ("inputs", "categories", "targets")))
         rows = {path.name.split(".")[0]: mapped(path) for path in folder.glob("*.rows.npy")}
-        return EncodedTable(examples, int((folder / "checksum").read_text()), rows)
+        warnings = json.loads((folder / "warnings.json").read_text())
+        return EncodedTable(examples, int((folder / "checksum").read_text()), rows, warnings)
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"The cached table in {folder} is damaged: {error}. Delete that folder.") from None
 
@@ -197,12 +218,14 @@ def split_table(
 
 
 def encode(reader: ColumnReader, columns: TableColumns, rows: dict[str, Indices], scratch: Scratch) -> EncodedTable:
-    examples = EncodedRows.of(reader.table, columns, read_target(reader, columns.target), scratch)
-    return EncodedTable(examples, examples.checksum(), rows)
+    table, targets, drift = reader.table, read_target(reader, columns.target), Drift(columns)
+    examples = EncodedRows.of(table, columns, targets, scratch, drift)
+    drift.add_targets(targets)
+    return EncodedTable(examples, examples.checksum(), rows, [*table.warnings(), *drift.warnings()])
 
 
-def encoded_at(path: str, data: DataConfig, columns: TableColumns) -> EncodedTable:
-    location = TableSource(data, path)
+def encoded_at(path: str, data: DataConfig, columns: TableColumns, trained: Conventions | None) -> EncodedTable:
+    location = TableSource(data, path, trained)
 
     def read(scratch: Scratch) -> EncodedTable:
         with location.open(scratch) as reader:
@@ -213,7 +236,7 @@ def encoded_at(path: str, data: DataConfig, columns: TableColumns) -> EncodedTab
 
 def splits_of_train(data: DataConfig, state: TabularState, seed: int) -> dict[str, EncodedRows]:
     """Read `data.train` again for a worker or a resume, and refuse it if it has changed."""
-    location, columns = TableSource(data, str(data.train)), state.columns
+    location, columns = TableSource(data, str(data.train), state.origin_conventions), state.columns
 
     def unchanged(encoded: EncodedTable) -> EncodedTable:
         if encoded.checksum != state.checksum:

@@ -20,18 +20,19 @@ from orchestrator.tasks.tabular.columns import (
     fit_features,
     kept_features,
     kept_target,
-    unknown_category_warnings,
 )
 from orchestrator.tasks.tabular.data import EncodedRows, TableSource, build_cache_entry, encode, split_table
+from orchestrator.tasks.tabular.drift import unknown_category_warnings
 from orchestrator.tasks.tabular.spec import TabularOptions
 from orchestrator.tasks.tabular.state import ClassColumn, NumberColumn, TableColumns, TabularState
 
 
 def fit(
-    data: DataConfig, options: TabularOptions, seed: int, origin: TableColumns | None
+    data: DataConfig, options: TabularOptions, seed: int, origin: TabularState | None
 ) -> tuple[TabularState, dict[str, EncodedRows]]:
     """Return what was learnt from the training rows, and the examples of those splits that are at hand."""
-    sources = {split: TableSource(data, path) for split, path in locations_of(data).items()}
+    trained = origin.conventions if origin else None
+    sources = {split: TableSource(data, path, trained) for split, path in locations_of(data).items()}
     preparation = _Preparation(data, options, seed, origin, sources)
     if not any(source.is_cached for source in sources.values()):
         return preparation.run(IN_MEMORY)
@@ -44,7 +45,7 @@ def fit(
         "holds": sorted(TabularState.model_fields),
         "dealing": [held_out_fractions(data), seed],
         "options": options.model_dump(mode="json", exclude={"hidden_sizes", "dropout"}),
-        "origin": origin and origin.model_dump(mode="json"),
+        "origin": origin and origin.columns.model_dump(mode="json"),
     }
     folder = build_cache_entry(data, "columns", key, build)
     return TabularState.model_validate_json((folder / "fitted.json").read_bytes()), {}
@@ -57,7 +58,7 @@ class _Preparation:
     data: DataConfig
     options: TabularOptions
     seed: int
-    origin: TableColumns | None
+    origin: TabularState | None
     sources: dict[str, TableSource]
     findings: Findings = field(default_factory=Findings)
 
@@ -65,27 +66,31 @@ class _Preparation:
         description, warnings = self.findings.description, self.findings.warnings
         with self.sources["train"].open(scratch) as reader:
             columns, rows = self._columns(reader)
+            conventions = reader.table.conventions(column.name for column in columns.all_numbers())
             split_key = [held_out_fractions(self.data), self.seed]
             train = self.sources["train"].encoded(columns, split_key, partial(encode, reader, columns, rows))
         description.insert(0, _describe_table("train", reader.table))
         splits, checksums = train.splits(), {}
-        if self.origin:
-            unknown = splits["train"].unknown_categories()
-            warnings += unknown_category_warnings("train", len(splits["train"]), unknown, columns)
+        warnings += _about("train", train.warnings) if self.origin else reader.table.warnings()
         for split in HELD_OUT:
-            if source := self.sources.get(split):
+            if split in self.sources:
+                source = self.sources[split].read_with(conventions)
                 with source.open(scratch) as own:
                     encoded = source.encoded(columns, None, partial(encode, own, columns, {}))
                 splits[split], checksums[split] = encoded.examples, encoded.checksum
                 description.append(_describe_table(split, own.table))
                 if shared := sorted(set(own.table.paths) & set(reader.table.paths)):
                     warnings.append(f"data.{split} is not held out: data.train also has {abbreviated_list(shared)}.")
-            if examples := splits.get(split):
-                warnings += unknown_category_warnings(split, len(examples), examples.unknown_categories(), columns)
+                warnings += _about(split, encoded.warnings)
+            elif examples := splits.get(split):
+                unknown = examples.unknown_categories()
+                warnings += _about(split, unknown_category_warnings(len(examples), unknown, columns))
         state = TabularState(
             columns=columns,
             checksum=train.checksum,
             held_out_checksums=checksums,
+            conventions=conventions,
+            origin_conventions=self.origin.conventions if self.origin else None,
             description=description,
             warnings=warnings,
         )
@@ -98,7 +103,9 @@ class _Preparation:
             positive = f" F1 and AUROC take {classes[1]} as positive." if len(classes) == 2 else ""
             self.findings.description.append(f"Classes ({len(classes):,}): {abbreviated_list(classes, 10)}.{positive}")
         if self.origin:
-            numbers, categories = kept_features(reader.table, target.name, self.origin, self.options, self.findings)
+            numbers, categories = kept_features(
+                reader.table, target.name, self.origin.columns, self.options, self.findings
+            )
         else:
             numbers, categories = fit_features(reader, target.name, rows["train"], self.options, self.findings)
         for kind, columns in (("Number", numbers), ("Category", categories)):
@@ -116,7 +123,7 @@ class _Preparation:
             )
         name = table.find(data.target, "data.target")
         objective: str = self.options.objective
-        if self.origin and (kept := kept_target(table, name, self.origin.target, objective, findings)):
+        if self.origin and (kept := kept_target(table, name, self.origin.columns.target, objective, findings)):
             return kept, split_table(reader, kept, data, self.seed)
         reason = "task.options.objective says so"
         if objective == "auto":
@@ -127,6 +134,10 @@ class _Preparation:
             return fit_amount(reader, name, rows["train"]), rows
         target = fit_classes(reader, name, findings)
         return target, split_table(reader, target, data, self.seed)
+
+
+def _about(split: str, warnings: list[str]) -> list[str]:
+    return [f"data.{split}: {warning}" for warning in warnings]
 
 
 def _describe_table(split: str, table: Table) -> str:

@@ -4,6 +4,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from orchestrator.config.data import DELIMITERS
+from orchestrator.data.tables import Conventions
 from orchestrator.tasks.builtin import check_readable
 
 FORMAT_VERSION = 1
@@ -17,6 +19,9 @@ class NumberColumn(BaseModel):
     has_gaps: bool
     unit: str = ""
     """The currency or percent sign that its cells have. 5% is read as 0.05."""
+    extremes: tuple[float, float] | None = None
+    """The minimum and the maximum. Older runs have neither these nor the next."""
+    gap_fraction: float | None = None
 
 
 class CategoryColumn(BaseModel):
@@ -37,6 +42,10 @@ class TableColumns(BaseModel):
     categories: list[CategoryColumn]
     target: ClassColumn | NumberColumn
 
+    def all_numbers(self) -> list[NumberColumn]:
+        """The columns that are read as numbers, the target among them."""
+        return [column for column in (*self.numbers, self.target) if isinstance(column, NumberColumn)]
+
 
 class TabularState(BaseModel):
     """All that the task learnt from the training rows."""
@@ -47,10 +56,26 @@ class TabularState(BaseModel):
     """A checksum of the values in `data.train`. On other rows a resume would hold out others, and leak."""
     held_out_checksums: dict[str, int] = {}
     """The same for each other split that has files of its own. Older runs have none."""
+    conventions: Conventions
+    """How `data.train` is written, which decides how any other file is read."""
+    origin_conventions: Conventions | None = None
+    """Those of the run in `task.init_from`, with which `data.train` is read."""
     description: list[str]
     warnings: list[str]
 
     @classmethod
     def stored(cls, values: dict[str, Any], run: str) -> Self:
         check_readable(values, FORMAT_VERSION, run)
-        return cls(**values)
+        return cls(**values if "conventions" in values else values | {"conventions": _described_conventions(values)})
+
+
+def _described_conventions(values: dict[str, Any]) -> Conventions:
+    """The conventions of an older run, which stored them only as these words about `data.train`."""
+    notes = values["description"][0].removesuffix(".").split("; ")
+    mark = "comma" if "numbers have a decimal comma" in notes else None
+    return Conventions(
+        delimiter=next((sign for name, sign in DELIMITERS.items() if f"the delimiter is a {name}" in notes), ","),
+        has_quoting="quotes are part of the text" not in notes,
+        misreads_utf8=True,  # it may have: so keep to data.encoding, with a warning
+        decimal_marks={column.name: mark for column in TableColumns(**values["columns"]).all_numbers()},
+    )

@@ -1,7 +1,7 @@
 """The `tabular` task."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -16,9 +16,17 @@ from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs, Totals
-from orchestrator.tasks.metrics import CLASSIFICATION_METRICS, REGRESSION_METRICS, ClassTotals, ErrorTotals
-from orchestrator.tasks.tabular.columns import unknown_category_warnings
-from orchestrator.tasks.tabular.data import Batch, EncodedRows, encoded_at, splits_of_train
+from orchestrator.tasks.metrics import (
+    CLASSIFICATION_METRICS,
+    MAX_SCORES_KEPT,
+    REGRESSION_METRICS,
+    ClassTotals,
+    ErrorTotals,
+    classification_metrics,
+    likeliest,
+)
+from orchestrator.tasks.tabular.data import Batch, EncodedRows, EncodedTable, encoded_at, splits_of_train
+from orchestrator.tasks.tabular.drift import Drift
 from orchestrator.tasks.tabular.model import TabularModel
 from orchestrator.tasks.tabular.prepare import fit
 from orchestrator.tasks.tabular.spec import TabularOptions
@@ -43,10 +51,11 @@ class TabularTask(BuiltInTask):
         self._data, self._options, self._seed = data, TabularOptions(**options), seed
         self._splits: dict[str, EncodedRows] = {}
         if data_state is None:
-            earlier = TabularState.stored(origin, "The run in task.init_from").columns if origin else None
+            earlier = TabularState.stored(origin, "The run in task.init_from") if origin else None
             self._state, self._splits = fit(data, self._options, seed, earlier)
         else:
             self._state = TabularState.stored(data_state, "This run")
+        self._has_warned = data_state is None  # in the plan, of all the splits
         self.data_state = self._state.model_dump(mode="json")
         self._columns = self._state.columns
         self._classes = self._columns.target if isinstance(self._columns.target, ClassColumn) else None
@@ -61,11 +70,16 @@ class TabularTask(BuiltInTask):
             if split == "train" or isinstance(source, float):
                 self._splits |= splits_of_train(self._data, self._state, self._seed)
             else:
-                self._splits[split] = self.dataset_at(source)
+                self._splits[split] = self._encoded_at(source, warns=not self._has_warned).examples
         return self._splits.get(split)
 
     def dataset_at(self, path: str) -> EncodedRows:
-        return encoded_at(path, self._data, self._columns).examples
+        return self._encoded_at(path, warns=True).examples
+
+    def _encoded_at(self, location: str, *, warns: bool) -> EncodedTable:
+        encoded = encoded_at(location, self._data, self._columns, self._state.conventions)
+        _warn(encoded.warnings if warns else [])
+        return encoded
 
     def files_at(self, location: str) -> list[StoragePath]:
         return find_files(location, IN_FOLDERS)[0]
@@ -74,24 +88,27 @@ class TabularTask(BuiltInTask):
         if (checksum := self._state.held_out_checksums.get(split)) is None:
             super().check_unchanged(split)
             return
-        encoded = encoded_at(location := getattr(self._data, split), self._data, self._columns)
+        encoded = self._encoded_at(location := getattr(self._data, split), warns=False)
         if encoded.checksum != checksum:
-            raise ChangedData("rows", location, split)
+            # An older run read each file by itself, and its best step so far was chosen on that reading.
+            encoded = encoded_at(location, self._data, self._columns, None)
+            if encoded.checksum != checksum:
+                raise ChangedData("rows", location, split)
+            _warn([f"This run goes on reading {location} unlike data.train. To correct that, use --restart."])
         self._splits[split] = encoded.examples
 
     def inputs_at(self, location: str) -> Iterator[Inputs]:
-        files, columns = self.files_at(location), self._columns
+        files, columns, trained = self.files_at(location), self._columns, self._state.conventions
         names = [column.name for column in columns.numbers] + [column.name for column in columns.categories]
-        schema = read_schema(files, location, self._data, names)
-        size, unknown = 0, np.zeros(len(columns.categories), np.int64)
-        for piece in read_pieces(files, location, self._data, names):
-            examples = EncodedRows.of(piece, columns, np.zeros(len(piece)), IN_MEMORY)
-            size, unknown = size + len(piece), unknown + examples.unknown_categories()
+        schema = read_schema(files, location, self._data, names, trained)
+        drift, misread = Drift(columns), dict[str, None]()
+        for piece in read_pieces(files, location, self._data, names, trained):
+            examples = EncodedRows.of(piece, columns, np.zeros(len(piece)), IN_MEMORY, drift)
+            misread |= dict.fromkeys(piece.warnings())
             yield Inputs(examples, piece.as_arrow(schema))
-        if not size:
+        if not drift.rows:
             raise InputError(f"{location} has no rows of data.")
-        for warning in unknown_category_warnings("input", size, unknown, columns):
-            log(f"Warning: {warning}")
+        _warn([*misread, *drift.warnings()])
 
     def collate(self, examples: Any) -> Any:
         # `EncodedRows.__getitems__` has made the batch already. Single rows come as a list.
@@ -112,24 +129,26 @@ class TabularTask(BuiltInTask):
         outputs = perceptron.from_inputs(inputs, categories)
         if perceptron.target_scaling is not None:
             return {"prediction": perceptron.target_scaling.undo(outputs[:, 0])}
-        probabilities, classes = outputs.double().softmax(dim=1).max(dim=1)
+        probabilities, classes = likeliest(outputs)
         return {"prediction": [self._labels[number] for number in classes.tolist()], "probability": probabilities}
 
     def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, float]:
-        predicted, targets = outputs["outputs"].detach().cpu().double(), outputs["targets"].cpu().numpy()
+        predicted, targets = outputs["outputs"].detach().cpu(), outputs["targets"].cpu()
         target = self._columns.target
         if isinstance(target, ClassColumn):
-            probabilities = predicted.softmax(dim=1).numpy()
-            return {name: metric(probabilities, targets) for name, metric in CLASSIFICATION_METRICS.items()}
+            return classification_metrics(predicted, targets)
         # Both are standardised, so an error is in standard deviations.
-        amounts = predicted[:, 0].numpy()
-        return {name: metric(amounts, targets) * target.deviation for name, metric in REGRESSION_METRICS.items()}
+        amounts = predicted[:, 0].double().numpy()
+        return {
+            name: metric(amounts, targets.numpy()) * target.deviation for name, metric in REGRESSION_METRICS.items()
+        }
 
     def totals(self, examples: int) -> Totals | None:
-        if examples <= _MAX_ROWS_KEPT:
-            return None
         target = self._columns.target
-        return ClassTotals(len(target.classes)) if isinstance(target, ClassColumn) else ErrorTotals(target.deviation)
+        if isinstance(target, ClassColumn):
+            is_large = examples > _MAX_ROWS_KEPT or examples * len(target.classes) > MAX_SCORES_KEPT
+            return ClassTotals(len(target.classes)) if is_large else None
+        return ErrorTotals(target.deviation) if examples > _MAX_ROWS_KEPT else None
 
     def metric_names(self) -> list[str]:
         return list(CLASSIFICATION_METRICS if self._classes else REGRESSION_METRICS)
@@ -139,6 +158,11 @@ class TabularTask(BuiltInTask):
 
     def warnings(self) -> list[str]:
         return self._state.warnings
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        log(f"Warning: {warning}")
 
 
 def _typed_labels(classes: Sequence[str]) -> list[Any]:

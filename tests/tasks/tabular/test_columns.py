@@ -110,8 +110,8 @@ def test_a_table_is_read_with_the_columns_and_classes_of_the_run_that_it_starts_
     (scaling,) = origin["columns"]["numbers"]
     assert inputs[:, 0].tolist() == pytest.approx((X[:2] + 5 - scaling["mean"]) / scaling["deviation"])
     assert (categories.tolist(), targets.tolist()) == ([[3], [0]], [2, 1])
-    left_out, unknown = task.warnings()
-    assert left_out.endswith(": extra.") and "30 of 60 train" in unknown and "'kind'" in unknown
+    left_out, shifted, unknown = task.warnings()
+    assert left_out.endswith(": extra.") and "'x' is outside" in shifted and "30 of 60 rows, 'kind'" in unknown
 
 
 def test_a_class_that_the_earlier_run_lacks_gives_a_new_target_and_a_warning(origin, write):

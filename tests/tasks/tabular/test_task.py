@@ -81,7 +81,7 @@ def test_categories_are_learnt_and_an_unseen_one_is_unknown(any_size, write):
     train = write(colour=["red", "blue", ""] * 20, label=["a", "b", "c"] * 20)
     task = open_task(train, test=write("test.csv", colour=["blue", "", "green"], label=["b", "c", "a"]))
     assert batch_of(task, "test")[1].tolist() == [[2], [1], [0]]
-    assert "1 of 3 test rows, 'colour'" in task.warnings()[0]
+    assert "data.test: In 1 of 3 rows, 'colour'" in task.warnings()[0]
     assert scores(task, trained(task, epochs=20))["accuracy"] == 1
 
 
@@ -200,7 +200,7 @@ def test_rows_that_cannot_be_predicted_for_are_named(saved, write, as_if_big, co
 
 def test_many_unknown_categories_get_a_warning(saved, write, capsys):
     predicted(*saved(), write("new.csv", x=[1, 2], kind=["A", "b"]))
-    assert "1 of 2 input rows, 'kind'" in capsys.readouterr().err
+    assert "1 of 2 rows, 'kind'" in capsys.readouterr().err
 
 
 def test_labelled_rows_are_scored_with_the_stored_scaling_and_classes(saved, write):
