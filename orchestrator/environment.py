@@ -9,6 +9,8 @@ import os
 import secrets
 import site
 import socket
+import sys
+import tempfile
 from pathlib import Path
 
 from orchestrator.installation import PACKAGE_FOLDER
@@ -16,6 +18,7 @@ from orchestrator.installation import PACKAGE_FOLDER
 USERS_HOME = "ORCHESTRATOR_USERS_HOME"
 USERS_THREADS = "ORCHESTRATOR_USERS_THREADS"
 
+_SOCKET_PATH_BYTES = 107 if sys.platform == "linux" else 103
 _QUIET_TRAIN = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_TRAIN_V2_ENABLED": "1",
@@ -86,6 +89,13 @@ def private_environment(scratch: Path) -> dict[str, str]:
             "NCCL_SOCKET_IFNAME": loopback,
         }
     )
+
+
+def folder_for_sockets(added_bytes: int) -> str:
+    """The temporary folder, or a shorter one where a Unix socket's path could not be so much longer than that."""
+    usual = tempfile.gettempdir()
+    short = (path for path in (usual, "/tmp", "/var/tmp") if len(os.fsencode(path)) + added_bytes <= _SOCKET_PATH_BYTES)
+    return next((path for path in short if os.access(path, os.W_OK)), usual)
 
 
 def preload(*modules: str) -> None:

@@ -1,6 +1,6 @@
 """Ctrl-C and SIGTERM: the first asks the run to save and stop, and the second ends it at once.
 
-Under SLURM our child processes are shielded from these signals, and a task must still be able to end its own.
+A task's child processes do not inherit this. Under SLURM, they and ours are shielded from the job's signals.
 """
 
 import ctypes
@@ -12,18 +12,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
-from typing import Self
+from typing import Any, Self
 
+from orchestrator.data.shielding import heed_only_the_parent
 from orchestrator.environment import in_slurm_job
 from orchestrator.errors import Interrupted
 
-_ECHO_SECONDS = 0.05  # `timeout` and other wrappers deliver one signal twice
+ECHO_SECONDS = 0.05  # `timeout` and other wrappers deliver one signal twice
 
 received_signals: list[int] = []
 """Every signal that was handled here, whichever part of the command was listening."""
 
 _forking = threading.local()
+_rays_handlers: list[object] = []
 
 
 class StopSignals:
@@ -42,29 +45,52 @@ class StopSignals:
         self._handling.__exit__(None, None, None)
 
     def _handle(self, number: int) -> None:
-        # SLURM may follow its warning with SIGTERM in the middle of the save, and has SIGKILL for when it means it.
-        insists = number == signal.SIGINT or (number == signal.SIGTERM and not in_slurm_job())
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
-        elif insists and time.monotonic() - self._received_at > _ECHO_SECONDS:
+        elif number in insisting_signals() and time.monotonic() - self._received_at > ECHO_SECONDS:
             raise Interrupted(number)
+
+
+def insisting_signals() -> list[int]:
+    """Those that end a run at once if it has been asked to stop before."""
+    # SLURM may follow its warning with SIGTERM in the middle of the save, and has SIGKILL for when it means it.
+    return [signal.SIGINT] if in_slurm_job() else [signal.SIGINT, signal.SIGTERM]
+
+
+@dataclass(frozen=True)
+class _Handler:
+    """A signal handler of ours, with the one that a forked child gets back."""
+
+    handle: Callable[[int], None]
+    replaced: Any
+
+    def __call__(self, number: int, _: FrameType | None) -> None:
+        self.handle(number)
+
+
+def set_handler(number: int, handle: Callable[[int], None]) -> Any:
+    """Handle a signal in this process but not in its forks, and return the earlier handler."""
+    _watch_forks()
+    replaced = signal.getsignal(number) or signal.SIG_DFL  # None stands for one that was set in C
+    signal.signal(number, _Handler(handle, replaced))
+    return replaced
 
 
 @contextmanager
 def handle_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
     """Call the handler for each signal that asks for a stop. Off the main thread, this does nothing."""
 
-    def handle(number: int, _: FrameType | None) -> None:
+    def handle(number: int) -> None:
         received_signals.append(number)
         handler(number)
 
     is_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in _stop_numbers() if is_main}
+    previous = {number: set_handler(number, handle) for number in _stop_numbers() if is_main}
     try:
         yield
     finally:
         for number, earlier in previous.items():
-            signal.signal(number, earlier or signal.SIG_DFL)
+            signal.signal(number, earlier)
 
 
 @contextmanager
@@ -88,19 +114,19 @@ def _stop_numbers() -> list[signal.Signals]:
 
 
 def let_children_be_terminated() -> None:
-    """Unblock SIGTERM for the task's children, or `Pool.terminate` would wait for ever. Call it in its thread."""
-    if signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, []):
-        return
-    # A new program loses a handler, though it keeps a mask or SIG_IGN. Python sets one only from the main thread.
-    libc = ctypes.CDLL(None)
-    libc.signal(signal.SIGTERM, libc.getpid)
+    """In a worker, spare the task's children Ray's handler and our mask for SIGTERM. Call it in the task's thread."""
+    _rays_handlers[:] = [signal.getsignal(signal.SIGTERM)]
     _watch_forks()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, []):
+        # A new program loses a handler, though it keeps a mask or SIG_IGN. Python sets one only from the main thread.
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGTERM, libc.getpid)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 @functools.cache
 def _watch_forks() -> None:
-    os.register_at_fork(before=_block, after_in_parent=_restore, after_in_child=_heed_only_the_parent)
+    os.register_at_fork(before=_block, after_in_parent=_restore, after_in_child=_reset_in_child)
 
 
 def _block() -> None:
@@ -112,16 +138,31 @@ def _restore() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
-def _heed_only_the_parent() -> None:
-    if sys._getframe(1).f_globals.get("__name__") == "subprocess":  # with a preexec_fn, and about to be a new program
-        _restore()
+def _reset_in_child() -> None:
+    """Give a fork the handlers that it would have in a plain script. One that the task has set stays."""
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    if is_rays := on_sigterm in _rays_handlers:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in _stop_numbers():
+        plain = handler = signal.getsignal(number)
+        while isinstance(plain, _Handler):
+            plain = plain.replaced
+        if plain is not handler:
+            signal.signal(number, plain if number == signal.SIGTERM else _Handler(_pass_once(plain), plain))
+    is_a_program = sys._getframe(1).f_globals.get("__name__") == "subprocess"  # with a preexec_fn
+    is_shielded = is_rays or isinstance(on_sigterm, _Handler) or signal.SIGTERM in _forking.mask
+    if is_shielded and in_slurm_job() and not is_a_program:
+        heed_only_the_parent([signal.SIGTERM], functools.partial(_die_of_sigterm, ctypes.CDLL(None).signal))
     else:
-        threading.Thread(target=_await_the_parent, args=[ctypes.CDLL(None).signal], daemon=True).start()
+        _restore()
 
 
-def _await_the_parent(set_handler: Callable[[int, None], int]) -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-        pass
-    set_handler(signal.SIGTERM, None)  # the default, so that the parent sees a signal's status and no success
+def _pass_once(plain: Any) -> Callable[[int], Any]:
+    # The first Ctrl-C reaches every process in the terminal, and the run may need this one to get to its checkpoint.
+    return lambda number: signal.signal(number, plain)
+
+
+def _die_of_sigterm(set_c_handler: Callable[[int, None], int]) -> None:
+    set_c_handler(signal.SIGTERM, None)  # the default, so that the parent sees a signal's status and no success
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     signal.raise_signal(signal.SIGTERM)

@@ -1,5 +1,10 @@
 """The command line. Commands import what they need, so that --help and a config error come at once."""
 
+import codecs
+import io
+import os
+import sys
+
 import click
 
 from orchestrator.cli import jobs, project, results, training
@@ -36,3 +41,15 @@ def main() -> None:
     orchestrator run first/config.yaml
     orchestrator run --help
     """
+    _repair_standard_streams()
+
+
+def _repair_standard_streams() -> None:
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if (stream := getattr(sys, name)) is None:
+            # Otherwise the next file to be opened would get its number, and whatever is printed.
+            nowhere = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(nowhere, True)
+            setattr(sys, name, os.fdopen(nowhere, "w" if descriptor else "r", encoding="utf-8", errors="replace"))
+        elif descriptor and isinstance(stream, io.TextIOWrapper) and codecs.lookup(stream.encoding).name != "utf-8":
+            stream.reconfigure(errors="backslashreplace")

@@ -28,10 +28,13 @@ def evaluate(folder: str, overrides: tuple[str, ...], data: str | None, split: s
     if data and split:
         raise click.UsageError("Give --data or --split, not both.")
     with exiting(as_json) as answer:
+        from orchestrator.cli.watching import watched
         from orchestrator.commands import inference
-        from orchestrator.reporting.console import Console
 
-        answer(inference.evaluate(inference.open_run(folder, overrides), data, split, Console(sys.stdout)))
+        run = inference.open_run(folder, overrides)
+        with watched(run.config.resources, "opening the data") as console:
+            metrics = inference.evaluate(run, data, split, console)
+        answer(metrics)
 
 
 @click.command()

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from orchestrator import api
 from orchestrator.cli.options import PASS_ON_UNKNOWN, PATH, exiting, json_flag, takes_a_config
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
     from orchestrator.launch.job import Options
     from orchestrator.reporting.console import Console
+
+_PREPARING = "preparing the task and its data"
 
 
 @click.command(context_settings=PASS_ON_UNKNOWN)
@@ -100,9 +101,10 @@ def _once(
 
     def work(options: Options) -> object:
         with loaded(config, overrides) as checked:
-            from orchestrator.reporting.console import Console
+            from orchestrator.cli.watching import watched
 
-            return command(checked, options, Console(sys.stdout))
+            with watched(checked.resources, _PREPARING) as console:
+                return command(checked, options, console)
 
     with exiting(as_json) as answer:
         outcome = dispatch.once(work, Options(owns_process=True, **flags), call=sys.argv[1:])
@@ -122,6 +124,7 @@ def plan(config: str, overrides: tuple[str, ...], as_json: bool, cluster_file: s
     orchestrator plan config.yaml resources.workers=8
     orchestrator plan config.yaml resources.workers=8 --cluster cluster/aws.yaml
     """
+    from orchestrator.config.loading import loaded
     from orchestrator.environment import in_slurm_job
 
     with exiting(as_json) as answer:
@@ -130,18 +133,24 @@ def plan(config: str, overrides: tuple[str, ...], as_json: bool, cluster_file: s
 
             if (step := current_step()) and step.task:  # under srun, the first task speaks for all
                 return
-        if cluster_file is None:
-            made = api.plan(config, overrides)
-            print(made)
-            answer(made)
-        else:
-            from orchestrator.commands.cluster import plan_on
-            from orchestrator.config.loading import loaded
+        with loaded(config, overrides) as checked:
+            from orchestrator.cli.watching import watched
 
-            with loaded(config, overrides) as checked:
-                text, record = plan_on(Path(cluster_file), checked)
-            print(text)
-            answer(record)
+            with watched(checked.resources, _PREPARING):
+                text, record = _plan(checked, cluster_file)
+        print(text)
+        answer(record)
+
+
+def _plan(config: "Config", cluster_file: str | None) -> tuple[str, object]:
+    if cluster_file is not None:
+        from orchestrator.commands.cluster import plan_on
+
+        return plan_on(Path(cluster_file), config)
+    from orchestrator.commands import plan as command
+
+    made = command.plan(config)
+    return str(made), made
 
 
 @click.group()

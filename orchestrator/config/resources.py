@@ -86,9 +86,13 @@ class ResourcesConfig(Section):
     )
     hang_timeout: Time | None = Field(
         default=parse_duration("10 minutes", ("minutes",)),
-        description="how long no worker may make progress before all are [restarted](faults.md#hangs); `null` for no "
-        "limit",
+        description="how long without progress before you see where each worker is, and those stuck on a batch are "
+        "[restarted](faults.md#hangs); `null` for no limit",
     )
+
+    @property
+    def hang_seconds(self) -> float | None:
+        return self.hang_timeout.seconds if self.hang_timeout else None
 
     @property
     def is_elastic(self) -> bool:

@@ -1,10 +1,11 @@
 """The batch loader: it fetches batches in the order requested, ahead of time if it has loader processes."""
 
 import gc
+import multiprocessing.util
 import os
 import pickle
 import signal
-import threading
+import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from orchestrator.data.examples import Examples
 from orchestrator.data.sampler import Indices
+from orchestrator.data.shielding import heed_only_the_parent
 from orchestrator.data.sketches import Contents
+from orchestrator.environment import folder_for_sockets
 from orchestrator.errors import InputError
 
 Request = tuple[Indices, int]
@@ -94,17 +97,15 @@ def _init_process(_: int) -> None:
     # A fork inherits its parent's garbage, and would crash on freeing an old process group or a GPU's tensor.
     gc.freeze()
     gc.enable()
-    _end_only_on_parents_signal()
+    # A terminal or a scheduler signals every process, and the run needs a batch to save.
+    heed_only_the_parent([signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1], lambda: os._exit(0))
+    _make_room_for_socket()
 
 
-def _end_only_on_parents_signal() -> None:
-    """Ignore others' signals. A terminal or a scheduler signals every process, and the run needs a batch to save."""
-    endings = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
-    signal.pthread_sigmask(signal.SIG_BLOCK, endings)
-
-    def wait() -> None:
-        while signal.sigwaitinfo(endings).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    threading.Thread(target=wait, daemon=True).start()
+def _make_room_for_socket() -> None:
+    """Batches leave through a socket in multiprocessing's temporary folder. Move that if its path is too long."""
+    if (parent := folder_for_sockets(len("/pymp-12345678/listener-12345678"))) != (usual := tempfile.gettempdir()):
+        multiprocessing.current_process()._config.pop("tempdir", None)  # type: ignore[attr-defined]
+        tempfile.tempdir = parent
+        multiprocessing.util.get_temp_dir()
+        tempfile.tempdir = usual

@@ -1,18 +1,19 @@
 """Telling a worker's own exception, which a retry would only repeat, from the loss of a peer."""
 
 import re
+import signal
 import socket
 import traceback
-from pathlib import Path
 
 import torch
 
+from orchestrator.engine.heartbeat import Heartbeat
 from orchestrator.engine.memory import is_out_of_memory
 from orchestrator.errors import Failure, InputError, TrainingError
-from orchestrator.installation import PACKAGE_FOLDER
-from orchestrator.storage.retry import StorageFailure
+from orchestrator.launch.stalls import from_the_tasks_code
 
 _PEER_LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer")
+_OFF_THE_MAIN_THREAD = "signal only works in main thread"
 
 
 def is_lost_peer(error: BaseException) -> bool:
@@ -24,27 +25,24 @@ def is_lost_loader(error: BaseException) -> bool:
     return type(error) is RuntimeError and str(error).startswith("DataLoader worker (pid")
 
 
-def from_the_tasks_code(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """The frames from where the loop calls the task, or from the loop itself if the task is not on the stack."""
-    paths = [Path(frame.filename) for frame in stack]
-    ours = next((depth for depth, path in enumerate(paths) if path.is_relative_to(PACKAGE_FOLDER)), 0)
-    libraries = (PACKAGE_FOLDER, Path(torch.__file__).parent)
-    theirs = (
-        depth for depth, path in enumerate(paths) if depth > ours and not any(map(path.is_relative_to, libraries))
-    )
-    return stack[next(theirs, ours) :]
-
-
-def describe_failure(error: BaseException, rank: int) -> Failure:
+def describe_failure(error: BaseException, rank: int, heartbeat: Heartbeat) -> Failure:
     """The error as text, with a traceback from the task's code and advice where we have some."""
+    for cause in filter(None, (error, error.__cause__)):  # an error in the task's import arrives as a cause
+        if isinstance(cause, ValueError) and str(cause).startswith(_OFF_THE_MAIN_THREAD):
+            return _refuse_signal_handler(traceback.extract_tb(cause.__traceback__))
     if isinstance(error, InputError):
         return InputError(str(error), key=error.key)
-    if isinstance(error, StorageFailure):
+    if isinstance(error, TrainingError):
         return TrainingError(str(error))
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = from_the_tasks_code(report.stack)
     text = f"Rank {rank} on {socket.gethostname()} failed.\n{''.join(report.format()).rstrip()}"
-    if is_out_of_memory(error):
+    if is_out_of_memory(error) and not heartbeat.ended_on_a_batch:
+        text += (
+            "\nIt was not working on a batch, so a smaller one would not help. Each worker holds the whole model, "
+            "its optimizer's state and the datasets: make those smaller, or use a device with more memory."
+        )
+    elif is_out_of_memory(error):
         text += (
             "\nA smaller training.micro_batch_size or evaluation.batch_size needs less memory, and keeps the "
             "global batch and schedule. Left at auto, they shrink by themselves, down to one example."
@@ -57,3 +55,11 @@ def describe_failure(error: BaseException, rank: int) -> Failure:
     if "double backward" in str(error):
         text += "\nA loss that takes gradients itself cannot be compiled. Set training.compile to false."
     return TrainingError(text)
+
+
+def _refuse_signal_handler(stack: list[traceback.FrameSummary]) -> InputError:
+    caller = next(frame for frame in reversed(stack) if frame.filename != signal.__file__)
+    return InputError(
+        f"{caller.filename}:{caller.lineno}: Python sets a signal handler only in the main thread, and Ray's workers "
+        "train in another. Use --in-process, or set it only if threading.current_thread() is threading.main_thread()."
+    )

@@ -1,5 +1,6 @@
 """One worker in the driver's own process, without Ray."""
 
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,9 +9,10 @@ import torch
 from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.errors import InputError
-from orchestrator.events import Event
+from orchestrator.events import Event, Note
 from orchestrator.launch.failures import describe_failure
 from orchestrator.launch.job import Job
+from orchestrator.launch.stalls import current_monitor, reporting_stalls
 from orchestrator.planning.devices import Devices, Gpu
 from orchestrator.signals import StopSignals
 from orchestrator.store.records import Result
@@ -29,16 +31,19 @@ class _DirectLink:
 def train_in_process(
     job: Job, task: LoadedTask, devices: Devices, report: Callable[[Event], None], signals: StopSignals
 ) -> Result:
-    world, callbacks = world_of_one(devices), default_callbacks(job.output, job.profile)
-    try:
-        return train(task, job.config, job.plan, world, _DirectLink(report, signals), callbacks)
-    except (Exception, SystemExit) as error:
-        raise describe_failure(error, rank=0) from error
+    limit, who = job.config.resources.hang_seconds, f"Rank 0 on {socket.gethostname()}"
+    with reporting_stalls(limit, lambda text: report(Note(text)), "starting", who):
+        world, callbacks = world_of_one(devices), default_callbacks(job.output, job.profile)
+        try:
+            return train(task, job.config, job.plan, world, _DirectLink(report, signals), callbacks)
+        except (Exception, SystemExit) as error:
+            raise describe_failure(error, 0, world.heartbeat) from error
 
 
 def world_of_one(devices: Devices) -> World:
     device = _torch_device(devices.gpus[0]) if devices.gpus else torch.device("cpu")
-    return World(0, 1, device, str(devices.gpus[0]) if devices.gpus else "CPU", "in this process, without Ray")
+    name = str(devices.gpus[0]) if devices.gpus else "CPU"
+    return World(0, 1, device, name, "in this process, without Ray", current_monitor().heartbeat)
 
 
 def _torch_device(gpu: Gpu) -> torch.device:

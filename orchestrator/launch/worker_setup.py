@@ -1,5 +1,6 @@
 """What a worker does before it trains."""
 
+import asyncio
 import ctypes
 import os
 import platform
@@ -22,6 +23,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def set_up_process(job: Job, sharing: int) -> None:
     """Give the task the surroundings in which the user started the run. `sharing` processes share the cores."""
     let_children_be_terminated()
+    asyncio.set_event_loop(asyncio.new_event_loop())  # a script's main thread has one without asking
     if job.plan.device == "cpu":
         _keep_freed_memory()
     if job.working_folder.is_dir():

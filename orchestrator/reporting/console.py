@@ -1,14 +1,14 @@
 """Log lines and a progress bar, for a terminal, a notebook and a log file."""
 
-import io
+import functools
 import os
 import sys
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout, suppress
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout, suppress
 from html import escape
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from rich import progress
 from rich.console import Console as RichConsole
@@ -21,11 +21,68 @@ _REDRAW_SECONDS = 0.5
 _EVALUATIONS_SHOWN = 8
 
 
-class Console:
-    """Output to a terminal or pipe. Writes never fail, since a closed one must not cost the run its checkpoint."""
+class _NeverFailing:
+    """A text stream whose writes never fail, since a closed terminal must not cost the run its checkpoint."""
 
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: Any) -> None:
         self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, data: Any) -> int:
+        with self._unless_closed():
+            try:
+                self._stream.write(data)
+            except UnicodeEncodeError:
+                self._stream.write(data.encode("ascii", "backslashreplace").decode())
+        return len(data)
+
+    def flush(self) -> None:
+        with self._unless_closed():
+            self._stream.flush()
+
+    close = flush  # a task's own wrapper closes what it wraps, and we have more to say
+
+    @property
+    def buffer(self) -> "_NeverFailing":
+        return _NeverFailing(self._stream.buffer)
+
+    @contextmanager
+    def _unless_closed(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            # Later writes, a child's and Python's own flush at exit go nowhere instead of failing again.
+            with suppress(OSError):
+                os.dup2(_null_descriptor(), self._stream.fileno())
+
+
+def _never_failing(stream: TextIO | None) -> TextIO:
+    return cast(TextIO, _NeverFailing(stream or _nowhere()))
+
+
+def _nowhere() -> TextIO:
+    return os.fdopen(_null_descriptor(), "w", encoding="utf-8", errors="replace", closefd=False)
+
+
+@functools.cache
+def _null_descriptor() -> int:
+    return os.open(os.devnull, os.O_WRONLY)  # never closed, as a task's logger may keep a stream
+
+
+@contextmanager
+def printing_never_fails() -> Iterator[None]:
+    """Let a task print whatever has become of the terminal."""
+    with redirect_stdout(_never_failing(sys.stdout)), redirect_stderr(_never_failing(sys.stderr)):
+        yield
+
+
+class Console:
+    """Output to a terminal or pipe, which never fails."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = _never_failing(stream)
         self._bar: progress.Progress | None = None
 
     @property
@@ -33,11 +90,10 @@ class Console:
         return self._bar is not None
 
     def log(self, text: str) -> None:
-        with self._ignore_closed_stream():
-            if self._bar is not None:
-                self._bar.console.print(Text.from_ansi(text), soft_wrap=True)
-            else:
-                print(text, file=self._stream, flush=True)
+        if (bar := self._bar) is not None:
+            bar.console.print(Text.from_ansi(text), soft_wrap=True)
+        else:
+            print(text, file=self._stream, flush=True)
 
     def log_evaluation(self, line: str) -> None:
         self.log(line)
@@ -65,8 +121,7 @@ class Console:
     def stop_bar(self) -> None:
         bar, self._bar = self._bar, None
         if bar is not None:
-            with self._ignore_closed_stream():
-                bar.stop()
+            bar.stop()
 
     @contextmanager
     def pause_bar_on_breakpoint(self) -> Iterator[None]:
@@ -86,15 +141,6 @@ class Console:
             yield
         finally:
             sys.breakpointhook = previous
-
-    @contextmanager
-    def _ignore_closed_stream(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError:
-            # Later writes, and Python's own flush at exit, go nowhere instead of failing again.
-            with suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
-                os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
 class NotebookConsole(Console):
@@ -174,4 +220,4 @@ def callers_console() -> Console:
 
 def suppress_stdout() -> AbstractContextManager[object]:
     """Swallow what is printed, with a stream that has all that `sys.stdout` has."""
-    return redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding="utf-8"))
+    return redirect_stdout(_nowhere())

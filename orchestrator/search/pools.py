@@ -4,13 +4,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from orchestrator.errors import Interrupted
+from orchestrator.events import Note
 from orchestrator.launch.failures import describe_failure
 from orchestrator.launch.in_process import world_of_one
 from orchestrator.launch.ray_backend.messages import StartService
 from orchestrator.launch.ray_backend.process import RayProcess
+from orchestrator.launch.stalls import current_monitor, reporting_stalls
 from orchestrator.planning.devices import Devices
 from orchestrator.reporting.console import suppress_stdout
 from orchestrator.search.trial_spec import PoolSettings, TimeSteps, Trial, TrialEnded
@@ -43,13 +45,18 @@ class TunePool:
         self._send(trial)
 
     def next_ended(self) -> TrialEnded:
-        ended: TrialEnded = self._ray.wait(self._signals)
+        ended: TrialEnded = self._wait()
         return ended
 
     def time_steps(self, trials: list[Trial]) -> list[TrialOutcome]:
         self._send(TimeSteps(trials))
-        endings: list[TrialOutcome] = self._ray.wait(self._signals)
+        endings: list[TrialOutcome] = self._wait()
         return endings
+
+    def _wait(self) -> Any:
+        while isinstance(message := self._ray.wait(self._signals), Note):
+            current_monitor().log(message.text)
+        return message
 
     def _send(self, message: Trial | TimeSteps) -> None:
         if not self._has_started:
@@ -63,7 +70,7 @@ class OwnProcessPool:
     """Runs trials one after another in the driver's own process."""
 
     def __init__(self, settings: PoolSettings, devices: Devices, signals: StopSignals) -> None:
-        self._world, self._signals = world_of_one(devices), signals
+        self._devices, self._signals = devices, signals
         self._asha, self._runner = settings.asha(), TrialRunner(signals)
         self._waiting: deque[Trial] = deque()
 
@@ -78,12 +85,13 @@ class OwnProcessPool:
         return [self._run(trial) for trial in trials]
 
     def _run(self, trial: Trial) -> TrialOutcome:
-        began = time.monotonic()
-        try:
-            with suppress_stdout():
-                ending = self._runner.run(trial, self._world, self._asha.prunes if self._asha else None)
-        except (Exception, SystemExit) as error:
-            ending = TrialOutcome.of_failure(describe_failure(error, rank=0))
+        began, limit = time.monotonic(), trial.job.config.resources.hang_seconds
+        with reporting_stalls(limit, current_monitor().log, "starting", f"Trial {trial.number}"), suppress_stdout():
+            world = world_of_one(self._devices)
+            try:
+                ending = self._runner.run(trial, world, self._asha.prunes if self._asha else None)
+            except (Exception, SystemExit) as error:
+                ending = TrialOutcome.of_failure(describe_failure(error, 0, world.heartbeat))
         if self._signals.received:
             raise Interrupted(self._signals.received)
         return replace(ending, seconds=time.monotonic() - began)

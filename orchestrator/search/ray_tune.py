@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,17 @@ import ray
 from ray import tune
 
 from orchestrator.compat import import_compiler
-from orchestrator.engine.distributed import Heartbeat, World
+from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import OutOfMemory
+from orchestrator.engine.heartbeat import Heartbeat
 from orchestrator.errors import Failure, TrainingError
+from orchestrator.events import Note
 from orchestrator.launch.failures import describe_failure, is_lost_peer
-from orchestrator.launch.ray_backend.trainer import WorkerResources, start_here, torch_trainer
-from orchestrator.launch.ray_backend.watchdog import LOSS
-from orchestrator.launch.ray_backend.worker import claim_device, join_world
+from orchestrator.launch.ray_backend.process_group import claim_device, join_world
+from orchestrator.launch.ray_backend.restart_policy import NoRoom
+from orchestrator.launch.ray_backend.trainer import Lost, WorkerResources, interpret_failure, start_here, torch_trainer
+from orchestrator.launch.ray_backend.watchdog import LOSS, HeartbeatReport, Watchdog
+from orchestrator.launch.ray_backend.worker import sending_heartbeats
 from orchestrator.launch.worker_setup import set_up_process
 from orchestrator.search.trial_spec import PoolSettings, TimeSteps, Trial, TrialEnded
 from orchestrator.search.trials import Pruner, TrialRunner
@@ -43,6 +48,7 @@ class TrialQueue:
         self._asha = search.asha()
         self._waiting: asyncio.Queue[Trial | None] = asyncio.Queue()
         self._ended: asyncio.Queue[TrialEnded] = asyncio.Queue()
+        self._watchdogs: dict[int, Watchdog] = {}
         self._running: dict[str, tuple[Trial, float]] = {}
         self._groups: dict[int, Any] = {}
         self._retried: set[int] = set()
@@ -59,7 +65,18 @@ class TrialQueue:
             self._waiting.put_nowait(None)
         else:
             self._running[taker] = trial, time.monotonic()
+            await self.watch(trial)
         return trial
+
+    async def watch(self, trial: Trial) -> None:
+        self._watchdogs[trial.number] = Watchdog(trial.job.config.resources.hang_seconds, time.monotonic())
+
+    async def forget(self, number: int) -> None:
+        self._watchdogs.pop(number, None)
+
+    async def hear(self, number: int, report: HeartbeatReport) -> None:
+        if watchdog := self._watchdogs.get(number):
+            watchdog.hear(report, time.monotonic())
 
     async def note_group(self, number: int, placement_group: Any) -> None:
         self._groups[number] = placement_group
@@ -74,6 +91,7 @@ class TrialQueue:
         if taker not in self._running:
             return False
         trial, began = self._running.pop(taker)
+        await self.forget(trial.number)
         if (group := self._groups.pop(trial.number, None)) and ending == LOST:
             ray.util.remove_placement_group(group)  # a TorchTrainer that was killed leaves it behind
         if ending == LOST and trial.job.config.resources.max_failures and trial.number not in self._retried:
@@ -83,8 +101,15 @@ class TrialQueue:
             self._ended.put_nowait(TrialEnded(trial.number, replace(ending, seconds=time.monotonic() - began)))
         return True
 
-    async def take_ended(self) -> TrialEnded:
-        return await self._ended.get()
+    async def take_news(self) -> TrialEnded | Note:
+        """The next trial to end or to stall. One that stalls goes on, as it may only be slow."""
+        while True:
+            for number, watchdog in self._watchdogs.items():
+                if stall := watchdog.stall(time.monotonic()):
+                    return Note(f"Trial {number}: {stall}")
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    return await self._ended.get()
 
 
 def serve_one(search: PoolSettings, needs: WorkerResources, queue: Any) -> None:
@@ -96,15 +121,23 @@ def serve_one(search: PoolSettings, needs: WorkerResources, queue: Any) -> None:
     if search.trial_workers > 1:
         (ending,) = train_together([trial], search, needs, queue)
     else:
+        heartbeat = Heartbeat()
         try:
-            set_up_process(trial.job, sharing=search.slots)
-            ending = runner.run(trial, World(0, 1, *claim_device(trial.job.plan.device)), _pruner(queue))
+            with _watched(trial, 0, heartbeat, queue):
+                set_up_process(trial.job, sharing=search.slots)
+                world = World(0, 1, *claim_device(trial.job.plan.device), heartbeat=heartbeat)
+                ending = runner.run(trial, world, _pruner(queue))
         except (Exception, SystemExit) as error:
-            ending = TrialOutcome.of_failure(describe_failure(error, rank=0))
+            ending = TrialOutcome.of_failure(describe_failure(error, 0, heartbeat))
             if "CUDA error" in str(error):  # this process can use its GPU no more, and Tune replaces one that raises
                 ray.get(queue.end.remote(taker, ending))
                 raise
     ray.get(queue.end.remote(taker, ending))
+
+
+def _watched(trial: Trial, rank: int, heartbeat: Heartbeat, queue: Any) -> AbstractContextManager[None]:
+    send = functools.partial(queue.hear.remote, trial.number)
+    return sending_heartbeats(rank, heartbeat, send, trial.job.config.resources.hang_seconds)
 
 
 @functools.cache
@@ -125,23 +158,25 @@ def train_together(trials: list[Trial], search: PoolSettings, needs: WorkerResou
 
     def work() -> list[TrialOutcome]:
         outcomes: list[TrialOutcome] = []
+        rank, heartbeat = ray.train.get_context().get_world_rank(), Heartbeat()
         try:
             queue.note_group.remote(trials[0].number, ray.util.get_current_placement_group())
-            set_up_process(job, sharing)
-            world, runner = join_world(job.plan.device, Heartbeat()), TrialRunner()
-            for trial in trials:
-                outcomes.append(runner.run(trial, world, _pruner(queue)))
+            with _watched(trials[0], rank, heartbeat, queue):
+                set_up_process(job, sharing)
+                world, runner = join_world(job.plan.device, heartbeat, job.config.resources.hang_seconds), TrialRunner()
+                for trial in trials:
+                    outcomes.append(runner.run(trial, world, _pruner(queue)))
             return outcomes
         except OutOfMemory as error:
             raise _Replan(len(outcomes), error.plan) from None
         except (Exception, SystemExit) as error:
             if is_lost_peer(error):
                 raise
-            raise describe_failure(error, ray.train.get_context().get_world_rank()) from None
+            raise describe_failure(error, rank, heartbeat) from None
 
     try:
         storage = Path(ray.get_runtime_context().get_temp_dir(), "trials")  # the driver may be on another node
-        endings: list[TrialOutcome] = torch_trainer(work, job.plan.workers, needs, storage).fit().return_value
+        endings: list[TrialOutcome] = _fit_once_there_is_room(work, job.plan.workers, needs, storage).return_value
     except ray.train.TrainingFailedError as error:
         causes = list(getattr(error, "worker_failures", {}).values())
         if replan := next((cause for cause in causes if isinstance(cause, _Replan)), None):
@@ -149,8 +184,19 @@ def train_together(trials: list[Trial], search: PoolSettings, needs: WorkerResou
             smaller = replace(trials[index], job=replace(trials[index].job, plan=plan))
             return train_together([*trials[:index], smaller, *trials[index + 1 :]], search, needs, queue)
         failure = next((cause for cause in causes if isinstance(cause, Failure)), None)
+        if not causes and isinstance(lost := interpret_failure(error, job.plan.workers), Lost):
+            failure = TrainingError(f"The workers cannot start: {lost.cause}")
         return [TrialOutcome.of_failure(failure) if failure else LOST] * len(trials)
     return endings
+
+
+def _fit_once_there_is_room(work: Callable[[], object], workers: int, needs: WorkerResources, storage: Path) -> Any:
+    while True:
+        try:
+            return torch_trainer(work, workers, needs, storage).fit()
+        except ray.train.TrainingFailedError as error:
+            if not isinstance(interpret_failure(error, workers), NoRoom):
+                raise
 
 
 def _pruner(queue: Any) -> Pruner:
@@ -190,7 +236,10 @@ class TuneService(tune.Callback, tune.Stopper):  # type: ignore[misc]
         if self._fit:
             self._fit.result()
         needs = WorkerResources.of(trials[0].job.config.resources, self._use_gpu)
-        self._send(train_together(trials, self._search, needs, self._queue))
+        self._queue.watch.remote(trials[0])
+        outcomes = train_together(trials, self._search, needs, self._queue)
+        self._queue.forget.remote(trials[0].number)
+        self._send(outcomes)
 
     def _run_tune(self, needs: WorkerResources) -> None:
         search, queue, storage = self._search, self._queue, self._storage
@@ -214,7 +263,7 @@ class TuneService(tune.Callback, tune.Stopper):  # type: ignore[misc]
 
     def _relay(self) -> None:
         while True:
-            self._send(ray.get(self._queue.take_ended.remote()))
+            self._send(ray.get(self._queue.take_news.remote()))
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         had_work = ray.get(self._queue.end.remote(trial.trial_id, LOST))

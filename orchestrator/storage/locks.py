@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
+from weakref import WeakSet
 
 from orchestrator.errors import InputError
-from orchestrator.storage.paths import StoragePath
+from orchestrator.storage.paths import StoragePath, remove_abandoned_writes
 from orchestrator.storage.retry import Log, StorageFailure
 
 LOCK_FILE = ".lock"
@@ -20,6 +22,20 @@ RENEWAL_SECONDS, EXPIRY_SECONDS = 4.0, 20.0
 
 _LEASE_PREFIX = ".lock-"
 _RELEASE_SECONDS = 1.0  # a killed run holds its lock until its workers are gone
+
+CLOSED_IN_FORKS: WeakSet[Any] = WeakSet()
+"""Files and pipes whose closing tells others that this process has gone. A task's fork may outlive it."""
+
+
+def _close_in_fork() -> None:
+    # The numbers stay taken, since their owners may still close them.
+    with open(os.devnull, "r+b") as nowhere:  # noqa: PTH123
+        for file in CLOSED_IN_FORKS:
+            if not file.closed:
+                os.dup2(nowhere.fileno(), file.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_close_in_fork)
 
 
 class Superseded(StorageFailure):
@@ -56,6 +72,7 @@ def file_lock(path: Path, on_wait: Callable[[], None] | None = None, shared: boo
     """
     kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     with path.open("rb" if shared else "ab") as file:
+        CLOSED_IN_FORKS.add(file)
         try:
             fcntl.flock(file, kind | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -71,6 +88,7 @@ def lock_folder(folder: StoragePath, log: Log) -> Iterator[FolderLock]:
     holder = f"process {os.getpid()} on {socket.gethostname()}"
     if folder.local:
         with _lock_local_folder(folder.local, holder) as descriptor:
+            remove_abandoned_writes(folder.local, of_other_hosts=True)
             yield FolderLock(folder, descriptor)
     else:
         with _Lease(folder, holder, log) as fence:

@@ -5,13 +5,17 @@ import io
 import os
 import re
 import shutil
+import socket
 import stat
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, cast
+
+import psutil
 
 from orchestrator.errors import InputError
 from orchestrator.storage.buckets import Bucket, check_reachable, connection, filesystem_of, is_uri, parse_uri
@@ -213,8 +217,10 @@ class StoragePath:
     @contextmanager
     def atomic_write(self) -> Iterator[Path]:
         """Yield a local path to write, which then replaces this file. A kill leaves the old file or the new one."""
-        beside = self.parent.local
-        with tempfile.TemporaryDirectory(prefix=self._partial_prefix, dir=beside, ignore_cleanup_errors=True) as folder:
+        if beside := self.parent.local:
+            remove_abandoned_writes(beside)
+        prefix = f"{self._partial_prefix}{_host_mark()}-{os.getpid()}-"
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=beside, ignore_cleanup_errors=True) as folder:
             yield (partial := Path(folder, self.name))
             with partial.open("rb") as file:
                 if self.bucket:
@@ -307,6 +313,20 @@ class _Download:
     def read(self, size: int | None = None) -> bytes:
         with connection(self.bucket):
             return bytes(self.file.read(size))
+
+
+def remove_abandoned_writes(folder: Path, of_other_hosts: bool = False) -> None:
+    """Remove what killed processes left of their atomic writes. Whether another host's writer lives cannot be told."""
+    with suppress(OSError):  # litter is not worth the run
+        for partial in folder.glob(".*.partial-*"):
+            if writer := re.search(r"\.partial-(?:([0-9a-f]{8})-(\d+)-)?\w{8}$", partial.name):
+                is_abandoned = not psutil.pid_exists(int(writer[2])) if writer[1] == _host_mark() else of_other_hosts
+                if is_abandoned:
+                    shutil.rmtree(partial, ignore_errors=True)
+
+
+def _host_mark() -> str:
+    return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
 
 
 def copy_file(source: StoragePath, target: StoragePath) -> None:

@@ -11,6 +11,7 @@ import orchestrator
 from orchestrator import InputError
 from orchestrator.data.examples import Examples
 from orchestrator.data.loader import BatchLoader
+from tests.support.parental import end_program
 from tests.support.plain import largest_difference
 from tests.support.runs import column, result, toy, weights, written
 from tests.support.toys import Points
@@ -54,6 +55,15 @@ def test_a_signal_to_every_process_spares_the_loaders_so_the_run_saves(command, 
     run.finish(143)
     assert "signal" in result(tmp_path / "run")["reason"]
     assert not run.processes()
+
+
+def test_a_dataset_can_terminate_a_program_in_a_loader_process():
+    class Converting(list):
+        def __getitem__(self, index):
+            return end_program()
+
+    examples = Examples(Points(), Converting([0]), "train", seed=0)
+    assert list(BatchLoader(processes=1).batches(examples, [(np.arange(1), 0)])) == [-15]
 
 
 def with_no_room():

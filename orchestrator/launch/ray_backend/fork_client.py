@@ -22,7 +22,9 @@ def main(arguments: list[str]) -> None:
         with suppress(ConnectionError, FileNotFoundError), socket.socket(socket.AF_UNIX) as server:
             server.connect(os.environ[SOCKET])
             socket.send_fds(server, [b"."], [0, 1, 2])
-            server.sendall(marshal.dumps((arguments, dict(os.environ), os.getcwd())))  # noqa: PTH109
+            # As bytes, since this isolated Python may have chosen another encoding than the server.
+            request = list(map(os.fsencode, arguments)), dict(os.environb), os.getcwdb()  # noqa: PTH109
+            server.sendall(marshal.dumps(request))
             server.recv(1)
             return
     os.execv(sys.executable, [sys.executable, *arguments])

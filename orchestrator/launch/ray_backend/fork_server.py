@@ -72,12 +72,13 @@ def _work_for(client: socket.socket) -> None:
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
-    sys.argv, variables, folder = marshal.load(client.makefile("rb"))
+    arguments, variables, folder = marshal.load(client.makefile("rb"))
+    sys.argv = list(map(os.fsdecode, arguments))
     os.environ.clear()
-    os.environ.update(variables)
+    os.environb.update(variables)
     os.chdir(folder)
     compat.reread_visible_accelerators()
-    sys.path[:0] = [path for path in variables.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", *sys.path)]
+    sys.path[:0] = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", *sys.path)]
 
     def end_with_the_client() -> None:
         client.recv(1)

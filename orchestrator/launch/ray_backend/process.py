@@ -19,13 +19,15 @@ from typing import Any, Self
 
 import psutil
 
-from orchestrator.environment import cluster_environment, private_environment
+from orchestrator.environment import cluster_environment, folder_for_sockets, private_environment
 from orchestrator.errors import Failure, Interrupted, TrainingError
 from orchestrator.events import Event, Note
 from orchestrator.launch.job import Job
 from orchestrator.launch.ray_backend.messages import Cancelled, Join, LogTo, StartPrivate, Stop
+from orchestrator.launch.stalls import current_monitor
 from orchestrator.planning.devices import Capacity, Devices
 from orchestrator.signals import StopSignals, shield_children
+from orchestrator.storage.locks import CLOSED_IN_FORKS
 from orchestrator.store.records import Result
 
 # Ray's processes that keep waking up, though they have nothing urgent to do while the workers are busy.
@@ -36,6 +38,7 @@ _BYSTANDERS = re.compile(
 
 _SERVER = "orchestrator.launch.ray_backend.server"
 _POLL_SECONDS = 0.1
+_SOCKET_BYTES = len("/orch12345678") + 70  # Ray's sockets lie in the scratch folder, with up to 68 bytes more
 
 
 def end_session(session_id: int) -> None:
@@ -78,11 +81,10 @@ class RayProcess:
 
         `variables` are set in the child, or with None unset.
         """
-        # Ray's socket paths lie in here, and may have only 107 bytes, of which Ray adds up to 68.
-        short_enough = len(tempfile.gettempdir()) <= 24
-        self._scratch = Path(tempfile.mkdtemp(prefix="orch", dir=None if short_enough else "/tmp"))
+        self._scratch = Path(tempfile.mkdtemp(prefix="orch", dir=folder_for_sockets(_SOCKET_BYTES)))
         self._log = self._scratch / "start.log"
         self._pipe, childs_end = Pipe()
+        CLOSED_IN_FORKS.add(self._pipe)
         environment = {**(private_environment(self._scratch) if is_private else cluster_environment()), **variables}
         with childs_end, self._log.open("wb") as log, shield_children():
             self._child = subprocess.Popen(
@@ -149,6 +151,7 @@ class RayProcess:
             self._pipe.send(message)
 
     def has_message(self, seconds: float) -> bool:
+        current_monitor().heartbeat.beat()  # the workers have a watchdog of their own
         return self._pipe.poll(seconds)
 
     def receive(self) -> Any:

@@ -3,6 +3,7 @@
 Ray Train's own restarts would neither save before a change of size, nor tell why, nor shrink the micro-batch.
 """
 
+import math
 import os
 import threading
 import time
@@ -31,7 +32,7 @@ from orchestrator.launch.ray_backend.messages import Cancelled
 from orchestrator.launch.ray_backend.process import demote_bystanders
 from orchestrator.launch.ray_backend.restart_policy import GroupEnding, NoRoom, RestartState, after_group
 from orchestrator.launch.ray_backend.trainer import Lost, WorkerResources, interpret_failure, start_here, torch_trainer
-from orchestrator.launch.ray_backend.watchdog import LOSS, HeartbeatReport, Watchdog, name_ranks
+from orchestrator.launch.ray_backend.watchdog import NO_WORKER, HeartbeatReport, Watchdog, describe_loss, name_ranks
 from orchestrator.launch.ray_backend.worker import Arrived, Finished, Mailbox, RanOutOfMemory, work
 from orchestrator.planning.devices import cluster_address
 from orchestrator.planning.plan import resize_plan
@@ -39,7 +40,7 @@ from orchestrator.store.records import Result
 
 _POLL_SECONDS = 0.25
 _AWAY_SECONDS = 3
-_ENDING_SECONDS = 15
+_STARTING_SECONDS, _ENDING_SECONDS = 60, 15
 _COUNTING_SECONDS = 1.5  # for the cluster to hear that the last group's places are free
 
 
@@ -59,19 +60,16 @@ class WorkerGroup:
         self._forking = forking_environment(job.plan.workers, needs) if may_fork else None
         self._mailbox = mailbox = start_here(Mailbox, runtime_env=self._forking)
         trainer = torch_trainer(
-            lambda: work(job, mailbox, hang_seconds),
-            job.plan.workers,
-            needs,
-            storage,
-            waits=not self._resources.is_elastic,
-            may_fork=job.may_fork,
+            lambda: work(job, mailbox, hang_seconds), job.plan.workers, needs, storage, job.may_fork
         )
         # On the main thread, `fit` would take over SIGINT.
         self._fitting = threading.Thread(target=self._fit, args=(trainer,), daemon=True)
         self._fitting.start()
 
-    def watch(self, send: Callable[[object], None], stop: threading.Event) -> GroupEnding:
-        """Pass the group's events on until it ends."""
+    def watch(
+        self, send: Callable[[object], None], stop: threading.Event, is_overdue: Callable[[], bool]
+    ) -> GroupEnding:
+        """Pass the group's events on until it ends. `is_overdue` says when to tell that no worker has come."""
         is_shared = cluster_address(self._resources) is not None
         is_time_to_check, is_time_to_explain = every(1), every(60, after=10)
         mail, last_look = self._mailbox.take.remote(), time.monotonic()
@@ -91,6 +89,10 @@ class WorkerGroup:
                 self.watchdog.disregard(away if away > _AWAY_SECONDS else 0)
                 if hang := self.watchdog.hang(last_look):
                     return Restarting("hang", hang)
+                if self.watchdog.is_in_a_phase and (stall := self.watchdog.stall(last_look)):
+                    send(Note(stall))
+                if not self._workers and is_overdue() and not why_group_waits(self.plan.workers, self._needs):
+                    send(Note(NO_WORKER))
                 if is_shared and self._has_started and not self._was_asked_to_stop:
                     self._consider_giving_way()
                 if (
@@ -129,7 +131,8 @@ class WorkerGroup:
 
     def _loss(self, ranks: list[int], cause: str | None) -> Restarting:
         lost = f"{self._named(ranks)} {'were' if len(ranks) > 1 else 'was'} lost"
-        return Restarting("worker lost", f"{lost}. {cause or LOSS}\nRay's own account is in ray.log.")
+        cause = cause or describe_loss([self._workers[rank].error_log for rank in ranks if rank in self._workers])
+        return Restarting("worker lost", f"{lost}. {cause}\nRay's own account is in ray.log.")
 
     def _consider_giving_way(self) -> None:
         """Where other workers would be better, have these save and end."""
@@ -187,8 +190,8 @@ def train(job: Job, use_gpu: bool, storage: Path, send: Callable[[object], None]
     needs = WorkerResources.of(resources, use_gpu)
     is_elastic = resources.is_elastic and cluster_address(resources) is not None
     os.environ.setdefault("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", "1e9")  # the watchdog decides, by the config
-    hang_seconds = resources.hang_timeout.seconds if resources.hang_timeout else None
-    state: RestartState | None = RestartState(resources.max_failures, hang_seconds)
+    state: RestartState | None = RestartState(resources.max_failures, resources.hang_seconds)
+    ending: GroupEnding | None = None
     while state:
         workers = (
             _wait_for_room(resources.min_workers or 1, max_workers, needs, send, stop) if is_elastic else max_workers
@@ -200,8 +203,10 @@ def train(job: Job, use_gpu: bool, storage: Path, send: Callable[[object], None]
             job = replace(job, plan=resize_plan(job.config, job.plan, workers))
             send(Replanned(job.plan))
 
+        if not isinstance(ending, NoRoom):  # Ray Train gives up each minute, which must not set this clock back
+            is_overdue = every(patience := state.hang_seconds or math.inf, after=max(patience, _STARTING_SECONDS))
         with closing(WorkerGroup(job, needs, storage, state.hang_seconds, spare=max_workers - workers)) as group:
-            ending = group.watch(send, stop)
+            ending = group.watch(send, stop, is_overdue)
             messages, state = after_group(state, ending, group.watchdog.step, group.plan)
             for message in messages:
                 send(message)

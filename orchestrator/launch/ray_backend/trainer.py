@@ -62,10 +62,9 @@ def torch_trainer(
     workers: int,
     needs: WorkerResources,
     storage: Path,
-    waits: bool = True,
     may_fork: bool = True,
 ) -> Any:
-    """One group of workers, which is not replaced. Unless it `waits`, it fails where they have no room for a while."""
+    """One group of workers, which is not replaced. It fails where they have no room for a while."""
     return TorchTrainer(
         loop,
         torch_config=_NoProcessGroupConfig(),
@@ -79,9 +78,8 @@ def torch_trainer(
             name=uuid4().hex,
             storage_path=str(storage),
             worker_runtime_env=None if may_fork else {"env_vars": {FORK: "0"}},
-            failure_config=FailureConfig(
-                max_failures=0, max_preemption_failures=0, controller_failure_limit=-1 if waits else 0
-            ),
+            # Ray's one limit is both for waiting for room and for workers that die while they are created.
+            failure_config=FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0),
         ),
     )
 

@@ -30,7 +30,7 @@ from orchestrator.launch.sites import Site
 from orchestrator.launch.slurm import allocation, rendezvous
 from orchestrator.launch.slurm.allocation import HostResources, JobStep, TaskResources
 from orchestrator.planning.devices import Devices, check_memory
-from orchestrator.signals import handle_stop_signals, received_signals
+from orchestrator.signals import handle_stop_signals, received_signals, set_handler
 
 Answer = TypeVar("Answer")
 
@@ -80,7 +80,7 @@ def once_for_all_tasks(work: Callable[[OpenSite | None], Answer], call: object, 
     received_signals.clear()
     if owns_process:  # the SIGTERM of a requeue may come while the last lines are being printed
         for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, lambda *_: None)
+            set_handler(number, lambda _: None)
     with handle_stop_signals(_stop_at_once):
         if (step := allocation.current_step()) is None:
             return work(None)
@@ -161,7 +161,7 @@ def _serve(task_0: Connection) -> CommandResult:
                         return result
     except (EOFError, ConnectionError, TimeoutError):
         raise TrainingError(
-            "SLURM's task 0 was killed, perhaps for want of memory, or its host went away. "
+            "SLURM's task 0 was killed or crashed, or its host went away. "
             "The same command resumes from the last checkpoint."
         ) from None
 
@@ -215,7 +215,7 @@ class Coordinator:
                 message = connection.recv()
             except (EOFError, OSError):
                 del self._connected[connection]
-                raise TrainingError(f"{who} was killed, perhaps for want of memory, or its host went away.") from None
+                raise TrainingError(f"{who} was killed or crashed, or its host went away.") from None
             match message:
                 case Done():
                     self._done.add(sender.task)

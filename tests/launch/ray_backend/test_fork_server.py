@@ -1,3 +1,4 @@
+import os
 import shlex
 import subprocess
 import sys
@@ -16,6 +17,7 @@ SERVER = (
     "import sys, pathlib; from orchestrator.launch.ray_backend import fork_server; "
     "fork_server.start(pathlib.Path(sys.argv[1]), [])"
 )
+ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
 WORKER = """
 import os, sys
 print(os.getpid(), "torch" in sys.modules, __name__, sys.argv[1], os.environ["GIVEN"], os.getcwd(), flush=True)
@@ -28,7 +30,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux fork
 @pytest.fixture(scope="module")
 def socket():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        starter = subprocess.Popen([sys.executable, "-c", SERVER, folder], cwd=ROOT, start_new_session=True)
+        starter = subprocess.Popen(
+            [sys.executable, "-c", SERVER, folder], cwd=ROOT, env=os.environ | ASCII, start_new_session=True
+        )
         assert starter.wait() == 0
         yield f"{folder}/fork"
         end_session(starter.pid)
@@ -44,7 +48,7 @@ def start(folder, **variables):
 
 
 def test_a_fork_has_its_imports_done_and_the_clients_arguments_variables_folder_and_streams(socket, tmp_path):
-    client, _, said = start(tmp_path, **{SOCKET: socket})
+    client, _, said = start(tmp_path, **{SOCKET: socket}, NOT_ASCII="é")
     assert said == ["True", "__main__", "word", "value", str(tmp_path)]
     client.communicate(timeout=30)
 

@@ -5,22 +5,46 @@ from functools import partial
 import pytest
 import torch
 
+from orchestrator import InputError, TrainingError
 from orchestrator.config.resources import ResourcesConfig
-from orchestrator.events import Replanned, Restarting, Started
+from orchestrator.events import Note, Replanned, Restarting, Started
 from orchestrator.launch.ray_backend.process import RayProcess
+from orchestrator.launch.stalls import reporting_stalls
 from orchestrator.planning.devices import Devices, choose_local
 from orchestrator.search.pools import TunePool
 from orchestrator.search.trial_spec import PoolSettings, Probe, Trial
 from orchestrator.signals import StopSignals
 from tests.support import plain
-from tests.support.runs import column, job_for, toy, weights
+from tests.support.runs import ROOT, column, job_for, toy, weights
 
 pytestmark = pytest.mark.ray
 
 
+# While a file is there, Ray Train's workers die as they are created, as where their image lacks a package.
+BREAKING = """
+import os, sys
+
+def fail(self):
+    raise ImportError("no such package here")
+
+def break_workers():
+    if os.path.exists(os.path.join(os.path.dirname(__file__), "broken")):
+        sys.modules["ray.train.v2._internal.execution.worker_group.worker"].RayTrainWorker.__init__ = fail
+
+os.register_at_fork(after_in_child=break_workers)
+"""
+
+
 @pytest.fixture(scope="module")
-def ray():
-    with RayProcess(is_private=True) as process:
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(BREAKING)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ray(site):
+    with RayProcess(is_private=True, variables={"PYTHONPATH": f"{site}:{ROOT}"}) as process:
         process.start_private(Devices(3, "cpu"))
         yield process
 
@@ -57,6 +81,39 @@ def test_a_trial_on_two_workers_that_runs_out_of_memory_gets_new_ones_and_comple
     pool = TunePool(ray, PoolSettings(1, 2, False, False, None), lambda: None, StopSignals())
     (outcome,) = pool.time_steps([Trial(0, job_for(config, 2), Probe())])
     assert (outcome.status, outcome.steps, outcome.error) == ("completed", 6, None)
+
+
+def waiting_job(tmp_path, *habits):
+    """A job that does these things and a wait while it starts, and a function that ends the wait when told of it."""
+    options = {"habits": ["wait", *habits], "during": "model", "gate": str(tmp_path / "gate")}
+    job = job_for(toy("parental.py:Parent", tmp_path / "run", options, resources={"hang_timeout": "4 seconds"}), 1)
+    return job, lambda text: "in wait\n" in text and (tmp_path / "gate").write_text(text)
+
+
+def test_a_worker_is_shown_where_it_starts_slowly_can_end_its_children_and_is_refused_a_signal_handler(ray, tmp_path):
+    job, hear = waiting_job(tmp_path, "fork", "use_event_loop", "set_alarm")
+    with pytest.raises(InputError, match=r"^\S*parental.py:\d+: .*--in-process"):
+        ray.train(job, lambda event: isinstance(event, Note) and hear(event.text), StopSignals())
+    assert "starting" in (tmp_path / "gate").read_text()
+
+
+def test_a_trial_is_shown_where_it_starts_slowly_and_can_end_its_children(ray, tmp_path):
+    job, hear = waiting_job(tmp_path, "fork")
+    with reporting_stalls(None, hear, "searching"):
+        pool = TunePool(ray, PoolSettings(1, 1, False, False, None), lambda: None, StopSignals())
+        (outcome,) = pool.time_steps([Trial(3, job, Probe())])
+    assert (outcome.status, outcome.error) == ("completed", None)
+    assert (tmp_path / "gate").read_text().startswith("Trial 3: Rank 0")
+
+
+def test_a_worker_that_dies_while_it_is_created_counts_as_lost(ray, site, tmp_path):
+    job = job_for(toy("Sentences", tmp_path, resources={"max_failures": 0}), 1)
+    (site / "broken").touch()
+    try:
+        with pytest.raises(TrainingError, match=r"(?s)no such package here.*max_failures \(0\)"):
+            ray.train(job, lambda _: None, StopSignals())
+    finally:
+        (site / "broken").unlink()
 
 
 def test_workers_get_exactly_the_chosen_gpus_and_each_is_named(tmp_path, machine_with_gpus, monkeypatch):

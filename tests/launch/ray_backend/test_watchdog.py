@@ -1,11 +1,14 @@
+import subprocess
+import sys
 import threading
 
 import pytest
 import torch
 
-from orchestrator.engine.distributed import Heartbeat, World
+from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import default_callbacks, train
-from orchestrator.launch.ray_backend.watchdog import HeartbeatReport, Watchdog
+from orchestrator.engine.heartbeat import Heartbeat
+from orchestrator.launch.ray_backend.watchdog import HeartbeatReport, Watchdog, describe_loss
 from orchestrator.launch.ray_backend.worker import heartbeat_report
 from orchestrator.tasks.loading import LoadedTask
 from tests.support.ranks import Driver
@@ -53,6 +56,30 @@ def test_a_rank_that_falls_silent_is_named_whatever_it_was_doing(phase):
 )
 def test_waiting_for_a_rank_that_is_at_work_is_no_hang(slow):
     assert first_hang(waiting, slow) is None
+
+
+@pytest.mark.parametrize("phase", ["starting", "forming the process group", "compiling", "saving for the last time"])
+@pytest.mark.parametrize("answers", [True, False])
+def test_a_long_phase_is_reported_at_the_limit_and_at_each_doubling(phase, answers):
+    watchdog, said = Watchdog(LIMIT, now=0), {}
+    for now in range(0, 5 * LIMIT, LIMIT // 5):
+        watchdog.hear(HeartbeatReport(0, "host0", 1, 7, None, 9, "stack of 0"), now)
+        if answers or not now:
+            watchdog.hear(HeartbeatReport(1, "host1", 1, 7, phase, 8, "stack of 1"), now)
+        if stall := watchdog.stall(now):
+            said[now] = stall
+    assert list(said) == [1.2 * LIMIT, 2.2 * LIMIT, 4.2 * LIMIT]
+    assert all(text.startswith("Rank 1 on host1") and "stack of 1" in text for text in said.values())
+    assert (phase if answers else "not answered") in said[1.2 * LIMIT]
+
+
+@pytest.mark.parametrize(("ending", "has_crashed"), [("ctypes.string_at(0)", True), ("os.kill(os.getpid(), 9)", False)])
+def test_a_crash_is_shown_with_its_stack_and_only_a_kill_is_put_down_to_memory(tmp_path, ending, has_crashed):
+    with (tmp_path / "log").open("w") as log:
+        script = f"import ctypes, os\ndef decode(): {ending}\ndecode()"
+        subprocess.run([sys.executable, "-X", "faulthandler", "-c", script], stderr=log, cwd=tmp_path)
+    cause = describe_loss([str(tmp_path / "elsewhere"), str(tmp_path / "log")])
+    assert ("Segmentation fault" in cause and "in decode" in cause, "memory" in cause) == (has_crashed, not has_crashed)
 
 
 def test_a_rank_that_has_finished_is_not_missed_while_rank_0_saves():
