@@ -98,12 +98,15 @@ def _once(
     options: Options,
 ) -> Answer:
     from orchestrator.commands.dispatch import once
-    from orchestrator.reporting.console import callers_console
+    from orchestrator.launch.stalls import reporting_stalls
+    from orchestrator.reporting.console import callers_console, printing_never_fails
     from orchestrator.tasks.notebook.classes import load_with_classes
 
     def work(options: Options) -> Answer:
         console = callers_console()
         with load_with_classes(config, overrides, not options.in_process, console.log) as checked:
-            return command(checked, options, console)
+            limit = checked.resources.hang_seconds
+            with printing_never_fails(), reporting_stalls(limit, console.log, "preparing the task and its data"):
+                return command(checked, options, console)
 
     return once(work, options, call=(command.__name__, config, overrides, options))

@@ -1,15 +1,15 @@
 """Every private name of torch that we use. Where a version lacks one, what only speeds up or diagnoses is off."""
 
 import importlib
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
 COMPILER = "torch._dynamo"
 """The module that torch's first optimizer spends seconds importing."""
@@ -46,6 +46,33 @@ def tensors_by_path(tree: Any) -> dict[Any, Tensor]:
     return {path: leaf for path, leaf in tree_flatten_with_path(tree)[0] if isinstance(leaf, Tensor)}
 
 
+def on_cpu(tree: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.cpu, tree)
+
+
+def without_values(tree: Any) -> Any:
+    """The same nesting, with an empty tensor for each tensor."""
+    return tree_map_only(Tensor, lambda _: torch.empty(0), tree)
+
+
+def leaves_by_path(tree: Any) -> dict[str, Any]:
+    return {keystr(path): leaf for path, leaf in tree_flatten_with_path(tree)[0]}
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that most writes in place raise."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target, with few kernel launches."""
+    if hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
 def divide_all(tensors: list[Tensor], divisor: Tensor) -> None:
     """Divide each tensor in place, with few kernel launches."""
     if hasattr(torch, "_foreach_div_"):
@@ -77,6 +104,21 @@ def call_when_backward_ends(callback: Callable[[], None]) -> None:
     engine = getattr(torch.autograd.Variable, "_execution_engine", None)
     if engine is not None and hasattr(engine, "queue_callback"):
         engine.queue_callback(callback)
+
+
+def backward_pass_id() -> int:
+    """From inside a backward pass, a number that no other has. Always 0 where that is not known."""
+    return int(getattr(torch._C, "_current_graph_task_id", int)())
+
+
+@contextmanager
+def as_default_group(group: Any) -> Iterator[None]:
+    """Have torch.distributed take this process group for the whole world."""
+    default, torch.distributed.group.WORLD = torch.distributed.group.WORLD, group
+    try:
+        yield
+    finally:
+        torch.distributed.group.WORLD = default
 
 
 def reduces_by_mean(operation: object) -> bool:

@@ -50,6 +50,10 @@ class Note:
     text: str
 
 
+class Warned(Note):
+    """A note that the result may differ from a plain loop's, or on other workers."""
+
+
 @dataclass(frozen=True)
 class Printed:
     """A line that the task's own code wrote on rank 0."""

@@ -27,7 +27,7 @@ from orchestrator.config.loading import (
     source_folders,
 )
 from orchestrator.config.schema import Config
-from orchestrator.data.cache import Progress
+from orchestrator.data.cache import Progress, log
 from orchestrator.data.examples import GIVEN, Examples
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.seeding import preserve_rng_state, seed_from, seed_generators
@@ -116,7 +116,7 @@ def _local_config(folder: RunFolder, overrides: Overrides) -> Config:
     for key in parse_overrides(overrides):
         if key not in _OVERRIDABLE:
             raise InputError(f"{key} cannot be changed here. These can: {', '.join(_OVERRIDABLE)}.")
-    config = folder.read_config()
+    config = folder.read_config(log=log)
     stored = flatten(config.model_dump())
     changes: dict[str, object] = {"resources.address": None}
     try:
@@ -125,10 +125,7 @@ def _local_config(folder: RunFolder, overrides: Overrides) -> Config:
         changes["resources.gpus"] = "auto"
     for key in (*DATA_PATH_KEYS, "task.name", "task.import_from"):
         if str(stored[key]).startswith("/") and not _exists(stored[key]):
-            places = [original_path(stored[key])]
-            if key in DATA_PATH_KEYS and folder.path.local:  # the whole project may have moved
-                places.insert(0, os.path.normpath(folder.path.local / os.path.relpath(stored[key], config.output)))
-            changes[key] = next(filter(_exists, places), stored[key])
+            changes[key] = original if _exists(original := original_path(stored[key])) else stored[key]
     config = replace_settings(config, changes)
     return load_config(config.model_dump(), overrides)[0] if overrides else config
 
@@ -299,5 +296,10 @@ def _export_own(model: Any, folder: Path) -> None:
         raise InputError(
             f"This run's model, a {type(model).__name__}, is not one that transformers has. "
             "Use orchestrator.load_model(run), or the weights in its model.safetensors."
+        )
+    if not hasattr(model, "merge_and_unload") and any(".lora_" in key for key in model.state_dict()):
+        raise InputError(
+            "This run's model has LoRA layers that from_pretrained would not load. Merge them yourself, in the model "
+            "that orchestrator.load_model(run) gives."
         )
     (model.merge_and_unload() if hasattr(model, "merge_and_unload") else model).save_pretrained(folder)

@@ -1,25 +1,22 @@
-"""`verify`: a few steps on several worker counts, to check that they give the same weights, or to say why not."""
+"""`verify`: a few steps on several worker counts, with evaluations and a resume, which should give the same weights."""
 
 import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
-from orchestrator.compat import tensors_in
+from orchestrator.commands.diagnosis import likely_cause, returns_a_mean
 from orchestrator.config.loading import replace_settings, source_folders
 from orchestrator.config.schema import Config
-from orchestrator.data.sampler import make_sampler
-from orchestrator.data.seeding import seed_from
-from orchestrator.engine.losses import MEAN_FOR_A_SUM, loss_terms
-from orchestrator.engine.precision import Precision
+from orchestrator.engine.losses import MEAN_FOR_A_SUM
+from orchestrator.engine.notices import SET_THE_MICRO_BATCH, micro_batch_causes, random_numbers
+from orchestrator.engine.probe import probe_task
 from orchestrator.errors import InputError, Interrupted, TrainingError
-from orchestrator.events import Event, Started
-from orchestrator.formatting import counted
+from orchestrator.events import Event, Started, Warned
+from orchestrator.formatting import abbreviated_list, counted
 from orchestrator.launch.job import Job
 from orchestrator.launch.ray_backend.process import RayProcess
 from orchestrator.maths.batching import Batching, Stage, auto_micro_batch_size
@@ -28,8 +25,8 @@ from orchestrator.planning.plan import resolve
 from orchestrator.planning.task_info import TaskInfo, inspect_task, load_new_task
 from orchestrator.reporting.console import Console, suppress_stdout
 from orchestrator.signals import StopSignals
-from orchestrator.store.checkpoints import read_weights
-from orchestrator.store.records import Plan
+from orchestrator.store.checkpoints import WEIGHTS, newest_checkpoint, read_weights
+from orchestrator.store.records import Metrics, Plan
 from orchestrator.store.run_folder import RunFolder, read_metrics
 from orchestrator.tasks.loading import LoadedTask
 from orchestrator.tasks.user_code import user_code_errors
@@ -37,10 +34,8 @@ from orchestrator.tasks.user_code import user_code_errors
 # Adam turns the rounding in a gradient that should be 0 into a step of lr × rounding / eps.
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "bfloat16": 1e-2, "float16": 1e-2}
 _FIRST_LOSS_TOLERANCE = 1e-5
-_UNSEEDED = (
-    "an unseeded source, such as numpy.random.default_rng(), random.Random(), os.urandom or the clock. Draw from "
-    "torch's, NumPy's or Python's global generator, which are seeded for you"
-)
+_METRIC_TOLERANCE = 1e-6
+_MIN_EVALUATED = 64  # examples; otherwise as many as a step has
 
 
 @dataclass(frozen=True)
@@ -54,10 +49,12 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class _TrainedModel:
+class _Trained:
     parameters: dict[str, torch.Tensor]
     buffers: dict[str, torch.Tensor]
     first_loss: float
+    metrics: Metrics
+    warnings: list[str]
 
 
 def verify(config: Config, workers: Sequence[int], steps: int, as_configured: bool, console: Console) -> Verdict:
@@ -67,46 +64,31 @@ def verify(config: Config, workers: Sequence[int], steps: int, as_configured: bo
         check_memory(devices)
         with suppress_stdout():
             info = inspect_task(load_new_task(short), short)
-        info = replace(info, sizes=info.sizes | {"validation": 0, "test": 0})
+        info = replace(info, sizes=info.sizes | {"test": 0})
         short = _with_fixed_batches(short, info, config, max(workers))
-        plan = resolve(short, info, devices)
-        console.log(_introduction(config, plan, workers))
+        runs = _Runs(ray, short, info, devices, Path(scratch))
+        console.log(_introduction(config, runs.plan, workers))
 
         ray.start_private(devices)
-        trained, largest = [], 0.0
-        for number, count in enumerate(workers):
-            job_config = replace_settings(short, {"output": str(Path(scratch, str(number)))})
-            job_plan = resolve(job_config, info, replace(devices, workers=count))
-            # Forks share one hash seed, so a task that depends on the order of a set shows against the reference.
-            job = Job(job_config, job_plan, info.folders, info.data_state, Path.cwd(), may_fork=number > 0)
-            trained.append(_train(ray, job))
-            difference = _largest_difference(trained[0].parameters, trained[-1].parameters)
-            largest = max(largest, difference)
-            outcome = f"differs by {difference:.1e}" if number else "the reference"
-            console.log(f"  {counted(count, 'worker')}: {outcome}")
+        try:
+            checks = _Checks(runs, workers, console)
+            own_sizes = _own_micro_batch_sizes(config, runs.plan, workers)
+            cause = checks.other_workers() or checks.resume() or checks.micro_batches(own_sizes)
+        except TrainingError as error:
+            if as_configured or not any(word in str(error) for word in ("Double", "double", "float64")):
+                raise
+            raise TrainingError(f"{error}\nverify trains in float64. Give --as-configured to keep yours.") from None
 
-    tolerance = _TOLERANCES[plan.precision]
-    if any(_largest_difference(trained[0].buffers, other.buffers) > tolerance for other in trained):
-        console.log(
-            "The model's buffers differ and were not compared. BatchNorm's running statistics, and so its "
-            "validation figures, depend on which worker saw what."
-        )
-    cause, is_same = None, largest <= tolerance
-    # In 16 bits a fault can hide within the weights' tolerance, but not in the loss before any update.
-    losses = [one.first_loss for one in trained]
-    if not all(math.isclose(loss, losses[0], rel_tol=_FIRST_LOSS_TOLERANCE, abs_tol=1e-7) for loss in losses):
-        console.log(f"The first step's loss already differs: {', '.join(f'{loss:.6g}' for loss in losses)}.")
-        is_same = False
-    with suppress_stdout(), user_code_errors("Examining the task"):
-        if not is_same:
-            cause = likely_cause(short, plan, info.data_state)
-        elif returns_a_mean(replace_settings(short, {"training.precision": "float64"}), info.data_state):
-            cause = MEAN_FOR_A_SUM
+    if not cause:
+        with suppress_stdout(), user_code_errors("Examining the task"):
+            cause = MEAN_FOR_A_SUM if returns_a_mean(short, info.data_state) else None
+    for warning in runs.warnings:
+        console.log(warning)
     console.log(
-        f"{'Failed' if cause else 'Passed'}: the largest difference in a parameter is {largest:.1e}, and "
-        f"{tolerance:.0e} is allowed." + (f"\nLikely cause: {cause}" if cause else "")
+        f"{'Failed' if cause else 'Passed'}: the largest difference in a parameter is {checks.largest:.1e}, and "
+        f"{checks.tolerance:.0e} is allowed." + (f"\nLikely cause: {cause}" if cause else "")
     )
-    return Verdict(cause is None, list(workers), steps, largest, tolerance, cause)
+    return Verdict(cause is None, list(workers), steps, checks.largest, checks.tolerance, cause)
 
 
 def _introduction(config: Config, plan: Plan, workers: Sequence[int]) -> str:
@@ -118,31 +100,165 @@ def _introduction(config: Config, plan: Plan, workers: Sequence[int]) -> str:
     )
     if plan.stages:
         text += "\nThe stages are shortened to share these steps."
-    if config.training.micro_batch_size == "auto":
-        text += "\nWith dropout or BatchNorm, real runs agree only if you set training.micro_batch_size too."
     if config.training.per_worker_batch_size:
         text += "\nThe global batch is held fixed here. In real runs per_worker_batch_size makes it follow the workers."
     return text
 
 
-def _train(ray: RayProcess, job: Job) -> _TrainedModel:
-    folder = RunFolder(job.config.output)
-    folder.path.mkdir()
-    buffer_names: list[str] = []
+def _own_micro_batch_sizes(config: Config, plan: Plan, workers: Sequence[int]) -> list[int]:
+    """The other sizes that `auto` takes, on the fewest of these workers and on those of the config."""
+    if config.training.micro_batch_size != "auto" or config.training.per_worker_batch_size:
+        return []
+    counts = (min(workers), config.resources.max_workers or 1)
+    sizes = {auto_micro_batch_size(min(plan.full_batch_sizes), count) for count in counts}
+    return sorted(sizes - {plan.micro_batch_size})
 
-    def note_buffers(event: Event) -> None:
-        if isinstance(event, Started):
-            buffer_names.extend(event.buffers)
 
-    with StopSignals() as signals:
-        result = ray.train(job, note_buffers, signals)
-    if signals.received:
-        raise Interrupted(signals.received)
-    if result.status == "failed":
-        raise TrainingError(f"Training failed: {result.reason}.")
-    parameters = read_weights(folder.model)
-    buffers = {name: parameters.pop(name) for name in buffer_names if name in parameters}
-    return _TrainedModel(parameters, buffers, read_metrics(folder.metrics)[0]["train_loss"] or 0.0)
+class _Runs:
+    """Trains the short config, each time in a folder of its own."""
+
+    def __init__(self, ray: RayProcess, config: Config, info: TaskInfo, devices: Devices, scratch: Path) -> None:
+        self._ray, self._devices, self._scratch = ray, devices, scratch
+        self.config, self.info, self.plan = config, info, resolve(config, info, devices)
+        self.evaluated = min(self.plan.validation_examples, max(self.plan.full_batch_size, _MIN_EVALUATED))
+        """How many examples of the validation split are used."""
+        self.warnings: list[str] = []
+        self._count = 0
+
+    def train(
+        self, workers: int, evaluates_midway: bool = False, resumes: bool = False, micro_batch_size: int | None = None
+    ) -> _Trained:
+        steps, folder = self.plan.total_steps, RunFolder(str(self._scratch / str(self._count)))
+        changes = {
+            "output": str(folder.path),
+            "evaluation.every": f"{max(steps // 2, 1) if evaluates_midway else steps} steps",
+            "training.micro_batch_size": micro_batch_size or self.plan.micro_batch_size,
+        }
+        config, info = replace_settings(self.config, changes), self.info
+        plan = replace(
+            resolve(config, info, replace(self._devices, workers=workers)), validation_examples=self.evaluated
+        )
+        # Forks share one hash seed, so a task that depends on the order of a set shows against the reference.
+        job = Job(config, plan, info.folders, info.data_state, Path.cwd(), may_fork=self._count > 0, is_sample=True)
+        self._count += 1
+        folder.path.mkdir()
+        events: list[Event] = []
+        for total_steps in [steps // 2] * resumes + [steps]:
+            with StopSignals() as signals:
+                result = self._ray.train(
+                    replace(job, plan=replace(plan, total_steps=total_steps)), events.append, signals
+                )
+            if signals.received:
+                raise Interrupted(signals.received)
+            if result.status == "failed":
+                raise TrainingError(f"Training failed: {result.reason}.")
+
+        weights = read_weights(newest_checkpoint(folder).path / WEIGHTS)
+        parameters = {name: value for name, value in weights.items() if isinstance(value, torch.Tensor)}
+        names = [name for event in events if isinstance(event, Started) for name in event.buffers]
+        buffers = {name: parameters.pop(name) for name in names if name in parameters}
+        warnings = list(dict.fromkeys(event.text for event in events if isinstance(event, Warned)))
+        self.warnings += [warning for warning in warnings if warning not in self.warnings and not micro_batch_size]
+        first_loss = read_metrics(folder.metrics)[0]["train_loss"] or 0.0
+        return _Trained(parameters, buffers, first_loss, result.final or {}, warnings)
+
+
+class _Checks:
+    """Each check compares more runs with the reference, and returns the likely cause if one differs."""
+
+    def __init__(self, runs: _Runs, workers: Sequence[int], console: Console) -> None:
+        self._runs, self._workers, self._log = runs, workers, console.log
+        self.largest, self.tolerance = 0.0, _TOLERANCES[runs.plan.precision]
+        try:
+            self._reference = runs.train(workers[0])
+        except (InputError, TrainingError):
+            if runs.evaluated == runs.plan.validation_examples:
+                raise
+            runs.evaluated = runs.plan.validation_examples  # the task's metrics may need the whole split
+            self._reference = runs.train(workers[0])
+        self._log(f"  {counted(workers[0], 'worker')}: the reference")
+
+    def other_workers(self) -> str | None:
+        runs, reference = self._runs, self._reference
+        evaluating = (
+            f", with evaluations of {counted(runs.evaluated, 'example')} between steps" if runs.evaluated else ""
+        )
+        for count in self._workers[1:]:
+            trained = runs.train(count, evaluates_midway=True)
+            is_same = self._is_same(counted(count, "worker") + evaluating, trained)
+            # In 16 bits a fault can hide within the weights' tolerance, but not in the loss before any update.
+            if not math.isclose(trained.first_loss, reference.first_loss, rel_tol=_FIRST_LOSS_TOLERANCE, abs_tol=1e-7):
+                self._log(
+                    f"The first step's loss already differs: {reference.first_loss:.6g}, {trained.first_loss:.6g}."
+                )
+            elif is_same:
+                if cause := self._other_results(trained):
+                    return cause
+                continue
+            elif runs.evaluated and self._difference(runs.train(count)) <= self.tolerance:
+                return (
+                    "evaluating changes what training does next, so loss() or metrics() changes the task or the "
+                    "model where model.training is false."
+                )
+            with suppress_stdout(), user_code_errors("Examining the task"):
+                return likely_cause(runs.config, runs.plan, runs.info.data_state)
+        return None
+
+    def resume(self) -> str | None:
+        runs, count = self._runs, max(self._workers)
+        if runs.plan.total_steps < 2:
+            return None
+        known = set(runs.warnings)
+        trained = runs.train(count, resumes=True)
+        if self._is_same(f"{counted(count, 'worker')}, resumed after step {runs.plan.total_steps // 2:,}", trained):
+            return None
+        lost = [warning.removeprefix("Warning: ") for warning in trained.warnings if warning not in known]
+        runs.warnings = [warning for warning in runs.warnings if warning in known]
+        return "a resume loses state. " + " ".join(
+            lost or ["Keep what training changes in a buffer of the model, and not in a global or in the dataset."]
+        )
+
+    def micro_batches(self, sizes: list[int]) -> str | None:
+        runs, count = self._runs, min(self._workers)
+        for size in sizes:
+            largest, trained = self.largest, runs.train(count, micro_batch_size=size)
+            if self._is_same(f"{counted(count, 'worker')}, with the automatic micro-batch of {size:,}", trained):
+                continue
+            loaded = LoadedTask(runs.config, source_folders(runs.config), runs.info.data_state)
+            behaviour = probe_task(loaded, runs.config, runs.plan, torch.device("cpu"))
+            if (causes := micro_batch_causes(behaviour)) or not behaviour.random_parts:
+                causes = ["the result depends on the micro-batch size, and auto follows the workers.", *causes]
+                return " ".join([*causes, SET_THE_MICRO_BATCH])
+            self.largest = largest
+            self._log(f"That is expected. {random_numbers(behaviour)} {SET_THE_MICRO_BATCH}")
+            break
+        return None
+
+    def _other_results(self, trained: _Trained) -> str | None:
+        """Where the parameters agree, what the buffers and the metrics may still show."""
+        ours, theirs = self._reference.buffers, trained.buffers
+        gaps = {name: _largest_difference({name: ours[name]}, {name: theirs[name]}) for name in ours.keys() & theirs}
+        if buffers := sorted(name for name, gap in gaps.items() if gap > self.tolerance):
+            self._log(
+                f"The parameters agree, but the buffer {abbreviated_list(buffers)} does not, nor may the metrics."
+            )
+        elif self._runs.plan.precision == "float64":  # in fewer bits, rounding may turn a prediction
+            for name, value in self._reference.metrics.items():
+                other = trained.metrics.get(name)
+                if not math.isclose(value or 0, other or 0, rel_tol=_METRIC_TOLERANCE, abs_tol=_METRIC_TOLERANCE):
+                    return (
+                        f"the weights agree, but {name} is {value} and then {other}. Have metrics() use only its "
+                        "outputs, and draw from the global generators."
+                    )
+        return None
+
+    def _is_same(self, run: str, trained: _Trained) -> bool:
+        self.largest = max(self.largest, difference := self._difference(trained))
+        self._log(f"  {run}: differs by {difference:.1e}")
+        return difference <= self.tolerance
+
+    def _difference(self, trained: _Trained) -> float:
+        return _largest_difference(self._reference.parameters, trained.parameters)
 
 
 def _largest_difference(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) -> float:
@@ -163,7 +279,7 @@ def _short_config(config: Config, max_workers: int, steps: int, as_configured: b
         "optimizer.warmup": None,
         "optimizer.decay": None,
         "optimizer.schedule": "constant",
-        "evaluation": {},
+        "evaluation": {"batch_size": config.evaluation.batch_size},
         "checkpoints": {},
         "resources.workers": max_workers,
         "resources.address": None,
@@ -200,69 +316,3 @@ def _squeezed_stages(sizes: list[int], steps: int, train_examples: int) -> list[
         last_step = max(number * steps // len(sizes), number)
         ramp.append(Stage(size, Batching(train_examples, size, tuple(ramp)).examples_after(last_step)))
     return [*({"size": stage.size, "until": f"{stage.until} examples"} for stage in ramp), {"size": sizes[-1]}]
-
-
-def likely_cause(config: Config, plan: Plan, data_state: dict[str, Any] | None) -> str:
-    """Why the result depends on the worker count, found by doing each thing twice."""
-    first, second = _Replay(config, plan, data_state), _Replay(config, plan, data_state)
-    if not _same(first.weights, second.weights):
-        return f"model() gives other initial weights each time, so it draws from {_UNSEEDED}."
-    if not _same(first.batches[0], second.batches[0]):
-        return f"dataset() or collate() gives other examples each time, so it draws from {_UNSEEDED}."
-    if not _same(first.losses[0], second.losses[0]):
-        return f"the loss of one batch differs each time, so loss() or the model draws from {_UNSEEDED}."
-    if not _same(*first.batches):
-        return (
-            "an example changes with what was fetched before it, so the dataset keeps state, such as a random "
-            "generator of its own. Draw from the global generators, which are seeded for each example."
-        )
-    if not _same(*first.losses):
-        return (
-            "the loss of one batch changes with the batches before it, so the task or model keeps state between "
-            "micro-batches: a random generator of its own, a counter, or a buffer that the loss reads."
-        )
-    return (
-        "the task repeats itself within one process, so look for what differs between processes: code that reads "
-        "the rank or world size, or an order that comes from hash(), a set of strings or a directory listing."
-    )
-
-
-def returns_a_mean(config: Config, data_state: dict[str, Any] | None) -> bool:
-    """Whether the loss is a mean, which equal micro-batches would hide. A sum doubles with each example twice."""
-    loaded = LoadedTask(config, source_folders(config), data_state)
-    examples, model = loaded.examples("train"), loaded.model().eval()
-    assert examples is not None
-    precision, indices = Precision(config.training.precision, torch.device("cpu")), np.arange(min(len(examples), 2))
-    with torch.no_grad():
-        once, twice = (
-            loss_terms(loaded.task, model, precision.place(examples.batch(np.tile(indices, times), epoch=0)))
-            for times in (1, 2)
-        )
-    return any(term.total != 0 and math.isclose(term.total, twice[name].total) for name, term in once.items())
-
-
-class _Replay:
-    """Imports the task afresh, and takes the first micro-batch and its loss twice under one seed."""
-
-    def __init__(self, config: Config, plan: Plan, data_state: dict[str, Any] | None) -> None:
-        loaded, training = LoadedTask(config, source_folders(config), data_state), config.training
-        examples, model = loaded.examples("train"), loaded.model().train()
-        assert examples is not None
-        precision = Precision(training.precision, torch.device("cpu"))
-        size = min(plan.micro_batch_size, len(examples))
-        indices = make_sampler(len(examples), training.seed, training.shuffle).indices(0, 0, size)
-        self.weights = [parameter.detach() for parameter in model.parameters()]
-        self.batches = [examples.batch(indices, epoch=0) for _ in range(2)]
-        self.losses = []
-        for _ in range(2):
-            batch = precision.place(examples.batch(indices, epoch=0))
-            seed_from(training.seed, "probe")
-            self.losses.append([term.total.detach() for term in loss_terms(loaded.task, model, batch).values()])
-
-
-def _same(first: Any, second: Any) -> bool:
-    ours, theirs = (tensors_in(tree) for tree in (first, second))
-    return len(ours) == len(theirs) and all(
-        a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
-        for a, b in zip(ours, theirs, strict=True)
-    )

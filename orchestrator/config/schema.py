@@ -191,9 +191,10 @@ class TrainingConfig(Section):
     )
     loader_processes: Annotated[int | Literal["auto"], BeforeValidator(_loader_processes, Auto | Whole)] = Field(
         default="auto",
-        description="processes per worker that fetch batches ahead, into pinned memory on GPUs. They never change the "
-        "result. `auto` is 0, but for `images`: 1 on CPUs, and on GPUs the worker's spare cores, up to "
-        "8. Batches pass through `/dev/shm`, which a container must make large enough",
+        description="processes per worker that fetch batches ahead, into pinned memory on GPUs. They change the result "
+        "only of a dataset that keeps state, which the plan warns of. `auto` is 0, but for `images`: 1 on CPUs, "
+        "and on GPUs the worker's spare cores, up to 8. "
+        "Batches pass through `/dev/shm`, which a container must make large enough",
     )
 
     @property

@@ -8,13 +8,15 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from orchestrator.config.schema import Config, EvaluationConfig
+from orchestrator.engine import task_state
+from orchestrator.engine.buffers import stored_buffers
 from orchestrator.engine.distributed import DriverLink, World
 from orchestrator.engine.noise_scale import Noise
 from orchestrator.engine.profiling import Throughput, rank_usage, tracer, usage_of
 from orchestrator.engine.step_stats import StepResult
-from orchestrator.engine.strategy import stored_buffers
 from orchestrator.engine.train_module import TrainModule
 from orchestrator.events import Evaluated, Note, Started, Stepped, WorkerInfo
+from orchestrator.formatting import abbreviated_list
 from orchestrator.planning.schedule import Schedule
 from orchestrator.storage.paths import StoragePath
 from orchestrator.storage.retry import retry_io
@@ -99,6 +101,7 @@ class TrainingRun:
         self.workers = self.world.gather(self.world.worker)  # so nothing is written until all have loaded
         for callback in self.callbacks:
             callback.on_train_start(self)
+        self.report_notices()
 
     def update(self, **changes: Any) -> None:
         self.state = replace(self.state, **changes)
@@ -108,15 +111,25 @@ class TrainingRun:
         if self.world.is_rank_zero:
             self.driver.report(Note(text))
 
+    def report_notices(self) -> None:
+        while waiting := self.module.notices.waiting:
+            notice = waiting.pop(0)
+            if self.world.is_rank_zero:
+                self.driver.report(notice)
+
     def result(self, status: Status, reason: str) -> Result:
         return result_of(status, reason, self.state, self.plan, self.config.output)
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """A pause in training that may take any time, and counts as saving."""
+        """A pause in training that may take any time, in which all ranks have the same model to save."""
         self.module.stopwatch.lap("compute")
         with self.world.heartbeat.phase("saving"):
-            yield
+            self.module.check_replicas()
+            self.report_notices()
+            with self.module.as_evaluated():
+                yield
+            self.report_notices()
             self.world.barrier()  # or the others would put their wait for rank 0 down to the next step
         self.module.stopwatch.lap("saving")
 
@@ -193,6 +206,43 @@ class NoiseScaleMonitor(Callback):
             run.update(noise_variance=noise.variance, noise_signal=noise.signal)
 
 
+class UnsavedState(Callback):
+    """Warns on a resume of what the task had changed by the checkpoint, and that no checkpoint holds."""
+
+    def setup(self, run: TrainingRun) -> None:
+        self._run = run
+        self._at_first: task_state.Fingerprints = {}
+        self._when_saved: task_state.Fingerprints = {}
+        self._has_stepped = False
+
+    def on_train_start(self, run: TrainingRun) -> None:
+        self._at_first = now = self._now()
+        if lost := [path for path, value in self._when_saved.items() if now.get(path) != value]:
+            run.module.notices.warn(
+                f"A checkpoint does not hold {abbreviated_list(task_state.outermost(lost))}, which had changed by step "
+                f"{run.state.step:,}, and now starts afresh. If training reads it, this resume is not exact. Keep it "
+                "in a buffer of the model."
+            )
+
+    def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
+        if not self._has_stepped:  # some state is first made in a step
+            self._has_stepped, self._at_first = True, self._now() | self._at_first
+
+    def state_dict(self) -> dict[str, Any]:
+        now = self._now()
+        changed = task_state.changed(self._at_first, now)
+        new = [path for path in now.keys() - self._at_first.keys() if task_state.is_number(now[path])]
+        return {path: now[path] for path in [*changed, *sorted(new)]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._when_saved = state
+
+    def _now(self) -> task_state.Fingerprints:
+        run = self._run
+        is_needed = run.world.is_rank_zero and not run.config.task.is_built_in
+        return task_state.fingerprints(run.module.task, run.module.model) if is_needed else {}
+
+
 class Checkpointer(Callback):
     """Resumes from the newest whole checkpoint, and saves checkpoints and the best model. Only rank 0 writes."""
 
@@ -238,7 +288,6 @@ class Checkpointer(Callback):
                 self._writer.keep_best(weights, run.state.step)
 
     def on_checkpoint(self, run: TrainingRun) -> None:
-        run.module.synchronize()
         weights, rest = run.module.weights(), run.module.optimizer_state()
         if states := {type(one).__qualname__: state for one in run.callbacks if (state := one.state_dict())}:
             rest |= {"callbacks": states}
@@ -257,8 +306,6 @@ class MetricsLogger(Callback):
     def on_train_start(self, run: TrainingRun) -> None:
         if run.world.is_rank_zero:
             run.driver.report(Started(run.workers, run.world.group, run.state, list(stored_buffers(run.module.model))))
-            for note in run.module.start_notes:
-                run.log(note)
         self._start = time.monotonic() - run.state.seconds
         self._throughput = Throughput(run.schedule.batching.examples_after(run.state.step))
         self._last_report: float | None = None
@@ -269,15 +316,12 @@ class MetricsLogger(Callback):
         if run.metrics_file is None:
             return
         self._throughput.note_step()
-        if self._last_report is None:
-            for note in run.module.first_step_notes():
-                run.log(note)
         step, now = result.step, time.monotonic()
         is_logged = run.schedule.logs_at(step) or result.noise is not None
         if not is_logged and self._last_report is not None and now - self._last_report <= _PROGRESS_SECONDS:
             return
         self._last_report, tokens = now, run.plan.tokens_per_example
-        lr = run.plan.lr * run.schedule.lr.factor(step)
+        lr = result.lr
         size = run.schedule.batching.size_at(step) if run.plan.stages else None
         if is_logged:
             row = self._position(run, step) | {"lr": lr, "train_loss": result.loss}

@@ -24,14 +24,18 @@ class DDP(Strategy):
     The step's statistics are handed to autograd as the gradient of an extra parameter, so they travel inside DDP's
     all-reduce and need no collective of their own. DDP divides them by the world size, as it does the gradients, and
     that cancels when those are divided by the count.
+
+    DDP's search for unused parameters misses those of a nested backward pass. The gradients are then shared afterwards,
+    in a backward pass of the extra parameter alone.
     """
 
-    def wrap(self, loss: LossModule) -> None:
+    def wrap(self, loss: LossModule, nests_backward: bool = False) -> None:
         super().wrap(loss)
         self.divisor, searches = self.world.size, self.plan.find_unused_parameters
+        self._shares_afterwards = nests_backward and searches
         wrapped = _WithCarrier(loss, searches)
         self._carrier = wrapped.carrier
-        # Buffers are averaged before they are used, rather than copied from rank 0 at every step.
+        # `BufferSync` combines the ranks' buffers, where DDP would keep only rank 0's.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self._ddp = DistributedDataParallel(
@@ -48,7 +52,7 @@ class DDP(Strategy):
         self._carrier.grad = None
 
     def micro_batch(self, number: int, is_last: bool) -> AbstractContextManager[object]:
-        return nullcontext() if is_last else self._ddp.no_sync()
+        return nullcontext() if is_last and not self._shares_afterwards else self._ddp.no_sync()
 
     def forward(self, batch: Any, weights: Mapping[str, Tensor] | None, is_usual: bool) -> tuple[Tensor, Count]:
         total, count, self._carrier_output = self._ddp(batch, weights, is_usual)
@@ -56,12 +60,14 @@ class DDP(Strategy):
 
     def backward(self, total: Tensor, scale: Tensor, stats: Tensor | None) -> None:
         roots = {total: scale} if total.requires_grad else {}
-        if stats is not None:
+        if stats is not None and not self._shares_afterwards:
             roots[self._carrier_output] = stats
         del self._carrier_output  # or it would keep the graph alive
         torch.autograd.backward(list(roots), list(roots.values()))
 
     def reduce(self, stats: Tensor) -> Tensor:
+        if self._shares_afterwards:
+            self._ddp().backward(stats)
         assert self._carrier.grad is not None
         return self._carrier.grad
 
@@ -77,10 +83,12 @@ class _WithCarrier(nn.Module):
         self.loss, self._is_searched = loss, is_searched
         self.carrier = nn.Parameter(torch.zeros(SIZE, dtype=loss.precision.weights_dtype, device=loss.precision.device))
 
-    def forward(self, batch: Any, weights: Mapping[str, Tensor] | None, is_usual: bool) -> tuple[Tensor, Count, Tensor]:
-        total, count = self.loss.forward(batch, weights, is_usual)
+    def forward(self, *arguments: Any) -> tuple[Tensor, Count, Tensor] | Tensor:
+        """The loss, its count and the carrier. With no arguments for the loss, the carrier alone."""
+        returned = self.loss.forward(*arguments) if arguments else None
         # DDP looks for used parameters from the outputs' graph, in which a bare parameter would be missing.
-        return total, count, self.carrier.view(-1) if self._is_searched else self.carrier
+        carrier = self.carrier.view(-1) if self._is_searched else self.carrier
+        return carrier if returned is None else (*returned, carrier)
 
 
 def _all_reduce_as_bfloat16(carrier: Tensor, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]

@@ -15,6 +15,7 @@ from orchestrator.engine.callbacks import (
     Profiler,
     SpeedMonitor,
     TrainingRun,
+    UnsavedState,
 )
 from orchestrator.engine.ddp import DDP
 from orchestrator.engine.distributed import DriverLink, World
@@ -44,7 +45,7 @@ def choose_strategy(config: Config, world: World) -> type[Strategy]:
 
 def default_callbacks(output: StoragePath, profile: bool = False, extra: Sequence[Callback] = ()) -> list[Callback]:
     """The callbacks of a run with a folder. Those that change the state come before those that write it."""
-    writing = [SpeedMonitor(), NoiseScaleMonitor(), Checkpointer(output), MetricsLogger()]
+    writing = [SpeedMonitor(), NoiseScaleMonitor(), UnsavedState(), Checkpointer(output), MetricsLogger()]
     profiling = [Profiler()] if profile else []
     return [EarlyStopping(), *extra, *writing, *profiling]
 
@@ -77,6 +78,7 @@ def train(
                 raise
             if is_restartable or world.size > 1:
                 raise OutOfMemory(smaller) from None
+        task = task.for_another_run(config)  # the attempt may have trained a model that the task keeps
         release_memory()  # only now that the traceback no longer holds the model
         driver.report(Restarting("out of memory", "The worker ran out of memory."))
         driver.report(Replanned(plan := smaller))

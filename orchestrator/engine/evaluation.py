@@ -2,13 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
+from orchestrator import compat
 from orchestrator.data.examples import Examples
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.seeding import seed_from
@@ -16,6 +19,7 @@ from orchestrator.engine.distributed import World
 from orchestrator.engine.losses import ONLY_TERM, as_scalar, loss_terms
 from orchestrator.engine.model_init import evaluating
 from orchestrator.engine.precision import Precision
+from orchestrator.errors import InputError
 from orchestrator.maths.batching import ceil_divide
 from orchestrator.task import Task
 from orchestrator.tasks.builtin import traits_of
@@ -33,10 +37,16 @@ class Outputs:
         self._totals = traits_of(task).totals(examples)
         self._buffer = bytearray()
         self._places: list[tuple[int, str, slice, torch.dtype, torch.Size]] = []
+        self._lists: list[tuple[int, str, list[Any]]] = []
 
     def add(self, batch_number: int, outputs: Mapping[str, Any]) -> None:
         for name, given in outputs.items():
-            rows = torch.atleast_1d(torch.as_tensor(given).detach()).cpu()
+            try:
+                rows = torch.atleast_1d(torch.as_tensor(given).detach()).cpu()
+            except (TypeError, ValueError, RuntimeError):  # text, or rows of differing lengths
+                is_rows = isinstance(given, list | tuple | np.ndarray)
+                self._lists.append((batch_number, name, compat.on_cpu(list(given) if is_rows else [given])))
+                continue
             rows = rows.float() if rows.dtype in (torch.bfloat16, torch.float16) else rows  # NumPy may lack these
             self._buffer += bytes(-len(self._buffer) % 16)  # aligned for any type
             start = len(self._buffer)
@@ -60,9 +70,11 @@ class Outputs:
             self._buffer, self._places = bytearray(), []
 
     @staticmethod
-    def _in_order(of_ranks: Sequence["Outputs"]) -> dict[str, torch.Tensor]:
-        batches = []
+    def _in_order(of_ranks: Sequence["Outputs"]) -> dict[str, Any]:
+        """Each output's rows: a tensor, or a list if any batch's were not one."""
+        batches: list[tuple[int, str, Any]] = []
         for outputs in of_ranks:
+            batches += outputs._lists
             whole = torch.from_numpy(np.frombuffer(outputs._buffer or bytearray(16), np.uint8))
             batches += [
                 (n, name, whole[span].view(kind).reshape(shape)) for n, name, span, kind, shape in outputs._places
@@ -70,12 +82,15 @@ class Outputs:
         pieces = defaultdict(list)
         for _, name, rows in sorted(batches, key=lambda batch: batch[0]):
             pieces[name].append(rows)
-        for name, rows_of_batches in pieces.items():
-            if len({rows.shape[1:] for rows in rows_of_batches}) > 1:
-                raise ValueError(
-                    f"The output {name!r} has rows of differing shapes. Flatten it, or pad it to one shape."
-                )
-        return {name: torch.cat(rows_of_batches) for name, rows_of_batches in pieces.items()}
+        return {name: _joined(name, rows_of_batches) for name, rows_of_batches in pieces.items()}
+
+
+def _joined(name: str, rows_of_batches: list[Any]) -> torch.Tensor | list[Any]:
+    if any(isinstance(rows, list) for rows in rows_of_batches):
+        return [row for rows in rows_of_batches for row in rows]
+    if len({rows.shape[1:] for rows in rows_of_batches}) > 1:
+        raise InputError(f"The output {name!r} has rows of differing shapes. Flatten it, or pad it to one shape.")
+    return torch.cat(rows_of_batches)
 
 
 @dataclass(frozen=True)
@@ -85,6 +100,20 @@ class _RankResult:
     sums: dict[str, list[float]]
     """Each term's total and count."""
     outputs: Outputs
+
+
+Alone = Callable[[], AbstractContextManager[object]]
+
+
+def as_only_rank(world: World) -> Alone:
+    """A context in which torch.distributed shows a world of this rank alone. Every rank calls this.
+
+    In it, a collective in the task's code, such as those of torchmetrics, needs no other rank.
+    """
+    if world.size == 1:
+        return nullcontext
+    group = dist.new_group([world.rank], backend="gloo", use_local_synchronization=True)
+    return lambda: compat.as_default_group(group)
 
 
 @dataclass(frozen=True)
@@ -98,14 +127,19 @@ class Evaluator:
     precision: Precision
     loader: BatchLoader
     world: World
+    alone: Alone = nullcontext
+    is_shared: bool = True
+    """False where the task adds up state of its own over the batches, all of which rank 0 must then see."""
 
     def evaluate(self, examples: Examples) -> dict[str, float]:
         """The loss and the task's metrics. Rank 0 works them out for all, so that no two ranks can disagree."""
         with evaluating(self.model), torch.no_grad():  # not inference mode, under which a loss could not take gradients
             self.world.heartbeat.is_evaluating = True
-            parts = self.world.gather(self._evaluate_own_part(examples))
+            with nullcontext() if self.is_shared else self.alone():
+                own = self._evaluate_own_part(examples)
+            parts = self.world.gather(own)
             self.world.heartbeat.is_evaluating = False
-            with self.world.heartbeat.phase("working out the metrics"):
+            with self.world.heartbeat.phase("working out the metrics"), self.alone():
                 metrics = self._metrics(parts) if self.world.is_rank_zero else {}
             return self.world.broadcast_object(metrics)
 
@@ -123,7 +157,8 @@ class Evaluator:
         device = self.world.device
         sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64, device=device))
         size, outputs = self.batch_size, Outputs(self.task, len(examples))
-        numbers = range(self.world.rank, ceil_divide(len(examples), size), self.world.size)
+        rank, numbers = self.world.rank, range(ceil_divide(len(examples), size))
+        numbers = numbers[rank :: self.world.size] if self.is_shared else numbers if rank == 0 else range(0)
         requests = ((np.arange(number * size, min((number + 1) * size, len(examples))), 0) for number in numbers)
         for number, batch in zip(
             numbers, map(self.precision.place, self.loader.batches(examples, requests)), strict=True
@@ -139,8 +174,8 @@ class Evaluator:
 
     def _metrics(self, parts: list[_RankResult]) -> dict[str, float]:
         means = {}
-        for name in parts[0].sums:
-            total, count = np.sum([part.sums[name] for part in parts if part.sums], axis=0).tolist()
+        for name in dict.fromkeys(name for part in parts for name in part.sums):
+            total, count = np.sum([part.sums[name] for part in parts if name in part.sums], axis=0).tolist()
             if count:
                 means[name] = total / count
         metrics = {"loss": sum(means.values()) if means else math.nan}
@@ -148,6 +183,9 @@ class Evaluator:
         seed_from(self.seed, "metrics")
         for name, value in Outputs.metrics(self.task, [part.outputs for part in parts]).items():
             if name in metrics:
-                raise ValueError(f"metrics() returned {name!r}, which is the loss's own name. Choose another.")
-            metrics[name] = float(value)
+                raise InputError(f"metrics() returned {name!r}, which is the loss's own name. Choose another.")
+            try:
+                metrics[name] = float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise InputError(f"metrics() must return one number for each name, and {name!r} is not.") from None
         return metrics

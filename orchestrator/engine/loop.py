@@ -23,6 +23,7 @@ def fit(run: TrainingRun) -> Result:
         if run.state.stopped_because:
             break
         results.add(step, *module.step(schedule.batching.step(step), schedule.lr.factor(step), monitor.flags))
+        run.report_notices()
         evaluates, saves, flags = schedule.evaluates_at(step), schedule.saves_at(step), ControlFlags()
         for result in results.take(wait=evaluates or saves):
             if failure := guard.check_step(result):
@@ -66,9 +67,10 @@ def _checkpoint(run: TrainingRun) -> None:
 def _finish(run: TrainingRun) -> Result:
     test = None
     if run.plan.test_examples:
-        for callback in run.callbacks:
-            callback.on_test_start(run)
-        test = with_step(int((run.state.best or {}).get("step") or run.state.step), run.module.evaluate("test"))
+        with run.module.as_evaluated():
+            for callback in run.callbacks:
+                callback.on_test_start(run)
+            test = with_step(int((run.state.best or {}).get("step") or run.state.step), run.module.evaluate("test"))
     # With no finite validation value to go by, the last weights are the run's model.
     latest = run.state.latest or {"step": run.state.step}
     run.update(latest=latest, best=run.state.best or latest)

@@ -4,20 +4,25 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from orchestrator import compat
+from orchestrator.data.sampler import derive_seed
+from orchestrator.engine.distributed import World
 from orchestrator.engine.precision import Precision
 from orchestrator.errors import InputError
 from orchestrator.task import Loss, Task, defines
 
 LossFunction = Callable[[torch.nn.Module, Any], Loss | Mapping[str, Loss]]
-Count = int | float | torch.Tensor
+Count = int | float | Tensor
 
 ONLY_TERM = ""
 MEAN_FOR_A_SUM = (
     "Loss.total seems to be a mean, so the loss and its gradient depend on the micro-batch size. "
     'Return the sum, as with reduction="sum".'
 )
+
+_MIN_PLACES = 128  # for the terms that one rank has in one step
 
 
 class LossModule(torch.nn.Module):
@@ -31,9 +36,7 @@ class LossModule(torch.nn.Module):
         self.returns_a_mean: bool | None = None
         """What the first micro-batch's loss looked like."""
 
-    def forward(
-        self, batch: Any, weights: Mapping[str, torch.Tensor] | None, is_usual: bool
-    ) -> tuple[torch.Tensor, Count]:
+    def forward(self, batch: Any, weights: Mapping[str, Tensor] | None, is_usual: bool) -> tuple[Tensor, Count]:
         """The summed loss and its count. Several terms are added with `weights`, and have a count of 0."""
         # An epoch's short last batch is not worth compiling for, and would cost all the others their fixed shapes.
         with self.precision.autocast():
@@ -42,9 +45,47 @@ class LossModule(torch.nn.Module):
             self.returns_a_mean = any(map(looks_like_a_mean, terms.values()))
         if weights is None:
             return terms[ONLY_TERM].total, terms[ONLY_TERM].count
-        if terms.keys() != weights.keys():
+        if terms.keys() - weights.keys():
             raise InputError(f"loss() has the terms {sorted(terms)}, but counts() has {sorted(weights)}.")
-        return torch.stack([terms[name].total.reshape(()) * weights[name] for name in weights]).sum(), 0
+        weighted = [terms[name].total.reshape(()) * weights[name] for name in weights if name in terms]
+        return torch.stack(weighted or [as_scalar(0, self.precision.weights_dtype, self.precision.device)]).sum(), 0
+
+
+class TermWeights:
+    """One over the global count of each term of a loss. A term that a batch lacks counts 0 there.
+
+    Ranks may have other terms in each step. So each count travels beside a hash of its name, and is matched on the
+    device, which the host then need not wait for.
+    """
+
+    def __init__(self, task: Task, dtype: torch.dtype, world: World) -> None:
+        self._task, self._dtype, self._world = task, dtype, world
+        self._places = 0
+
+    def of(self, batches: list[Any], is_idle: bool) -> tuple[list[dict[str, Tensor]], Tensor]:
+        """The weights of each batch's terms, and whether the global batch has anything to count."""
+        counts, dtype, device = [self._task.counts(batch) or {} for batch in batches], self._dtype, self._world.device
+        names = sorted({name for row in counts for name in row})
+        rows = [[as_scalar(row.get(name, 0), dtype, device) for name in names] for row in counts]
+        totals = torch.stack(list(map(torch.stack, rows))).sum(0) if names else torch.zeros(0, device=device)
+        totals, of_all = self._added_over_ranks(names, totals * (not is_idle))
+        weights = dict(zip(names, torch.where(totals > 0, 1 / totals, 0), strict=True))
+        return [{name: weights[name] for name in sorted(row)} for row in counts], (of_all > 0).any()
+
+    def _added_over_ranks(self, names: list[str], own: Tensor) -> tuple[Tensor, Tensor]:
+        world = self._world
+        if world.size == 1:
+            return own, own
+        self._places = self._places or max(2 * max(world.all_gather_object(len(names))), _MIN_PLACES)
+        if len(names) > self._places:
+            raise InputError(f"counts() has {len(names):,} terms, far more than at first. Always return all of them.")
+        table = torch.zeros(2, world.size, self._places, dtype=torch.float64, device=world.device)
+        hashes, counts = table[:, world.rank, : len(names)]
+        for place, name in enumerate(names):
+            hashes[place].fill_(derive_seed(name) >> 12)  # the 52 bits that a float holds
+        counts.copy_(own)
+        all_hashes, all_counts = world.all_reduce(table).flatten(1)
+        return torch.where(hashes[:, None] == all_hashes, all_counts, 0).sum(1).to(own.dtype), all_counts
 
 
 def has_terms(task: Task) -> bool:
@@ -61,9 +102,9 @@ def loss_terms(task: Task, model: torch.nn.Module, batch: Any, loss: LossFunctio
     for term in terms.values():
         if not isinstance(term, Loss):
             raise InputError(f"{call} must return Loss(total=the summed loss, count=...), not a {type(term).__name__}.")
-        if not isinstance(term.total, torch.Tensor) or term.total.numel() != 1:
+        if not isinstance(term.total, Tensor) or term.total.numel() != 1:
             raise InputError(f"{call} must give Loss.total as a tensor of one number: the sum over the batch.")
-        if isinstance(term.count, torch.Tensor) and term.count.numel() != 1:
+        if isinstance(term.count, Tensor) and term.count.numel() != 1:
             raise InputError(f"{call} must give Loss.count as one number: how many things the total sums over.")
     return dict(terms)
 
@@ -75,8 +116,8 @@ def looks_like_a_mean(loss: Loss) -> bool:
     return averages and bool(loss.count > 1)
 
 
-def as_scalar(number: Count, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def as_scalar(number: Count, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A detached 0-d tensor on the device, made without waiting for it."""
-    if isinstance(number, torch.Tensor):
+    if isinstance(number, Tensor):
         return number.detach().reshape(()).to(device, dtype, non_blocking=device.type == "cuda")
     return torch.full((), float(number), dtype=dtype, device=device)

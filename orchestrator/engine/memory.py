@@ -12,7 +12,7 @@ from orchestrator.config.schema import Config
 from orchestrator.engine.distributed import Heartbeat, World
 from orchestrator.engine.losses import loss_terms
 from orchestrator.engine.model_init import freeze, start_training
-from orchestrator.engine.optimizer import build_optimizer
+from orchestrator.engine.optimizer import build_optimizers
 from orchestrator.engine.precision import Precision
 from orchestrator.maths.batching import ceil_divide, largest_even_part
 from orchestrator.planning.plan import resize_plan
@@ -74,7 +74,7 @@ def _memory_test(loaded: LoadedTask, config: Config, world: World) -> Callable[[
     assert examples is not None
     start_training(model)
     freeze(model, config.task.freeze)
-    optimizer = build_optimizer(loaded, model, config, lr=1e-12)  # at which nothing diverges
+    optimizers = build_optimizers(loaded, model, config, lr=1e-12)  # at which nothing diverges
     precision = Precision(config.training.precision, world.device)
     # Until the first step has ended, DDP's buckets are a second copy of the gradients.
     buckets = sum(p.nbytes for p in model.parameters() if p.requires_grad) if world.size > 1 else 0
@@ -87,8 +87,9 @@ def _memory_test(loaded: LoadedTask, config: Config, world: World) -> Callable[[
                 totals = [term.total for term in loss_terms(loaded.task, model, batch).values()]
             if roots := [total for total in totals if total.requires_grad]:
                 torch.autograd.backward(roots)
-            optimizer.zero_grad(set_to_none=False)  # with no loss scale they may be infinite, and spoil the weights
-            optimizer.step()
+            model.zero_grad(set_to_none=False)  # with no loss scale they may be infinite, and spoil the weights
+            for optimizer in optimizers:
+                optimizer.step()
         del ballast
 
     def fits(headroom_bytes: int, size: int) -> bool:
@@ -101,7 +102,8 @@ def _memory_test(loaded: LoadedTask, config: Config, world: World) -> Callable[[
                 return True  # training never takes this batch, and reports a fault that its own have too
         else:
             return True
-        optimizer.state.clear()  # it may be half made
+        for optimizer in optimizers:
+            optimizer.state.clear()  # it may be half made
         release_memory()
         return False
 

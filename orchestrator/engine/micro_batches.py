@@ -1,11 +1,10 @@
 """The micro-batches that one rank gets in each step."""
 
 import os
-import pickle
-import zlib
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, cast
 
@@ -15,9 +14,9 @@ from orchestrator.config.schema import Config, TrainingConfig
 from orchestrator.data.examples import Examples
 from orchestrator.data.loader import BatchLoader, Request
 from orchestrator.data.sampler import Indices, make_sampler
-from orchestrator.data.sketches import Contents
+from orchestrator.data.sketches import exact_digest
 from orchestrator.engine.distributed import World
-from orchestrator.engine.strategy import Strategy
+from orchestrator.engine.strategy import Parts, Strategy, assign_to_rank
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import Step
 from orchestrator.planning.devices import core_count
@@ -25,6 +24,7 @@ from orchestrator.planning.schedule import NoiseSteps
 from orchestrator.store.records import Plan
 from orchestrator.task import Task
 from orchestrator.tasks.builtin import traits_of
+from orchestrator.tasks.loading import LoadedTask
 
 _MAX_LOADERS = 8
 _LARGE_BATCH = 4096  # from which a rank is quicker to work out only its own part of the order
@@ -35,6 +35,7 @@ class RankBatches:
     """One rank's micro-batches of one step, and their numbers within the global batch."""
 
     numbers: list[int]
+    sizes: list[int]
     batches: Iterator[Any]
     is_idle: bool
     """DDP expects a backward pass from every rank, so an idle one gets micro-batch 0 to replay at weight 0."""
@@ -43,24 +44,38 @@ class RankBatches:
 class MicroBatches:
     """Loads a rank's micro-batches ahead. Steps must be asked for in order, from any first one."""
 
-    def __init__(self, examples: Examples, config: Config, plan: Plan, loader: BatchLoader, strategy: Strategy) -> None:
+    def __init__(
+        self,
+        examples: Examples,
+        config: Config,
+        plan: Plan,
+        loader: BatchLoader,
+        strategy: Strategy,
+        needs_pairs: bool = False,
+    ) -> None:
+        """With `needs_pairs`, a single example that is left over joins the micro-batch before it."""
+        self._needs_pairs = needs_pairs
         self._examples, self._plan, self._loader, self._strategy = examples, plan, loader, strategy
         self._lengths = examples.lengths if plan.groups_by_length else None
         training, self._noise_steps = config.training, NoiseSteps(config, plan)
         self.taken = 0
         self._sampler = make_sampler(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
         self._batches: Generator[Any] | None = None
-        if examples.is_stream:
-            _check_same_stream(examples, strategy.world)
 
     def of(self, step: Step) -> RankBatches:
         if self._batches is None:
             self._batches = self._loader.batches(self._examples, self._requests(step.number))
             if not self._examples.is_stream:  # which must first be read up to this step, however long that takes
                 self._strategy.world.heartbeat.beat()
-        numbers = list(self._assigned(step))
-        self.taken += len(numbers)
-        return RankBatches(numbers or [0], islice(self._batches, len(numbers) or 1), is_idle=not numbers)
+        own = self._assigned(step, self._strategy.assign)
+        self.taken += len(own)
+        parts = own or self._replay(step)
+        sizes = [part.stop - part.start if isinstance(part, slice) else len(part) for part in parts.values()]
+        return RankBatches(list(parts), sizes, islice(self._batches, len(parts)), is_idle=not own)
+
+    def order(self, step: Step) -> list[int]:
+        """The numbers of all of a step's micro-batches, as a single worker would take them."""
+        return list(self._assigned(step, partial(assign_to_rank, self._plan.micro_batch_size, 0, 1)))
 
     def indices_of(self, step: Step) -> Indices:
         """The examples of a step's whole global batch."""
@@ -70,17 +85,24 @@ class MicroBatches:
         if self._batches is not None:
             self._batches.close()
 
-    def _assigned(self, step: Step) -> Mapping[int, slice | Indices]:
-        """The positions within the global batch of each of this rank's micro-batches, by number."""
-        size = step.stop - step.start
+    def _assigned(self, step: Step, assign: Callable[[int, Indices | None], Parts]) -> Parts:
+        size, micro_batch_size = step.stop - step.start, self._plan.micro_batch_size
         # The noise scale compares micro-batches that are random samples.
-        if self._lengths is None or size <= self._plan.micro_batch_size or self._noise_steps.is_due(step.number):
-            return self._strategy.assign(size, None)
-        return self._strategy.assign(size, self._lengths[self.indices_of(step)])
+        is_grouped = size > micro_batch_size and self._lengths is not None and not self._noise_steps.is_due(step.number)
+        lengths = cast(Indices, self._lengths)[self.indices_of(step)] if is_grouped else None
+        if not (self._needs_pairs and size > 1 and size % micro_batch_size == 1):
+            return assign(size, lengths)
+        parts = dict(assign(size - 1, None if lengths is None else lengths[:-1]))
+        if (last := parts.get(number := size // micro_batch_size - 1)) is not None:
+            parts[number] = slice(last.start, size) if isinstance(last, slice) else np.append(last, size - 1)
+        return parts
+
+    def _replay(self, step: Step) -> Parts:
+        return {0: slice(0, min(self._plan.micro_batch_size, step.stop - step.start))}
 
     def _requests(self, first: int) -> Iterator[Request]:
         for step in map(self._plan.batching.step, range(first, self._plan.total_steps + 1)):
-            parts = self._assigned(step).values() or [slice(self._plan.micro_batch_size)]
+            parts = (self._assigned(step, self._strategy.assign) or self._replay(step)).values()
             for indices in self._indices_in(step, parts):
                 yield indices, step.epoch
 
@@ -103,13 +125,13 @@ def loader_for(task: Task, training: TrainingConfig, world: World) -> BatchLoade
     return BatchLoader(processes, pins_memory=world.device.type == "cuda")
 
 
-def _check_same_stream(examples: Examples, world: World) -> None:
+def check_same_stream(loaded: LoadedTask, world: World) -> None:
     """Refuse a stream that shards itself, which would be shared out twice, so that most of it is never seen."""
-    contents = Contents()
-    with suppress(pickle.PicklingError, TypeError, AttributeError):  # what was found until then will do
-        contents.dump(examples.batch(np.arange(1), epoch=0))
-    values = [part.tolist() for part in contents.numbers] or sorted(map(repr, contents.plain))
-    if len(set(world.all_gather_object(zlib.crc32(repr(values).encode())))) > 1:
+    digest = None
+    with suppress(Exception):  # such as a collate that needs two examples; a real fault is for training to report
+        if examples := loaded.scratch().examples("train"):
+            digest = exact_digest(examples.batch(np.arange(1), epoch=0))
+    if len(set(world.all_gather_object(digest))) > 1:
         raise InputError(
             "The training stream starts with other examples on each worker. It must be the same in every process, "
             "as it is shared out for you: do not split it by rank, and shuffle it with the global generators."

@@ -23,16 +23,14 @@ DECAY = 0.9
 class NoiseMeter:
     """Adds up what the noise scale needs of one step. It only reads the gradients, and keeps no copy of them."""
 
-    def __init__(
-        self, parameters: list[Tensor], step: Step, micro_batch_size: int, has_terms: bool, world: World
-    ) -> None:
+    def __init__(self, parameters: list[Tensor], step: Step, has_terms: bool, world: World) -> None:
         self._parameters, self._has_terms, self._world = parameters, has_terms, world
-        self._examples, self._micro_batch_size = step.stop - step.start, micro_batch_size
+        self._examples = step.stop - step.start
         self._sums = torch.zeros(3, dtype=torch.float64, device=world.device)
 
     @contextmanager
-    def watching(self, number: int, count: int | float | Tensor) -> Iterator[None]:
-        """Watch the backward pass of one micro-batch.
+    def watching(self, size: int, count: int | float | Tensor) -> Iterator[None]:
+        """Watch the backward pass of one micro-batch of `size` examples.
 
         A parameter's hook sees that pass's gradient alone, before it joins the earlier ones or DDP's bucket.
         """
@@ -53,7 +51,7 @@ class NoiseMeter:
                 key="training.noise_scale",
             )
         if self._has_terms:  # each has its own count, so examples are the only common one
-            count = min(self._micro_batch_size, self._examples - number * self._micro_batch_size)
+            count = size
         weight, square = self._scalar(count), self._added(square for _, square in squares)
         self._sums += torch.where(weight > 0, torch.stack([square / weight, torch.ones_like(weight), weight]), 0)
 

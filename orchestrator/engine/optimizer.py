@@ -4,8 +4,10 @@ A step is skipped where the count is 0 or a number is not finite.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,36 +19,63 @@ from orchestrator.engine.precision import LossScale
 from orchestrator.engine.step_stats import COUNT, TOTAL
 from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
+from orchestrator.planning.task_info import check_needs_no_closure
+from orchestrator.store.checkpoint_writer import write_optimizer
 from orchestrator.tasks.loading import LoadedTask
+
+StatePart = tuple[int, str, Any]
+"""An optimizer's number, a key of its `state_dict`, and within "state" a parameter's number."""
 
 _FUSABLE = (SGD, Adam, AdamW, Adagrad)
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
 
-def build_optimizer(loaded: LoadedTask, model: torch.nn.Module, config: Config, lr: float) -> Optimizer:
-    """The task's own optimizer, or the config's: fused where torch has it, and safe to skip a step with."""
-    returned = loaded.task.optimizer(model, lr)
-    if isinstance(returned, Optimizer):
-        optimizer = returned
-        _check_config_agrees(optimizer, config, loaded.optimizer_class())
-    else:
-        groups, optimizer_class = list(returned), loaded.optimizer_class()
-        if not groups:
-            raise InputError("The task's model has no parameters to train.")
-        options: dict[str, Any] = {"lr": lr, **config.optimizer.options}
-        if _can_fuse(optimizer_class, model, [options, *(group for group in groups if isinstance(group, dict))]):
+def build_optimizers(loaded: LoadedTask, model: torch.nn.Module, config: Config, lr: float) -> list[Optimizer]:
+    """The task's own optimizers, or the config's: fused where torch has it, and safe to skip a step with."""
+    returned: Any = loaded.task.optimizer(model, lr)
+    given = list(returned) if isinstance(returned, Iterable) and not isinstance(returned, Tensor) else [returned]
+    if not given:
+        raise InputError("The task's model has no parameters to train.")
+    if all(isinstance(one, Optimizer) for one in given):
+        optimizers: list[Optimizer] = given
+        for optimizer in optimizers:
+            _check_own(optimizer, config, loaded.optimizer_class())
+    elif all(map(_is_for_a_group, given)):
+        optimizer_class, options = loaded.optimizer_class(), {"lr": lr, **config.optimizer.options}
+        if _can_fuse(optimizer_class, model, [options, *(group for group in given if isinstance(group, dict))]):
             options["fused"] = True
-        optimizer = optimizer_class(groups, **options)
-    own = set(model.parameters())
-    if any(parameter not in own for group in optimizer.param_groups for parameter in group["params"]):
+        optimizers = [optimizer_class(given, **options)]
+    else:
+        raise InputError(
+            f"{type(loaded.task).__name__}.optimizer must return parameters, parameter groups, an optimizer, or a "
+            "list of optimizers that step together. For a schedule, set optimizer.schedule in the config."
+        )
+    trained = [{p for group in optimizer.param_groups for p in group["params"]} for optimizer in optimizers]
+    if set().union(*trained) - set(model.parameters()):
         raise InputError("The optimizer has parameters outside the model, which would be neither shared nor saved.")
-    if type(optimizer) is SGD and takes_grad_scale(optimizer):
-        _start_momentum_at_zero(optimizer)
-    return optimizer
+    if len(set().union(*trained)) < sum(map(len, trained)):
+        raise InputError("Two of the task's optimizers have the same parameter. Give each parameter to one of them.")
+    for optimizer in optimizers:
+        if type(optimizer) is SGD and takes_grad_scale(optimizer):
+            _start_momentum_at_zero(optimizer)
+        if _has_modes(optimizer):
+            cast(Any, optimizer).train()
+    return optimizers
 
 
-def _check_config_agrees(own: Optimizer, config: Config, configured: type[Optimizer]) -> None:
+def _is_for_a_group(given: object) -> bool:
+    is_named = isinstance(given, tuple) and isinstance(given[-1], Tensor)
+    return is_named or isinstance(given, Tensor) or (isinstance(given, dict) and "params" in given)
+
+
+def _has_modes(optimizer: Optimizer) -> bool:
+    """Whether it trains other weights than those to evaluate, as schedule-free optimizers do."""
+    return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
+
+
+def _check_own(own: Optimizer, config: Config, configured: type[Optimizer]) -> None:
+    check_needs_no_closure(type(own), "The task's optimizer()")
     returns = f"the task's optimizer() returns its own {type(own).__name__}"
     if config.optimizer.options:
         message = f"optimizer.options would be ignored: {returns}. Remove them, or return parameter groups."
@@ -97,19 +126,25 @@ class OptimizerContainer:
     ) -> None:
         self._optimizers: list[Any] = list(optimizers)
         self._max_norm, self.loss_scale, self._strategy = max_norm, loss_scale, strategy
-        self._peak_lrs = [[float(group["lr"]) for group in optimizer.param_groups] for optimizer in optimizers]
-        self.parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+        self.parameters = [parameter for group in self.groups for parameter in group["params"]]
+        self.has_modes = any(map(_has_modes, optimizers))
         self._is_fused = all(map(takes_grad_scale, optimizers))
         # Fused kernels can be told on the device to skip, so that the host never waits for it.
         self._decide = (
             self._decide_on_device if self._is_fused and not strategy.world.may_wait else self._decide_on_host
         )
 
-    def step(self, stats: Tensor, scale: float | Tensor, lr_factor: float) -> Tensor | bool:
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def set_mode(self, is_training: bool) -> None:
+        for optimizer in self._optimizers:
+            if _has_modes(optimizer):
+                (optimizer.train if is_training else optimizer.eval)()
+
+    def step(self, stats: Tensor, scale: float | Tensor) -> Tensor | bool:
         """Step on the gradients of the summed loss times `scale`. Return whether they were unusable."""
-        for optimizer, peaks in zip(self._optimizers, self._peak_lrs, strict=True):
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = peak * lr_factor
         gradients = [_dense_values(parameter) for parameter in self.parameters if parameter.grad is not None]
         if not gradients:
             return False
@@ -122,10 +157,32 @@ class OptimizerContainer:
         state = {"optimizer": first, "loss_scale": self.loss_scale.state_dict() if self.loss_scale else None}
         return state | {"other_optimizers": others} if others else state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for optimizer, own in zip(
-            self._optimizers, [state["optimizer"], *state.get("other_optimizers", ())], strict=True
-        ):
+    def state_parts(self) -> dict[StatePart, Any]:
+        parts: dict[StatePart, Any] = {}
+        for number, optimizer in enumerate(self._optimizers):
+            for key, value in optimizer.state_dict().items():
+                members = value if key == "state" and isinstance(value, dict) else {None: value}
+                parts |= {(number, key, parameter): member for parameter, member in members.items()}
+        return parts
+
+    def check_storable(self) -> None:
+        """Refuse now a state that the first checkpoint would fail on."""
+        try:
+            state = compat.without_values(self.state_dict())
+        except Exception as error:
+            raise InputError(f"The optimizer gives no state_dict() to save. Use another. It says: {error}") from None
+        with tempfile.TemporaryDirectory() as folder:
+            write_optimizer(state, Path(folder, "optimizer.pt"))
+
+    def load_state_dict(self, state: dict[str, Any], own_parts: Mapping[StatePart, Any] | None = None) -> None:
+        """`own_parts` replace those of `state`, which is rank 0's. One that is None is left out."""
+        states = [state["optimizer"], *state.get("other_optimizers", ())]
+        for (number, key, parameter), part in (own_parts or {}).items():
+            owner, name = (states[number], key) if parameter is None else (states[number][key], parameter)
+            owner[name] = part
+            if part is None:
+                del owner[name]
+        for optimizer, own in zip(self._optimizers, states, strict=True):
             optimizer.load_state_dict(own)
         if self.loss_scale:
             self.loss_scale.load_state_dict(state["loss_scale"])

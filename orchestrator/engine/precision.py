@@ -58,6 +58,7 @@ class Precision:
 
     def _place_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         dtype = self.weights_dtype if tensor.is_floating_point() else tensor.dtype
+        dtype = self.weights_dtype.to_complex() if tensor.is_complex() else dtype
         if tensor.dtype == dtype and tensor.device == self.device:
             return tensor
         if self.device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested:

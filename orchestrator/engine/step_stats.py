@@ -100,6 +100,8 @@ class StepResult:
     flags: ControlFlags
     not_finite: str | None
     """Either "loss" or "gradient", if that was not finite and the weights were left alone."""
+    lr: float
+    """The learning rate that was used. NaN for an optimizer that has none."""
     noise: Noise | None = None
     """This step's own estimate, where it made one."""
 
@@ -109,9 +111,9 @@ class StepResultQueue:
 
     def __init__(self, may_wait: bool) -> None:
         self._lag = 0 if may_wait else 1
-        self._pending: deque[tuple[int, Tensor, Tensor | bool, torch.cuda.Event | None]] = deque()
+        self._pending: deque[tuple[int, Tensor, Tensor | bool, float, torch.cuda.Event | None]] = deque()
 
-    def add(self, step: int, stats: Tensor, is_unusable: Tensor | bool) -> None:
+    def add(self, step: int, stats: Tensor, is_unusable: Tensor | bool, lr: float) -> None:
         copied = torch.cuda.Event() if stats.is_cuda else None
         if self._lag:
             stats = stats.to("cpu", non_blocking=True, copy=True)  # DDP is about to reuse its memory
@@ -119,7 +121,7 @@ class StepResultQueue:
             is_unusable = is_unusable.to("cpu", non_blocking=True)
         if copied is not None:
             copied.record()
-        self._pending.append((step, stats, is_unusable, copied))
+        self._pending.append((step, stats, is_unusable, lr, copied))
 
     def take(self, wait: bool) -> list[StepResult]:
         """The results that are due, and all of them if `wait` is set or one calls for action."""
@@ -131,7 +133,9 @@ class StepResultQueue:
         return results
 
 
-def _read(step: int, stats: Tensor, is_unusable: Tensor | bool, copied: torch.cuda.Event | None) -> StepResult:
+def _read(
+    step: int, stats: Tensor, is_unusable: Tensor | bool, lr: float, copied: torch.cuda.Event | None
+) -> StepResult:
     if copied is not None:
         copied.synchronize()
     numbers = stats.tolist()
@@ -139,4 +143,4 @@ def _read(step: int, stats: Tensor, is_unusable: Tensor | bool, copied: torch.cu
     not_finite = "loss" if not math.isfinite(total + count) else "gradient" if is_unusable else None
     flags = ControlFlags(*(total > 0 for total in numbers[FIRST_FLAG:SIZE]))
     noise = estimate_noise(GradientSums(*numbers[SIZE:])) if numbers[SIZE:] else None
-    return StepResult(step, total / count if count else math.nan, flags, not_finite, noise)
+    return StepResult(step, total / count if count else math.nan, flags, not_finite, lr, noise)

@@ -1,6 +1,6 @@
 """The `Strategy` interface: how the ranks divide a step's work, share its gradients, and hold the model's state."""
 
-import math
+import cmath
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -16,8 +16,18 @@ from orchestrator.engine.distributed import World
 from orchestrator.engine.losses import Count, LossModule
 from orchestrator.engine.profiling import Stopwatch
 from orchestrator.maths.batching import assign_micro_batches
-from orchestrator.store.checkpoints import Weights, distinct_weights
+from orchestrator.storage.paths import StoragePath
+from orchestrator.store.checkpoints import Weights, distinct_weights, put_weights
 from orchestrator.store.records import Plan
+
+Parts = Mapping[int, slice | Indices]
+"""The positions within the global batch of some micro-batches, by their numbers."""
+
+
+def assign_to_rank(micro_batch_size: int, rank: int, workers: int, size: int, lengths: Indices | None) -> Parts:
+    if lengths is None:
+        return assign_micro_batches(size, micro_batch_size, rank, workers)
+    return assign_by_length(lengths, micro_batch_size, rank, workers)
 
 
 class Strategy(ABC):
@@ -37,16 +47,13 @@ class Strategy(ABC):
         """Put the model on the device. Its optimizer is built afterwards."""
         model.to(self.world.device)
 
-    def wrap(self, loss: LossModule) -> None:
+    def wrap(self, loss: LossModule, nests_backward: bool = False) -> None:
         """Take the module that `forward` is to run. Which parameters train is settled by now."""
         self.loss, self._parameters = loss, list(loss.parameters())
 
-    def assign(self, size: int, lengths: Indices | None) -> Mapping[int, slice | Indices]:
-        """This rank's micro-batches of a global batch, as positions by number. Given `lengths`, like go with like."""
-        micro_batch_size, rank, workers = self.plan.micro_batch_size, self.world.rank, self.world.size
-        if lengths is None:
-            return assign_micro_batches(size, micro_batch_size, rank, workers)
-        return assign_by_length(lengths, micro_batch_size, rank, workers)
+    def assign(self, size: int, lengths: Indices | None) -> Parts:
+        """This rank's micro-batches of a global batch. Given `lengths`, like go with like."""
+        return assign_to_rank(self.plan.micro_batch_size, self.world.rank, self.world.size, size, lengths)
 
     def zero_grad(self) -> None:
         for parameter in self._parameters:
@@ -79,24 +86,10 @@ class Strategy(ABC):
 
     def are_finite(self, gradients: list[Tensor]) -> bool:
         """Whether the whole gradient is finite. It stands in for `grad_norm` on a CPU, where a sum is quicker."""
-        return math.isfinite(sum(gradient.sum().item() for gradient in gradients))
+        return cmath.isfinite(sum(gradient.sum().item() for gradient in gradients))
 
     def count_non_finite(self, parameters: Iterable[Tensor]) -> int:
         return int(torch.stack([torch.count_nonzero(~parameter.isfinite()) for parameter in parameters]).sum())
-
-    @torch.no_grad()
-    def average_buffers(self, model: nn.Module, micro_batches: int) -> None:
-        """Give every rank the mean, weighted by the micro-batches that each has seen. Counters take rank 0's value."""
-        world, buffers = self.world, stored_buffers(model).values()
-        if world.size == 1 or not buffers:
-            return
-        weight = micro_batches / world.all_reduce(torch.tensor(micro_batches, device=world.device)).item()
-        for buffer in buffers:
-            first = world.broadcast(buffer.clone(memory_format=torch.contiguous_format))
-            if buffer.is_floating_point():
-                # Averaging the differences leaves a constant exactly as it is, an infinite one too.
-                first += world.all_reduce(torch.where(buffer == first, 0, buffer - first).contiguous() * weight)
-            buffer.copy_(first)
 
     def weights(self, model: nn.Module) -> Weights:
         """The weights for rank 0 to save. Every rank calls this."""
@@ -106,10 +99,17 @@ class Strategy(ABC):
         """The optimizers' state for rank 0 to save, given this rank's. Every rank calls this."""
         return state_dict
 
-    def broadcast_weights(self, model: nn.Module) -> None:
-        """Give every rank the weights that rank 0 has just loaded."""
-        for tensor in model.state_dict().values():
-            tensor.copy_(self.world.broadcast(tensor.contiguous()))
+    def broadcast_weights(self, model: nn.Module, source: StoragePath) -> None:
+        """Give every rank the weights that rank 0 has just loaded from `source`."""
+        if self.world.size == 1:
+            return
+        # Loading may have resized a buffer, and extra state is no tensor at all.
+        state, parameters = model.state_dict(), dict(model.named_parameters(remove_duplicate=False))
+        for name in filter(parameters.__contains__, state):
+            state[name].copy_(self.world.broadcast(state[name].contiguous()))
+        rest = {name: compat.on_cpu(value) for name, value in state.items() if name not in parameters}
+        if rest := self.world.broadcast_object(rest):
+            put_weights(model, state | rest, source)
 
 
 class SingleDevice(Strategy):
@@ -117,9 +117,3 @@ class SingleDevice(Strategy):
 
     def reduce(self, stats: Tensor) -> Tensor:
         return stats
-
-
-def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The buffers that are saved with the weights, such as BatchNorm's running statistics. The others are caches."""
-    stored = model.state_dict().keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name in stored}

@@ -1,30 +1,39 @@
 """One rank's model and optimizer: a forward and backward pass for each micro-batch, and then the optimizer's step."""
 
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from orchestrator import compat
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
 from orchestrator.data.seeding import seed_from
+from orchestrator.engine.buffers import BufferSync, Snapshot, average_buffers, stored_buffers
 from orchestrator.engine.distributed import World
-from orchestrator.engine.evaluation import Evaluator
-from orchestrator.engine.losses import MEAN_FOR_A_SUM, LossModule, as_scalar, has_terms
-from orchestrator.engine.micro_batches import MicroBatches, RankBatches, loader_for
+from orchestrator.engine.evaluation import Evaluator, as_only_rank
+from orchestrator.engine.learning_rates import LearningRates
+from orchestrator.engine.losses import MEAN_FOR_A_SUM, LossModule, TermWeights, has_terms
+from orchestrator.engine.micro_batches import MicroBatches, RankBatches, check_same_stream, loader_for
 from orchestrator.engine.model_init import freeze, load_matching, start_training
 from orchestrator.engine.noise_scale import NoiseMeter
-from orchestrator.engine.optimizer import OptimizerContainer, build_optimizer
+from orchestrator.engine.notices import Notices
+from orchestrator.engine.optimizer import OptimizerContainer, build_optimizers
 from orchestrator.engine.precision import LossScale, Precision
+from orchestrator.engine.probe import behaviour_of, read_layers
 from orchestrator.engine.profiling import stopwatch_for
+from orchestrator.engine.replicas import ReplicaCheck
 from orchestrator.engine.step_stats import COUNT, TOTAL, ControlFlags, StepStats
-from orchestrator.engine.strategy import Strategy, stored_buffers
+from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.maths.batching import Step
 from orchestrator.planning.init_from import origin_file, origin_weights
+from orchestrator.planning.plan import resize_plan
 from orchestrator.planning.schedule import NoiseSteps
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.checkpoints import Checkpoint, Weights, check_storable, put_weights
@@ -38,102 +47,151 @@ class TrainModule:
     """One rank's copy of the model, with all that trains and evaluates it."""
 
     def __init__(self, loaded: LoadedTask, config: Config, plan: Plan, world: World, strategy: type[Strategy]) -> None:
-        training, task = config.training, loaded.task
-        self.task, self._loaded, self._config, self._plan, self._world = task, loaded, config, plan, world
+        training, is_own = config.training, not config.task.is_built_in
+        alone = as_only_rank(world) if is_own else nullcontext
+        # First, so that the probe's model and data are gone before the real ones come.
+        behaviour = behaviour_of(loaded, config, plan, world, alone) if is_own else None
+        self.task = task = loaded.task
+        self._loaded, self._config, self._plan, self._world = loaded, config, plan, world
         examples = self._examples("train", plan.train_examples)
-        self.model = loaded.model()
-        check_storable(self.model)
-        if any(isinstance(module, torch.nn.SyncBatchNorm) for module in self.model.modules()):
+        if examples.is_stream and world.size > 1:
+            check_same_stream(loaded, world)
+        self.model = model = loaded.model()
+        check_storable(model)
+        if any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules()):
             raise InputError(
                 "The model has SyncBatchNorm, which hangs when workers have unequal numbers of micro-batches. "
                 "Use BatchNorm, and set training.micro_batch_size to the batch that it should see."
             )
+        self.notices = notices = Notices(config, plan)
+        if parts := start_training(model):
+            notices.note(f"These parts stay in evaluation mode, as the task left them: {abbreviated_list(parts)}")
+        notices.note(*freeze(model, config.task.freeze))
+        if behaviour is None:
+            behaviour = read_layers(model)
+            if behaviour.batch_norms and _leaves_one_example(plan):
+                behaviour = replace(behaviour, needs_pairs=behaviour_of(loaded, config, plan, world, alone).needs_pairs)
+        if behaviour.needs_pairs and plan.micro_batch_size == 1 and training.micro_batch_size == "auto":
+            self._plan = plan = resize_plan(config, plan, micro_batch_size=2)
+            notices.note("A micro-batch has 2 examples, since BatchNorm cannot take one.")
+        notices.tell_of(behaviour)
+        self._behaviour = behaviour
+
         self.stopwatch = stopwatch_for(world.device)
         self.strategy = strategy(training, plan, world, self.stopwatch)
-        self.strategy.prepare_model(self.model)
-        self._parts_in_eval_mode = start_training(self.model)
-        self.start_notes = freeze(self.model, config.task.freeze)
-        """What the user should know about the weights that training starts from."""
-        optimizer = build_optimizer(loaded, self.model, config, plan.lr)  # this may unfreeze parameters
-        self._trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-
+        self.strategy.prepare_model(model)
+        optimizers = build_optimizers(loaded, model, config, plan.lr)  # this may unfreeze parameters
+        self._trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._precision = precision = Precision(training.precision, world.device)
         loader = loader_for(task, training, world)
-        self.micro_batches = MicroBatches(examples, config, plan, loader, self.strategy)
-        self.flops_per_example = traits_of(task).flops_per_example(self.model)
+        self.micro_batches = MicroBatches(examples, config, plan, loader, self.strategy, behaviour.needs_pairs)
+        self.flops_per_example = traits_of(task).flops_per_example(model)
         self.stopwatch.restart()
-        self._loss = LossModule(task, self.model, precision, training.compile)
-        self.strategy.wrap(self._loss)
+        self._loss = LossModule(task, model, precision, training.compile)
+        self.strategy.wrap(self._loss, behaviour.nests_backward)
         loss_scale = LossScale(world.device) if precision.needs_loss_scale else None
-        self.optimizers = OptimizerContainer([optimizer], training.clip_grad_norm, loss_scale, self.strategy)
-        self._evaluator = Evaluator(
-            task, self.model, plan.evaluation_batch_size, training.seed, precision, loader, world
-        )
+        self.optimizers = OptimizerContainer(optimizers, training.clip_grad_norm, loss_scale, self.strategy)
+        self._learning_rates = LearningRates(self.optimizers, task, plan, notices)
+        self._buffers = BufferSync(model, world, notices.tell_of_written_buffers)
+        self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn)
+        size, is_shared = plan.evaluation_batch_size, not behaviour.evaluation_state
+        self._evaluator = Evaluator(task, model, size, training.seed, precision, loader, world, alone, is_shared)
 
         self._batching, self._noise_steps = plan.batching, NoiseSteps(config, plan)
-        self._has_terms, self._has_after_step = has_terms(task), defines(task, "after_step")
+        self._terms = TermWeights(task, precision.weights_dtype, world) if has_terms(task) else None
+        self._has_after_step = defines(task, "after_step")
         self._usual_sizes = {plan.micro_batch_size, *(size % plan.micro_batch_size for size in plan.full_batch_sizes)}
         # A step that is skipped has still been through BatchNorm.
-        self._guards_buffers = training.on_non_finite == "skip" and bool(stored_buffers(self.model))
-        self._synchronized_at: tuple[int, int] = (0, 0)  # the steps and micro-batches taken by then
-        self._steps = 0
+        self._guarded_buffers = list(stored_buffers(model)) if training.on_non_finite == "skip" else []
+        self._keys = model.state_dict().keys() - dict(model.named_buffers()).keys()
+        self._step_number = self._compared_at = 0
+        self._training_weights: Snapshot | None = None
 
-    def step(self, step: Step, lr_factor: float, flags: Callable[[], ControlFlags]) -> tuple[Tensor, Tensor | bool]:
-        """Take one optimizer step. Return its reduced `StepStats`, and whether its gradient was unusable.
+    def step(
+        self, step: Step, lr_factor: float, flags: Callable[[], ControlFlags]
+    ) -> tuple[Tensor, Tensor | bool, float]:
+        """Take one optimizer step. Return its reduced `StepStats`, whether its gradient was unusable, and its lr.
 
         Where the step measures the noise scale, the statistics are followed by the sums for that.
         """
+        is_first, self._step_number = not self._step_number, step.number
         self._world.heartbeat.step, loss_scale = step.number, self.optimizers.loss_scale
-        self._steps += 1
-        # In float16 the world size stays out of it, or more workers would overflow at other steps.
-        scale = self._towards_mean(step) * (loss_scale.scale if loss_scale else _power_of_two(self.strategy.divisor))
+        scale = self._towards_mean(step) * (loss_scale.scale if loss_scale else 1)
         meter = self._noise_meter(step) if self._noise_steps.is_due(step.number) else None
-        buffers = self._copy_buffers() if self._guards_buffers else {}
+        before = Snapshot(self.model, self._guarded_buffers) if self._guarded_buffers else None
 
         self.strategy.zero_grad()
+        self._buffers.begin_step()
         if (own := self.micro_batches.of(step)).is_idle:
-            before = self._copy_buffers()
-            stats = self._forward_backward(step, own, 0.0, flags, None)
-            self._restore_buffers(before)
+            with self._leaving_no_trace():
+                stats = self._forward_backward(step, own, 0.0, flags, None)
         else:
             stats = self._forward_backward(step, own, scale, flags, meter)
+        self._buffers.end_step([] if own.is_idle else own.numbers, lambda: self.micro_batches.order(step))
         if not self._plan.find_unused_parameters:
             self._check_all_used()
         if meter:
             stats = torch.cat([stats, meter.sums(scale, self.strategy.divisor).to(stats.dtype)])
 
-        is_unusable = self.optimizers.step(stats, scale, lr_factor)
-        if buffers:
-            self._restore_buffers(buffers, only_if=~(stats[TOTAL] + stats[COUNT]).isfinite() | is_unusable)
+        self._learning_rates.set(lr_factor)
+        is_unusable = self.optimizers.step(stats, scale)
+        lr = self._learning_rates.used()
+        if before:
+            before.restore(only_if=~(stats[TOTAL] + stats[COUNT]).isfinite() | is_unusable)
         if self._has_after_step:
             seed_from(self._config.training.seed, "after step", step.number, device=self._world.device)
             with torch.no_grad():
                 self.task.after_step(self.model, step.number)
-        if self.stopwatch.is_starting:
+        if is_first:
+            self._check_first_step()
             self.stopwatch.lap("starting")
             self.stopwatch.is_starting = False
-        return stats, is_unusable
+        return stats, is_unusable, lr
 
     def evaluate(self, split: str) -> dict[str, float]:
-        """The metrics of the validation or test split, named with its prefix."""
+        """The metrics of the validation or test split, named with its prefix. Training goes on as if without this."""
         self.stopwatch.lap("compute")
-        self.synchronize()
+        self.check_replicas()
         plan = self._plan
+        # What the last evaluation changes has no effect on training.
+        is_watched = split != "test" and self._step_number < plan.total_steps and not self._config.task.is_built_in
         size, prefix = (plan.test_examples, "test") if split == "test" else (plan.validation_examples, "val")
         with self._world.heartbeat.phase("opening the data"):
             examples = self._examples(split, size)
-        metrics = self._evaluator.evaluate(examples)
+        with self._replicas.watching_evaluation() if is_watched else nullcontext(), self.as_evaluated():
+            written = Snapshot(self.model, self._behaviour.evaluation_writes)
+            metrics = self._evaluator.evaluate(examples)
+            written.restore()
+        if is_watched:
+            self._learning_rates.check_untouched(self._world)
+            self._replicas.compare(f"after the evaluation at step {self._step_number:,}")
         self.stopwatch.lap("evaluation")
         return {f"{prefix}_{name}": value for name, value in metrics.items()}
 
-    def synchronize(self) -> None:
-        """Make the ranks' models the same, before one is evaluated or saved. Their buffers drift apart."""
+    def check_replicas(self) -> None:
+        """Refuse a model that is not the same on every rank, before it is evaluated or saved."""
+        if self._compared_at == self._step_number:
+            return
+        self._compared_at = self._step_number
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad and name not in self._trainable:
                 raise InputError(f"{name} was unfrozen during training, so workers cannot share its gradient.")
-        (steps, taken), self._synchronized_at = self._synchronized_at, (self._steps, self.micro_batches.taken)
-        if steps < self._steps:
-            self.strategy.average_buffers(self.model, self.micro_batches.taken - taken)
+        self._replicas.compare(f"after step {self._step_number:,}")
+
+    @contextmanager
+    def as_evaluated(self) -> Iterator[None]:
+        """In here the model is the one to evaluate and save. Afterwards it is the one to train again, to the bit."""
+        drifted, has_modes = self._replicas.drifted_buffers, self.optimizers.has_modes
+        if self._training_weights or not (drifted or has_modes):
+            yield
+            return
+        self._training_weights = Snapshot(self.model, [*drifted, *(self._trainable if has_modes else ())])
+        self.optimizers.set_mode(is_training=False)
+        average_buffers(self.model, drifted, 1 / self._world.size, self._world)
+        yield
+        self.optimizers.set_mode(is_training=True)
+        self._training_weights.restore()
+        self._training_weights = None
 
     def stop_reason(self) -> str | None:
         """Why the task asked to stop, on whichever rank it did."""
@@ -142,27 +200,43 @@ class TrainModule:
             return None
         return f"the task asked to stop ({min(one for one in self._world.all_gather_object(own) if one is not None)})"
 
-    def first_step_notes(self) -> list[str]:
-        """What the user should know about the task, once a step has been taken."""
-        notes = [f"Warning: {MEAN_FOR_A_SUM}"] if self._loss.returns_a_mean else []
-        if parts := self._parts_in_eval_mode:
-            notes.append(f"These parts stay in evaluation mode, as the task left them: {abbreviated_list(parts)}")
-        return notes
-
     def examples_with_bad_loss(self, indices: list[int], epoch: int) -> list[int]:
         """Those of these training examples whose loss is not finite. A stream cannot go back to tell."""
         examples = self._examples("train", self._plan.train_examples)
         return [] if examples.is_stream else self._evaluator.examples_with_bad_loss(examples, indices, epoch)
 
     def weights(self) -> Weights:
+        if keys := self._keys ^ self.model.state_dict().keys() - dict(self.model.named_buffers()).keys():
+            self.notices.warn(
+                f"The model's state has gained or lost {abbreviated_list(sorted(keys))} since model() built it, so "
+                "neither a resume nor load_model will be able to load it. Make that change in model()."
+            )
         return self.strategy.weights(self.model)
 
     def optimizer_state(self) -> dict[str, Any]:
-        return self.strategy.optimizer_state(self.optimizers.state_dict())
+        """All that a resume needs beside the weights. Every rank calls this, inside `as_evaluated`."""
+        state = self.strategy.optimizer_state(self.optimizers.state_dict())
+        if self._training_weights and self.optimizers.has_modes:
+            state["training_weights"] = {name: self._training_weights.copies[name] for name in self._trainable}
+        if keys := self._replicas.rank_state:
+            parts = self.optimizers.state_parts()
+            state["rank_state"] = self._world.gather({key: compat.on_cpu(parts.get(key)) for key in keys})
+        return state
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Load the weights and the optimizers' state, and return all that was stored with that state."""
-        self.optimizers.load_state_dict(stored := checkpoint.load(self.model))
+        stored, world = checkpoint.load(self.model), self._world
+        if len(of_ranks := stored.get("rank_state") or [None] * world.size) != world.size:
+            raise InputError(
+                f"In {checkpoint.path}, each of {len(of_ranks)} workers has optimizer state of its own, so it cannot "
+                f"be resumed on {world.size}. Set resources.workers to {len(of_ranks)}.",
+                key="resources.workers",
+            )
+        self.optimizers.load_state_dict(stored, of_ranks[world.rank])
+        self.optimizers.set_mode(is_training=True)
+        for name, value in stored.get("training_weights", {}).items():
+            self.model.get_parameter(name).detach().copy_(value)
+        self._learning_rates.accept_current()
         return stored
 
     def load_initial_weights(self) -> None:
@@ -170,16 +244,17 @@ class TrainModule:
         if not self._config.task.init_from:
             return
         # One rank alone reads the file, since the run that it belongs to may be about to replace it.
+        source = origin_weights(self._config)
         if self._world.is_rank_zero:
             with origin_file(self._config) as file:
-                self.start_notes[:0] = load_matching(self.model, file, str(origin_weights(self._config)))
-        self.strategy.broadcast_weights(self.model)
+                self.notices.note(*load_matching(self.model, file, str(source)), first=True)
+        self.strategy.broadcast_weights(self.model, source)
 
     def load_weights(self, weights: Weights | None, source: StoragePath) -> None:
         """Give every rank the weights that rank 0 is given, or else those that it has."""
         if weights is not None:
             put_weights(self.model, weights, source)
-        self.strategy.broadcast_weights(self.model)
+        self.strategy.broadcast_weights(self.model, source)
 
     def close(self) -> None:
         self.micro_batches.close()
@@ -193,26 +268,21 @@ class TrainModule:
         meter: NoiseMeter | None,
     ) -> Tensor:
         """Leave the gradient of the summed loss, times `scale`, in the model, and return the reduced statistics."""
-        strategy, lap, world, micro_batch_size = (
-            self.strategy,
-            self.stopwatch.lap,
-            self._world,
-            self._plan.micro_batch_size,
-        )
+        strategy, lap, world = self.strategy, self.stopwatch.lap, self._world
         lap("compute")
         batches: Iterable[Any] = map(self._precision.place, own.batches)
-        stats, weights, packed = StepStats(), None, None
-        if self._has_terms:
+        term_weights: Iterable[dict[str, Tensor] | None] = repeat(None, len(own.numbers))
+        stats, packed = StepStats(), None
+        if self._terms:
             batches = list(batches)
             lap("data")
-            weights = self._term_weights(batches, own.is_idle, stats)
+            term_weights, counts_anything = self._terms.of(batches, own.is_idle)
+            if world.is_rank_zero:  # the terms add up to a mean, so the step's count is 1
+                stats.add(COUNT, counts_anything)
             lap("waiting" if world.size > 1 else "compute")
-        for number, batch in zip(own.numbers, batches, strict=True):
+        for number, size, batch, weights in zip(own.numbers, own.sizes, batches, term_weights, strict=True):
             lap("data")
-            size, is_last = (
-                min(micro_batch_size, step.stop - step.start - number * micro_batch_size),
-                number == own.numbers[-1],
-            )
+            is_last = number == own.numbers[-1]
             world.heartbeat.beat()
             seed_from(self._config.training.seed, "dropout", step.number, number, device=world.device)
             with strategy.micro_batch(number, is_last):
@@ -222,8 +292,9 @@ class TrainModule:
                     stats.add(COUNT, count)
                 if is_last:  # only now, so that a stop which this step's loss asked for is heard in this step
                     packed = stats.as_tensor(flags(), self._precision.weights_dtype, world.device)
-                with meter.watching(number, count) if meter else nullcontext():
+                with meter.watching(size, count) if meter else nullcontext():
                     strategy.backward(total, _filled(total, scale), packed)
+            self._buffers.end_micro_batch()
             if not is_last:
                 lap("compute")
         assert packed is not None
@@ -231,41 +302,38 @@ class TrainModule:
         lap("waiting" if world.size > 1 else "compute")
         return reduced
 
-    def _term_weights(self, batches: list[Any], is_idle: bool, stats: StepStats) -> dict[str, Tensor]:
-        """One over each term's global count. The terms then add up to a mean, so the step's count is 1."""
-        counts, dtype, world = (
-            [self.task.counts(batch) or {} for batch in batches],
-            self._precision.weights_dtype,
-            self._world,
-        )
-        names = sorted(counts[0])
-        rows = [torch.stack([as_scalar(row[name], dtype, world.device) for name in names]) for row in counts]
-        totals = world.all_reduce(torch.stack(rows).sum(0) * (not is_idle))
-        if not is_idle and world.is_rank_zero:
-            stats.add(COUNT, (totals > 0).any())
-        return dict(zip(names, torch.where(totals > 0, 1 / totals, 0), strict=True))
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """For an idle rank's replay, whose backward pass may add a gradient of its own, even at weight 0."""
+        before = Snapshot(self.model, stored_buffers(self.model))
+        with ExitStack() as hooks:
+            for parameter in filter(lambda parameter: parameter.requires_grad, self._trainable.values()):
+                hooks.enter_context(parameter.register_hook(lambda grad: grad if grad is None else grad * 0))
+            yield
+        before.restore()
+
+    def _check_first_step(self) -> None:
+        """Find now what would otherwise show only at the first save."""
+        self._learning_rates.check_untouched()
+        self.optimizers.check_storable()
+        self.check_replicas()
+        if self._loss.returns_a_mean:
+            self.notices.warn(MEAN_FOR_A_SUM)
 
     def _towards_mean(self, step: Step) -> float:
         """The factor that brings sums near their mean before backward, or they would overflow in float16.
 
-        Where the count is as expected, that also leaves nothing to divide by. Only a power of two leaves all rounding
-        as it was. It follows the stage, so that the loss scale that suited one stage suits the next.
+        Only a power of two leaves all rounding as it was. It follows the stage, so that the loss scale that suited one
+        stage suits the next. It never follows the workers.
         """
         expected_count = self._batching.size_at(step.number) * (self._plan.tokens_per_example or 1)
-        return 1.0 if self._has_terms else 1 / _power_of_two(expected_count)
+        # A gradient that the backward pass adds is not multiplied by this, so only at 1 does it count as part of a sum.
+        is_unscaled = self._behaviour.injects_gradient and not self._precision.needs_loss_scale
+        return 1.0 if self._terms or is_unscaled else 1 / _power_of_two(expected_count)
 
     def _noise_meter(self, step: Step) -> NoiseMeter:
         trained = [parameter for parameter in self.optimizers.parameters if parameter.requires_grad]
-        return NoiseMeter(trained, step, self._plan.micro_batch_size, self._has_terms, self._world)
-
-    def _copy_buffers(self) -> dict[str, Tensor]:
-        return {name: buffer.clone() for name, buffer in stored_buffers(self.model).items()}
-
-    @torch.no_grad()
-    def _restore_buffers(self, copies: dict[str, Tensor], only_if: Tensor | None = None) -> None:
-        # The device reads `only_if`, so the host need not wait for it.
-        for name, buffer in stored_buffers(self.model).items() if copies else ():
-            buffer.copy_(copies[name] if only_if is None else torch.where(only_if, copies[name], buffer))
+        return NoiseMeter(trained, step, bool(self._terms), self._world)
 
     def _examples(self, split: str, expected: int) -> Examples:
         examples = self._loaded.examples(split)
@@ -286,6 +354,10 @@ class TrainModule:
                 "Set it to true, or freeze those parameters.",
                 key="training.find_unused_parameters",
             )
+
+
+def _leaves_one_example(plan: Plan) -> bool:
+    return any((size - 1) % plan.micro_batch_size == 0 for size in plan.batching.step_sizes(plan.total_steps))
 
 
 def _power_of_two(number: int) -> int:

@@ -9,6 +9,7 @@ import torch
 
 from orchestrator.engine.heartbeat import Heartbeat
 from orchestrator.engine.memory import is_out_of_memory
+from orchestrator.engine.probe import LONE_EXAMPLE
 from orchestrator.errors import Failure, InputError, TrainingError
 from orchestrator.launch.stalls import from_the_tasks_code
 
@@ -47,11 +48,13 @@ def describe_failure(error: BaseException, rank: int, heartbeat: Heartbeat) -> F
             "\nA smaller training.micro_batch_size or evaluation.batch_size needs less memory, and keeps the "
             "global batch and schedule. Left at auto, they shrink by themselves, down to one example."
         )
-    if "Expected more than 1 value per channel" in str(error):
+    if LONE_EXAMPLE in str(error):
         text += (
             "\nBatchNorm got a micro-batch of one example. Choose a training.micro_batch_size and global batch "
             "that leave no single example over, in an epoch's last batch too."
         )
+    if "mark a variable ready only once" in str(error):
+        text += "\nIf the model uses activation checkpointing, pass use_reentrant=False."
     if "double backward" in str(error):
         text += "\nA loss that takes gradients itself cannot be compiled. Set training.compile to false."
     return TrainingError(text)

@@ -61,6 +61,8 @@ class Job:
     may_fork: bool = True
     """Whether its workers may come from the fork server."""
     profile: bool = False
+    is_sample: bool = False
+    """Whether the plan's validation examples are only some of the split's."""
 
     @property
     def output(self) -> StoragePath:

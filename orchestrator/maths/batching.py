@@ -94,6 +94,15 @@ class Batching:
     def examples_after(self, steps: int) -> int:
         return self._span_of(steps).examples_after(steps)
 
+    def step_sizes(self, total_steps: int) -> set[int]:
+        """Every number of examples that a step of the run has."""
+        numbers = set()
+        for span in self.spans:
+            epoch_ends = [(span.examples_before // self.train_examples + n) * self.train_examples for n in (1, 2)]
+            first_end, second_end = map(span.first_step_reaching, epoch_ends)
+            numbers |= {span.steps_before + 1, first_end, first_end + 1, second_end}
+        return {step.stop - step.start for step in map(self.step, numbers) if step.number <= total_steps}
+
     def first_step_reaching(self, examples: Fraction | int) -> int:
         index = bisect_left(self.spans, examples, lo=1, key=lambda span: span.examples_before) - 1
         return self.spans[index].first_step_reaching(math.ceil(examples))

@@ -201,18 +201,13 @@ def _on_other_workers(config: Config, plan: Plan, other: Plan) -> list[str]:
     sentences = [f"The same steps, rate and warm-up; only the split changes, to {_split(other, smallest)}{where}."]
     if idle := idle_workers(smallest, other.micro_batch_size, other.workers):
         sentences.append(f"{idle} of them would be idle.")
-    if config.training.micro_batch_size == "auto":
-        sentences.append(
-            "The weights are the same up to rounding, unless the model has dropout, BatchNorm or an in-batch "
-            "loss: those need training.micro_batch_size set."
-        )
-    else:
-        sentences.append("The weights are the same up to rounding.")
-    return sentences
+    return [*sentences, "The weights are the same up to rounding, unless the run says otherwise as it starts."]
 
 
 def _warnings(config: Config, plan: Plan, info: TaskInfo, earlier: Plan | None) -> list[str]:
     training, optimizer, warnings = config.training, config.optimizer, []
+    if plan.workers > 1 or earlier:
+        warnings += info.state_warnings
     size, smallest = plan.full_batch_size, min(plan.full_batch_sizes)
     largest = max((stage.global_batch_size for stage in plan.stages if stage.steps), default=plan.global_batch_size)
     if largest > plan.train_examples:
@@ -229,8 +224,7 @@ def _warnings(config: Config, plan: Plan, info: TaskInfo, earlier: Plan | None) 
     if earlier and earlier.micro_batch_size != plan.micro_batch_size:
         why = "keep all workers busy" if plan.workers > 1 else "give the noise scale two to compare"
         warnings.append(
-            f"The micro-batch changes from {earlier.micro_batch_size:,} to {plan.micro_batch_size:,}, to {why}. "
-            "Dropout masks and BatchNorm's statistics change with it."
+            f"The micro-batch changes from {earlier.micro_batch_size:,} to {plan.micro_batch_size:,}, to {why}."
         )
     tuned = tuned_batch_size(config, info) if optimizer.scale_lr and plan.scaling_rule else size
     if plan.scaling_rule and (far := [one for one in plan.full_batch_sizes if is_beyond_evidence(one, tuned)]):

@@ -184,14 +184,18 @@ def check_monitor(monitor: str, offered: list[str]) -> None:
         )
 
 
-def _check_optimizer(optimizer_class: type[torch.optim.Optimizer], config: Config) -> None:
+def check_needs_no_closure(optimizer_class: type[torch.optim.Optimizer], source: str, key: str | None = None) -> None:
     closure = inspect.signature(optimizer_class.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise InputError(
-            f"optimizer.name: {optimizer_class.__name__} evaluates the loss again within a step, which is not "
+            f"{source}: {optimizer_class.__name__} evaluates the loss again within a step, which is not "
             "supported. Choose an optimizer whose step() needs no closure.",
-            key="optimizer.name",
+            key=key,
         )
+
+
+def _check_optimizer(optimizer_class: type[torch.optim.Optimizer], config: Config) -> None:
+    check_needs_no_closure(optimizer_class, "optimizer.name", key="optimizer.name")
     options = {"lr": config.optimizer.lr, **config.optimizer.options}
     check_options(optimizer_class, options, "optimizer.options", supplied=1)
     if config.optimizer.options:  # otherwise spare the seconds that torch's first optimizer takes to import

@@ -85,7 +85,7 @@ class Reporter(LogFile):
         if plan.micro_batch_size != before.micro_batch_size:
             lines.append(
                 f"A micro-batch of {before.micro_batch_size:,} does not fit in memory, so it is now "
-                f"{plan.micro_batch_size:,}. Dropout and BatchNorm depend on its size."
+                f"{plan.micro_batch_size:,}."
             )
         elif plan.evaluation_batch_size != before.evaluation_batch_size:
             lines.append(f"The evaluation batch is now {plan.evaluation_batch_size:,}, to fit in memory.")
@@ -120,7 +120,7 @@ class Reporter(LogFile):
     def _stepped(self, event: Stepped) -> None:
         self.state = replace(self.state, step=event.step)
         loss = "none" if math.isnan(event.loss) else f"{event.loss:.4g}"
-        description = f"loss {loss}  lr {event.lr:.3g}"
+        description = f"loss {loss}" + ("" if math.isnan(event.lr) else f"  lr {event.lr:.3g}")
         if event.global_batch_size:
             description += f"  batch {event.global_batch_size:,}"
         if event.tokens_per_second:

@@ -171,6 +171,13 @@ class SearchDriver:
     def log(self, text: str) -> None:
         self._log_file.log(text)
 
+    def _log_new_warnings(self, warnings: list[str]) -> None:
+        earlier = [text for trial in self.state.trials if trial.ending for text in trial.ending.warnings]
+        said = {text.partition(". ")[0] for text in earlier}  # the rest may give a trial's own batch sizes
+        for text in warnings:
+            if text.partition(". ")[0] not in said:
+                self.log(text)
+
     def describe_cost(self, trials: int, plan: Plan) -> str:
         return f"The search took {counted(trials, 'trial')} and {amount_of_work(self.examples_spent, plan)}."
 
@@ -199,6 +206,7 @@ class SearchDriver:
 
     def end(self, trial: TrialRecord, describe: Callable[[TrialRecord], str]) -> TrialRecord:
         assert trial.ending is not None
+        self._log_new_warnings(trial.ending.warnings)
         self.state.trials[trial.number - 1] = trial
         self.save()
         error = trial.ending.error

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from statistics import median
@@ -14,7 +14,7 @@ from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.engine.memory import release_memory
 from orchestrator.engine.step_stats import StepResult
-from orchestrator.events import Event, Replanned
+from orchestrator.events import Event, Replanned, Warned
 from orchestrator.launch.job import Job
 from orchestrator.launch.worker_setup import load_job_task
 from orchestrator.planning.schedule import Schedule
@@ -47,8 +47,10 @@ class TrialRunner:
             return TrialOutcome("stopped")
         try:
             if trial.probe is not None:
-                return _run_probe(self._task(trial.job), trial.job, trial.probe, world, driver)
-            return _run_whole(self._task(trial.job), trial, pruner, world, driver)
+                outcome = _run_probe(self._task(trial.job), trial.job, trial.probe, world, driver)
+            else:
+                outcome = _run_whole(self._task(trial.job), trial, pruner, world, driver)
+            return replace(outcome, warnings=driver.warnings)
         finally:
             if world.device.type == "cuda":
                 release_memory()
@@ -63,15 +65,18 @@ class TrialRunner:
 
 @dataclass
 class _TrialLink:
-    """A trial's `DriverLink`, which shows nothing and keeps only the newest plan."""
+    """A trial's `DriverLink`, which shows nothing and keeps only the newest plan and the warnings."""
 
     plan: Plan
     deadline: float
     signals: StopSignals | None
+    warnings: list[str] = field(default_factory=list)
 
     def report(self, event: Event) -> None:
         if isinstance(event, Replanned):
             self.plan = event.plan
+        elif isinstance(event, Warned):
+            self.warnings.append(event.text)
 
     def stop_requested(self) -> bool:
         return time.time() > self.deadline or bool(self.signals and self.signals.received)

@@ -243,7 +243,7 @@ class CheckpointWriter:
             self._metrics.sync()
         self._folder.path.check_fence()
         path = checkpoints.checkpoint_path(self._folder, state.step)
-        writes: _Writes = {WEIGHTS: latest.write, OPTIMIZER: partial(_write_optimizer, optimizer_state)}
+        writes: _Writes = {WEIGHTS: latest.write, OPTIMIZER: partial(write_optimizer, optimizer_state)}
         if best is not None and not state.is_best:
             # A later best may replace the run's model before a crash takes the run back to here.
             writes[BEST_WEIGHTS] = best.write
@@ -283,7 +283,7 @@ class CheckpointWriter:
                 checkpoints.remove_checkpoint(path)
 
 
-def _write_optimizer(optimizer_state: object, path: Path) -> None:
+def write_optimizer(optimizer_state: object, path: Path) -> None:
     try:
         with path.open("wb") as file:
             torch.save(optimizer_state, file)

@@ -28,6 +28,7 @@ class TrialOutcome:
     is_bad_input: bool = False
     seconds: float = 0.0
     """The wall-clock time from the trial's submission to its result."""
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def of_failure(cls, failure: BaseException) -> "TrialOutcome":

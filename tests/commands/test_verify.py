@@ -7,10 +7,10 @@ from click.testing import CliRunner
 
 from orchestrator.cli import main
 from orchestrator.commands import verify
-from orchestrator.commands.verify import likely_cause, returns_a_mean
+from orchestrator.commands.diagnosis import likely_cause, returns_a_mean
 from orchestrator.config.loading import load_config
 from orchestrator.reporting.console import Console
-from tests.support.runs import DIGITS, column, job_for, toy, written
+from tests.support.runs import DIGITS, column, job_for, recipe, toy, written
 
 
 @pytest.mark.ray
@@ -29,7 +29,9 @@ def trained(ranks, monkeypatch):
             pass
 
         def train(self, job, report, signals):
-            result = ranks.train(job.config.model_dump(), job.plan.workers)
+            result = ranks.run(job)
+            for event in ranks.events:
+                report(event)
             sizes.append(column(job.config.output, "global_batch_size"))
             return result
 
@@ -40,9 +42,9 @@ def trained(ranks, monkeypatch):
 def test_digits_with_dropout_gives_the_same_weights_on_1_and_2_workers(trained, tmp_path):
     changes = ("task.options.dropout=0.3", "training.micro_batch_size=auto", f"output={tmp_path / 'run'}")
     done = CliRunner().invoke(main, ["verify", str(DIGITS), "--json", *changes])
-    assert (done.exit_code, len(trained)) == (0, 2)
+    assert (done.exit_code, len(trained)) == (0, 5)
     assert json.loads(done.stdout)["largest_difference"] < 1e-12
-    assert "float64" in done.stderr and "micro-batch size, 32" in done.stderr
+    assert "float64" in done.stderr and "micro-batch size, 32" in done.stderr and "another seed" in done.stderr
     assert not (tmp_path / "run").exists()
 
 
@@ -53,6 +55,28 @@ def test_an_unseeded_source_fails_and_is_named(trained, tmp_path):
     assert verdict.cause in said.getvalue()
 
 
+@pytest.mark.parametrize(
+    ("task", "options", "micro_batch_size", "words"),
+    [
+        ("Recipe", {"hook": "step on self"}, 4, "A checkpoint does not hold self.step"),
+        ("Recipe", {"hook": "in-batch", "layer": "dropout"}, "auto", "other examples in its micro-batch"),
+        ("Recipe", {"layer": "batch norm"}, "auto", "BatchNorm (the layer layer)"),
+        ("Recipe", {"layer": "batch norm"}, 4, None),
+        ("Recipe", {"optimizer": "sharded"}, "auto", None),
+        ("Watchful", {"keeps": "evaluations"}, 4, "evaluating changes what training does"),
+        ("Watchful", {"keeps": "a score"}, 4, "val_score is 1.0 and then 3.0"),
+        ("Watchful", {"keeps": "all rows"}, 4, None),
+    ],
+)
+def test_the_own_micro_batch_an_evaluation_and_a_resume_are_tried(
+    trained, tmp_path, task, options, micro_batch_size, words
+):
+    config, _ = load_config(recipe(tmp_path, task, {"micro_batch_size": micro_batch_size}, **options))
+    verdict = verify.verify(config, [1, 2], 5, False, Console(io.StringIO()))
+    assert verdict.passed == (words is None)
+    assert words in verdict.cause if words else verdict.largest_difference < 1e-12
+
+
 @pytest.mark.parametrize(("steps", "sizes"), [(2, [4, 9]), (5, [4, 9, 9, 16, 16])])
 def test_stages_are_shortened_so_that_their_boundaries_are_crossed(trained, tmp_path, steps, sizes):
     stages = [{"size": 4, "until": "20%"}, {"size": 9, "until": "50 epochs"}, {"size": 16}]
@@ -60,7 +84,7 @@ def test_stages_are_shortened_so_that_their_boundaries_are_crossed(trained, tmp_
     config, _ = load_config(toy("Sentences", tmp_path, {"dropout": 0.5}, training=training))
     verdict = verify.verify(config, [1, 3], steps, False, Console(said := io.StringIO()))
     assert verdict.passed and verdict.largest_difference < 1e-12
-    assert trained == [sizes, sizes]
+    assert trained[:2] == [sizes, sizes]
     assert "4 then 9" in said.getvalue()
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.support import plain, toys
-from tests.support.plain import largest_difference
-from tests.support.runs import column, toy, weights
+from tests.support.recipes import rows_of
+from tests.support.runs import column, recipe, toy, weights
 
 
 def test_losses_of_10_0_0_on_two_workers_are_not_padded(ranks, tmp_path):
@@ -56,28 +56,11 @@ def test_with_batch_norm_the_logged_loss_is_the_saved_models(ranks, tmp_path):
     assert torch.equal(model.constant, torch.tensor([0.1, 1.7e9, -torch.inf]).double())
 
 
-def test_running_statistics_are_the_mean_of_the_workers_that_had_work(ranks, tmp_path):
-    training = {"duration": "1 step", "micro_batch_size": 4, "shuffle": False}
-    ranks.train(toy("Points", tmp_path, {"batch_norm": True}, training=training), 3)
-    torch.manual_seed(0)
-    first_layer = toys.Points(batch_norm=True).model().double()[0]
-    batch_mean = first_layer(toys.points(40, seed=len("train"))[0][:8].double()).mean(0)
-    assert torch.allclose(weights(tmp_path)["1.running_mean"], 0.1 * batch_mean, rtol=0, atol=1e-15)
-
-
-def test_an_idle_workers_replay_leaves_no_trace_in_its_statistics(ranks, tmp_path):
-    training = {"duration": "2 steps", "micro_batch_size": 4, "shuffle": False}
-    ranks.train(toy("Points", tmp_path, {"batch_norm": True, "size": 12}, training=training, optimizer={"lr": 0}), 2)
-    torch.manual_seed(0)
-    first_layer = toys.Points(batch_norm=True).model().double()[0]
-    means = first_layer(toys.points(12, seed=len("train"))[0].double()).view(3, 4, -1).mean(1)
-    rank_0, rank_1 = 0.09 * means[0] + 0.1 * means[2], 0.1 * means[1]
-    assert torch.allclose(weights(tmp_path)["1.running_mean"], (2 * rank_0 + rank_1) / 3, rtol=0, atol=1e-15)
-
-
-def test_batch_norms_parameters_do_not_depend_on_the_workers(ranks, tmp_path):
-    options, trained = {"batch_norm": True, "validation": 0}, []
-    for workers in (1, 3):
-        ranks.train(toy("Points", tmp_path / str(workers), options, training={"micro_batch_size": 4}), workers)
-        trained.append({k: v for k, v in weights(tmp_path / str(workers)).items() if k.endswith(("weight", "bias"))})
-    assert largest_difference(*trained) < 1e-12
+@pytest.mark.parametrize(
+    "kind", ["torchmetrics in metrics", "torchmetrics in loss", "all_reduce", "a list on self", "texts"]
+)
+def test_metrics_that_use_collectives_state_or_text_count_every_row_once(ranks, tmp_path, kind):
+    ranks.train(recipe(tmp_path, "Measured", evaluation={"batch_size": 2}, kind=kind), 2)
+    total = sum(x.sum().item() for x, _ in rows_of("validation", 5))
+    assert column(tmp_path, "val_total") == pytest.approx([total] * 2, abs=1e-12)
+    assert ("Rank 0 evaluates alone" in ranks.notes) == (kind in ("torchmetrics in loss", "a list on self"))

@@ -2,15 +2,16 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
+from orchestrator import InputError
 from orchestrator.config.loading import load_config, source_folders
 from orchestrator.engine.distributed import World
-from orchestrator.engine.optimizer import OptimizerContainer, build_optimizer
+from orchestrator.engine.optimizer import OptimizerContainer, build_optimizers
 from orchestrator.engine.strategy import SingleDevice
 from orchestrator.tasks.loading import LoadedTask
 from tests.support import plain, toys
 from tests.support.plain import largest_difference
 from tests.support.ranks import NeverWaits
-from tests.support.runs import column, toy, weights
+from tests.support.runs import column, recipe, toy, weights
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,7 @@ def test_an_optimizer_with_its_own_options_matches_torchs(ranks, tmp_path, name,
 def test_torchs_fused_kernels_are_used(tmp_path, name):
     config, _ = load_config(toy("Points", tmp_path, optimizer={"name": name}))
     task = LoadedTask(config, source_folders(config))
-    assert build_optimizer(task, task.model(), config, 0.1).defaults["fused"] is True
+    assert build_optimizers(task, task.model(), config, 0.1)[0].defaults["fused"] is True
 
 
 @pytest.mark.parametrize("task", ["Grouped", "OwnOptimizer"])
@@ -90,12 +91,27 @@ def test_two_optimizers_step_on_one_clipped_mean_gradient_skip_together_and_resu
         for rows in (batch * torch.nan, batch):
             model.zero_grad()
             (total := model(rows).square().sum()).backward()
-            assert bool(container.step(torch.stack([total.detach(), total.new_tensor(5)]), 1.0, 1.0)) == (
-                rows is not batch
-            )
+            assert bool(container.step(torch.stack([total.detach(), total.new_tensor(5)]), 1.0)) == (rows is not batch)
         if number == 1:
             state, weights_then = container.state_dict(), model.state_dict()
             model, optimizers = build()
             model.load_state_dict(weights_then)
             (container := contain(optimizers)).load_state_dict(state)
     assert largest_difference(model.state_dict(), expected.state_dict()) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("closure", "LBFGS evaluates the loss again"),
+        ("by name", "must return"),
+        ("with a scheduler", r"optimizer\.schedule"),
+        ("nothing", "must return"),
+        ("overlapping", "the same parameter"),
+        ("unsafe state", "SimpleNamespace"),
+    ],
+)
+def test_an_optimizer_that_cannot_be_stepped_is_refused_in_words(ranks, tmp_path, kind, words):
+    with pytest.raises(InputError, match=words):
+        ranks.train(recipe(tmp_path, "OddOptimizer", kind=kind), 1)
+    assert not list(tmp_path.rglob("*.safetensors"))

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from orchestrator import InputError
 from tests.support import plain, toys
 from tests.support.plain import largest_difference
-from tests.support.runs import column, toy, weights
+from tests.support.recipes import Recipe
+from tests.support.runs import column, last_weights, recipe, toy, weights
 
 SGD = partial(torch.optim.SGD, lr=0.1)
 both_paths = pytest.mark.parametrize("as_on_a_gpu", [False, True], ids=["host", "device"])
@@ -167,3 +168,23 @@ def test_terms_are_each_divided_by_their_own_global_count(ranks, tmp_path, worke
 def test_sparse_gradients_match_a_plain_loop(ranks, tmp_path, workers):
     ranks.train(toy("Sentences", tmp_path, {"sparse": True}, training={"micro_batch_size": 3}), workers)
     assert largest_difference(weights(tmp_path), plain.train_sentences(37, 8, 6, SGD)[0]) < 1e-12
+
+
+@pytest.mark.parametrize(("workers", "micro_batch_size"), [(1, 2), (2, 4), (3, 1)])
+def test_terms_are_added_by_name_and_one_that_is_absent_counts_0(ranks, tmp_path, workers, micro_batch_size):
+    training = {"duration": "1 step", "micro_batch_size": micro_batch_size, "shuffle": False}
+    result = ranks.train(recipe(tmp_path, "Heads", training), workers)
+    assert {name: value.item() for name, value in weights(tmp_path).items()} == pytest.approx(dict.fromkeys("abc", 0.1))
+    assert result.final == pytest.approx({"step": 1, "val_loss": -0.3} | {f"val_loss_{name}": -0.1 for name in "abc"})
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_a_gradient_that_the_backward_pass_adds_counts_as_part_of_the_sum(ranks, tmp_path, workers):
+    ranks.train(recipe(tmp_path, "Injecting", {"duration": "1 step", "micro_batch_size": 4}), workers)
+    assert [value.item() for value in weights(tmp_path).values()] == pytest.approx([0.1, 0.1])
+
+
+@pytest.mark.parametrize("micro_batch_size", [1, 4])
+def test_reentrant_checkpointing_matches_a_plain_loop(ranks, tmp_path, micro_batch_size):
+    ranks.train(recipe(tmp_path, training={"micro_batch_size": micro_batch_size}, layer="recomputed"), 3)
+    assert largest_difference(last_weights(tmp_path), plain.train_recipe(Recipe("recomputed"))) < 1e-12

@@ -60,6 +60,12 @@ def test_a_held_out_stream_that_can_be_read_once_is_whole_in_every_evaluation(tm
         assert torch.equal(loaded.examples("validation").batch(np.arange(8), epoch=0), -ROWS)
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_stream_that_can_be_read_once_trains_from_its_first_example(ranks, tmp_path, workers):
+    ranks.train(config_for("ReadsOnce", tmp_path), workers)
+    assert plain.largest_difference(weights(tmp_path), plain_loop(HALVES).state_dict()) < 1e-12
+
+
 def test_a_stream_that_the_checks_use_up_is_warned_of(tmp_path):
     [warning] = inspected("ReadsOnce", tmp_path, {"is_global": True}).warnings
     assert "read only once" in warning
@@ -115,9 +121,11 @@ def test_state_that_each_process_would_repeat_is_named(tmp_path, draw, name):
     assert [f"advances {name}. " in warning for warning in info.state_warnings] == [True] * bool(name)
 
 
-def test_with_loader_processes_the_plan_names_a_generator_of_the_datasets_own(tmp_path):
-    plan = orchestrator.plan(config_for("Draws", tmp_path, {"draw": "numpy"}, loader_processes=2))
-    assert sum("dataset.numpy" in warning for warning in plan.warnings) == 1
+@pytest.mark.parametrize(("loaders", "workers", "expected"), [(2, 1, 1), (0, 2, 1), (2, 2, 1), (0, 1, 0)])
+def test_the_plan_names_a_datasets_generator_where_processes_copy_it(tmp_path, loaders, workers, expected):
+    config = config_for("Draws", tmp_path, {"draw": "numpy"}, loader_processes=loaders)
+    config["resources"]["workers"] = workers
+    assert sum("dataset.numpy" in warning for warning in orchestrator.plan(config).warnings) == expected
 
 
 @pytest.mark.parametrize(

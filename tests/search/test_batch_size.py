@@ -80,7 +80,7 @@ def test_the_schedule_and_the_evaluation_interval_do_not_change_the_answer(tmp_p
     assert found(search(bowl(tmp_path / "b", tune=SMALL, **sections))) == found(plain)
 
 
-def test_a_stopped_search_resumes_without_repeating_a_trial(tmp_path, monkeypatch):
+def test_a_stopped_search_resumes_without_repeating_a_trial_or_reading_the_data_for_each(tmp_path, monkeypatch):
     whole = search(bowl(tmp_path / "whole", tune=SMALL))
     config, run, calls = bowl(tmp_path / "resumed", {"marks": str(tmp_path / "marks")}, SMALL), OwnProcessPool._run, []
 
@@ -95,8 +95,7 @@ def test_a_stopped_search_resumes_without_repeating_a_trial(tmp_path, monkeypatc
         search(config)
     assert found(search(config)) == found(whole)
     assert [number for number in calls if number] == [1, 2, 3, 4, 5, *range(5, whole.trials + 1)]
-    # By the driver in each start, and by each trial but the one that was stopped before it began.
-    assert (tmp_path / "marks").read_text().count("train") == 2 + len(calls) - 1
+    assert (tmp_path / "marks").read_text().count("train") == 4  # by the driver and by the trials, in each start
     calls.clear()
     assert found(search(config)) == found(whole) and not calls
 

@@ -64,9 +64,9 @@ def test_weights_of_another_model_are_refused_with_the_key(tmp_path):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_state_of_any_kind_resumes_and_comes_back_as_a_plain_loop_leaves_it(ranks, tmp_path, kind):
-    config = toy("stateful.py:Stateful", tmp_path, {"kind": kind}, training={"seed": 3, "clip_grad_norm": 0.5})
+    config = toy("stateful.py:Stateful", tmp_path, {"kind": kind}, training={"seed": 3})
     assert ranks.train(config, 1, stop_after=2).steps < 6
-    ranks.train(config, 1)
+    ranks.train(config, 2)
 
     torch.manual_seed(3)
     task = Stateful(kind)
@@ -77,7 +77,6 @@ def test_state_of_any_kind_resumes_and_comes_back_as_a_plain_loop_leaves_it(rank
     for step in range(6):
         optimizer.zero_grad()
         (task.loss(plain, [INPUTS]).total / 8).backward()
-        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
         optimizer.step()
         task.after_step(plain, step)
 

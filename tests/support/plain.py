@@ -55,3 +55,26 @@ def largest_difference(first, second):
     assert first.keys() == second.keys()
     assert not any(tensor.isnan().any() for tensor in (*first.values(), *second.values()))
     return max((first[key] - second[key]).nan_to_num(0).abs().max().item() for key in first)
+
+
+def train_recipe(task, steps=6, batch_size=8, micro_batch_size=None, evaluates_every=None, lr=0.1):
+    """Return the weights that a task of recipes.py has at the end, on whole batches unless a micro-batch is given."""
+    torch.manual_seed(0)
+    model, data = task.model().double(), task.dataset("train")
+    optimizers = task.optimizer(model, lr)
+    optimizers = optimizers if isinstance(optimizers, list) else [optimizers]
+    for step, indices in enumerate(batches(len(data), batch_size, steps), 1):
+        for optimizer in optimizers:
+            getattr(optimizer, "train", list)()
+            optimizer.zero_grad()
+        for part in torch.tensor(indices).split(micro_batch_size or batch_size):
+            (task.loss(model, task.collate([data[index] for index in part])).total / len(indices)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        with torch.no_grad():
+            task.after_step(model, step)
+            if evaluates_every and step % evaluates_every == 0:
+                task.metrics({})
+    for optimizer in optimizers:
+        getattr(optimizer, "eval", list)()
+    return model.state_dict()

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import default_callbacks, train
-from orchestrator.tasks.loading import LoadedTask
+from orchestrator.events import Note, Warned
+from orchestrator.launch.worker_setup import load_job_task
 from tests.support.runs import job_for
 
 
@@ -48,7 +49,7 @@ def _serve(rank, pipe):
         try:
             world = world_class(rank, size, torch.device("cpu"))
             answer = train(
-                LoadedTask(job.config, job.folders, job.data_state),
+                load_job_task(job),
                 job.config,
                 job.plan,
                 world,
@@ -73,7 +74,10 @@ class Ranks:
 
     def train(self, config, workers, stop_after=None, as_on_a_gpu=False):
         """Return the result, having checked that every rank came to the same one."""
-        job = job_for(config, workers)
+        return self.run(job_for(config, workers), stop_after, as_on_a_gpu)
+
+    def run(self, job, stop_after=None, as_on_a_gpu=False):
+        workers = job.plan.workers
         with tempfile.TemporaryDirectory() as folder:
             for pipe in self._pipes[:workers]:
                 pipe.send((job, f"{folder}/store", stop_after, NeverWaits if as_on_a_gpu else World))
@@ -84,6 +88,14 @@ class Ranks:
                 raise answer
         assert len({repr((one.status, one.steps, one.best, one.final, one.test)) for one in answers}) == 1
         return answers[0]
+
+    @property
+    def notes(self):
+        return " ".join(event.text for event in self.events if isinstance(event, Note))
+
+    @property
+    def warnings(self):
+        return " ".join(event.text for event in self.events if isinstance(event, Warned))
 
     def close(self):
         for process in self._processes:

@@ -48,6 +48,16 @@ def weights(output):
     return load_file(Path(output, "model.safetensors"))
 
 
+def last_weights(output):
+    """Those of the newest checkpoint, where `weights` are the best."""
+    return weights(max(Path(output, "checkpoints").glob("step-*")))
+
+
+def recipe(output, task="Recipe", training=None, evaluation=None, **options):
+    """A config for a task of recipes.py."""
+    return toy(f"recipes.py:{task}", output, options, training=training or {}, evaluation=evaluation or {})
+
+
 def result(output):
     return json.loads(Path(output, "result.json").read_text())
 

@@ -22,6 +22,7 @@ from orchestrator.events import Event, Started
 from orchestrator.reporting.trackers.follower import Answer, Assignment, TrackerSync
 from orchestrator.reporting.trackers.tracker import TITLES, active_trackers
 from orchestrator.signals import shield_children
+from orchestrator.storage.locks import CLOSED_IN_FORKS
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.run_folder import lock_output
 
@@ -96,6 +97,7 @@ class _FollowerProcess:
                 encoding="utf-8",
                 start_new_session=True,
             )
+            CLOSED_IN_FORKS.add(self._process.stdin)  # or a task's orphan would keep the tracker alive
         self.send(assignment.model_dump_json())
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()

@@ -1,0 +1,222 @@
+"""Keeping the buffers that training writes the same on every rank, after every step.
+
+So a checkpoint holds what every rank has, and when a run saves or evaluates has no effect on it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator import compat
+from orchestrator.engine.distributed import World
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that are saved with the weights, such as BatchNorm's running statistics. The others are caches."""
+    stored = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+def other_buffers(model: nn.Module) -> list[str]:
+    """The stored buffers that are not BatchNorm's running statistics."""
+    known = {id(buffer) for layer in _tracking_layers(model) for buffer in _statistics(layer)}
+    return [name for name, buffer in stored_buffers(model).items() if id(buffer) not in known]
+
+
+class Snapshot:
+    """Copies of some of a model's parameters and buffers. A forward pass may write, replace or resize them."""
+
+    def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
+        self._model, self._names = model, list(names)
+        self._originals = {name: (tensor, compat.version_of(tensor)) for name, tensor in self._current().items()}
+        self.copies = {name: tensor.detach().clone() for name, (tensor, _) in self._originals.items()}
+
+    def written(self) -> list[str]:
+        """Those that were written since, also if with the same values. This waits for the device."""
+        return [
+            name
+            for name, tensor in self._current().items()
+            if tensor is not self._originals[name][0]
+            or compat.version_of(tensor) != self._originals[name][1]
+            or not _is_equal(tensor, self.copies[name])
+        ]
+
+    def changed(self) -> list[str]:
+        return [name for name, tensor in self._current().items() if not _is_equal(tensor, self.copies[name])]
+
+    def restore(self, only_if: Tensor | None = None) -> None:
+        """The device reads `only_if`, so the host need not wait for it."""
+        for name, tensor in self._current().items():
+            copy = self.copies[name]
+            if only_if is None:
+                put(self._model, name, tensor, copy)
+            elif tensor.shape == copy.shape and tensor.layout == torch.strided:
+                put(self._model, name, tensor, torch.where(only_if, copy, tensor))
+
+    def _current(self) -> dict[str, Tensor]:
+        tensors = dict(chain(self._model.named_parameters(), self._model.named_buffers())) if self._names else {}
+        return {name: tensors[name] for name in self._names if name in tensors}
+
+
+@torch.no_grad()
+def put(model: nn.Module, name: str, tensor: Tensor, value: Tensor) -> None:
+    """Give the model's `tensor` of this name a value, which for a buffer may have another shape."""
+    if (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
+        tensor.copy_(value)
+    else:
+        owner, _, own_name = name.rpartition(".")
+        setattr(model.get_submodule(owner), own_name, value.clone())
+
+
+def _is_equal(first: Tensor, second: Tensor) -> bool:
+    first, second = first.to_dense(), second.to_dense()
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+@torch.no_grad()
+def average_buffers(model: nn.Module, names: Sequence[str], weight: float, world: World) -> None:
+    """Give every rank the mean, in which this one has `weight`. Whole numbers take rank 0's value."""
+    buffers, by_type = dict(model.named_buffers()) if names else {}, defaultdict(list)
+    for name in names:
+        by_type[buffers[name].dtype].append(buffers[name])
+    for tensors in by_type.values():
+        own = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        mean = world.broadcast(own.clone())
+        if own.is_floating_point():
+            # Averaging the differences leaves a constant exactly as it is, an infinite one too.
+            mean += world.all_reduce(torch.where(own == mean, 0, own - mean) * weight)
+        _unflatten_into(tensors, mean)
+
+
+def _unflatten_into(tensors: list[Tensor], flat: Tensor) -> None:
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    compat.copy_all(tensors, [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)])
+
+
+class BufferSync:
+    """Combines what the ranks' micro-batches have written to the buffers in one step.
+
+    BatchNorm's running statistics become those of one worker. For other buffers there is no such rule, so those that
+    the first step writes are averaged, and `on_written` is told their names.
+    """
+
+    def __init__(self, model: nn.Module, world: World, on_written: Callable[[list[str]], None]) -> None:
+        self._model, self._world, self._on_written = model, world, on_written
+        layers = _tracking_layers(model) if world.size > 1 else []
+        self._statistics = _RunningStatistics(layers, world) if layers else None
+        self._written: list[str] | None = None
+        self._before_first_step: Snapshot | None = None
+
+    def begin_step(self) -> None:
+        if self._written is None:
+            self._before_first_step = Snapshot(self._model, other_buffers(self._model))
+        if self._statistics:
+            self._statistics.begin_step()
+
+    def end_micro_batch(self) -> None:
+        if self._statistics:
+            self._statistics.end_micro_batch()
+
+    def end_step(self, own: Sequence[int], order: Callable[[], list[int]]) -> None:
+        """`own` has this rank's micro-batches as it took them, and `order` gives all, as one worker would take them."""
+        if self._before_first_step is not None:
+            self._written, self._before_first_step = self._find_written(self._before_first_step), None
+        if self._world.size > 1 and (self._statistics or self._written):
+            numbers = order()
+            if self._statistics:
+                self._statistics.end_step([numbers.index(number) for number in own], len(numbers))
+            average_buffers(self._model, self._written or [], len(own) / len(numbers), self._world)
+
+    def _find_written(self, before: Snapshot) -> list[str]:
+        if not before.copies:
+            return []
+        buffers, world = dict(self._model.named_buffers()), self._world
+        written = set(chain(*world.all_gather_object(before.written())))
+        names = [name for name in before.copies if name in written and buffers[name].layout == torch.strided]
+        if names:
+            self._on_written(names)
+        # An observer's buffers get their shape from the first batch, which an idle rank has not had.
+        for name, shape in zip(names, world.broadcast_object([buffers[name].shape for name in names]), strict=True):
+            if world.any(buffers[name].shape != shape):
+                value = buffers[name].contiguous() if world.is_rank_zero else buffers[name].new_empty(shape)
+                put(self._model, name, buffers[name], world.broadcast(value))
+        return names
+
+
+class _RunningStatistics:
+    """Folds the ranks' updates of BatchNorm's running statistics in the order of the micro-batches.
+
+    An update is `keep * running + (1 - keep) * batch`, which is linear. So what a micro-batch added can be told from
+    the values before and after it, and counts `keep` times less for every later update, on whichever rank. With no
+    momentum the statistics are a plain mean, whose sum is folded with a `keep` of 1.
+    """
+
+    def __init__(self, layers: list[nn.BatchNorm1d], world: World) -> None:
+        self._layers, self._world = layers, world
+        widths = torch.tensor([2 * layer.num_features for layer in layers])
+        self._layer_of_value = torch.arange(len(layers)).repeat_interleave(widths).to(world.device)
+        self._momenta: list[float | None] = []
+        self._readings: list[tuple[Tensor, Tensor]] = []
+
+    def begin_step(self) -> None:
+        self._readings = [self._read()] if any(layer.training for layer in self._layers) else []
+
+    def end_micro_batch(self) -> None:
+        if self._readings:
+            self._readings.append(self._read())
+
+    @torch.no_grad()
+    def end_step(self, places: list[int], micro_batches: int) -> None:
+        """`places` says where this rank's micro-batches stand among the step's."""
+        if not self._readings:
+            return
+        self._note_momenta()
+        values, counts = (torch.stack(part).double() for part in zip(*self._readings, strict=True))
+        updates = counts.new_zeros(micro_batches + 1, len(self._layers))
+        for own, place in enumerate(places):
+            updates[place] = counts[own + 1] - counts[own]
+        from_here_on = self._world.all_reduce(updates).flip(0).cumsum(0).flip(0)
+
+        def faded(reading: int, place: int) -> Tensor:
+            weight = torch.where(self._is_plain_mean, counts[reading], self._keep ** from_here_on[place])
+            return values[reading] * weight[self._layer_of_value]
+
+        added = torch.zeros_like(values[0])
+        for own, place in enumerate(places):
+            added += faded(own + 1, place + 1) - faded(own, place)
+        total_counts = counts[0] + from_here_on[0]
+        divisor = torch.where(self._is_plain_mean, total_counts, 1)[self._layer_of_value]
+        folded = (faded(0, 0) + self._world.all_reduce(added)) / divisor
+        folded = torch.where((from_here_on[0] > 0)[self._layer_of_value], folded, values[-1])
+        means_and_variances, counters = self._buffers()
+        _unflatten_into(means_and_variances, folded.to(self._readings[0][0].dtype))
+        _unflatten_into(counters, total_counts.long())
+
+    def _note_momenta(self) -> None:
+        if (momenta := [layer.momentum for layer in self._layers]) != self._momenta:
+            self._momenta, device = momenta, self._world.device
+            self._is_plain_mean = torch.tensor([momentum is None for momentum in momenta], device=device)
+            self._keep = torch.tensor([1 - (momentum or 0) for momentum in momenta], dtype=torch.float64, device=device)
+
+    def _read(self) -> tuple[Tensor, Tensor]:
+        means_and_variances, counters = self._buffers()
+        return torch.cat(means_and_variances), torch.stack(counters)
+
+    def _buffers(self) -> tuple[list[Tensor], list[Tensor]]:
+        statistics = list(map(_statistics, self._layers))
+        return [tensor for three in statistics for tensor in three[:2]], [three[2] for three in statistics]
+
+
+def _tracking_layers(model: nn.Module) -> list[nn.BatchNorm1d]:
+    layers = [layer for layer in model.modules() if isinstance(layer, BATCH_NORMS)]
+    return [layer for layer in layers if len(_statistics(layer)) == 3]  # type: ignore[misc]
+
+
+def _statistics(layer: nn.Module) -> list[Tensor]:
+    tensors = (layer.running_mean, layer.running_var, layer.num_batches_tracked)
+    return [tensor for tensor in tensors if isinstance(tensor, Tensor)]

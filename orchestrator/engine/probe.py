@@ -1,0 +1,344 @@
+"""Finding out how a task behaves, by running its loss a few times on a copy that is thrown away.
+
+Whatever fails here is left unknown. A real fault is for training to report.
+"""
+
+import builtins
+import io
+import math
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import nn
+
+from orchestrator import compat
+from orchestrator.config.schema import Config
+from orchestrator.data.examples import Examples
+from orchestrator.data.sampler import Indices, make_sampler
+from orchestrator.data.seeding import preserve_rng_state, rng_positions, seed_from
+from orchestrator.engine import task_state
+from orchestrator.engine.buffers import BATCH_NORMS, Snapshot, other_buffers, stored_buffers
+from orchestrator.engine.distributed import World
+from orchestrator.engine.evaluation import Alone
+from orchestrator.engine.losses import loss_terms
+from orchestrator.engine.memory import release_memory
+from orchestrator.engine.model_init import evaluating, freeze, start_training
+from orchestrator.engine.precision import Precision, allowing_tf32
+from orchestrator.engine.replicas import checksum
+from orchestrator.store.records import Plan
+from orchestrator.task import Loss, defines
+from orchestrator.tasks.loading import LoadedTask
+from orchestrator.tasks.user_code import UserCode
+
+LONE_EXAMPLE = "Expected more than 1 value per channel"
+"""How BatchNorm refuses a batch of one."""
+
+_MAX_EXAMPLES = 32
+_LARGE_SCALE = 2.0**12
+_TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3}  # a model in float64 may still compute a part in float32
+_TOLERANCE_IN_16_BITS = 5e-2
+
+
+@dataclass
+class Behaviour:
+    """What a task does that a plain loop need not care about, and several workers or micro-batches must."""
+
+    random_parts: list[str] = field(default_factory=list)
+    """The layers and hooks that draw random numbers for a whole micro-batch."""
+    batch_norms: list[str] = field(default_factory=list)
+    needs_pairs: bool = False
+    """Whether BatchNorm fails on a micro-batch of one example."""
+    mixes_rows: bool = False
+    """Whether an example's loss depends on the others in its micro-batch, BatchNorm aside."""
+    returns_a_mean: bool = False
+    carried_state: list[str] = field(default_factory=list)
+    """What one micro-batch changes for the next, other than buffers."""
+    injects_gradient: bool = False
+    """Whether the backward pass adds a gradient of its own."""
+    clips_in_backward: bool = False
+    nests_backward: bool = False
+    """Whether the backward pass starts others, as reentrant activation checkpointing does."""
+    evaluation_writes: list[str] = field(default_factory=list)
+    """The parameters and buffers that a forward pass writes in evaluation mode."""
+    evaluation_state: list[str] = field(default_factory=list)
+    """What one batch of an evaluation leaves for the next, or for `metrics`."""
+
+
+_KNOWN: WeakKeyDictionary[UserCode, dict[object, Behaviour]] = WeakKeyDictionary()
+
+
+def read_layers(model: nn.Module) -> Behaviour:
+    """What the layers in training mode tell without being run."""
+    layers = {name or "the model": layer for name, layer in model.named_modules() if layer.training}
+    return Behaviour(
+        random_parts=[name for name, layer in layers.items() if _has_dropout(layer)],
+        batch_norms=[name for name, layer in layers.items() if isinstance(layer, BATCH_NORMS)],
+    )
+
+
+def _has_dropout(layer: nn.Module) -> bool:
+    is_dropout = "drop" in type(layer).__name__.lower()
+    named = [value for name, value in vars(layer).items() if "drop" in name or (is_dropout and name == "p")]
+    return any(isinstance(value, float) and 0 < value < 1 for value in named)
+
+
+def behaviour_of(loaded: LoadedTask, config: Config, plan: Plan, world: World, alone: Alone) -> Behaviour:
+    """Rank 0 probes, for all ranks and for later trials of a search."""
+    found = None
+    if world.is_rank_zero:
+        known, key = _KNOWN.setdefault(loaded.code, {}), (plan.precision, bool(plan.validation_examples))
+        if key not in known:
+            with alone():
+                known[key] = probe_task(loaded, config, plan, world.device)
+            if world.device.type == "cuda":
+                release_memory()
+        found = known[key]
+    return cast(Behaviour, world.broadcast_object(found))
+
+
+def probe_task(loaded: LoadedTask, config: Config, plan: Plan, device: torch.device) -> Behaviour:
+    found = Behaviour()
+    with ExitStack() as stack, suppress(Exception):
+        stack.enter_context(preserve_rng_state())
+        stack.enter_context(redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        probe = _Probe(loaded.scratch(), config, plan, device)
+        found = probe.found
+        stack.callback(probe.reset)  # `model()` may return the same model again, as from a notebook's cell
+        stack.enter_context(_without_appending())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        with suppress(RuntimeError):  # torch refuses this switch once a task has used its newer one
+            stack.enter_context(allowing_tf32(False))
+        for test in (probe.lone_example, probe.randomness, probe.state, probe.rows, probe.backward, probe.evaluation):
+            with suppress(Exception):
+                test()
+    return found
+
+
+class _Probe:
+    """Each test adds to `found`. Every one starts from the task and model as they were built."""
+
+    def __init__(self, loaded: LoadedTask, config: Config, plan: Plan, device: torch.device) -> None:
+        training, examples = config.training, loaded.examples("train")
+        assert examples is not None
+        self._loaded, self._task, self._examples, self._model = loaded, loaded.task, examples, loaded.model()
+        self._precision, self._plan = Precision(training.precision, device), plan
+        size = min(max(plan.micro_batch_size, 2), plan.train_examples, _MAX_EXAMPLES)
+        sampler = make_sampler(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
+        self._indices = sampler.indices(0, 0, size)
+        self._is_mixed, self._needs_autocast = training.precision.endswith("16"), False
+
+        model = self._model
+        start_training(model.to(device))
+        freeze(model, config.task.freeze)
+        self._attributes = [(owner, dict(vars(owner))) for owner in (self._task, *model.modules())]
+        self._buffers = Snapshot(model, dict(model.named_buffers()))
+        self.found = read_layers(model)
+
+    def lone_example(self) -> None:
+        def is_refused(place: int) -> bool:
+            try:
+                self._totals(self._indices[place : place + 1])
+            except Exception as error:
+                return LONE_EXAMPLE in str(error)
+            return False
+
+        self.found.needs_pairs = bool(self.found.batch_norms) and is_refused(0) and is_refused(1)
+
+    def randomness(self) -> None:
+        drawing: list[str] = []
+        started: list[tuple[object, int]] = []
+        collate, device = self._task.collate, self._precision.device
+
+        def position() -> object:
+            return rng_positions(), torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+
+        def begin(*_: object) -> None:
+            started.append((position(), len(drawing)))
+
+        def end(name: str, *_: object) -> None:
+            was, named = started.pop()
+            if len(drawing) == named and position() != was:  # the innermost part that drew
+                drawing.append(name)
+
+        def watched(name: str, function: Any, *arguments: Any) -> Any:
+            begin()
+            returned = function(*arguments)
+            end(name)
+            return returned
+
+        self.reset()
+        with ExitStack() as hooks:
+            vars(self._task)["collate"] = partial(watched, "collate()", collate)
+            batch = self._batch(self._indices)
+            for name, layer in self._model.named_modules():
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    hooks.enter_context(layer.register_forward_pre_hook(begin))
+                    hooks.enter_context(layer.register_forward_hook(partial(end, name or "the model")))
+            self._loss(batch, partial(watched, "loss()", self._task.loss))
+        self.found.random_parts = list(dict.fromkeys(drawing))
+
+    def state(self) -> None:
+        model, batches = self._model, [self._batch(self._indices) for _ in range(2)]
+        self.reset()
+        first = self._floats(self._loss(batches[0]))
+        attributes, buffers = self._fingerprints(), Snapshot(model, stored_buffers(model))
+        parameters = self._checksums()
+        differs = not all(map(self._is_close, first.values(), self._floats(self._loss(batches[1])).values()))
+        paths = task_state.changed(attributes, self._fingerprints())
+        # A counter may have its effect only after many calls.
+        paths = [path for path in paths if differs or task_state.is_whole_number(attributes[path])]
+        carried, written = task_state.outermost(paths), buffers.changed()
+        carried += [name for name, now in self._checksums().items() if now != parameters[name]]
+        if differs and not carried and not set(written) & set(other_buffers(model)):
+            carried = written  # running statistics that training reads
+        self.found.carried_state = carried
+
+    def rows(self) -> None:
+        """A sum over examples is the sum of its two halves, once nothing is random."""
+        found, layers = self.found, dict(self._model.named_modules())
+        if "collate()" in found.random_parts or len(self._indices) < 2:
+            return
+        names = ["" if name == "the model" else name for name in found.batch_norms + found.random_parts]
+        calmed = [layers[name] for name in names if name in layers]
+        for in_eval_mode in (calmed, list(layers.values())):
+            whole, again = (self._totals(self._indices, in_eval_mode, seed) for seed in (0, 1))
+            if whole == again:
+                break
+        else:
+            return
+        halves = [self._totals(half, in_eval_mode) for half in np.array_split(self._indices, 2)]
+        for name, total in whole.items():
+            first, second = (half.get(name, 0.0) for half in halves)
+            if abs(total - first - second) > self._tolerance * (abs(first) + abs(second)):
+                sizes = len(self._indices) - len(self._indices) // 2, len(self._indices) // 2
+                is_mean = self._is_close(total, (sizes[0] * first + sizes[1] * second) / sum(sizes))
+                found.returns_a_mean, found.mixes_rows = (
+                    found.returns_a_mean or is_mean,
+                    found.mixes_rows or not is_mean,
+                )
+
+    def backward(self) -> None:
+        """The gradient should be proportional to what the loss is multiplied by."""
+        passes: set[int] = set()
+
+        def norms(scale: float) -> torch.Tensor:
+            self.reset()
+            terms = self._loss(self._batch(self._indices[: 2 if self.found.needs_pairs else size]), with_gradients=True)
+            total = torch.stack([term.total.reshape(()) for term in terms.values()]).sum()
+            passes.clear()
+            total.register_hook(lambda _: passes.add(compat.backward_pass_id()))
+            total.backward(torch.full_like(total, scale))
+            gradients = [p.grad.to_dense() for p in self._model.parameters() if p.grad is not None]
+            self._model.zero_grad()
+            return torch.stack([gradient.abs().max().double() for gradient in gradients if gradient.numel()])
+
+        size, found = min(self._plan.micro_batch_size, 2), self.found
+        with ExitStack() as hooks:
+            for parameter in self._model.parameters():
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(lambda _: passes.add(compat.backward_pass_id())))
+            found.injects_gradient = bool((norms(0) > 0).any())
+            found.nests_backward = len(passes) > 1
+        if not (found.injects_gradient or found.carried_state):
+            small, large = norms(1 / _LARGE_SCALE) * _LARGE_SCALE, norms(_LARGE_SCALE) / _LARGE_SCALE
+            found.clips_in_backward = bool((small - large).abs().max() > small.max() / 2) and bool(
+                large.isfinite().all()
+            )
+
+    def evaluation(self) -> None:
+        examples = self._loaded.examples("validation") or self._loaded.examples("test")
+        if not examples:
+            return
+        model, found, size = self._model, self.found, min(len(examples), self._plan.evaluation_batch_size, 2)
+        batches = [self._batch(np.arange(size), examples) for _ in range(2)]
+        self.reset()
+        with evaluating(model):
+            untouched = self._fingerprints()
+            buffers, checksums = Snapshot(model, stored_buffers(model)), self._checksums()
+            versions = {name: compat.version_of(parameter) for name, parameter in model.named_parameters()}
+            self._loss(batches[0])
+            written = [name for name, now in self._checksums().items() if now != checksums[name]]
+            written += [name for name, p in model.named_parameters() if compat.version_of(p) != versions[name]]
+            found.evaluation_writes, once = list(dict.fromkeys(written + buffers.written())), self._fingerprints()
+            weights = Snapshot(model, found.evaluation_writes)
+            self._loss(batches[1])
+            paths = task_state.changed(once, self._fingerprints())
+        paths += [path for path in task_state.changed(untouched, once) if task_state.is_length(once[path])]
+        found.evaluation_state = task_state.outermost(paths) * defines(self._task, "metrics") + weights.changed()
+
+    def _totals(self, indices: Indices, in_eval_mode: list[nn.Module] | None = None, seed: int = 0) -> dict[str, float]:
+        self.reset()
+        for layer in in_eval_mode or ():
+            layer.training = False
+        return self._floats(self._loss(self._batch(indices), seed=seed))
+
+    def _batch(self, indices: Indices, examples: Examples | None = None) -> Any:
+        return self._precision.place((examples or self._examples).batch(indices, epoch=0))
+
+    def _loss(self, batch: Any, loss: Any = None, with_gradients: bool = False, seed: int = 0) -> dict[str, Loss]:
+        def attempt(gradients: bool, autocast: AbstractContextManager[Any]) -> dict[str, Loss]:
+            seed_from("probe", seed, device=self._precision.device)
+            with torch.set_grad_enabled(gradients), autocast:
+                return dict(loss_terms(self._task, self._model, batch, loss))
+
+        if not self._needs_autocast:
+            with suppress(RuntimeError):  # the loss may take gradients itself, or have kernels for 16 bits only
+                return attempt(with_gradients, nullcontext() if self._is_mixed else self._precision.autocast())
+        terms = attempt(True, self._precision.autocast())
+        self._needs_autocast = True
+        return terms
+
+    def _floats(self, terms: dict[str, Loss]) -> dict[str, float]:
+        is_in_16_bits = self._needs_autocast and self._is_mixed
+        tolerances = [_TOLERANCES.get(term.total.dtype, _TOLERANCE_IN_16_BITS) for term in terms.values()]
+        self._tolerance = _TOLERANCE_IN_16_BITS if is_in_16_bits else max(tolerances, default=0)
+        return {name: term.total.item() for name, term in terms.items()}
+
+    def _is_close(self, first: float, second: float) -> bool:
+        return math.isclose(first, second, rel_tol=self._tolerance) or not math.isfinite(first + second)
+
+    def _fingerprints(self) -> task_state.Fingerprints:
+        return task_state.fingerprints(self._task, self._model)
+
+    def _checksums(self) -> dict[str, int]:
+        return {name: checksum(p) for name, p in self._model.named_parameters() if p.requires_grad}
+
+    def reset(self) -> None:
+        for owner, attributes in self._attributes:
+            vars(owner).clear()
+            vars(owner).update(attributes)
+        self._buffers.restore()
+
+
+@contextmanager
+def _without_appending() -> Iterator[None]:
+    """Have what the task appends to a file go nowhere, or its own log would show batches that it never trained on."""
+    real_open, diverted = io.open, list[tuple[Any, Any]]()
+
+    def open_elsewhere(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        if "a" not in mode or isinstance(file, int) or threading.current_thread() is not prober:
+            return real_open(file, mode, *arguments, **options)
+        diverted.append((file, real_open(os.devnull, mode, *arguments, **options)))
+        return diverted[-1][1]
+
+    prober = threading.current_thread()
+    builtins.open = io.open = open_elsewhere
+    try:
+        yield
+    finally:
+        builtins.open = io.open = real_open
+        for file, kept_open in diverted:
+            if not kept_open.closed:  # as by a logging handler, which training will use too
+                kept_open.flush()
+                with real_open(file, "ab") as real:
+                    os.dup2(real.fileno(), kept_open.fileno(), inheritable=False)

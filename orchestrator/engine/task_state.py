@@ -1,0 +1,124 @@
+"""The state of a user's task and model that no checkpoint holds, such as a counter on `self`."""
+
+import random
+import types
+import zlib
+from collections import deque
+from collections.abc import Mapping
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orchestrator.engine.buffers import stored_buffers
+from orchestrator.task import Task
+
+Fingerprints = dict[str, str]
+"""A short text for each value, by a path such as `self.step` or `model.head.temperature`."""
+
+_MAX_DEPTH, _MAX_MEMBERS, _MAX_VALUES = 3, 32, 100_000
+_SAMPLED = 1024  # numbers of a tensor, which may be a whole dataset
+_SKIPPED = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.optim.Optimizer)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+
+
+def fingerprints(task: Task, model: nn.Module) -> Fingerprints:
+    """Those of the numbers, tensors and random generators that can be reached from the task and the model."""
+    walk = _Walk(stored={id(tensor) for tensor in chain(model.parameters(), stored_buffers(model).values())})
+    walk.visit("model", model, _MAX_DEPTH)
+    of_classes = {name: value for kind in reversed(type(task).__mro__) for name, value in vars(kind).items()}
+    for name, value in (of_classes | vars(task)).items():
+        if not name.startswith(("__", "_orchestrator")):
+            walk.visit(f"self.{name}", value, _MAX_DEPTH)
+            if isinstance(value, dict | set):  # deeper down, one that grows is likely a cache
+                walk.found[f"self.{name}"] = _length(value)
+    return walk.found
+
+
+def changed(before: Fingerprints, after: Fingerprints) -> list[str]:
+    """The paths that both have, with other values."""
+    return [path for path, value in after.items() if before.get(path, value) != value]
+
+
+def outermost(paths: list[str]) -> list[str]:
+    """The paths as a user should read them: the task's attributes rather than their members."""
+    of_task = [".".join(path.partition("[")[0].split(".")[:2]) if path.startswith("self.") else path for path in paths]
+    return list(dict.fromkeys(of_task))
+
+
+def is_whole_number(fingerprint: str) -> bool:
+    return fingerprint.removeprefix("-").isdecimal()
+
+
+def is_number(fingerprint: str) -> bool:
+    return not (fingerprint.startswith("#") or is_length(fingerprint))
+
+
+def is_length(fingerprint: str) -> bool:
+    return fingerprint.endswith(" members")
+
+
+def _length(container: Any) -> str:
+    return f"{len(container)} members"
+
+
+class _Walk:
+    def __init__(self, stored: set[int]) -> None:
+        self.found: Fingerprints = {}
+        self._stored, self._seen = stored, set[int]()
+
+    def visit(self, path: str, value: Any, depth: int) -> None:
+        if id(value) in self._stored:
+            self.found[f"{path}.requires_grad"] = str(value.requires_grad)
+        elif (fingerprint := _of_one(value)) is not None:
+            self.found[path] = fingerprint
+        elif depth and id(value) not in self._seen and len(self.found) < _MAX_VALUES:
+            self._seen.add(id(value))
+            if isinstance(value, list | deque):
+                self.found[path] = _length(value)
+            for name, member in _members(value):
+                self.visit(path + name, member, depth if isinstance(member, nn.Module) else depth - 1)
+
+
+def _members(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, list | tuple | deque):
+        return [(f"[{place}]", member) for place, member in enumerate(islice(value, _MAX_MEMBERS))]
+    if isinstance(value, dict):
+        return [(f"[{key!r}]", one) for key, one in islice(value.items(), _MAX_MEMBERS) if isinstance(key, str | int)]
+    attributes: Mapping[str, Any] = {} if isinstance(value, _SKIPPED) else getattr(value, "__dict__", {})
+    if isinstance(value, nn.Module):
+        own = chain(value.named_parameters(recurse=False), value.named_buffers(recurse=False), value.named_children())
+        attributes = {name: one for name, one in attributes.items() if name not in _OF_EVERY_MODULE} | dict(own)
+    return [(f".{name}", member) for name, member in attributes.items()]
+
+
+def _of_one(value: Any) -> str | None:
+    match value:
+        case bool() | int() | float() | np.number():
+            return str(value)
+        case str():
+            return _digest(value[:_SAMPLED])
+        case Tensor() if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
+            is_readable = not (value.is_meta or value.is_nested or value.is_quantized)
+            return _digest((value.shape, value.detach()[_corner(value.shape)].tolist())) if is_readable else None
+        case np.ndarray() if value.dtype.kind in "biufc":
+            return _digest((value.shape, value[_corner(value.shape)].tolist()))
+        case np.random.Generator():
+            return _digest(value.bit_generator.state)
+        case np.random.RandomState():
+            return _digest(value.get_state())
+        case torch.Generator():
+            return _digest(value.get_state().tolist())
+        case random.Random() if not isinstance(value, random.SystemRandom):
+            return _digest(value.getstate())
+    return None
+
+
+def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return (slice(round(_SAMPLED ** (1 / max(len(shape), 1)))),) * len(shape)
+
+
+def _digest(value: object) -> str:
+    return f"#{zlib.crc32(repr(value).encode()):08x}"
