@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import orchestrator
+from orchestrator import InputError
 from orchestrator.engine.distributed import World
 from orchestrator.engine.step_stats import ControlFlags, StepResultQueue
 from orchestrator.engine.strategy import SingleDevice
@@ -17,7 +18,8 @@ from orchestrator.planning.devices import installed_gpus
 from orchestrator.tasks.loading import LoadedTask
 from tests.support import plain
 from tests.support.plain import largest_difference
-from tests.support.runs import DIGITS, ROOT, column, job_for, toy, weights, written
+from tests.support.recipes import Recipe, rows_of
+from tests.support.runs import DIGITS, ROOT, column, job_for, last_weights, recipe, toy, weights, written
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -64,10 +66,11 @@ def test_each_precision_follows_the_float64_losses(tmp_path, precision):
     assert column(tmp_path / precision, "train_loss") == pytest.approx(expected, rel=0.05)
 
 
+@pytest.mark.parametrize("task", ["Sentences", "Layers", "recipes.py:Terms"])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
-def test_a_step_never_makes_the_host_wait(tmp_path, precision):
+def test_a_step_never_makes_the_host_wait(tmp_path, precision, task):
     training = {"precision": precision, "micro_batch_size": 4, "clip_grad_norm": 1}
-    job = job_for(toy("Sentences", tmp_path, training=training, optimizer={"name": "adamw"}), 1, "cuda")
+    job = job_for(toy(task, tmp_path, training=training, optimizer={"name": "adamw"}), 1, "cuda")
     world = World(0, 1, torch.device("cuda", 0))
     module, outcomes = (
         TrainModule(LoadedTask(job.config, job.folders), job.config, job.plan, world, SingleDevice),
@@ -130,3 +133,47 @@ def test_gradients_cross_nccl_in_bfloat16_and_the_loss_stays_exact(command, tmp_
     expected, losses = plain.train_sentences(37, 8, 3, partial(torch.optim.SGD, lr=0.1))
     assert column(tmp_path / "run", "train_loss")[0] == pytest.approx(losses[0], abs=1e-12)
     assert 1e-7 < largest_difference(weights(tmp_path / "run"), expected) < 3 * 0.1 * 2**-8
+
+
+def on_one_gpu(ranks, config, workers, stop_after=None):
+    """The ranks share the GPU, and are joined by gloo, since NCCL needs one for each."""
+    return ranks.run(job_for(config, workers, "cuda"), stop_after)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"layer": "batch norm"},
+        {"layer": "cumulative norm", "optimizer": "two"},
+        {"layer": "recomputed", "batch": "movable"},
+        {"layer": "unused", "optimizer": "averaged", "hook": "decay"},
+        {"optimizer": "sharded"},
+    ],
+)
+def test_ranks_on_a_gpu_match_a_plain_loop_across_a_resume(ranks, tmp_path, parts):
+    config = recipe(tmp_path, training={"micro_batch_size": 2}, size=18, **parts)
+    assert on_one_gpu(ranks, config, 3, stop_after=2).status == "interrupted"
+    on_one_gpu(ranks, config, 3)
+    expected = plain.train_recipe(Recipe(size=18, **parts), micro_batch_size=2)
+    assert largest_difference(last_weights(tmp_path), expected) < 1e-10
+
+
+def test_terms_and_collectives_in_metrics_on_a_gpu(ranks, tmp_path):
+    on_one_gpu(ranks, recipe(tmp_path / "a", "Heads", {"duration": "1 step", "micro_batch_size": 1}), 3)
+    assert [value.item() for value in weights(tmp_path / "a").values()] == pytest.approx([0.1] * 3)
+    on_one_gpu(ranks, recipe(tmp_path / "b", "Measured", kind="torchmetrics in metrics"), 2)
+    total = sum(x.sum().item() for x, _ in rows_of("validation", 5))
+    assert column(tmp_path / "b", "val_total") == pytest.approx([total] * 2, abs=1e-12)
+
+
+def test_replicas_that_part_on_a_gpu_are_refused(ranks, tmp_path):
+    with pytest.raises(InputError, match=r"copies of layer\.weight differ"):
+        on_one_gpu(ranks, recipe(tmp_path, layer="bounded"), 2)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_the_notices_on_a_gpu_name_only_what_applies(ranks, tmp_path, precision):
+    on_one_gpu(ranks, recipe(tmp_path / "a", training={"precision": precision}, layer="tied"), 2)
+    assert ranks.notes == ""
+    on_one_gpu(ranks, recipe(tmp_path / "b", training={"precision": precision}, layer="dropout", hook="in-batch"), 2)
+    assert "(by layer)" in ranks.notes and "other examples" in ranks.warnings

@@ -47,7 +47,7 @@ def _serve(rank, pipe):
         size, driver = job.plan.workers, Driver(stop_after if rank == 0 else None)
         dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), size, rank)
         try:
-            world = world_class(rank, size, torch.device("cpu"))
+            world = world_class(rank, size, torch.device("cuda:0" if job.plan.device == "cuda" else "cpu"))
             answer = train(
                 load_job_task(job),
                 job.config,

@@ -418,3 +418,18 @@ class Watchful(Recipe):
         self.score += self.keeps == "a score"
         assert self.keeps != "all rows" or len(outputs["x"]) == 70
         return {"score": self.score}
+
+
+class Terms(Recipe):
+    def counts(self, batch):
+        return {"all": len(batch.x), "positive": (batch.y > 0).sum()}
+
+    def loss(self, model, batch):
+        errors, counts = (model(batch.x) - batch.y).square(), self.counts(batch)
+        return {
+            "all": Loss(errors.sum(), counts["all"]),
+            "positive": Loss((errors * (batch.y > 0)).sum(), counts["positive"]),
+        }
+
+    def optimizer(self, model, lr):
+        return model.parameters()
