@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
 
     from torch import nn
 
@@ -46,9 +47,10 @@ def run(
 
 def plan(config: ConfigSource, overrides: Overrides | None = None) -> Plan:
     """Return what `run` would do, without starting Ray. Print it for the reasons."""
+    from orchestrator.reporting.console import callers_console
     from orchestrator.tasks.notebook.classes import load_with_classes
 
-    with load_with_classes(config, overrides, for_workers=False) as checked:
+    with load_with_classes(config, overrides, for_workers=False) as checked, _watched(checked, callers_console()):
         from orchestrator.commands import plan as command
 
         return command.plan(checked)
@@ -98,15 +100,25 @@ def _once(
     options: Options,
 ) -> Answer:
     from orchestrator.commands.dispatch import once
-    from orchestrator.launch.stalls import reporting_stalls
-    from orchestrator.reporting.console import callers_console, printing_never_fails
+    from orchestrator.reporting.console import callers_console
     from orchestrator.tasks.notebook.classes import load_with_classes
 
     def work(options: Options) -> Answer:
         console = callers_console()
-        with load_with_classes(config, overrides, not options.in_process, console.log) as checked:
-            limit = checked.resources.hang_seconds
-            with printing_never_fails(), reporting_stalls(limit, console.log, "preparing the task and its data"):
-                return command(checked, options, console)
+        with (
+            load_with_classes(config, overrides, not options.in_process, console.log) as checked,
+            _watched(checked, console),
+        ):
+            return command(checked, options, console)
 
     return once(work, options, call=(command.__name__, config, overrides, options))
+
+
+@contextmanager
+def _watched(config: Config, console: Console) -> Iterator[None]:
+    from orchestrator.launch.stalls import reporting_stalls
+    from orchestrator.reporting.console import printing_never_fails
+
+    limit = config.resources.hang_seconds
+    with printing_never_fails(), reporting_stalls(limit, console.log, "preparing the task and its data"):
+        yield

@@ -86,3 +86,48 @@ def test_collectives_are_counted(process_group, monkeypatch):
     assert compat.collectives_entered() == before + 1
     monkeypatch.delattr(dist.ProcessGroup, "_get_sequence_number_for_group")
     assert compat.collectives_entered() == 0
+
+
+def test_a_tree_keeps_its_nesting_without_its_values_and_on_the_cpu():
+    tree = {"a": [torch.ones(3), 7]}
+    assert compat.leaves_by_path(compat.on_cpu(tree)) == {"['a'][0]": tree["a"][0], "['a'][1]": 7}
+    emptied, number = compat.without_values(tree)["a"]
+    assert (emptied.numel(), number) == (0, 7)
+
+
+def test_a_write_in_place_raises_the_version_and_a_read_does_not():
+    before = compat.version_of(tensor := torch.ones(1))
+    tensor.mul(1)
+    assert compat.version_of(tensor) == before
+    assert compat.version_of(tensor.mul_(1)) > before
+    with torch.inference_mode():
+        assert compat.version_of(torch.ones(1)) == 0
+
+
+@pytest.mark.parametrize("is_missing", [False, True])
+def test_the_foreach_kernel_copies(monkeypatch, is_missing):
+    assert hasattr(torch, "_foreach_copy_")
+    if is_missing:
+        monkeypatch.delattr(torch, "_foreach_copy_")
+    compat.copy_all(targets := [torch.zeros(2), torch.zeros(())], [torch.ones(2), torch.tensor(5.0)])
+    assert [target.tolist() for target in targets] == [[1, 1], 5]
+
+
+def test_each_backward_pass_has_one_number(monkeypatch):
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    for tensor in (leaf, shifted := leaf + 1):
+        tensor.register_hook(lambda _: seen.append(compat.backward_pass_id()))
+    shifted.backward(retain_graph=True)
+    shifted.backward()
+    assert seen[0] == seen[1] != seen[2] == seen[3]
+    monkeypatch.delattr(torch._C, "_current_graph_task_id")
+    assert compat.backward_pass_id() == 0
+
+
+def test_a_collective_goes_to_the_group_that_stands_in_for_the_world(process_group):
+    group = dist.new_group([0])
+    before = compat.collectives_entered()
+    with compat.as_default_group(group):
+        dist.all_reduce(torch.ones(1))
+        assert compat.collectives_entered() == 1
+    assert compat.collectives_entered() == before

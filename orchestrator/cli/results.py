@@ -1,6 +1,5 @@
 """The commands that use a run: its model, or its logs for a report."""
 
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,10 +48,12 @@ def predict(folder: str, path: str, overrides: tuple[str, ...], out: Path) -> No
     orchestrator predict runs/digits new.csv --out predictions.csv
     """
     with exiting(as_json=False):
+        from orchestrator.cli.watching import watched
         from orchestrator.commands import inference
-        from orchestrator.reporting.console import Console
 
-        inference.predict(inference.open_run(folder, overrides), path, out, Console(sys.stdout))
+        run = inference.open_run(folder, overrides)
+        with watched(run.config.resources, "opening the data") as console:
+            inference.predict(run, path, out, console)
 
 
 @click.command()

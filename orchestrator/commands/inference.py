@@ -38,6 +38,7 @@ from orchestrator.engine.precision import Precision
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
 from orchestrator.launch.in_process import world_of_one
+from orchestrator.launch.stalls import current_monitor
 from orchestrator.maths.batching import ceil_divide
 from orchestrator.planning.devices import Devices, choose_local
 from orchestrator.reporting.console import Console
@@ -223,6 +224,7 @@ def _predictions(run: SavedRun, examples: Examples, loader: BatchLoader, precisi
     task, starts = run.loaded.task, range(0, len(examples), run.batch_size)
     requests = ((np.arange(start, min(start + run.batch_size, len(examples))), 0) for start in starts)
     for start, batch in zip(starts, loader.batches(examples, requests), strict=True):
+        current_monitor().heartbeat.beat()
         seed_from(run.config.training.seed, "prediction", start, device=precision.device)
         with precision.autocast():
             returned = task.predict(run.model, precision.place(batch))

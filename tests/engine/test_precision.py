@@ -194,3 +194,9 @@ def test_tf32_is_set_while_training_and_then_put_back(tmp_path, capsys, setting,
     orchestrator.run(toy("paced.py:SeesTf32", tmp_path, training={"tf32": setting}), in_process=True)
     assert {line for line in capsys.readouterr().out.splitlines() if line.startswith("tf32:")} == {f"tf32: {seen}"}
     assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, True)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float64", torch.complex128), ("bfloat16", torch.complex64)])
+def test_a_complex_batch_gets_the_width_of_the_weights(name, dtype):
+    placed = Precision(name, CPU).place([torch.tensor(1j, dtype=given) for given in (torch.cfloat, torch.cdouble)])
+    assert [(tensor.dtype, tensor.item()) for tensor in placed] == [(dtype, 1j)] * 2

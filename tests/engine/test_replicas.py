@@ -45,3 +45,8 @@ def test_an_optimizer_with_state_on_each_rank_resumes_exactly_and_only_on_as_man
         ranks.train(config, 3)
     ranks.train(config, 2)
     assert plain.largest_difference(last_weights(tmp_path), plain.train_recipe(Recipe())) < 1e-12
+
+
+def test_a_model_that_gains_a_parameter_is_warned_of(ranks, tmp_path):
+    ranks.train(recipe(tmp_path, hook="new parameter"), 1)
+    assert "gained or lost late" in ranks.warnings

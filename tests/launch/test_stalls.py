@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import orchestrator
+from orchestrator.cli import main
 from orchestrator.launch.stalls import StallMonitor, current_monitor, reporting_stalls
 from tests.support.runs import toy
 
@@ -66,6 +67,22 @@ def test_a_run_in_process_says_where_it_waits_and_completes(tmp_path, monkeypatc
     assert orchestrator.run(config, in_process=True).status == "completed"
     assert screen.message.startswith("Rank 0 on ") and phase in screen.message.splitlines()[0]
     assert "in wait" in (tmp_path / "run/train.log").read_text()
+
+
+def test_planning_from_python_says_where_it_waits(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", screen := OpensTheGate(tmp_path / "gate"))
+    options = {"habits": ["wait"], "during": "dataset", "gate": str(screen.gate)}
+    orchestrator.plan(toy("parental.py:Parent", tmp_path / "run", options, resources={"hang_timeout": "0.2 seconds"}))
+    assert "preparing the task and its data" in screen.message
+
+
+def test_predict_says_where_it_waits(tmp_path, monkeypatch):
+    options = {"habits": ["wait"], "during": "predict", "gate": str(tmp_path / "gate")}
+    config = toy("parental.py:Parent", tmp_path / "run", options, resources={"hang_timeout": "0.5 seconds"})
+    orchestrator.run(config, in_process=True)
+    monkeypatch.setattr(sys, "stdout", screen := OpensTheGate(tmp_path / "gate"))
+    main(["predict", f"{tmp_path}/run", "validation", "--out", f"{tmp_path}/out.csv"], standalone_mode=False)
+    assert "no progress" in screen.message and (tmp_path / "out.csv").exists()
 
 
 def test_a_trial_in_process_says_where_it_waits_and_completes(tmp_path, monkeypatch):

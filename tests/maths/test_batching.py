@@ -21,7 +21,7 @@ def test_a_budget_ends_at_the_first_step_that_reaches_it(examples, batch_size, b
 @given(sizes, sizes, st.dictionaries(st.integers(1, 300), sizes, max_size=4))
 def test_stages_give_the_steps_of_a_walk_through_the_epochs(examples, last_size, size_until):
     batching = Batching(examples, last_size, tuple(Stage(size, until) for until, size in sorted(size_until.items())))
-    epoch = start = seen = 0
+    epoch, start, seen, step_sizes = 0, 0, 0, set()
     assert batching.examples_after(0) == batching.first_step_reaching(0) == 0
     for number in range(1, 320):
         size = next((size for until, size in sorted(size_until.items()) if seen < until), last_size)
@@ -29,6 +29,8 @@ def test_stages_give_the_steps_of_a_walk_through_the_epochs(examples, last_size,
         assert (batching.step(number), batching.size_at(number)) == (Step(number, epoch, start, stop), size)
         assert batching.first_step_reaching(seen + Fraction(1, 2)) == number
         seen += stop - start
+        step_sizes.add(stop - start)
+        assert number % 9 != 1 or batching.step_sizes(number) == step_sizes
         assert (batching.examples_after(number), batching.first_step_reaching(seen)) == (seen, number)
         epoch, start = (epoch + 1, 0) if stop == examples else (epoch, stop)
 

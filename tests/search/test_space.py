@@ -16,7 +16,7 @@ from orchestrator.config.loading import load_config
 from orchestrator.search.space import next_settings
 from tests.support.bowl import bowl
 from tests.support.plain import largest_difference
-from tests.support.runs import DIGITS, weights, written
+from tests.support.runs import DIGITS, recipe, weights, written
 
 
 def spaced(output, space, **tune):
@@ -60,6 +60,12 @@ def test_poor_and_nan_trials_are_pruned_and_a_failed_one_ends_nothing(tmp_path):
     assert endings[:5] == [("completed", 45), ("failed", 0), ("diverged", 0), ("pruned", 5), ("pruned", 5)]
     assert result.best.trial == 1
     assert "a typo in the task" in (tmp_path / "search/tune.log").read_text()
+
+
+def test_a_warning_about_the_task_is_said_once_for_all_trials(tmp_path):
+    tune = {"space": {"optimizer.lr": {"grid": [0.01, 0.1]}}, "prune": False}
+    assert search(recipe(tmp_path, training={"micro_batch_size": 4}, hook="in-batch") | {"tune": tune}).trials == 2
+    assert (tmp_path / "search/tune.log").read_text().count("depends on the other examples") == 1
 
 
 @pytest.mark.parametrize("method", ["random", "optuna"])

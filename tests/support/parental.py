@@ -44,6 +44,7 @@ class Parent(Task):
         return torch.nn.Linear(1, 1)
 
     def dataset(self, split):
+        self.act("dataset")
         return None if split == "test" else TensorDataset(torch.linspace(0, 1, 16)[:, None])
 
     def loss(self, model, batch):
@@ -53,6 +54,10 @@ class Parent(Task):
     def metrics(self, outputs):
         self.act("metrics")
         return {}
+
+    def predict(self, model, batch):
+        self.act("predict")
+        return model(batch[0])
 
     def act(self, hook):
         for habit in self.habits if hook == self.during else ():

@@ -217,6 +217,8 @@ class Recipe(Task):
             model.last.weight.mul_(0.9)
         if self.hook == "step in a buffer":
             model.step.fill_(step)
+        if self.hook == "new parameter":
+            model.late = nn.Parameter(torch.zeros(1), requires_grad=False)
         if self.hook == "step on self":
             self.step = step
         if self.hook == "scheduler":

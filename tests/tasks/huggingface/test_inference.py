@@ -3,7 +3,9 @@
 import copy
 import io
 import shutil
+from types import SimpleNamespace
 
+import peft
 import pyarrow.parquet
 import pytest
 import torch
@@ -109,3 +111,12 @@ def test_a_chat_model_answers_through_its_template_and_stops_at_the_end_of_its_t
     assert len(set(expected)) > 1
     assert [row["prediction"] for row in predictions(run, chats(6))] == expected
     assert generate(open_run(run), "the dog", Sampling(5, 0, None), seed=0) == answer(chat("the dog"))
+
+
+@pytest.mark.parametrize("base", ["gpt2"], indirect=True)
+def test_a_users_own_model_with_injected_adapters_is_not_exported_without_them(tmp_path, base):
+    lora = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
+    model = peft.inject_adapter_in_model(lora, AutoModelForCausalLM.from_pretrained(base))
+    with pytest.raises(InputError, match="LoRA layers"):
+        export(SimpleNamespace(model=model, loaded=SimpleNamespace(task=None)), tmp_path / "export")
+    assert not (tmp_path / "export").exists()
