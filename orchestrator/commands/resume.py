@@ -1,6 +1,8 @@
 """The run that is already in an output folder: resuming it, and making it longer with `run --extend`."""
 
+import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,17 +57,29 @@ class StoredRun:
         """Warnings of all that would stop a resume, or that a resume would warn of."""
         from orchestrator.data.seeding import preserve_rng_state  # only now, since these import torch
         from orchestrator.planning.samples import check_samples
+        from orchestrator.tasks.traces import diverting_writes
 
         code = None
         try:
-            with preserve_rng_state(), suppress_stdout(), user_code_errors("Reading the data"):
-                (loaded := self.reopen(config)).optimizer_class()
+            with (
+                preserve_rng_state(),
+                suppress_stdout(),
+                user_code_errors("Reading the data"),
+                nullcontext() if config.task.is_built_in else diverting_writes(_would_overwrite),
+                self.reopen(config).scratch() as loaded,
+            ):
+                loaded.optimizer_class()
                 loaded.examples("train")  # here a built-in task compares all its splits
                 code = loaded.code.files([config.task.name, config.optimizer.name])
                 warnings = [] if config.task.is_built_in else check_samples(loaded, config, code)[1]
         except InputError as error:
             warnings = [f"This result may not hold for the data and code as they are now. {error}"]
         return self.code_warnings(config, code) + warnings
+
+
+def _would_overwrite(file: str | Path, mode: str) -> bool:
+    """A task may open its own log afresh, and a finished run will not write it again."""
+    return mode.strip("bt") in ("w", "a") and os.path.isfile(file)  # noqa: PTH113
 
 
 class DifferentRun(InputError):

@@ -93,6 +93,12 @@ class Examples:
             )
         return lengths
 
+    def augments_lists(self) -> bool:
+        """Whether the dataset's `__getitems__` draws random numbers."""
+        if self._fetches_whole:
+            self._fetch(np.arange(1), epoch=0)
+        return self._takes_lists and not self._fetches_whole
+
     def subset(self, size: int) -> "Examples":
         """A subset of `size` examples: spread evenly over the split, or the first of a stream."""
         cut = copy.copy(self)

@@ -66,7 +66,8 @@ class Snapshot:
 @torch.no_grad()
 def put(model: nn.Module, name: str, tensor: Tensor, value: Tensor) -> None:
     """Give the model's `tensor` of this name a value, which for a buffer may have another shape."""
-    if (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
+    is_expanded = tensor.layout == torch.strided and 0 in tensor.stride() and not isinstance(tensor, nn.Parameter)
+    if (tensor.shape, tensor.dtype) == (value.shape, value.dtype) and not is_expanded:
         tensor.copy_(value)
     else:
         owner, _, own_name = name.rpartition(".")
@@ -110,6 +111,7 @@ class BufferSync:
         layers = _tracking_layers(model) if world.size > 1 else []
         self._statistics = _RunningStatistics(layers, world) if layers else None
         self._written: list[str] | None = None
+        self._resized: list[str] = []
         self._before_first_step: Snapshot | None = None
 
     def begin_step(self) -> None:
@@ -128,6 +130,7 @@ class BufferSync:
             self._written, self._before_first_step = self._find_written(self._before_first_step), None
         if self._world.size > 1 and (self._statistics or self._written):
             numbers = order()
+            self._match_shapes()
             if self._statistics:
                 self._statistics.end_step([numbers.index(number) for number in own], len(numbers))
             average_buffers(self._model, self._written or [], len(own) / len(numbers), self._world)
@@ -140,12 +143,18 @@ class BufferSync:
         names = [name for name in before.copies if name in written and buffers[name].layout == torch.strided]
         if names:
             self._on_written(names)
-        # An observer's buffers get their shape from the first batch, which an idle rank has not had.
-        for name, shape in zip(names, world.broadcast_object([buffers[name].shape for name in names]), strict=True):
-            if world.any(buffers[name].shape != shape):
-                value = buffers[name].contiguous() if world.is_rank_zero else buffers[name].new_empty(shape)
-                put(self._model, name, buffers[name], world.broadcast(value))
+        resized = [name for name in names if buffers[name].shape != before.copies[name].shape]
+        self._resized = sorted(set(chain(*world.all_gather_object(resized))))
         return names
+
+    def _match_shapes(self) -> None:
+        """Give rank 0's value to a buffer whose shape follows the batches, as an observer's or a memory bank's does."""
+        world, buffers = self._world, [self._model.get_buffer(name) for name in self._resized]
+        of_ranks = world.all_gather_object([buffer.shape for buffer in buffers]) if buffers else [[]]
+        for name, buffer, shapes in zip(self._resized, buffers, zip(*of_ranks, strict=True), strict=True):
+            if len(set(shapes)) > 1:
+                value = buffer.contiguous() if world.is_rank_zero else buffer.new_empty(shapes[0])
+                put(self._model, name, buffer, world.broadcast(value))
 
 
 class _RunningStatistics:

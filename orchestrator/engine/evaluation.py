@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,19 @@ from orchestrator import compat
 from orchestrator.data.examples import Examples
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.seeding import seed_from
+from orchestrator.engine import task_state
 from orchestrator.engine.distributed import World
 from orchestrator.engine.losses import ONLY_TERM, as_scalar, loss_terms
 from orchestrator.engine.model_init import evaluating
 from orchestrator.engine.precision import Precision
 from orchestrator.errors import InputError
+from orchestrator.formatting import abbreviated_list
 from orchestrator.maths.batching import ceil_divide
 from orchestrator.task import Task
 from orchestrator.tasks.builtin import traits_of
 
 _MAX_HELD_BYTES, _MAX_HELD_PIECES = 1 << 18, 1024  # before they are added to the totals
+_TRAINING_HOOKS = ("collate", "counts", "loss", "after_step")
 
 
 class Outputs:
@@ -100,6 +103,12 @@ class _RankResult:
     sums: dict[str, list[float]]
     """Each term's total and count."""
     outputs: Outputs
+    changed: Sequence[str] = ()
+    """The task's attributes that its batches changed."""
+
+
+def _changed_elsewhere(parts: list[_RankResult]) -> list[str]:
+    return [path for part in parts[1:] for path in part.changed]
 
 
 Alone = Callable[[], AbstractContextManager[object]]
@@ -130,18 +139,28 @@ class Evaluator:
     alone: Alone = nullcontext
     is_shared: bool = True
     """False where the task adds up state of its own over the batches, all of which rank 0 must then see."""
+    warn: Callable[[str], None] | None = None
+    """If given, the state that a task keeps for or from `metrics`, which rank 0 runs alone, is watched."""
 
     def evaluate(self, examples: Examples) -> dict[str, float]:
         """The loss and the task's metrics. Rank 0 works them out for all, so that no two ranks can disagree."""
+        world, numbers = self.world, range(ceil_divide(len(examples), self.batch_size))
+        sharing = world.size if self.is_shared else 1
+        own_numbers = [number for number in numbers if number % sharing == world.rank]
         with evaluating(self.model), torch.no_grad():  # not inference mode, under which a loss could not take gradients
-            self.world.heartbeat.is_evaluating = True
+            world.heartbeat.is_evaluating, before = True, self._state()
             with nullcontext() if self.is_shared else self.alone():
-                own = self._evaluate_own_part(examples)
-            parts = self.world.gather(own)
-            self.world.heartbeat.is_evaluating = False
-            with self.world.heartbeat.phase("working out the metrics"), self.alone():
-                metrics = self._metrics(parts) if self.world.is_rank_zero else {}
-            return self.world.broadcast_object(metrics)
+                own = self._evaluate_batches(examples, own_numbers)
+            changed = task_state.changed_or_new(before, self._state())
+            parts = world.gather(replace(own, changed=[path for path in changed if path.startswith("self.")]))
+            with self.alone():
+                if world.is_rank_zero and task_state.named_in(self.task, ["metrics"], _changed_elsewhere(parts)):
+                    # The probe missed what `loss` adds up for `metrics`, so this rank's must see the other batches too.
+                    self._evaluate_batches(examples, [number for number in numbers if number % world.size])
+                world.heartbeat.is_evaluating = False
+                with world.heartbeat.phase("working out the metrics"):
+                    metrics = self._watched_metrics(parts, before) if world.is_rank_zero else {}
+            return world.broadcast_object(metrics)
 
     def examples_with_bad_loss(self, examples: Examples, indices: list[int], epoch: int) -> list[int]:
         """The examples whose loss is not finite, each taken by itself."""
@@ -153,12 +172,10 @@ class Evaluator:
         with evaluating(self.model), torch.no_grad(), self.precision.autocast():
             return list(filter(is_bad, indices))
 
-    def _evaluate_own_part(self, examples: Examples) -> _RankResult:
+    def _evaluate_batches(self, examples: Examples, numbers: Sequence[int]) -> _RankResult:
         device = self.world.device
         sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64, device=device))
         size, outputs = self.batch_size, Outputs(self.task, len(examples))
-        rank, numbers = self.world.rank, range(ceil_divide(len(examples), size))
-        numbers = numbers[rank :: self.world.size] if self.is_shared else numbers if rank == 0 else range(0)
         requests = ((np.arange(number * size, min((number + 1) * size, len(examples))), 0) for number in numbers)
         for number, batch in zip(
             numbers, map(self.precision.place, self.loader.batches(examples, requests)), strict=True
@@ -171,6 +188,20 @@ class Evaluator:
                 sums[name] += torch.stack([as_scalar(n, torch.float64, device) for n in (term.total, term.count)])
             outputs.add(number, {key: rows for term in terms.values() for key, rows in term.outputs.items()})
         return _RankResult({name: pair.tolist() for name, pair in sums.items()}, outputs)
+
+    def _state(self) -> task_state.Fingerprints:
+        return task_state.fingerprints(self.task, self.model) if self.warn else {}
+
+    def _watched_metrics(self, parts: list[_RankResult], before: task_state.Fingerprints) -> dict[str, float]:
+        given, metrics, after = self._state(), self._metrics(parts), self._state()
+        kept = set(task_state.changed_or_new(before, after))  # a running total that was reset is as before
+        paths = [path for path in task_state.changed_or_new(given, after) if path in kept]
+        if self.warn and (names := task_state.named_in(self.task, _TRAINING_HOOKS, paths)):
+            self.warn(
+                f"metrics() changes {abbreviated_list(names)}, on rank 0 alone. If training reads that, each worker "
+                "trains with its own value. Set resources.workers to 1, or decide from the step in after_step."
+            )
+        return metrics
 
     def _metrics(self, parts: list[_RankResult]) -> dict[str, float]:
         means = {}

@@ -34,7 +34,9 @@ class LearningRates:
                 "lr that optimizer() is given, or remove those settings. Adafactor also needs relative_step=False.",
                 key="optimizer.warmup" if plan.warmup_steps else "optimizer.schedule",
             )
-        given = [number for number, peak in enumerate(self._peaks) if peak and math.isclose(peak, plan.lr)]
+        given = [
+            number for number, peak in enumerate(self._peaks) if peak and math.isclose(peak, plan.lr, rel_tol=1e-6)
+        ]
         self._logged = given[0] if given else 0
         if plan.lr and not given:
             own = "none, and chooses its own" if self._peaks[0] is None else f"{self._peaks[0]:.4g}, which is logged"

@@ -39,11 +39,12 @@ def fit_to_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World) 
 
 def probe_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World, headroom_bytes: int) -> Plan:
     try:
-        fits = _memory_test(loaded.scratch(), config, world)
-        size = largest_even_part(plan.micro_batch_size, partial(fits, headroom_bytes))
-        if size == 1:  # the model itself may leave less than the headroom
-            size = largest_even_part(plan.micro_batch_size, partial(fits, 0))
-        del fits
+        with loaded.scratch() as scratch:
+            fits = _memory_test(scratch, config, world)
+            size = largest_even_part(plan.micro_batch_size, partial(fits, headroom_bytes))
+            if size == 1:  # the model itself may leave less than the headroom
+                size = largest_even_part(plan.micro_batch_size, partial(fits, 0))
+        del fits, scratch
     finally:
         release_memory()
         if world.device.type == "cuda":  # the run's peak is not the probe's

@@ -128,8 +128,9 @@ def loader_for(task: Task, training: TrainingConfig, world: World) -> BatchLoade
 def check_same_stream(loaded: LoadedTask, world: World) -> None:
     """Refuse a stream that shards itself, which would be shared out twice, so that most of it is never seen."""
     digest = None
-    with suppress(Exception):  # such as a collate that needs two examples; a real fault is for training to report
-        if examples := loaded.scratch().examples("train"):
+    # A collate may need two examples, and a real fault is for training to report.
+    with loaded.scratch() as scratch, suppress(Exception):
+        if examples := scratch.examples("train"):
             digest = exact_digest(examples.batch(np.arange(1), epoch=0))
     if len(set(world.all_gather_object(digest))) > 1:
         raise InputError(

@@ -3,14 +3,10 @@
 Whatever fails here is left unknown. A real fault is for training to report.
 """
 
-import builtins
 import io
 import math
-import os
-import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -37,6 +33,7 @@ from orchestrator.engine.replicas import checksum
 from orchestrator.store.records import Plan
 from orchestrator.task import Loss, defines
 from orchestrator.tasks.loading import LoadedTask
+from orchestrator.tasks.traces import diverting_writes
 from orchestrator.tasks.user_code import UserCode
 
 LONE_EXAMPLE = "Expected more than 1 value per channel"
@@ -96,7 +93,9 @@ def behaviour_of(loaded: LoadedTask, config: Config, plan: Plan, world: World, a
     found = None
     if world.is_rank_zero:
         known, key = _KNOWN.setdefault(loaded.code, {}), (plan.precision, bool(plan.validation_examples))
-        if key not in known:
+        if (plan.precision, True) in known:  # that probe tried an evaluation too
+            key = plan.precision, True
+        elif key not in known:
             with alone():
                 known[key] = probe_task(loaded, config, plan, world.device)
             if world.device.type == "cuda":
@@ -107,14 +106,14 @@ def behaviour_of(loaded: LoadedTask, config: Config, plan: Plan, world: World, a
 
 def probe_task(loaded: LoadedTask, config: Config, plan: Plan, device: torch.device) -> Behaviour:
     found = Behaviour()
-    with ExitStack() as stack, suppress(Exception):
+    with loaded.scratch() as scratch, suppress(Exception), ExitStack() as stack:
         stack.enter_context(preserve_rng_state())
         stack.enter_context(redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        probe = _Probe(loaded.scratch(), config, plan, device)
+        probe = _Probe(scratch, config, plan, device)
         found = probe.found
         stack.callback(probe.reset)  # `model()` may return the same model again, as from a notebook's cell
-        stack.enter_context(_without_appending())
+        stack.enter_context(diverting_writes(lambda _, mode: "a" in mode))  # or the task's own log shows these batches
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         with suppress(RuntimeError):  # torch refuses this switch once a task has used its newer one
             stack.enter_context(allowing_tf32(False))
@@ -318,27 +317,3 @@ class _Probe:
             vars(owner).clear()
             vars(owner).update(attributes)
         self._buffers.restore()
-
-
-@contextmanager
-def _without_appending() -> Iterator[None]:
-    """Have what the task appends to a file go nowhere, or its own log would show batches that it never trained on."""
-    real_open, diverted = io.open, list[tuple[Any, Any]]()
-
-    def open_elsewhere(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
-        if "a" not in mode or isinstance(file, int) or threading.current_thread() is not prober:
-            return real_open(file, mode, *arguments, **options)
-        diverted.append((file, real_open(os.devnull, mode, *arguments, **options)))
-        return diverted[-1][1]
-
-    prober = threading.current_thread()
-    builtins.open = io.open = open_elsewhere
-    try:
-        yield
-    finally:
-        builtins.open = io.open = real_open
-        for file, kept_open in diverted:
-            if not kept_open.closed:  # as by a logging handler, which training will use too
-                kept_open.flush()
-                with real_open(file, "ab") as real:
-                    os.dup2(real.fileno(), kept_open.fileno(), inheritable=False)

@@ -122,7 +122,8 @@ class ReplicaCheck:
         raise InputError(
             f"The workers' copies of {abbreviated_list(names)} differ {when}, by up to {max(largest):.1e} of their "
             "size. Nothing was saved from them. The task changes them on some workers only: in the forward pass, as "
-            f"nn.Embedding's max_norm does, in metrics(), or by the rank. {_WAY_OUT}"
+            f"nn.Embedding's max_norm does, in metrics(), by the rank, or with random numbers in the optimizer's step. "
+            f"{_WAY_OUT}"
         )
 
     def _note_buffers(self, names: list[str]) -> None:

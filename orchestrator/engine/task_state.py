@@ -1,10 +1,12 @@
 """The state of a user's task and model that no checkpoint holds, such as a counter on `self`."""
 
+import inspect
+import math
 import random
 import types
 import zlib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -14,12 +16,13 @@ from torch import Tensor, nn
 
 from orchestrator.engine.buffers import stored_buffers
 from orchestrator.task import Task
+from orchestrator.tasks.traces import names_in
 
 Fingerprints = dict[str, str]
 """A short text for each value, by a path such as `self.step` or `model.head.temperature`."""
 
 _MAX_DEPTH, _MAX_MEMBERS, _MAX_VALUES = 3, 32, 100_000
-_SAMPLED = 1024  # numbers of a tensor, which may be a whole dataset
+_SAMPLED = 1 << 18  # numbers of a tensor, which may be a whole dataset
 _SKIPPED = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.optim.Optimizer)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
@@ -42,18 +45,35 @@ def changed(before: Fingerprints, after: Fingerprints) -> list[str]:
     return [path for path, value in after.items() if before.get(path, value) != value]
 
 
+def changed_or_new(before: Fingerprints, after: Fingerprints) -> list[str]:
+    return [path for path, value in after.items() if before.get(path) != value]
+
+
 def outermost(paths: list[str]) -> list[str]:
     """The paths as a user should read them: the task's attributes rather than their members."""
     of_task = [".".join(path.partition("[")[0].split(".")[:2]) if path.startswith("self.") else path for path in paths]
     return list(dict.fromkeys(of_task))
 
 
+def named_in(task: Task, hooks: Iterable[str], paths: list[str]) -> list[str]:
+    """The paths that these hooks may read: the model's, and the task's attributes that they or their helpers name."""
+    names, waiting = set[str](), set(hooks)
+    while waiting:
+        names.add(name := waiting.pop())
+        for kind in type(task).__mro__:
+            member: Any = vars(kind).get(name)
+            if code := getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None):
+                waiting |= names_in(code) - names
+    return [path for path in outermost(paths) if not path.startswith("self.") or path.removeprefix("self.") in names]
+
+
 def is_whole_number(fingerprint: str) -> bool:
     return fingerprint.removeprefix("-").isdecimal()
 
 
-def is_number(fingerprint: str) -> bool:
-    return not (fingerprint.startswith("#") or is_length(fingerprint))
+def may_be_a_cache(path: str, fingerprint: str) -> bool:
+    is_in_a_dict = "['" in path or not path.startswith("self.")
+    return (fingerprint.startswith("#") or is_length(fingerprint)) and is_in_a_dict
 
 
 def is_length(fingerprint: str) -> bool:
@@ -89,8 +109,11 @@ def _members(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{key!r}]", one) for key, one in islice(value.items(), _MAX_MEMBERS) if isinstance(key, str | int)]
     attributes: Mapping[str, Any] = {} if isinstance(value, _SKIPPED) else getattr(value, "__dict__", {})
     if isinstance(value, nn.Module):
-        own = chain(value.named_parameters(recurse=False), value.named_buffers(recurse=False), value.named_children())
-        attributes = {name: one for name, one in attributes.items() if name not in _OF_EVERY_MODULE} | dict(own)
+        own = dict(chain(value.named_parameters(recurse=False), value.named_buffers(recurse=False)))
+        # Weight norm, spectral norm and pruning work a weight out from these in each forward pass.
+        skipped = _OF_EVERY_MODULE | {name.rpartition("_")[0] for name in own if name.endswith(("_g", "_orig"))}
+        attributes = {name: one for name, one in attributes.items() if name not in skipped}
+        attributes = attributes | own | dict(value.named_children())
     return [(f".{name}", member) for name, member in attributes.items()]
 
 
@@ -102,9 +125,11 @@ def _of_one(value: Any) -> str | None:
             return _digest(value[:_SAMPLED])
         case Tensor() if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
             is_readable = not (value.is_meta or value.is_nested or value.is_quantized)
-            return _digest((value.shape, value.detach()[_corner(value.shape)].tolist())) if is_readable else None
+            if is_readable:
+                corner = value.detach()[_corner(value.shape)].resolve_conj().resolve_neg().cpu().contiguous()
+                return _digest((value.shape, zlib.crc32(corner.reshape(-1).view(torch.uint8).numpy().tobytes())))
         case np.ndarray() if value.dtype.kind in "biufc":
-            return _digest((value.shape, value[_corner(value.shape)].tolist()))
+            return _digest((value.shape, zlib.crc32(value[_corner(value.shape)].tobytes())))
         case np.random.Generator():
             return _digest(value.bit_generator.state)
         case np.random.RandomState():
@@ -117,7 +142,8 @@ def _of_one(value: Any) -> str | None:
 
 
 def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    return (slice(round(_SAMPLED ** (1 / max(len(shape), 1)))),) * len(shape)
+    side = _SAMPLED if math.prod(shape) <= _SAMPLED else round(_SAMPLED ** (1 / len(shape)))
+    return (slice(side),) * len(shape)
 
 
 def _digest(value: object) -> str:

@@ -95,7 +95,8 @@ class TrainModule:
         self._buffers = BufferSync(model, world, notices.tell_of_written_buffers)
         self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn)
         size, is_shared = plan.evaluation_batch_size, not behaviour.evaluation_state
-        self._evaluator = Evaluator(task, model, size, training.seed, precision, loader, world, alone, is_shared)
+        warn = notices.warn if is_own and world.size > 1 and defines(task, "metrics") else None
+        self._evaluator = Evaluator(task, model, size, training.seed, precision, loader, world, alone, is_shared, warn)
 
         self._batching, self._noise_steps = plan.batching, NoiseSteps(config, plan)
         self._terms = TermWeights(task, precision.weights_dtype, world) if has_terms(task) else None

@@ -60,5 +60,6 @@ def load_job_task(job: Job) -> LoadedTask:
     fetch_code(job)
     loaded = LoadedTask(job.config, job.folders, job.data_state)
     if job.fingerprint and not job.config.task.is_built_in:
-        check_same_examples(loaded.scratch(), (job.data_state or {}).get("samples", {}), job.fingerprint)
+        with loaded.scratch() as scratch:
+            check_same_examples(scratch, (job.data_state or {}).get("samples", {}), job.fingerprint)
     return loaded.with_validation_subset(job.plan.validation_examples) if job.is_sample else loaded

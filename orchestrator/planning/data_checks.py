@@ -67,9 +67,13 @@ def stream_warnings(loaded: LoadedTask, indices: Indices) -> list[str]:
         except InputError:  # it has been used up
             return object()
 
+    def start_of_a_new_task() -> object:
+        with loaded.scratch() as scratch:
+            return start_of(scratch)
+
     with suppress(Exception):
         # The first comparison spares most streams from being opened again.
-        if start_of(loaded) != start_of(loaded) and start_of(loaded.scratch()) != start_of(loaded.scratch()):
+        if start_of(loaded) != start_of(loaded) and start_of_a_new_task() != start_of_a_new_task():
             return [
                 "The training stream starts with other examples each time it is opened, so a resume is not exact, "
                 "and examples that can be read only once are lost to the checks before training. Open its source "

@@ -61,10 +61,17 @@ def check_samples(loaded: LoadedTask, config: Config, code: Mapping[Path, Path])
     ]
     if earlier:
         is_comparable = earlier["circumstances"] == record["circumstances"] and not torch.cuda.is_initialized()
+        if "options" not in earlier:  # that release fetched an example that `__getitems__` augments with `__getitem__`
+            is_comparable &= not any(
+                examples.augments_lists() for examples in filter(None, map(loaded.examples, SPLITS))
+            )
         warnings += _check_examples(loaded, config, earlier, resized.keys(), is_comparable)
     files = earlier.get("options", {})
     if not warnings and (edited := [key for key, was in files.items() if record["options"].get(key, was) != was]):
-        warnings.append(f"The files in {abbreviated_list(edited)} are not what they were at the last start. {_ADVICE}")
+        warnings.append(
+            f"The files in {abbreviated_list(edited)} are not what they were at the last start, which matters only "
+            f"if the task reads them. {_ADVICE}"
+        )
     if not warnings and all(earlier.get(name) == value for name, value in record.items()):
         return earlier, []
     samples = {split: _steady_sample(loaded.examples(split)) for split in SPLITS}

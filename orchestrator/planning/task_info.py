@@ -67,7 +67,11 @@ def load_new_task(config: Config, estimate: bool = False) -> LoadedTask:
 
 def inspect_task(loaded: LoadedTask, config: Config) -> TaskInfo:
     """Open each split and fetch a batch, so that what would fail on a worker is refused here."""
-    loaded = loaded.scratch()
+    with loaded.scratch() as scratch:
+        return _inspect(scratch, config)
+
+
+def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
     task, sizes = loaded.task, {}
     for split in SPLITS:
         with user_code_errors(f"{type(task).__name__}.dataset({split!r})"):

@@ -15,8 +15,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, cast
 
-import psutil
-
 from orchestrator.errors import InputError
 from orchestrator.storage.buckets import Bucket, check_reachable, connection, filesystem_of, is_uri, parse_uri
 
@@ -317,6 +315,8 @@ class _Download:
 
 def remove_abandoned_writes(folder: Path, of_other_hosts: bool = False) -> None:
     """Remove what killed processes left of their atomic writes. Whether another host's writer lives cannot be told."""
+    import psutil  # only now, so that `doctor` can report a broken one
+
     with suppress(OSError):  # litter is not worth the run
         for partial in folder.glob(".*.partial-*"):
             if writer := re.search(r"\.partial-(?:([0-9a-f]{8})-(\d+)-)?\w{8}$", partial.name):

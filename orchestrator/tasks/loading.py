@@ -3,8 +3,9 @@
 import copy
 import gc
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakValueDictionary
@@ -16,6 +17,7 @@ from orchestrator.data.examples import GIVEN, Examples
 from orchestrator.data.object_state import snapshot
 from orchestrator.data.seeding import RngState, preserve_rng_state, seed_from, seed_generators
 from orchestrator.errors import InputError, did_you_mean
+from orchestrator.formatting import abbreviated_list
 from orchestrator.installation import require
 from orchestrator.registry import task_spec
 from orchestrator.task import Task, defines, forget_stop_request
@@ -23,9 +25,11 @@ from orchestrator.tasks.builtin import BuiltInTask, DataState
 from orchestrator.tasks.casting import cast_weights
 from orchestrator.tasks.data_changes import check_unchanged, take_inventories
 from orchestrator.tasks.model_states import ModelStates
+from orchestrator.tasks.traces import SavedGlobals
 from orchestrator.tasks.user_code import UserCode, user_code_errors
 
 SPLITS = ("train", "validation", "test")
+_BYTES_FOR_A_CHECK, _BYTES_FOR_A_RUN = 1 << 29, 1 << 26  # of the global arrays that are copied to be put back
 
 
 class LoadedTask:
@@ -48,7 +52,9 @@ class LoadedTask:
         self._validation_size: int | None = None
         self._purpose: Literal["run", "scratch", "trial"] = "run"
         self._snapshots: dict[str, tuple[Any, object]] | None = None  # of what trials share, before its first use
-        # All copies share these two.
+        self._first_globals: SavedGlobals | None = None
+        # All copies share these three.
+        self._filled_caches: list[Any] = []
         self._model_states = ModelStates()
         self._made: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.code = UserCode(folders)
@@ -71,11 +77,25 @@ class LoadedTask:
             if self._made:  # a cycle may keep an earlier copy's data, and some stores cannot be opened twice
                 gc.collect()
                 self._made.clear()
+            if self._purpose != "scratch":
+                self._start_from_first_globals()
             with preserve_rng_state():
                 self._after_import.restore()
                 self._task = _construct(self._task_class, copy.deepcopy(self._config.task.options))
             self._made[id(self._task)] = self._task
         return self._task
+
+    def _start_from_first_globals(self) -> None:
+        if self._first_globals:
+            self._first_globals.restore()
+            self._filled_caches += self._first_globals.empty_caches
+        self._clear_caches()
+        self._first_globals = SavedGlobals(self._task_class, self.code, _BYTES_FOR_A_RUN)
+
+    def _clear_caches(self) -> None:
+        # What they hold may have been changed, and filling them may draw random numbers.
+        while self._filled_caches:
+            self._filled_caches.pop().cache_clear()
 
     @property
     def data_state(self) -> DataState | None:
@@ -97,15 +117,29 @@ class LoadedTask:
         examples = self._splits[split]
         return examples.subset(size) if size and examples and len(examples) > size else examples
 
-    def scratch(self) -> "LoadedTask":
-        """A copy to sample and probe, and then throw away. What is done to it leaves no trace in this one.
+    @contextmanager
+    def scratch(self) -> Iterator["LoadedTask"]:
+        """A copy to sample and probe. What is done to it leaves no trace in this one, nor in the user's globals.
 
         A user's task is created again, and opens its data again, so drop the copy before this one is used.
-        If training has loader processes, the copy fetches in forks, since even a global may hold a file that it opens.
+        If training has loader processes, the copy fetches in forks, since a library may hold a file that it opens.
         """
+        if self._config.task.is_built_in:  # those keep no state
+            yield self._blank_copy()
+            return
+        saved = SavedGlobals(self._task_class, self.code, _BYTES_FOR_A_CHECK)
+        try:
+            yield self._blank_copy()
+        finally:
+            saved.restore()
+            self._filled_caches += saved.empty_caches
+            if self._task is not None and self._purpose != "scratch":  # until then, the checks share what is cached
+                self._clear_caches()
+
+    def _blank_copy(self) -> "LoadedTask":
         other = copy.copy(self)
         other._purpose, other._snapshots = "scratch", None
-        if not self._config.task.is_built_in:  # those keep no state
+        if not self._config.task.is_built_in:
             other._task, other._splits = None, {}
         return other
 
@@ -155,7 +189,7 @@ class LoadedTask:
         if self._config.task.is_built_in:
             return Examples(self.task, dataset, split, self._seed)
         self._watch(split, dataset)
-        unused = self.scratch()  # through which the examples do not refer back to this copy
+        unused = self._blank_copy()  # through which the examples do not refer back to this copy
         with suppress(TypeError):  # a list has no weak references
             self._made[id(dataset)] = dataset
         return Examples(
@@ -166,8 +200,18 @@ class LoadedTask:
             global_batch_size=self.global_batch_size,
             forks=self._purpose == "scratch" and self.has_loader_processes,
             # Counting a held-out stream reads it, and so does each evaluation.
-            reopen=None if split == "train" else lambda: unused.scratch()._dataset(open_with),
+            reopen=None if split == "train" else partial(unused._reopen, split, open_with),
         )
+
+    def _reopen(self, split: str, open_with: Callable[[Task], Any]) -> Any:
+        saved = SavedGlobals(self._task_class, self.code, _BYTES_FOR_A_CHECK)
+        dataset = self._blank_copy()._dataset(open_with)
+        if changed := saved.restore():
+            raise InputError(
+                f"The {split} stream can be read only once, and a new task that would open it again changes the global "
+                f"{abbreviated_list(changed, 3)}. Open the stream's source in __iter__."
+            )
+        return dataset
 
     def _watch(self, name: str, held: Any) -> None:
         if self._snapshots is not None and name not in self._snapshots:
@@ -237,7 +281,11 @@ def _construct(task_class: Any, options: dict[str, Any]) -> Task:
         raise InputError(f"task.name: {task_class.__name__} must define {' and '.join(missing)}.", key="task.name")
     check_options(task_class, options, "task.options")
     with user_code_errors(f"Creating {task_class.__name__}"):
-        task = task_class(**options)
+        try:
+            task = task_class(**options)
+        except FileExistsError as error:
+            error.strerror = "The task is created more than once, so give exist_ok=True. This exists"
+            raise
     for name in ("model", "dataset", "loss", "metrics", "optimizer"):
         if name in vars(task):
             raise InputError(

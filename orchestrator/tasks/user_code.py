@@ -77,7 +77,7 @@ class UserCode:
         A task may import a sibling only once it trains, so all that lie beside it are taken.
         """
         files = _snapshot_files(self._snapshot) if self._snapshot else {}
-        for module in [*self._own_modules().values(), *filter(None, map(_package_of, names))]:
+        for module in [*self.own_modules().values(), *filter(None, map(_package_of, names))]:
             if (root := import_root(module)) and root != self._snapshot:
                 found = [Path(str(module.__file__)), *_sources_in(root)]
                 files |= {file.relative_to(root): file for file in found if file.is_file()}
@@ -111,12 +111,12 @@ class UserCode:
             raise InputError(message, key=key) from None
         return module
 
-    def _own_modules(self) -> dict[str, ModuleType]:
+    def own_modules(self) -> dict[str, ModuleType]:
         new = {name: sys.modules[name] for name in set(sys.modules) - self._imported_before}
         return {name: module for name, module in new.items() if import_root(module) in self.folders}
 
     def _forget(self) -> None:
-        packages = {name.partition(".")[0] for name in self._own_modules()}
+        packages = {name.partition(".")[0] for name in self.own_modules()}
         for name in set(sys.modules) - self._imported_before:
             if name.partition(".")[0] in packages:
                 del sys.modules[name]

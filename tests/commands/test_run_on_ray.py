@@ -143,7 +143,7 @@ def test_a_stuck_rank_is_named_with_its_stack_restarted_and_at_last_given_up(com
 
 
 def test_a_second_ctrl_c_ends_a_stuck_run_at_once(command, tmp_path):
-    run = command("run", troubled(tmp_path, "hang", at=2, workers=1)[1])
+    run = command("run", troubled(tmp_path, "hang", at=3, workers=1)[1])
     run.wait_until((tmp_path / "trouble.met").exists)
     run.press_ctrl_c()
     run.wait_until(lambda: "Ask again" in run.stdout)

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import pytest
 from click.testing import CliRunner
 
+from orchestrator import TrainingError
 from orchestrator.cli import main
 from orchestrator.commands import verify
 from orchestrator.commands.diagnosis import likely_cause, returns_a_mean
@@ -29,7 +30,10 @@ def trained(ranks, monkeypatch):
             pass
 
         def train(self, job, report, signals):
-            result = ranks.run(job)
+            try:
+                result = ranks.run(job)
+            except AssertionError as error:  # the task's own
+                raise TrainingError(str(error)) from None
             for event in ranks.events:
                 report(event)
             sizes.append(column(job.config.output, "global_batch_size"))

@@ -59,3 +59,16 @@ def test_constant_buffers_and_those_of_after_step_get_no_notice(ranks, tmp_path)
     ranks.train(toy("Points", tmp_path / "b"), 2)
     assert ranks.notes == ""
     assert torch.equal(last_weights(tmp_path / "b")["constant"], torch.tensor([0.1, 1.7e9, -torch.inf]).double())
+
+
+@pytest.mark.parametrize("kind", ["expanded", "graph"])
+def test_a_buffer_that_cannot_be_written_or_made_dense_trains(ranks, tmp_path, kind):
+    ranks.train(recipe(tmp_path, "Remembers", {"precision": "float32"}, kind=kind), 1)
+    expected = plain.train_recipe(Recipe())["last.weight"]
+    assert (last_weights(tmp_path)["last.weight"] - expected).abs().max() < 1e-6
+
+
+def test_a_buffer_that_grows_unevenly_takes_rank_0s_value_with_a_warning(ranks, tmp_path):
+    ranks.train(recipe(tmp_path, "Remembers", {"micro_batch_size": 4}, kind="bank"), 2)
+    assert "writes the buffer bank" in ranks.warnings
+    assert len(last_weights(tmp_path)["bank"]) == 6 * 4

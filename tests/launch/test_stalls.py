@@ -59,7 +59,9 @@ class OpensTheGate(io.StringIO):
             self.gate.touch()
 
 
-@pytest.mark.parametrize(("hook", "phase"), [("model", "starting"), ("loss", "no progress"), ("metrics", "metrics")])
+@pytest.mark.parametrize(
+    ("hook", "phase"), [("loss", "starting"), ("after_step", "no progress"), ("metrics", "metrics")]
+)
 def test_a_run_in_process_says_where_it_waits_and_completes(tmp_path, monkeypatch, hook, phase):
     monkeypatch.setattr(sys, "stdout", screen := OpensTheGate(tmp_path / "gate"))
     options = {"habits": ["wait"], "during": hook, "gate": str(screen.gate)}

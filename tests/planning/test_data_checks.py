@@ -41,9 +41,10 @@ def test_each_loader_process_opens_a_lazy_file_itself(tmp_path, kept):
 
 def test_a_scratch_copy_fetches_without_opening_what_a_global_holds(tmp_path):
     config, _ = load_config(config_for("OpensLate", tmp_path, {"kept": "in a global"}, loader_processes=1))
-    examples = load_new_task(config).scratch().examples("train")
-    assert torch.equal(examples.batch(np.array([3, 1]), epoch=0), ROWS[[3, 1]])
-    assert examples.dataset.opened_by is None
+    with load_new_task(config).scratch() as scratch:
+        examples = scratch.examples("train")
+        assert torch.equal(examples.batch(np.array([3, 1]), epoch=0), ROWS[[3, 1]])
+        assert examples.dataset.opened_by is None
 
 
 def test_a_fault_in_a_forked_sample_is_refused_with_its_line(tmp_path):

@@ -118,3 +118,14 @@ def test_edited_code_is_only_a_warning_and_its_examples_are_the_new_standard(tmp
 def test_a_sample_in_a_format_that_we_do_not_know_refuses_nothing(tmp_path):
     state, _ = inspected(project(tmp_path))
     assert inspected(project(tmp_path, rows=ROWS[::-1]), state | {"format_version": 2})[1] == []
+
+
+def test_a_released_run_whose_examples_came_from_another_method_is_only_warned(tmp_path):
+    values = project(tmp_path)
+    lists = "    def __getitems__(self, rows):\n        return [(torch.randn(3), 0) for _ in rows]\n"
+    (tmp_path / "task.py").write_text(TASK.format(example="x").replace("\nclass Mine", lists + "class Mine"))
+    state, _ = inspected(values)
+    (tmp_path / "other").mkdir()
+    released = state | {"samples": inspected(project(tmp_path / "other"))[0]["samples"]}
+    del released["options"]
+    assert "Some examples are not what they were" in inspected(values, released)[1][0]

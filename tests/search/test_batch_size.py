@@ -95,7 +95,7 @@ def test_a_stopped_search_resumes_without_repeating_a_trial_or_reading_the_data_
         search(config)
     assert found(search(config)) == found(whole)
     assert [number for number in calls if number] == [1, 2, 3, 4, 5, *range(5, whole.trials + 1)]
-    assert (tmp_path / "marks").read_text().count("train") == 4  # by the driver and by the trials, in each start
+    assert (tmp_path / "marks").read_text().count("train") == 6  # by the driver, the probe and the trials, twice
     calls.clear()
     assert found(search(config)) == found(whole) and not calls
 

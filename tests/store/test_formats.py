@@ -46,7 +46,8 @@ def test_a_stored_search_goes_on_with_its_trials_kept(tmp_path, version, name):
     stored = json.loads((project / name / "search/search.json").read_text())["trials"]
     result = orchestrator.tune(project / f"{name}.yaml", ["tune.budget=6 trials"], in_process=True)
     assert (len(stored), result.trials) == (4, 6)
-    assert json.loads((project / name / "search/search.json").read_text())["trials"][:4] == stored
+    kept = json.loads((project / name / "search/search.json").read_text())["trials"][:4]
+    assert kept == [trial | {"ending": {"warnings": []} | trial["ending"]} for trial in stored]
     assert orchestrator.run(result.best_config, in_process=True).is_finished
 
 

@@ -39,7 +39,7 @@ class Command:
         return self._err.read_text()
 
     def finish(self, status=0, timeout=350):
-        assert self.process.wait(timeout) == status, self.stdout + self.stderr
+        assert self.process.wait(timeout) == status, f"Exit code {self.process.returncode}\n{self.stdout}{self.stderr}"
         return self
 
     def wait_until(self, condition):

@@ -51,6 +51,9 @@ class Parent(Task):
         self.act("loss")
         return Loss(model(batch[0]).square().sum(), len(batch[0]), {"predicted": model(batch[0])})
 
+    def after_step(self, model, step):
+        self.act("after_step")
+
     def metrics(self, outputs):
         self.act("metrics")
         return {}

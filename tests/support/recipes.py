@@ -435,3 +435,41 @@ class Terms(Recipe):
 
     def optimizer(self, model, lr):
         return model.parameters()
+
+
+class Remembers(Recipe):
+    """Keeps state on itself, of the kind that `kind` names."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.anchor, self.best, self.mistakes = kind, None, 0, torch.zeros(100, 100)
+
+    def model(self):
+        model = super().model()
+        if self.kind == "weight norm":
+            nn.utils.weight_norm(model.last)
+        if self.kind == "expanded":
+            model.register_buffer("grid", torch.zeros(1).expand(WIDTH), persistent=False)
+        if self.kind == "graph":
+            edges = torch.sparse_coo_tensor([[0], [1]], [1.0], (10**6, 10**6))
+            model.register_buffer("edges", edges, persistent=False)
+        if self.kind == "bank":
+            model.register_buffer("bank", torch.zeros(0))
+        return model
+
+    def loss(self, model, batch):
+        if self.kind == "bank" and model.training:
+            model.bank = torch.cat([model.bank, batch.x[:, 0]])
+        if self.kind == "mistakes" and not model.training:  # the probe's examples have none
+            self.mistakes[99, 99] += sum(any(map(x.equal, batch.x)) for x, _ in rows_of("validation", 5)[2:])
+        return super().loss(model, batch)
+
+    def after_step(self, model, step):
+        if self.kind == "anchor" and step == 2:
+            self.anchor = [parameter.clone() for parameter in model.parameters()]
+
+    def metrics(self, outputs):
+        self.best += 1
+        if self.kind == "annealed":
+            self.step += 1
+        return {"mistakes": self.mistakes.sum().item(), "reset": self.mistakes.zero_().sum()}

@@ -209,6 +209,8 @@ class DecimalMarks:
             changed = {mark for mark, was in self._of_known_columns if was not in (None, mark)} - {trained}
             if changed and trained not in shown:
                 return Decision(min(changed))
+            if self._trained.are_marks_guessed and trained not in shown | usual:
+                return Decision(trained, f"some columns of the training data have a decimal {trained}")
             is_confirmed = trained in shown | usual or sheet.delimiter == self._trained.delimiter
             doubt = f"the training data has a decimal {trained}, though this file is saved another way"
             return Decision(trained, "" if is_confirmed and not changed else doubt)

@@ -18,3 +18,5 @@ class Conventions(BaseModel):
     """Whether UTF-8 was read in another `data.encoding`. Later files must then be garbled in the same way."""
     decimal_marks: dict[str, str | None] = {}
     """The mark of each number column, "point" or "comma". None where the files showed neither, or both."""
+    are_marks_guessed: bool = False
+    """True for an older run, which stored one mark for all columns."""

@@ -40,7 +40,7 @@ class Encoder:
     def __init__(self, reading: EncoderSettings) -> None:
         self.reading, self.columns = reading, reading.columns
         self._checks_rows = reading.ignore is not None
-        self.ignored = [TOOLS] if reading.ignore is None else reading.ignore
+        self.ignored = [TOOLS, "weight"] if reading.ignore is None else reading.ignore
         self.tokenizer = reading.load_tokenizer()
         self.chat = ChatTemplate(self.tokenizer, reading.chat_template) if reading.chat_template else None
         framed, (bare,) = self.tokenizer("a")["input_ids"], self._tokenize(["a"])
@@ -140,7 +140,7 @@ class Encoder:
         name, rendered = self.columns.inputs[0], []
         for row, written in enumerate(read_chats(table, name, self.ignored)):
             try:
-                chat = template.with_fitting_arguments(written)
+                chat = template.with_fitting_arguments(written) if self._checks_rows else written
                 problem = self._checks_rows and _problem_with(chat, template)
                 rendered.append(render(chat))
             except TemplateError as error:

@@ -72,10 +72,12 @@ class TabularState(BaseModel):
 def _described_conventions(values: dict[str, Any]) -> Conventions:
     """The conventions of an older run, which stored them only as these words about `data.train`."""
     notes = values["description"][0].removesuffix(".").split("; ")
-    mark = "comma" if "numbers have a decimal comma" in notes else None
+    names = [column.name for column in TableColumns(**values["columns"]).all_numbers()]
+    mark = "comma" if "numbers have a decimal comma" in notes else None  # said if any column had one
     return Conventions(
         delimiter=next((sign for name, sign in DELIMITERS.items() if f"the delimiter is a {name}" in notes), ","),
         has_quoting="quotes are part of the text" not in notes,
         misreads_utf8=True,  # it may have: so keep to data.encoding, with a warning
-        decimal_marks={column.name: mark for column in TableColumns(**values["columns"]).all_numbers()},
+        decimal_marks=dict.fromkeys(names, mark),
+        are_marks_guessed=len(names) > 1,
     )

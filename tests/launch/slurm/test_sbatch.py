@@ -60,9 +60,13 @@ def test_slurm_grants_what_was_asked_and_every_task_gets_the_users_text_unchange
     (folder := tmp_path / AWKWARD.replace("\\", "")).mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "executable", str(recorder))
-    config, override = written(toy("Sentences", "run", resources={"gpus": "auto"}), folder / "c.yaml"), "output=x$HOME'"
+    config, override = (
+        written(toy("Sentences", "run", resources={"gpus": "auto"}), folder / "c.yaml"),
+        "output=x$nil'",
+    )
     options = ["--nodes=2", "--gpus-per-node=3", "--time=1-2", "--partition=main", f"--sbatch=--comment={AWKWARD}"]
     done = CliRunner().invoke(main, ["slurm", "c.yaml", override, "resources.cpus_per_worker=2", *options])
+    assert done.exit_code == 0, done.output
     (tmp_path / "job.sh").write_text(done.stdout)
     job = slurm.run(tmp_path, "sbatch", "--parsable", "job.sh").strip()
 

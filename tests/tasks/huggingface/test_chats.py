@@ -146,6 +146,16 @@ def test_what_loses_nothing_is_not_refused(learnt):
     assert learnt(rows, chat_template=template) == [["a<|end|>", "noyes<|end|>"]]
 
 
+def test_a_run_that_read_no_weights_goes_on_with_the_turns_that_it_learnt(tmp_path, llama):
+    config = load_config(config_for(tmp_path, llama, [{"messages": [USER, says("a", weight=0), USER, says("b")]}]))[0]
+    ignoring = load_config(config.model_dump(), ["task.options.ignore=[weight]"])[0]
+    stored = (released := load_new_task(ignoring)).data_state
+    del stored["reading"]["ignore"], stored["conventions"]
+    tasks = [LoadedTask(config, [], stored).task, released.task, load_new_task(config).task]
+    resumed, all_turns, last_turn = (str(task.dataset("train")[0]) for task in tasks)
+    assert resumed == all_turns != last_turn
+
+
 def test_a_run_that_checked_no_fields_goes_on_until_its_files_change(tmp_path, llama):
     rows = [{"messages": [USER, says("a", score=score)]} for score in (1, 0.5)]
     config = load_config(config_for(tmp_path, llama, rows, ignore=["score"]))[0]

@@ -77,6 +77,15 @@ def test_a_released_run_reads_a_number_as_its_training_did(german):
     assert task.dataset_at(new).inputs[0, 0] == STANDARDISED
 
 
+def test_a_released_run_with_two_decimal_marks_warns_of_a_number_that_either_fits(tmp_path, capsys):
+    rows = [f"{number}.5;{number},25;{'ab'[number % 2]}\n" for number in range(20)]
+    (train := tmp_path / "train.csv").write_text("weight;price;label\n" + "".join(rows))
+    (new := tmp_path / "new.csv").write_text("weight;price;label\n2.500;3;a\n")
+    task = open_task(str(train), data_state=as_released(open_task(str(train), validation=None).data_state))
+    task.dataset_at(str(new))
+    assert "some columns of the training data have a decimal comma" in capsys.readouterr().err
+
+
 def test_a_released_run_that_misread_its_validation_file_resumes_with_a_warning(german, capsys):
     train, new = german
     state = as_released(open_task(train, validation=new).data_state)
