@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import random
 import types
 import zlib
 from collections import deque
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.data.object_state import generator_state
 from orchestrator.engine.buffers import stored_buffers
 from orchestrator.task import Task
 from orchestrator.tasks.traces import names_in
@@ -130,15 +130,8 @@ def _of_one(value: Any) -> str | None:
                 return _digest((value.shape, zlib.crc32(corner.reshape(-1).view(torch.uint8).numpy().tobytes())))
         case np.ndarray() if value.dtype.kind in "biufc":
             return _digest((value.shape, zlib.crc32(value[_corner(value.shape)].tobytes())))
-        case np.random.Generator():
-            return _digest(value.bit_generator.state)
-        case np.random.RandomState():
-            return _digest(value.get_state())
-        case torch.Generator():
-            return _digest(value.get_state().tolist())
-        case random.Random() if not isinstance(value, random.SystemRandom):
-            return _digest(value.getstate())
-    return None
+    state = generator_state(value)
+    return None if state is None else _digest(state)
 
 
 def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
