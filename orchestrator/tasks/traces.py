@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice
 from operator import is_
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -48,7 +48,7 @@ class SavedGlobals:
         self._code, self._modules = code, (modules := code.own_modules())
         self._is_own_module = {MAIN: True, task_class.__module__: True}
         self._undo: list[tuple[str, Callable[[], bool]]] = []
-        self._bytes_left = max_bytes
+        self._bytes_left, self._refill = max_bytes, partial(_refill, cache(_libraries_globals))
         self.empty_caches: list[Any] = []
         """The functions under `functools.cache` that have not been called yet. `restore` leaves them alone."""
         waiting = deque[tuple[str, Any]]([(task_class.__name__, task_class), *modules.items()])
@@ -71,7 +71,7 @@ class SavedGlobals:
         """Save the value's own state, and return what it holds."""
         kind = type(value)
         if kind in (*_DICTS, list, set, deque):
-            self._undo.append((name, partial(_refill, value, value.copy())))
+            self._undo.append((name, partial(self._refill, value, value.copy())))
         elif issubclass(kind, Tensor | np.ndarray) or (kind.__name__, _package(kind)) == ("DataFrame", "pandas"):
             self._save_array(name, value)
         elif (state := generator_state(value)) is not None:
@@ -85,7 +85,7 @@ class SavedGlobals:
             held = chain.from_iterable(one.values() if type(one) is dict else [one] for one in gc.get_referents(value))
             return [(f"{name}()", one) for one in islice(held, _MAX_MEMBERS)]
         elif issubclass(kind, nn.Module | Dataset | SimpleNamespace | Namespace) or self._is_own(kind):
-            self._undo.append((name, partial(_refill, vars(value), vars(value).copy())))
+            self._undo.append((name, partial(self._refill, vars(value), vars(value).copy())))
             return [(kind.__name__, kind), *((f"{name}.{key}", one) for key, one in vars(value).items())]
         elif kind in (staticmethod, classmethod, property, partial, MethodType):
             return [(name, one) for one in gc.get_referents(value)]
@@ -169,26 +169,28 @@ def _rebind(owner: type | ModuleType, saved: dict[str, Any]) -> bool:
     return bool(keys)
 
 
-def _refill(container: Any, saved: Any) -> bool:
+def _refill(libraries_globals: Callable[[], set[int]], container: Any, saved: Any) -> bool:
     now, before = (chain(one, one.values()) if isinstance(one, dict) else one for one in (container, saved))
     begins_alike = container >= saved if isinstance(saved, set) else all(map(is_, now, before))
-    if (begins_alike and len(container) == len(saved)) or _is_a_registry(container, saved):
+    if begins_alike and len(container) == len(saved):
         return False
+    if _has_gained_a_class(container, saved) or id(container) in libraries_globals():
+        return False  # a registry, which imports fill only once
     container.clear()
     (container.update if isinstance(saved, dict | set) else container.extend)(saved)
     return True
 
 
-def _is_a_registry(container: Any, saved: Any) -> bool:
-    """Whether it has gained a class or is a library's. Imports fill those, and only once."""
+def _libraries_globals() -> set[int]:
+    modules = [one for name, one in list(sys.modules.items()) if type(one) is ModuleType and name != MAIN]
+    return {id(value) for module in modules if not import_root(module) for value in list(vars(module).values())}
+
+
+def _has_gained_a_class(container: Any, saved: Any) -> bool:
     now, before = (one.values() if isinstance(one, dict) else one for one in (container, saved))
     known = set(map(id, before))
-    added = [one for one in now if id(one) not in known and isinstance(one, type | FunctionType)]
-    if any("<" not in one.__qualname__ for one in added):
-        return True
-    modules = [one for name, one in list(sys.modules.items()) if type(one) is ModuleType and name != MAIN]
-    holders = [module for module in modules if id(container) in map(id, list(vars(module).values()))]
-    return any(not import_root(module) for module in holders)
+    added = (one for one in now if id(one) not in known and isinstance(one, type | FunctionType))
+    return any("<" not in one.__qualname__ for one in added)  # not a lambda, nor one defined in a function
 
 
 def _rewinder(generator: Any) -> Callable[[], object]:
@@ -216,7 +218,8 @@ def _copy_back(array: Any, copy: Any) -> bool:
     if isinstance(array, Tensor):
         now = array.cpu()
         if has_changed := not (now.equal(copy) or ((now == copy) | (now.isnan() & copy.isnan())).all()):
-            array.copy_(copy)
+            with suppress(RuntimeError):  # an expanded view is put back with the tensor that it shows
+                array.copy_(copy)
     elif isinstance(array, np.ndarray):
         if has_changed := array.tobytes() != copy.tobytes():
             np.copyto(array, copy)
