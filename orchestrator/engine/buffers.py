@@ -127,7 +127,8 @@ class BufferSync:
     def end_step(self, own: Sequence[int], order: Callable[[], list[int]]) -> None:
         """`own` has this rank's micro-batches as it took them, and `order` gives all, as one worker would take them."""
         if self._before_first_step is not None:
-            self._written, self._before_first_step = self._find_written(self._before_first_step), None
+            self._written = self._find_written(self._before_first_step, is_idle=not own)
+            self._before_first_step = None
         if self._world.size > 1 and (self._statistics or self._written):
             numbers = order()
             self._match_shapes()
@@ -135,11 +136,12 @@ class BufferSync:
                 self._statistics.end_step([numbers.index(number) for number in own], len(numbers))
             average_buffers(self._model, self._written or [], len(own) / len(numbers), self._world)
 
-    def _find_written(self, before: Snapshot) -> list[str]:
+    def _find_written(self, before: Snapshot, is_idle: bool) -> list[str]:
         if not before.copies:
             return []
         buffers, world = dict(self._model.named_buffers()), self._world
-        written = set(chain(*world.all_gather_object(before.written())))
+        own = [] if is_idle else before.written()  # an idle rank has just put all its buffers back
+        written = set(chain(*world.all_gather_object(own)))
         names = [name for name in before.copies if name in written and buffers[name].layout == torch.strided]
         if names:
             self._on_written(names)

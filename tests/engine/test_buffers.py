@@ -72,3 +72,8 @@ def test_a_buffer_that_grows_unevenly_takes_rank_0s_value_with_a_warning(ranks, 
     ranks.train(recipe(tmp_path, "Remembers", {"micro_batch_size": 4}, kind="bank"), 2)
     assert "writes the buffer bank" in ranks.warnings
     assert len(last_weights(tmp_path)["bank"]) == 6 * 4
+
+
+def test_an_idle_rank_in_the_first_step_is_not_taken_to_have_written_a_buffer(ranks, tmp_path):
+    ranks.train(recipe(tmp_path, training={"micro_batch_size": 4}), 3)
+    assert ranks.notes == ""

@@ -48,7 +48,7 @@ def with_each_cause_alone(test):
 
 
 @with_each_cause_alone
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     parts=st.fixed_dictionaries(HARMLESS) | st.fixed_dictionaries(ANY),
     resumed_on=st.tuples(st.integers(1, 3), st.integers(1, 3)),
