@@ -10,6 +10,7 @@ import torch
 from orchestrator.compat import tensors_in
 from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
+from orchestrator.data.object_state import are_equal
 from orchestrator.data.sampler import make_sampler
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine.losses import loss_terms
@@ -87,7 +88,4 @@ class _Replay:
 
 def _same(first: Any, second: Any) -> bool:
     ours, theirs = (tensors_in(tree) for tree in (first, second))
-    return len(ours) == len(theirs) and all(
-        a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
-        for a, b in zip(ours, theirs, strict=True)
-    )
+    return len(ours) == len(theirs) and all(map(are_equal, ours, theirs))

@@ -223,8 +223,9 @@ def _inputs(run: SavedRun, location: str) -> Iterator[tuple[Examples, pa.Table |
 def _predictions(run: SavedRun, examples: Examples, loader: BatchLoader, precision: Precision) -> Iterator[pa.Table]:
     task, starts = run.loaded.task, range(0, len(examples), run.batch_size)
     requests = ((np.arange(start, min(start + run.batch_size, len(examples))), 0) for start in starts)
+    heartbeat = current_monitor().heartbeat
     for start, batch in zip(starts, loader.batches(examples, requests), strict=True):
-        current_monitor().heartbeat.beat()
+        heartbeat.beat()
         seed_from(run.config.training.seed, "prediction", start, device=precision.device)
         with precision.autocast():
             returned = task.predict(run.model, precision.place(batch))

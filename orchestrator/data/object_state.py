@@ -68,6 +68,12 @@ def generator_state(member: Any) -> object | None:
     return None
 
 
+def are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors have one shape and the same values, where NaN equals NaN."""
+    first, second = first.to_dense(), second.to_dense()
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
 def snapshot(root: Any) -> list[object]:
     """A value that is equal to an earlier one for as long as the object seems unchanged."""
     return [(name, type(member), _state(member)) for name, member in members({"": root})]

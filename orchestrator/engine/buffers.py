@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator import compat
+from orchestrator.data.object_state import are_equal
 from orchestrator.engine.distributed import World
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -43,11 +44,11 @@ class Snapshot:
             for name, tensor in self._current().items()
             if tensor is not self._originals[name][0]
             or compat.version_of(tensor) != self._originals[name][1]
-            or not _is_equal(tensor, self.copies[name])
+            or not are_equal(tensor, self.copies[name])
         ]
 
     def changed(self) -> list[str]:
-        return [name for name, tensor in self._current().items() if not _is_equal(tensor, self.copies[name])]
+        return [name for name, tensor in self._current().items() if not are_equal(tensor, self.copies[name])]
 
     def restore(self, only_if: Tensor | None = None) -> None:
         """The device reads `only_if`, so the host need not wait for it."""
@@ -72,11 +73,6 @@ def put(model: nn.Module, name: str, tensor: Tensor, value: Tensor) -> None:
     else:
         owner, _, own_name = name.rpartition(".")
         setattr(model.get_submodule(owner), own_name, value.clone())
-
-
-def _is_equal(first: Tensor, second: Tensor) -> bool:
-    first, second = first.to_dense(), second.to_dense()
-    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 @torch.no_grad()
@@ -131,7 +127,8 @@ class BufferSync:
             self._before_first_step = None
         if self._world.size > 1 and (self._statistics or self._written):
             numbers = order()
-            self._match_shapes()
+            if self._resized:
+                self._match_shapes()
             if self._statistics:
                 self._statistics.end_step([numbers.index(number) for number in own], len(numbers))
             average_buffers(self._model, self._written or [], len(own) / len(numbers), self._world)
@@ -152,7 +149,7 @@ class BufferSync:
     def _match_shapes(self) -> None:
         """Give rank 0's value to a buffer whose shape follows the batches, as an observer's or a memory bank's does."""
         world, buffers = self._world, [self._model.get_buffer(name) for name in self._resized]
-        of_ranks = world.all_gather_object([buffer.shape for buffer in buffers]) if buffers else [[]]
+        of_ranks = world.all_gather_object([buffer.shape for buffer in buffers])
         for name, buffer, shapes in zip(self._resized, buffers, zip(*of_ranks, strict=True), strict=True):
             if len(set(shapes)) > 1:
                 value = buffer.contiguous() if world.is_rank_zero else buffer.new_empty(shapes[0])

@@ -231,7 +231,6 @@ class UnsavedState(Callback):
     def state_dict(self) -> dict[str, Any]:
         now = self._now()
         changed = task_state.changed(self._at_first, now)
-        # New tensors on the model or in a dict are mostly caches, such as a mask for each length.
         new = [path for path in now.keys() - self._at_first.keys() if not task_state.may_be_a_cache(path, now[path])]
         return {path: now[path] for path in [*changed, *sorted(new)]}
 

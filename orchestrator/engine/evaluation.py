@@ -104,11 +104,7 @@ class _RankResult:
     """Each term's total and count."""
     outputs: Outputs
     changed: Sequence[str] = ()
-    """The task's attributes that its batches changed."""
-
-
-def _changed_elsewhere(parts: list[_RankResult]) -> list[str]:
-    return [path for part in parts[1:] for path in part.changed]
+    """The task's attributes that its batches changed, unless it is rank 0."""
 
 
 Alone = Callable[[], AbstractContextManager[object]]
@@ -151,10 +147,13 @@ class Evaluator:
             world.heartbeat.is_evaluating, before = True, self._state()
             with nullcontext() if self.is_shared else self.alone():
                 own = self._evaluate_batches(examples, own_numbers)
-            changed = task_state.changed_or_new(before, self._state())
-            parts = world.gather(replace(own, changed=[path for path in changed if path.startswith("self.")]))
+            if not world.is_rank_zero:
+                changed = task_state.changed_or_new(before, self._state())
+                own = replace(own, changed=[path for path in changed if path.startswith("self.")])
+            parts = world.gather(own)
             with self.alone():
-                if world.is_rank_zero and task_state.named_in(self.task, ["metrics"], _changed_elsewhere(parts)):
+                elsewhere = [path for part in parts for path in part.changed] if world.is_rank_zero else []
+                if elsewhere and task_state.named_in(self.task, ["metrics"], elsewhere):
                     # The probe missed what `loss` adds up for `metrics`, so this rank's must see the other batches too.
                     self._evaluate_batches(examples, [number for number in numbers if number % world.size])
                 world.heartbeat.is_evaluating = False

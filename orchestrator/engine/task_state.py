@@ -72,8 +72,9 @@ def is_whole_number(fingerprint: str) -> bool:
 
 
 def may_be_a_cache(path: str, fingerprint: str) -> bool:
-    is_in_a_dict = "['" in path or not path.startswith("self.")
-    return (fingerprint.startswith("#") or is_length(fingerprint)) and is_in_a_dict
+    """New tensors and lists on the model or in a dict mostly are, such as a mask for each length."""
+    is_on_the_model, is_in_a_dict = not path.startswith("self."), "['" in path
+    return (fingerprint.startswith("#") or is_length(fingerprint)) and (is_on_the_model or is_in_a_dict)
 
 
 def is_length(fingerprint: str) -> bool:

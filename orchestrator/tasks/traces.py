@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from orchestrator.data.object_state import generator_state
+from orchestrator.data.object_state import are_equal, generator_state
 from orchestrator.errors import InputError
 from orchestrator.tasks.user_code import MAIN, UserCode, import_root
 
@@ -45,13 +45,14 @@ class SavedGlobals:
 
     def __init__(self, task_class: type, code: UserCode, max_bytes: int) -> None:
         """Arrays are copied up to `max_bytes` in all. A change to any other is refused."""
-        self._code, self._modules = code, (modules := code.own_modules())
+        self._code, self._modules = code, code.own_modules()
         self._is_own_module = {MAIN: True, task_class.__module__: True}
         self._undo: list[tuple[str, Callable[[], bool]]] = []
-        self._bytes_left, self._refill = max_bytes, partial(_refill, cache(_libraries_globals))
+        self._bytes_left = max_bytes
+        self._refill = partial(_refill, cache(_libraries_globals))
         self.empty_caches: list[Any] = []
         """The functions under `functools.cache` that have not been called yet. `restore` leaves them alone."""
-        waiting = deque[tuple[str, Any]]([(task_class.__name__, task_class), *modules.items()])
+        waiting = deque[tuple[str, Any]]([(task_class.__name__, task_class), *self._modules.items()])
         seen: dict[int, Any] = {}
         while waiting and len(seen) < _MAX_VISITED:
             name, value = waiting.popleft()
@@ -81,7 +82,8 @@ class SavedGlobals:
         elif kind is FunctionType:
             return self._save_function(name, value)
         elif hasattr(kind, "cache_clear"):
-            self.empty_caches += [] if value.cache_info().currsize else [value]
+            if not value.cache_info().currsize:
+                self.empty_caches.append(value)
             held = chain.from_iterable(one.values() if type(one) is dict else [one] for one in gc.get_referents(value))
             return [(f"{name}()", one) for one in islice(held, _MAX_MEMBERS)]
         elif issubclass(kind, nn.Module | Dataset | SimpleNamespace | Namespace) or self._is_own(kind):
@@ -217,7 +219,7 @@ def _reattach(tensor: Tensor, data: Tensor, requires_grad: bool, gradient: Tenso
 def _copy_back(array: Any, copy: Any) -> bool:
     if isinstance(array, Tensor):
         now = array.cpu()
-        if has_changed := not (now.equal(copy) or ((now == copy) | (now.isnan() & copy.isnan())).all()):
+        if has_changed := not (now.equal(copy) or are_equal(now, copy)):  # the first needs no memory
             with suppress(RuntimeError):  # an expanded view is put back with the tensor that it shows
                 array.copy_(copy)
     elif isinstance(array, np.ndarray):

@@ -60,7 +60,8 @@ class OpensTheGate(io.StringIO):
 
 
 @pytest.mark.parametrize(
-    ("hook", "phase"), [("loss", "starting"), ("after_step", "no progress"), ("metrics", "metrics")]
+    ("hook", "phase"),
+    [("model", "starting"), ("loss", "starting"), ("after_step", "no progress"), ("metrics", "metrics")],
 )
 def test_a_run_in_process_says_where_it_waits_and_completes(tmp_path, monkeypatch, hook, phase):
     monkeypatch.setattr(sys, "stdout", screen := OpensTheGate(tmp_path / "gate"))
