@@ -1,5 +1,6 @@
 """Formatting of counts, lists, labelled paragraphs and tables for messages."""
 
+import math
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
@@ -33,6 +34,20 @@ def labelled(topics: Mapping[str, Sequence[str]]) -> list[str]:
             break_long_words=False,
         )
     ]
+
+
+def wrapped(sentences: Sequence[str]) -> list[str]:
+    """The lines of these sentences, each of which starts a new one."""
+    return [line for sentence in sentences for line in textwrap.wrap(sentence, _LINE_WIDTH, break_on_hyphens=False)]
+
+
+def measured(value: float, noise: float) -> str:
+    """A value down to the first digit of its noise, with two to four significant digits."""
+    if not (value and math.isfinite(value)):
+        return f"{value:g}"
+    magnitude = math.floor(math.log10(abs(value)))
+    last = min(max(math.floor(math.log10(noise)) if noise > 0 else -math.inf, magnitude - 3), magnitude - 1)
+    return f"{round(value, -int(last)):,.{max(-int(last), 0)}f}"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

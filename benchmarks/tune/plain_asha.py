@@ -1,4 +1,4 @@
-"""Random search with ASHA over batch size and rate, as Ray Tune's tutorials write it. compare.py runs this."""
+"""Random search with ASHA over batch size and rate, as Ray Tune's tutorials write it. speed.py runs this."""
 
 import json
 import math
@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import ray
-from compare import MAX_EXAMPLES, RATES, SIZES, losses, reached
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
+from speed import MAX_EXAMPLES, RATES, SIZES, losses, reached
 
 folder, seed, budget, scratch = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
 latest = {}

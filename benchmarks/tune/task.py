@@ -1,4 +1,4 @@
-"""An MLP on Fashion-MNIST, for the search and for the plain loop that judges it."""
+"""An MLP and a CNN on Fashion-MNIST."""
 
 import functools
 import gzip
@@ -41,3 +41,18 @@ class Fashion(Task):
 
     def loss(self, model, batch):
         return Loss(nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="sum"), len(batch[1]))
+
+
+class FashionConvolutions(Fashion):
+    """On a quarter of the training images."""
+
+    def model(self):
+        blocks = [
+            layer
+            for inputs, outputs in ((1, 16), (16, 32))
+            for layer in (nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.BatchNorm2d(outputs), nn.ReLU())
+        ]
+        return nn.Sequential(nn.Unflatten(1, (1, 28, 28)), *blocks, nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
+
+    def dataset(self, name):
+        return None if name == "test" else TensorDataset(*(rows[: TRAIN // 4] for rows in split(self.folder, name)))

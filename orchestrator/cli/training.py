@@ -47,10 +47,11 @@ def run(config: str, overrides: tuple[str, ...], as_json: bool, **flags: bool) -
 @click.option("--in-process", is_flag=True, help="Run the trials one after another, without Ray.")
 @click.option("--restart", is_flag=True, help="Move the earlier search in the output folder aside and start afresh.")
 def tune(config: str, overrides: tuple[str, ...], as_json: bool, in_process: bool, restart: bool) -> None:
-    """Measure the best batch size and rate, or search tune.space.
+    """Measure the best batch size and learning rate, or search tune.space.
 
     \b
     orchestrator tune config.yaml
+    orchestrator tune config.yaml 'tune.repeat={training.seed: [0, 1, 2]}'
     orchestrator tune config.yaml tune.batch_sizes=[32,64,128] tune.target=0.15
     """
     from orchestrator.commands import dispatch

@@ -17,7 +17,7 @@ from orchestrator.signals import StopSignals
 from orchestrator.storage.logs import Mirror
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.run_folder import lock_output
-from orchestrator.store.search_folder import SearchFolder, SearchState
+from orchestrator.store.search_folder import SearchFolder, SearchState, goal_of
 from orchestrator.store.trials import TuneResult
 
 if TYPE_CHECKING:
@@ -40,11 +40,13 @@ def tune(config: Config, options: Options, console: Console) -> TuneResult:
             stack.enter_context(site.ray)
         # Only now, so that torch's import overlaps with the Ray process's own.
         from orchestrator.data.seeding import preserve_rng_state
-        from orchestrator.search import batch_size, space
+        from orchestrator.search import space
+        from orchestrator.search.model import search as model
+        from orchestrator.search.speed import search as speed
 
         stack.enter_context(preserve_rng_state())
         driver = _set_up(config, options, state, site, folder, console, stack)
-        search = space.search if config.tune.space else batch_size.search
+        search = (space if config.tune.space else speed if goal_of(config, state) == "speed" else model).search
         try:
             result, best = search(driver)
         except KeyboardInterrupt:
@@ -64,16 +66,19 @@ def check_same_search(config: Config) -> None:
 def _earlier_state(folder: SearchFolder, config: Config) -> SearchState | None:
     if (earlier := folder.read()) is None:
         return None
-    if changes := differences(earlier[0], config, FREE_IN_A_SEARCH):
+    changes = differences(earlier[0], config, (*FREE_IN_A_SEARCH, "tune.goal"))
+    if (was := goal_of(*earlier)) != (now := config.tune.goal) != "auto":
+        changes["tune.goal"] = was, now
+    if changes:
         raise InputError(describe_differences(folder.output, "search", changes))
     return _with_current_paths(earlier[1], earlier[0], config)
 
 
 def _with_current_paths(state: SearchState, stored: Config, config: Config) -> SearchState:
-    """The state, where each trial has its values as `tune.space` spells them now: the project may have moved."""
+    """The state, where each trial has its values as the config spells them now: the project may have moved."""
 
     def current(key: str, value: Any) -> Any:
-        before, now = (one.tune.ranges[key].values if key in one.tune.space else None for one in (stored, config))
+        before, now = (one.tune.listed_values(key) for one in (stored, config))
         return now[before.index(value)] if before and now and before != now and value in before else value
 
     trials = [
@@ -105,7 +110,7 @@ def _set_up(
     slots = room.workers // trial_workers
     if config.tune.concurrency != "auto":
         slots = min(slots, config.tune.concurrency)
-    is_pruned = bool(config.tune.space) and config.tune.prune
+    is_pruned = bool(config.tune.space) and config.tune.prune and not config.tune.repeat
     search = PoolSettings(
         slots=slots,
         trial_workers=trial_workers,

@@ -316,6 +316,10 @@ def _with_absolute_paths(config: Config, origins: Origins) -> Config:
         }
         for key, ranges in config.tune.space.items()
     }
+    paths["tune.repeat"] = {
+        key: [absolute(key, value, origins.folder(f"tune.repeat.{key}")) for value in values]
+        for key, values in config.tune.repeat.items()
+    }
     for key in CLASS_KEYS:
         module = given[key].rpartition(":")[0]
         if module and not module.endswith(".py") and (folder := _folder_holding(module, origins)):

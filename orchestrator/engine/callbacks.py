@@ -295,6 +295,9 @@ class Checkpointer(Callback):
             self._writer.save(run.state, weights, rest)
 
     def on_test_start(self, run: TrainingRun) -> None:
+        self.load_best(run)
+
+    def load_best(self, run: TrainingRun) -> None:
         best = self._writer.best if self._writer else None  # from memory, since the file may still be on its way
         with run.world.heartbeat.phase("loading the best model"):
             run.module.load_weights(best.weights if best else None, RunFolder(self._output).model)

@@ -1,6 +1,7 @@
 """Exact evaluation: every example once, with no padding, whatever the batch size and the workers."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from orchestrator import compat
 from orchestrator.data.examples import Examples
 from orchestrator.data.loader import BatchLoader
+from orchestrator.data.sampler import Indices
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine import task_state
 from orchestrator.engine.distributed import World
@@ -161,6 +163,23 @@ class Evaluator:
                     metrics = self._watched_metrics(parts, before) if world.is_rank_zero else {}
             return world.broadcast_object(metrics)
 
+    def evaluate_parts(self, examples: Examples, count: int, name: str) -> list[float]:
+        """One metric on each of `count` interleaved parts of the split, or NaN where it cannot be had there.
+
+        Rank 0 does all of it, since `metrics` may refuse a part, such as one with a single class.
+        """
+        values = []
+        with evaluating(self.model), torch.no_grad(), self.alone():
+            for part in range(count if self.world.is_rank_zero else 0):
+                rows = np.arange(part, len(examples), count)
+                try:
+                    with warnings.catch_warnings(action="ignore"):
+                        found = self._evaluate_batches(examples, range(ceil_divide(len(rows), self.batch_size)), rows)
+                        values.append((self._losses if name == "loss" else self._metrics)([found])[name])
+                except Exception:  # the whole split has been evaluated, so the fault is the part's
+                    values.append(math.nan)
+        return self.world.broadcast_object(values)
+
     def examples_with_bad_loss(self, examples: Examples, indices: list[int], epoch: int) -> list[int]:
         """The examples whose loss is not finite, each taken by itself."""
 
@@ -171,11 +190,12 @@ class Evaluator:
         with evaluating(self.model), torch.no_grad(), self.precision.autocast():
             return list(filter(is_bad, indices))
 
-    def _evaluate_batches(self, examples: Examples, numbers: Sequence[int]) -> _RankResult:
-        device = self.world.device
+    def _evaluate_batches(self, examples: Examples, numbers: Sequence[int], rows: Indices | None = None) -> _RankResult:
+        device, count = self.world.device, len(examples if rows is None else rows)
         sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64, device=device))
-        size, outputs = self.batch_size, Outputs(self.task, len(examples))
-        requests = ((np.arange(number * size, min((number + 1) * size, len(examples))), 0) for number in numbers)
+        size, outputs = self.batch_size, Outputs(self.task, count)
+        places = (np.arange(number * size, min((number + 1) * size, count)) for number in numbers)
+        requests = ((indices if rows is None else rows[indices], 0) for indices in places)
         for number, batch in zip(
             numbers, map(self.precision.place, self.loader.batches(examples, requests)), strict=True
         ):
@@ -202,14 +222,17 @@ class Evaluator:
             )
         return metrics
 
-    def _metrics(self, parts: list[_RankResult]) -> dict[str, float]:
+    def _losses(self, parts: list[_RankResult]) -> dict[str, float]:
         means = {}
         for name in dict.fromkeys(name for part in parts for name in part.sums):
             total, count = np.sum([part.sums[name] for part in parts if name in part.sums], axis=0).tolist()
             if count:
                 means[name] = total / count
         metrics = {"loss": sum(means.values()) if means else math.nan}
-        metrics |= {f"loss_{name}": mean for name, mean in means.items() if name != ONLY_TERM}
+        return metrics | {f"loss_{name}": mean for name, mean in means.items() if name != ONLY_TERM}
+
+    def _metrics(self, parts: list[_RankResult]) -> dict[str, float]:
+        metrics = self._losses(parts)
         seed_from(self.seed, "metrics")
         for name, value in Outputs.metrics(self.task, [part.outputs for part in parts]).items():
             if name in metrics:

@@ -169,6 +169,13 @@ class TrainModule:
         self.stopwatch.lap("evaluation")
         return {f"{prefix}_{name}": value for name, value in metrics.items()}
 
+    def evaluate_parts(self, count: int) -> list[float]:
+        """The monitored value on each of `count` parts of the validation split. A stream or a tiny split has none."""
+        examples = self._examples("validation", self._plan.validation_examples)
+        if examples.is_stream or len(examples) < 2 * count:
+            return []
+        return self._evaluator.evaluate_parts(examples, count, self._config.evaluation.monitor.removeprefix("val_"))
+
     def check_replicas(self) -> None:
         """Refuse a model that is not the same on every rank, before it is evaluated or saved."""
         if self._compared_at == self._step_number:

@@ -1,6 +1,7 @@
-"""What both kinds of search need while they run: their budget, their trials, their log and their stored state."""
+"""What every kind of search needs while it runs: its budget, its trials, its log and its stored state."""
 
 import math
+import shlex
 import socket
 import time
 from collections.abc import Callable
@@ -65,9 +66,14 @@ class Budget:
         return counted(self.trials, "trial") if math.isfinite(self.trials) else counted(self.seconds / 60, "minute")
 
 
+def examples_of_a_short_run(plan: Plan) -> int:
+    """The most that a run may have to count as short."""
+    return _SHORT_TOKENS // plan.tokens_per_example if plan.tokens_per_example else _SHORT_EXAMPLES
+
+
 def usual_examples(plan: Plan) -> int:
-    """The automatic budget of the search for a batch size."""
-    short = _SHORT_TOKENS // plan.tokens_per_example if plan.tokens_per_example else _SHORT_EXAMPLES
+    """The automatic budget of a search whose trials are shorter than the run."""
+    short = examples_of_a_short_run(plan)
     return max(int(_FRACTION_OF_A_LONG_RUN * plan.total_examples), min(_TIMES_A_SHORT_RUN * plan.total_examples, short))
 
 
@@ -82,6 +88,8 @@ class SearchDriver:
 
     pool: Pool
     budget = Budget()
+    examples_ahead = 0
+    """What idle devices have spent beside the budget, on trials that were not needed in the end."""
 
     def __init__(
         self,
@@ -112,6 +120,10 @@ class SearchDriver:
         waits = ", and wait while the cluster is busy" if self._site and self._site.is_shared else ""
         how = f"{self.slots} side by side" if self.slots > 1 else "in turn"
         return f"Trials run {how}, each on {counted(self.trial_workers, device)}{waits}."
+
+    @property
+    def command_to_train(self) -> str:
+        return f"To train: python -m orchestrator run {shlex.quote(str(self.folder.best_config))}"
 
     @property
     def seconds_left(self) -> float:
@@ -190,7 +202,7 @@ class SearchDriver:
         self.state.trials.append(TrialRecord(len(self.state.trials) + 1, settings, total_steps))
         return self.state.trials[-1]
 
-    def start(self, number: int, job: Job, probe: Probe | None = None) -> None:
+    def start(self, number: int, job: Job, probe: Probe | None = None, validation_parts: int = 0) -> None:
         self.save()
         self._has_started_a_trial = True
         if self._tracking.is_catching_up:  # this is the command's first trial
@@ -198,7 +210,7 @@ class SearchDriver:
             self._environment.record_start(self.folder.shared, workers=self._places())
         if probe is None:
             self._environment.record_start(RunFolder(job.output))
-        self.pool.offer(Trial(number, job, probe, time.time() + self.seconds_left))
+        self.pool.offer(Trial(number, job, probe, time.time() + self.seconds_left, validation_parts))
 
     def next_ended(self, describe: Callable[[TrialRecord], str]) -> TrialRecord:
         ended = self.pool.next_ended()

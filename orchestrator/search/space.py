@@ -1,38 +1,29 @@
 """The search over `tune.space`. Each trial is a whole run, with a folder of its own."""
 
-import json
 import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean, stdev
 from typing import Any
 
 from pydantic import ValidationError
 
-from orchestrator.config.loading import flatten, replace_settings, source_folders
 from orchestrator.config.problems import describe_problems
 from orchestrator.config.schema import Config
 from orchestrator.config.tune import Range
 from orchestrator.data.sampler import derive_seed
 from orchestrator.errors import InputError, TrainingError
-from orchestrator.formatting import labelled, table
+from orchestrator.formatting import counted, labelled, measured, table, wrapped
 from orchestrator.installation import require
-from orchestrator.planning.devices import Devices
-from orchestrator.planning.plan import resolve
 from orchestrator.planning.schedule import Schedule
-from orchestrator.planning.task_info import TaskInfo, inspect_task, load_new_task
-from orchestrator.reporting.console import suppress_stdout
+from orchestrator.search.configs import Settings, check_may_vary, with_settings
 from orchestrator.search.driver import Budget, SearchDriver, amount_of_work
-from orchestrator.search.sweep import lengths_in_examples
+from orchestrator.search.whole_runs import WholeRuns, has_ended, repeats_in_words, shown
 from orchestrator.store.records import Plan
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.store.trials import Best, TrialOutcome, TrialRecord, TuneResult
-from orchestrator.tasks.builtin import DataState
-from orchestrator.tasks.loading import LoadedTask, task_identity
+from orchestrator.store.trials import Best, Candidate, TrialRecord, TuneResult
 
-Settings = dict[str, Any]
-
-_NOT_SEARCHED = ("output", "resources", "checkpoints", "tune", "tracking", "evaluation.monitor", "evaluation.mode")
 _DRAWS = 1000
 
 _USUAL_TRIALS, _TRIALS_SHOWN = 20, 10
@@ -44,8 +35,7 @@ def checked_example(config: Config) -> Settings:
         require("tune.search: optuna", "optuna", key="tune.search")
     ranges = config.tune.ranges
     for key in ranges:
-        if any(f"{key}.".startswith(f"{other}.") for other in _NOT_SEARCHED):
-            raise InputError(f"tune.space: {key} cannot be searched. Remove it.", key=f"tune.space.{key}")
+        check_may_vary(key, "tune.space")
     usual = {key: _at(given, 0.37) for key, given in ranges.items()}
     for key, given in ranges.items():
         for value in given.values or [_at(given, fraction) for fraction in (0, 0.37, 1)]:
@@ -57,14 +47,6 @@ def checked_example(config: Config) -> Settings:
                 hint = whole if "integer" in problem or "whole number" in problem else ""
                 raise InputError(f"tune.space: {problem}{hint}", key=f"tune.space.{culprit}") from None
     return usual
-
-
-def with_settings(config: Config, settings: Settings) -> Config:
-    """The config with these settings. A batch size of either kind takes the place of the other."""
-    kinds = ("training.global_batch_size", "training.per_worker_batch_size")
-    return replace_settings(
-        config, (dict.fromkeys(kinds) if any(kind in settings for kind in kinds) else {}) | settings
-    )
 
 
 def grid_size(config: Config) -> int:
@@ -132,176 +114,106 @@ def _ask_optuna(config: Config, earlier: Sequence[tuple[Settings, float | None]]
     return {key: r.values[asked[key]] if r.values else _tidy(r, asked[key]) for key, r in ranges.items()}
 
 
-class TrialConfigs:
-    """Makes each trial's config from its settings."""
-
-    def __init__(self, config: Config, devices: Devices, design: dict[str, Any], data_state: DataState | None) -> None:
-        """`design` and `data_state` are what an earlier start kept, if there was one."""
-        self._config, self._devices = config, replace(devices, workers=design.get("workers", devices.workers))
-        # The task may need an option that only the space gives, and so also refuses one that it lacks.
-        given, example = flatten(config.model_dump()), checked_example(config)
-        whole = replace_settings(config, {key: value for key, value in example.items() if key not in given})
-        with suppress_stdout():
-            info = _inspect(whole, data_state)
-        self._inspected = task_identity(whole), info
-        self.plan, self.first_info = resolve(whole, info, self._devices), info
-        self.design = {"workers": self._devices.workers, "sizes": info.sizes}
-        if design and design != self.design:
-            raise InputError("The data has changed since this search began. Start afresh with --restart.")
-
-    def of(self, settings: Settings, output: str) -> Config:
-        """The config, with the batch and micro-batch of the run itself, on however many workers the trial runs."""
-        is_resized = any(key.endswith("batch_size") for key in settings)
-        lengths = lengths_in_examples(self._config, self.plan) if is_resized else {}
-        config = with_settings(self._config, {"output": output, "tune": {}} | lengths | settings)
-        plan = resolve(config, self.info(config), self._devices)
-        size = {"training.global_batch_size": plan.global_batch_size} if config.training.per_worker_batch_size else {}
-        return with_settings(config, size | {"training.micro_batch_size": plan.micro_batch_size})
-
-    def info(self, config: Config) -> TaskInfo:
-        if self._inspected[0] != task_identity(config):
-            with suppress_stdout():
-                self._inspected = task_identity(config), inspect_task(load_new_task(config), config)
-        return self._inspected[1]
-
-
-def _inspect(config: Config, data_state: DataState | None) -> TaskInfo:
-    """With what an earlier start has stored, the task notices data that has changed since."""
-    loaded = LoadedTask(config, source_folders(config), data_state) if data_state else load_new_task(config)
-    return inspect_task(loaded, config)
-
-
 def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
-    config = driver.config
-    runs = _Runs(driver)
-    grid, given = grid_size(config), config.tune.budget
-    usual = Budget(trials=grid * math.ceil(_USUAL_TRIALS / grid))
-    budget = usual if isinstance(given, str) else Budget.of(given, runs.plan)
-    if not runs.plan.validation_examples:
-        raise InputError(f"A search compares {config.evaluation.monitor}, but the task has no validation data.")
-    if budget.examples < runs.plan.total_examples and "training.duration" not in config.tune.space:
-        message = f"tune.budget is less than one trial, which is a whole run of {config.training.duration}. Raise it."
+    config, space = driver.config, _SpaceSearch(driver)
+    grid, given, plan, repeats = grid_size(config), config.tune.budget, space.runs.plan, len(config.tune.repeats)
+    usual = Budget(trials=grid * math.ceil(_USUAL_TRIALS / grid) * repeats)
+    budget = usual if isinstance(given, str) else Budget.of(given, plan)
+    is_too_little = budget.examples < repeats * plan.total_examples and "training.duration" not in config.tune.space
+    if is_too_little or budget.trials < repeats:
+        least = f"the {repeats} trials of one candidate. Each" if repeats > 1 else "one trial, which"
+        message = f"tune.budget is less than {least} is a whole run of {config.training.duration}. Raise it."
         raise InputError(message, key="tune.budget")
-    driver.state.design = runs.configs.design
-    runs.note_changes()
-    driver.begin(budget, _introduction(driver, runs.plan, budget), runs.configs.first_info)
-    runs.run_all()
+    driver.begin(budget, _introduction(driver, plan, budget), space.runs.configs.first_info)
+    space.run_all()
     driver.give_up_if_all_failed()
-    return runs.conclude()
+    return space.conclude()
 
 
-class _Runs:
+class _SpaceSearch:
+    """A candidate's trials have consecutive numbers, one for each of `tune.repeat`."""
+
     def __init__(self, driver: SearchDriver) -> None:
-        self._driver, self._config = driver, driver.config
+        self._driver, self._config, self._repeats = driver, driver.config, driver.config.tune.repeats
         self._reserved: dict[int, int] = {}  # the examples that each running trial may still take
-        self._tidied: set[int] = set()
-        data_state = driver.folder.shared.read_data_state() if driver.is_resumed else None
-        self.configs = TrialConfigs(self._config, driver.devices, driver.state.design, data_state)
-        self.plan = self.configs.plan
-
-    def note_changes(self) -> None:
-        """Compare the search's data and code with those of its start, and so any that only a trial's settings name."""
-        driver, seen = self._driver, list[Settings]()
-        driver.note_changes(driver.folder.shared, self._config, self.configs.first_info)
-        for trial in driver.state.trials:
-            names = {key: value for key, value in trial.settings.items() if _may_name_files(key, value)}
-            if names and names not in seen and (folder := RunFolder(driver.folder.trial(trial.number))).is_run:
-                seen.append(names)
-                config = with_settings(self._config, trial.settings)
-                with suppress_stdout():
-                    driver.note_changes(folder, config, _inspect(config, folder.read_data_state()))
+        self.runs = WholeRuns(driver, checked_example(self._config))
 
     def run_all(self) -> None:
         driver = self._driver
-        unfinished = [t for t in driver.state.trials if not t.ending or t.ending.status == "stopped"]
+        unfinished = [trial for trial in driver.state.trials if not has_ended(trial)]
         while True:
             while len(self._reserved) < driver.slots and driver.seconds_left > 0:
                 if not self._start(unfinished.pop(0) if unfinished else None):
                     break
             if not self._reserved:
                 return
-            trial = driver.next_ended(self._describe)
+            trial = driver.next_ended(self.runs.describe)
             del self._reserved[trial.number]
-            self._tidy()
+            self.runs.remove_weights(but=[leader.trials[0] for leader in self._ranked()[:1]])
 
     def _start(self, unfinished: TrialRecord | None) -> bool:
-        """Start a trial, and return whether there is room for more."""
-        driver, trials = self._driver, self._driver.state.trials
-        if unfinished is None and len(trials) >= driver.budget.trials:
+        """Start a trial, and return whether there is room for more. A candidate is begun only if all of it fits."""
+        driver, repeats = self._driver, self._repeats
+        place, candidates = len(driver.state.trials) % len(repeats), self._candidates()
+        is_new = unfinished is None and place == 0
+        if unfinished:
+            settings = unfinished.settings
+        elif not is_new:
+            settings = candidates[-1].settings | repeats[place]
+        elif (
+            len(driver.state.trials) + len(repeats) > driver.budget.trials
+            or (drawn := next_settings(self._config, [(one.settings, one.mean) for one in candidates])) is None
+        ):
             return False
-        earlier = [(trial.settings, self._value(trial)) for trial in trials]
-        settings = unfinished.settings if unfinished else next_settings(self._config, earlier)
-        if settings is None:
-            return False
-        number = unfinished.number if unfinished else len(trials) + 1
-        try:
-            config = self.configs.of(settings, str(driver.folder.trial(number)))
-            job = driver.job(config, self.configs.info(config), driver.trial_workers)
-        except (InputError, ValidationError) as error:  # these values do not go together
-            record = unfinished or driver.add_trial(settings, 0)
-            ending = TrialOutcome("failed", error=" ".join(str(error).split()), is_bad_input=True)
-            driver.end(replace(record, ending=ending), self._describe)
+        else:
+            settings = drawn | repeats[0]
+        if (job := self.runs.job(settings, unfinished)) is None:
             return True
         committed = driver.examples_spent + sum(self._reserved.values())
-        if unfinished is None and committed + job.plan.total_examples > driver.budget.examples:
+        if is_new and committed + len(repeats) * job.plan.total_examples > driver.budget.examples:
             return False
-        record = unfinished or driver.add_trial(settings, job.plan.total_steps)
-        trials[number - 1] = replace(record, ending=None)
-        (folder := RunFolder(job.output)).path.mkdir()
-        folder.record(job.config, job.plan, job.data_state, self.configs.info(config).code)
-        self._reserved[number] = job.plan.total_examples
-        driver.start(number, job)
+        self._reserved[self.runs.start(settings, unfinished, job)] = job.plan.total_examples
         return True
 
-    def _value(self, trial: TrialRecord) -> float | None:
-        values = [value for _, value in (trial.ending.curve if trial.ending else ()) if value is not None]
-        return (max if self._config.evaluation.maximises else min)(values) if values else None
+    def _candidates(self) -> list[Candidate]:
+        trials, count = self._driver.state.trials, len(self._repeats)
+        groups = [trials[first : first + count] for first in range(0, len(trials), count)]
+        found = [
+            self.runs.candidate({key: of[0].settings[key] for key in self._config.tune.space}, of) for of in groups
+        ]
+        return [one if len(one.trials) == count else replace(one, status="stopped") for one in found]
 
-    def _ranked(self) -> list[tuple[TrialRecord, float]]:
-        """The trials, best first. Completed ones lead, since the best model must be what its config gives."""
+    def _ranked(self) -> list[Candidate]:
+        """Those with a value, best first. Completed ones lead, since the best model must be what its config gives."""
         sign = -1 if self._config.evaluation.maximises else 1
-        scored = [(trial, value) for trial in self._driver.state.trials if (value := self._value(trial)) is not None]
-        return sorted(scored, key=lambda pair: (_status(pair[0]) != "completed", sign * pair[1], pair[0].number))
-
-    def _tidy(self) -> None:
-        """Remove weights, which would fill a disk. Only the leader's stay, and those of a trial that can go on."""
-        leader = [trial.number for trial, _ in self._ranked()[:1]]
-        for trial in self._driver.state.trials:
-            if _status(trial) not in ("running", "stopped") and trial.number not in {*leader, *self._tidied}:
-                folder = RunFolder(self._driver.folder.trial(trial.number))
-                folder.checkpoints.remove()
-                folder.model.remove()
-                self._tidied.add(trial.number)
-
-    def _describe(self, trial: TrialRecord) -> str:
-        value, steps = self._value(trial), trial.ending.steps if trial.ending else 0
-        settings = "  ".join(f"{key}={_shown(value)}" for key, value in trial.settings.items())
-        best = "" if value is None else f", best {self._config.evaluation.monitor} {value:.4g}"
-        return f"{settings}  {_status(trial)}" + (f" at step {steps:,}{best}" if steps else "")
+        scored = [one for one in self._candidates() if one.mean is not None]
+        return sorted(scored, key=lambda one: (one.status != "completed", sign * (one.mean or 0)))
 
     def conclude(self) -> tuple[TuneResult, Config | None]:
         driver, ranked, monitor = self._driver, self._ranked(), self._config.evaluation.monitor
         if not ranked:
-            raise TrainingError(f"No trial gave a finite {monitor}. See {driver.folder.log}")
-        (winner, value), folder, count = ranked[0], driver.folder, len(driver.state.trials)
-        source = RunFolder(folder.trial(winner.number))
-        best = self.configs.of(winner.settings, str(folder.best_run))
+            each = " in every repeat" if self._config.tune.repeat else ""
+            raise TrainingError(f"No trial gave a finite {monitor}{each}. See {driver.folder.log}")
+        winner, folder, count = ranked[0], driver.folder, len(driver.state.trials)
+        assert winner.mean is not None
+        first = driver.state.trials[winner.trials[0] - 1]  # and not the luckiest
+        source, best = RunFolder(folder.trial(first.number)), self.runs.configs.of(first.settings, str(folder.best_run))
         folder.publish(source, best)
-        header = ["trial", *self._config.tune.space, monitor, ""]
-        rows = [
-            [str(trial.number), *map(_shown, trial.settings.values()), f"{value:.4g}", _status(trial)]
-            for trial, value in ranked[:_TRIALS_SHOWN]
-        ]
         conclusions = [
-            *([] if _status(winner) == "completed" else ["No trial ran to its end, so raise tune.budget."]),
-            driver.describe_cost(count, self.plan),
+            *([] if winner.status == "completed" else ["No trial ran to its end, so raise tune.budget."]),
+            *_about_repeats(ranked, len(self._candidates())),
+            driver.describe_cost(count, self.runs.plan),
         ]
+        values = ", ".join(f"{key}={shown(value)}" for key, value in winner.settings.items())
         summary = [
             "",
-            *table(header, rows),
+            f"The best is trial {first.number}: {values}",
+            f"It gives {monitor} {_mean_and_spread(winner)}.",
+            f"Its config is {folder.best_config}, and its run is {folder.best_run}",
             "",
-            *conclusions,
-            f"The best is trial {winner.number}. Its config is {folder.best_config}, and its run is {folder.best_run}",
+            *_table(self._config, ranked[:_TRIALS_SHOWN]),
+            "",
+            *wrapped(conclusions),
         ]
         plan = source.read_plan()
         return TuneResult(
@@ -309,18 +221,48 @@ class _Runs:
             examples_spent=driver.examples_spent,
             seconds=driver.state.seconds,
             monitor=monitor,
+            goal="model",
             recommended={"global_batch_size": plan.global_batch_size, "lr": plan.lr},
             best_config=str(folder.best_config),
-            best=Best(winner.number, winner.settings, value, str(folder.best_run)),
+            best=Best(first.number, winner.settings, winner.mean, str(folder.best_run)),
+            candidates=ranked + [one for one in self._candidates() if one.mean is None],
             summary=summary,
             conclusions=conclusions,
         ), best
 
 
+def _mean_and_spread(one: Candidate) -> str:
+    assert one.mean is not None
+    return f"{one.mean:.4g}" if one.spread is None else f"{measured(one.mean, one.spread)} ± {one.spread:.2g}"
+
+
+def _table(config: Config, ranked: list[Candidate]) -> list[str]:
+    def cells(one: Candidate) -> list[str]:
+        numbers = f"{one.trials[0]}-{one.trials[-1]}" if len(one.trials) > 1 else str(one.trials[0])
+        return [numbers, *map(shown, one.settings.values()), _mean_and_spread(one), one.status]
+
+    return table(["trial", *config.tune.space, config.evaluation.monitor, ""], [*map(cells, ranked)])
+
+
+def _about_repeats(ranked: list[Candidate], candidates: int) -> list[str]:
+    first, runs = ranked[0], len(ranked[0].trials)
+    if runs == 1:
+        return []
+    sentences = [f"Each value is the mean of {runs} runs, ± their standard deviation. best/ is the winner's first."]
+    if len(ranked) > 1 and len(ranked[1].trials) == runs:
+        gaps = [(own or 0) - (other or 0) for own, other in zip(first.values, ranked[1].values, strict=True)]
+        if abs(fmean(gaps)) <= 2 * stdev(gaps) / math.sqrt(runs):
+            sentences.append(f"Its lead over the next, from trial {ranked[1].trials[0]}, is within the noise.")
+    if unranked := candidates - len(ranked):
+        sentences.append(f"Not ranked, since a run gave no value: {counted(unranked, 'candidate')}.")
+    return sentences
+
+
 def _introduction(driver: SearchDriver, plan: Plan, budget: Budget) -> list[str]:
     config, schedule = driver.config, Schedule(driver.config, plan)
     method = "Optuna's TPE" if config.tune.search == "optuna" else "Grids in order, and the rest at random"
-    pruning = "ASHA stops the worse two thirds at a ninth and at a third of the run." if config.tune.prune else ""
+    prunes = config.tune.prune and not config.tune.repeat
+    pruning = "ASHA stops the worse two thirds at a ninth and at a third of the run." if prunes else ""
     maximum = budget.in_words(plan)
     if math.isfinite(budget.trials):
         maximum += f", which unpruned is {amount_of_work(int(budget.trials) * plan.total_examples, plan)}"
@@ -328,24 +270,12 @@ def _introduction(driver: SearchDriver, plan: Plan, budget: Budget) -> list[str]
         {
             "Space": [", ".join(config.tune.space) + "."],
             "Search": [f"{method}.", pruning],
+            "Repeats": repeats_in_words(config),
             "Cost": [f"At most {maximum}.", driver.where],
         }
     )
-    if config.tune.prune and not any(map(schedule.evaluates_at, range(1, plan.total_steps // 2 + 1))):
+    if prunes and not any(map(schedule.evaluates_at, range(1, plan.total_steps // 2 + 1))):
         lines.append(
             "Warning: no evaluation falls in the first half of the run, so little is pruned. Lower evaluation.every."
         )
     return lines
-
-
-def _may_name_files(key: str, value: Any) -> bool:
-    has_text = any(isinstance(one, str) for one in (value if isinstance(value, list) else [value]))
-    return has_text and key.startswith(("data.", "task.", "optimizer.name"))
-
-
-def _status(trial: TrialRecord) -> str:
-    return trial.ending.status if trial.ending else "running"
-
-
-def _shown(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

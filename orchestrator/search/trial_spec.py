@@ -53,6 +53,8 @@ class Trial:
     """None for a whole run, with a folder of its own."""
     deadline: float = math.inf
     """By the wall clock, since a trial may wait, and then run on another machine."""
+    validation_parts: int = 0
+    """On how many parts of the validation split a whole run's model is also to be scored."""
 
 
 @dataclass(frozen=True)

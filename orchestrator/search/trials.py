@@ -9,7 +9,7 @@ from itertools import pairwise
 from statistics import median
 
 from orchestrator.config.schema import Config
-from orchestrator.engine.callbacks import Callback, TrainingRun
+from orchestrator.engine.callbacks import Callback, Checkpointer, TrainingRun
 from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.engine.memory import release_memory
@@ -84,7 +84,8 @@ class _TrialLink:
 
 def _run_whole(task: LoadedTask, trial: Trial, pruner: Pruner | None, world: World, driver: _TrialLink) -> TrialOutcome:
     job, folder, pruning = trial.job, RunFolder(trial.job.output), _Pruning(trial.number, pruner)
-    result = train(task, job.config, job.plan, world, driver, default_callbacks(job.output, extra=[pruning]))
+    parts = _ValidationParts(trial.validation_parts)
+    result = train(task, job.config, job.plan, world, driver, default_callbacks(job.output, extra=[pruning, parts]))
     rows, monitor = [], job.config.evaluation.monitor
     if world.is_rank_zero:
         retry_io(f"write {folder.plan}", lambda: folder.write_plan(driver.plan))  # its batches may have shrunk
@@ -96,7 +97,23 @@ def _run_whole(task: LoadedTask, trial: Trial, pruner: Pruner | None, world: Wor
         examples=result.examples,
         training_seconds=result.seconds,
         curve=[(row["step"], row[monitor]) for row in rows if monitor in row],
+        parts=parts.values,
     )
+
+
+class _ValidationParts(Callback):
+    """Scores the model that a run keeps on parts of the validation split, whose scatter tells that split's noise."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.values: list[float | None] = []
+
+    def on_train_end(self, run: TrainingRun) -> None:
+        if self._count:
+            with run.module.as_evaluated():
+                next(one for one in run.callbacks if isinstance(one, Checkpointer)).load_best(run)
+                values = run.module.evaluate_parts(self._count)
+            self.values = [value if math.isfinite(value) else None for value in values]
 
 
 class _Pruning(Callback):

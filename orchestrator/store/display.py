@@ -64,9 +64,11 @@ def search_html(result: TuneResult) -> str:
     rows = [
         [row.global_batch_size, row.lr, row.steps_to_target, row.examples_to_target, row.seconds_per_step]
         for row in result.batch_sizes
+        if result.goal != "model"
     ]
     title = f"A search of {counted(result.trials, 'trial')}"
-    return _card(title, _table(_known(facts)), _table(rows, header), _folded("In words", result.summary))
+    answer = [_element("p", line) for line in (result.conclusions or [])[:2] if result.goal == "model" and not best]
+    return _card(title, *answer, _table(_known(facts)), _table(rows, header), _folded("In words", result.summary))
 
 
 class _Markup(str):

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from orchestrator.config.differences import differences
 from orchestrator.config.loading import load_config
@@ -25,6 +25,15 @@ class SearchState:
     trials: list[TrialRecord] = field(default_factory=list)
     timings: list[TrialRecord] = field(default_factory=list)
     seconds: float = 0.0
+
+
+def goal_of(config: Config, state: SearchState | None) -> Literal["model", "speed"]:
+    """What a search looks for. One that has begun keeps its goal, and only that for speed stores a pilot's length."""
+    if state and state.design:
+        return "speed" if "pilot_examples" in state.design else "model"
+    if config.tune.goal != "auto":
+        return config.tune.goal
+    return "model" if config.tune.target is None and config.tune.start_from is None else "speed"
 
 
 class SearchFolder:

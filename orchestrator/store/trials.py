@@ -29,6 +29,8 @@ class TrialOutcome:
     seconds: float = 0.0
     """The wall-clock time from the trial's submission to its result."""
     warnings: list[str] = field(default_factory=list)
+    parts: list[float | None] = field(default_factory=list)
+    """The monitored value of the model that the run kept, on each of a few parts of the validation split."""
 
     @classmethod
     def of_failure(cls, failure: BaseException) -> "TrialOutcome":
@@ -65,6 +67,65 @@ class Best:
 
 
 @dataclass(frozen=True)
+class Candidate:
+    """Settings that were run to the end of the schedule, once for each seed or fold."""
+
+    settings: dict[str, Any]
+    trials: list[int]
+    values: list[float | None]
+    mean: float | None
+    """None if a run gave no value."""
+    spread: float | None
+    """The standard deviation of the values, where there are several."""
+    status: str
+    """`completed`, or that of its first run which did not complete."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The config's own settings beside the best of the others, on the same seeds or folds."""
+
+    config_value: float | None
+    """None if its run gave no value."""
+    other_value: float
+    noise: float
+    """The standard error of their difference. 0 where it could not be measured."""
+    runs: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 90% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class HorizonRow:
+    """The best learning rate for a shortened run at one batch size, and the monitored value that it gives."""
+
+    examples: int
+    global_batch_size: int
+    lr: float
+    value: float
+    is_rate_bracketed: bool
+    critical_batch_size: float | None = None
+    """That of all the sizes at this length."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What shortened runs say of the whole one. An estimate that they do not support is None."""
+
+    horizons: list[HorizonRow]
+    lr: Estimate | None
+    value: Estimate | None
+    critical_batch_size: Estimate | None
+
+
+@dataclass(frozen=True)
 class TuneResult:
     """What a search found. Print it for the answer in words."""
 
@@ -88,6 +149,14 @@ class TuneResult:
     """The lines that the console shows."""
     conclusions: list[str] | None = field(default=None, repr=False)
     """The summary's advice and caveats, without its table and paths. A search from the first release has None."""
+    goal: Literal["model", "speed"] | None = None
+    """None in a result that was stored before there were goals."""
+    is_config_kept: bool | None = None
+    """Whether the recommendation is the config's own batch size and learning rate."""
+    candidates: list[Candidate] = field(default_factory=list)
+    """Best first."""
+    comparison: Comparison | None = None
+    prediction: Prediction | None = None
 
     def __str__(self) -> str:
         return "\n".join(self.summary)

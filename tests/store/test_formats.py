@@ -47,7 +47,7 @@ def test_a_stored_search_goes_on_with_its_trials_kept(tmp_path, version, name):
     result = orchestrator.tune(project / f"{name}.yaml", ["tune.budget=6 trials"], in_process=True)
     assert (len(stored), result.trials) == (4, 6)
     kept = json.loads((project / name / "search/search.json").read_text())["trials"][:4]
-    assert kept == [trial | {"ending": {"warnings": []} | trial["ending"]} for trial in stored]
+    assert kept == [trial | {"ending": {"warnings": [], "parts": []} | trial["ending"]} for trial in stored]
     assert orchestrator.run(result.best_config, in_process=True).is_finished
 
 

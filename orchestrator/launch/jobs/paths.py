@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.config.differences import SUBMITTED, original_path
 from orchestrator.config.loading import CLASS_KEYS, DATA_PATH_KEYS, PRETRAINED_KEYS
 from orchestrator.config.schema import Config
+from orchestrator.config.tune import searched_setting
 from orchestrator.errors import InputError
 from orchestrator.launch.jobs.head_probe import HeadInfo
 
@@ -35,8 +36,7 @@ def map_paths(config: Config, change: Callable[[str, str], str]) -> dict[str, An
             return [visit(key, member) for member in value]
         if not isinstance(value, str) or "://" in value:
             return value
-        if key.startswith("tune.space."):
-            key = key.removeprefix("tune.space.").rpartition(".")[0]
+        key = searched_setting(key)
         if key in CLASS_KEYS:
             source, _, name = value.rpartition(":")
             return f"{change(key, source)}:{name}" if source.endswith(".py") else value

@@ -65,8 +65,8 @@ def our_requirements(config: Config, is_search: bool) -> list[Requirement]:
     """What this package needs for the config, with the optional packages that the config uses."""
 
     def values(option: str) -> set[object]:
-        tried = config.tune.ranges.get(f"task.options.{option}") if is_search else None
-        return {config.task.options[option], *((tried and tried.values) or ())}
+        tried = config.tune.listed_values(f"task.options.{option}") if is_search else []
+        return {config.task.options[option], *tried}
 
     optional = {_TRACKERS[name] for name in config.tracking.trackers}
     if is_search:

@@ -13,7 +13,7 @@ import numpy as np
 from markupsafe import Markup
 
 from orchestrator.config.secrets import Secrets
-from orchestrator.formatting import counted
+from orchestrator.formatting import counted, measured
 from orchestrator.reporting.page.charts import AXES, Chart, Line, Series, Style, as_data, rounded
 from orchestrator.reporting.page.runs import UNKNOWN, RunView, duration, environment_of, number, setting, status, whole
 from orchestrator.reporting.page.searches import SearchView
@@ -159,7 +159,7 @@ def _templates(secrets: Secrets) -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    templates.filters |= {one.__name__: one for one in (number, whole, duration, setting, status, counted)}
+    templates.filters |= {one.__name__: one for one in (number, whole, duration, setting, status, counted, measured)}
     templates.filters["base64"] = _base64
     return templates
 

@@ -1,9 +1,9 @@
-"""What the page shows of a search of either kind, finished or not."""
+"""What the page shows of a search of any kind, finished or not."""
 
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,21 @@ from orchestrator.reporting.environment import read_starts
 from orchestrator.reporting.page.charts import Chart, Line, Series, Style
 from orchestrator.reporting.page.runs import environment_of, setting
 from orchestrator.storage.locks import is_locked
-from orchestrator.store.search_folder import SearchFolder
-from orchestrator.store.trials import TrialRecord, TuneResult
+from orchestrator.store.search_folder import SearchFolder, goal_of
+from orchestrator.store.trials import Candidate, TrialRecord, TuneResult
 
 Points = Sequence[tuple[float, float | None]]
 
 _BATCH_SIZE = "training.global_batch_size"
-_PICTURES = {"steps": "Steps to the target", "time": "Time against compute", "rates": "The rates tried"}
+_PICTURES = {
+    "candidates": "Whole runs, by learning rate and batch size",
+    "horizon-rate": "The best learning rate, by the run's length",
+    "horizon-batch": "The critical batch size, by the run's length",
+    "horizon-value": "The monitored value, by the run's length",
+    "steps": "Steps to the target",
+    "time": "Time against compute",
+    "rates": "The rates tried",
+}
 _GREY = -1
 
 
@@ -42,6 +50,7 @@ class SearchView:
 
     name: str
     config: Config
+    goal: str
     status: str
     trials: list[TrialView]
     result: TuneResult | None
@@ -71,6 +80,18 @@ class SearchView:
     def conclusions(self) -> list[str]:
         return (self.result.conclusions or _conclusions_in(self.result.summary)) if self.result else []
 
+    @property
+    def candidates(self) -> list[Candidate]:
+        """Those that the list of trials does not show as well."""
+        if self.result is None or (self.config.tune.space and not self.config.tune.repeat):
+            return []
+        return [replace(one, settings=Secrets().redact(one.settings)) for one in self.result.candidates]
+
+    def is_recommended(self, candidate: Candidate) -> bool:
+        if self.config.tune.space:
+            return self.winner in candidate.trials
+        return self.result is not None and [*candidate.settings.values()] == [*(self.result.recommended or {}).values()]
+
     def charts(self) -> list[Chart]:
         monitor, target = self.config.evaluation.monitor, self.result.target if self.result else self.config.tune.target
         scored = [trial for trial in self.trials if trial.value is not None]
@@ -80,13 +101,14 @@ class SearchView:
             scored.sort(key=lambda trial: trial.number == self.winner)  # so that it is drawn on top
             lines = [_line(trial, trial.curve, *self._colour(trial), style="dotted") for trial in scored]
             curves = Chart("Trials", lines, monitor, is_wide=True, own_axis="step")
-            return [curves, *(self._scatter(key, scored) for key in self.keys)]
-        sizes = sorted({trial.settings[_BATCH_SIZE] for trial in scored})
+            return [curves, *(self._scatter(key, scored) for key in self.config.tune.space)]
+        sizes = sorted({trial.settings.get(_BATCH_SIZE, 0) for trial in scored})  # the config's stages have none
+        style: Style = "plain" if self.goal == "speed" else "dotted"
         lines = [
-            _line(trial, trial.curve, colour, f"batch {size:,}", "plain")
+            _line(trial, trial.curve, colour, f"batch {size:,}" if size else "stages", style)
             for colour, size in enumerate(sizes)
             for trial in scored
-            if trial.settings[_BATCH_SIZE] == size
+            if trial.settings.get(_BATCH_SIZE, 0) == size
         ]
         return [Chart("Trials", lines, monitor, is_wide=True, own_axis="step", is_log_x=True, target=target)]
 
@@ -120,7 +142,7 @@ def read_search(folder: SearchFolder, name: str) -> SearchView:
     pictures = {title: file.read_bytes() for title, file in files.items() if result and file.is_file()}
     trials = [_trial(record, config, is_live) for record in state.trials]
     environment = environment_of(read_starts(folder.shared.environment))
-    return SearchView(name, config, status, trials, result, pictures, environment)
+    return SearchView(name, config, goal_of(config, state), status, trials, result, pictures, environment)
 
 
 def _conclusions_in(summary: list[str]) -> list[str]:

@@ -14,7 +14,7 @@ from orchestrator.reporting.trackers.tracker import Ending, Row, Subject
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Result
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.store.search_folder import SearchFolder, SearchState
+from orchestrator.store.search_folder import SearchFolder, SearchState, goal_of
 from orchestrator.store.trials import TrialRecord
 
 _ROWS_AT_ONCE = 200
@@ -39,7 +39,8 @@ class FolderReader:
             return [Subject("", self._name, self._settings, ending, self.folder.metrics)]
         state = self._search.read_state()
         search = Subject("", self._name, self._settings, _search_ending(self._search, state), search=self._name)
-        return [search, *(self._trial(self._search, trial) for trial in state.trials)]
+        are_runs = goal_of(self._config, state) == "model"  # one for speed has a duration and a schedule of its own
+        return [search, *(self._trial(self._search, trial, are_runs) for trial in state.trials)]
 
     def facts(self) -> dict[str, str]:
         """The commit and the versions of the latest start."""
@@ -49,14 +50,12 @@ class FolderReader:
         facts = {f"version.{name}": version for name, version in starts[-1].versions.items()}
         return facts | ({"git.commit": git.commit, "git.is_dirty": str(git.is_dirty).lower()} if git else {})
 
-    def _trial(self, search: SearchFolder, trial: TrialRecord) -> Subject:
+    def _trial(self, search: SearchFolder, trial: TrialRecord, is_a_run: bool) -> Subject:
         key, monitor = f"trial-{trial.number:03d}", self._config.evaluation.monitor
         varied = self._without_secrets(trial.settings)
         curve = trial.ending.curve if trial.ending else []
         values = [value for _, value in curve if value is not None]
         best = {f"best_{monitor}": (max if self._config.evaluation.maximises else min)(values)} if values else {}
-        # A trial of the batch-size search has a duration and a schedule of its own.
-        is_a_run = bool(self._config.tune.space)
         shared = ("task.", "data.", "training.", "optimizer.", "evaluation.") if is_a_run else ("task.", "data.")
         return Subject(
             key,

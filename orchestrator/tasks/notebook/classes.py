@@ -54,7 +54,7 @@ def _with_names(value: Any, classes: dict[str, type], key: str = "", depth: int 
 
 
 def _classes_of_main(config: Config) -> dict[str, type]:
-    tried = [name for key in CLASS_KEYS if key in config.tune.ranges for name in config.tune.ranges[key].values or ()]
+    tried = [name for key in CLASS_KEYS for name in config.tune.listed_values(key)]
     names = [str(name).partition(":") for name in (config.task.name, config.optimizer.name, *tried)]
     found = {name: _lookup(MAIN, name) for module, _, name in names if module == MAIN}
     return {name: value for name, value in found.items() if isinstance(value, type)}

@@ -3,37 +3,30 @@
 from dataclasses import asdict, replace
 
 from orchestrator.config.differences import differences
-from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.formatting import counted
+from orchestrator.formatting import wrapped
 from orchestrator.launch.job import Job
-from orchestrator.maths.batching import assign_micro_batches
 from orchestrator.planning.plan import resolve
-from orchestrator.planning.task_info import TaskInfo, inspect_task, load_new_task
-from orchestrator.reporting.console import suppress_stdout
+from orchestrator.planning.task_info import TaskInfo
+from orchestrator.search.configs import LR, SIZE, inspect_with, recommended_config
 from orchestrator.search.driver import Budget, SearchDriver, usual_examples
-from orchestrator.search.summary import Timing, answer_of, conclusions, introduction, results_table, wrapped
-from orchestrator.search.sweep import (
+from orchestrator.search.speed.summary import answer_of, conclusions, introduction, results_table
+from orchestrator.search.speed.sweep import (
     Attempt,
     Design,
     Sweep,
     design_search,
     first_step,
     probe_config,
-    recommended_config,
 )
-from orchestrator.search.trial_spec import Probe, Trial
+from orchestrator.search.timing import FRACTION_FOR_TIMING, Timing, time_steps
+from orchestrator.search.trial_spec import Probe
 from orchestrator.storage.paths import StoragePath, move
 from orchestrator.store.checkpoints import copy_checkpoint, newest_checkpoint
 from orchestrator.store.records import Plan
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.trials import TrialRecord, TuneResult
-from orchestrator.tasks.loading import LoadedTask
-
-_SIZE, _LR, _WORKERS = "training.global_batch_size", "optimizer.lr", "resources.workers"
-_MIN_TIMED_STEPS, _MAX_TIMED_STEPS = 8, 30
-_FRACTION_FOR_TIMING = 0.06
 
 _DECIDES_A_CHECKPOINT = (
     *("task.", "data.", "optimizer.name", "optimizer.options"),
@@ -53,7 +46,7 @@ class _Probes:
                 logged_target = sweep.target
                 driver.log(f"The target is {self._monitor} {sweep.sign * sweep.target:.10g}.")
             # A trial starts only if it fits at its longest, so the budget is never overrun.
-            room = driver.budget.examples * (1 - _FRACTION_FOR_TIMING) - sum(one.ending.examples for one in sweep.tried)
+            room = driver.budget.examples * (1 - FRACTION_FOR_TIMING) - sum(one.ending.examples for one in sweep.tried)
             numbers = []
             for attempt in attempts:
                 numbers.append(self._trial_for(attempt, room))
@@ -67,26 +60,16 @@ class _Probes:
 
     def timings(self) -> dict[int, Timing]:
         """Time a step of each size that reached the target, on the run's own workers and with no trial beside it."""
-        driver, workers, won = self._driver, self._plan.workers, [one for one, _ in self._sweep.winners()]
-        affordable = driver.budget.examples * _FRACTION_FOR_TIMING / max(sum(one.size for one in won), 1)
-        steps = int(min(max(affordable, _MIN_TIMED_STEPS), _MAX_TIMED_STEPS))
-        work = {one.size: self._work(Attempt(one.size, one.lr, steps, Probe()), workers) for one in won}
-        missing = [size for size in work if size not in self._step_seconds()]
-        is_affordable = driver.examples_spent + steps * sum(missing) <= driver.budget.examples
-        if missing and is_affordable and driver.seconds_left > 0:
-            driver.log(f"Timing a step of each size on {counted(workers, 'worker')}.")
-            endings = driver.pool.time_steps([Trial(0, *work[size]) for size in missing])
-            for size, ending in zip(missing, endings, strict=True):
-                driver.state.timings.append(TrialRecord(0, {_SIZE: size, _WORKERS: workers}, steps, ending))
-            if error := next((ending.error for ending in endings if ending.error), None):
-                driver.log(f"Warning: a step could not be timed. {error}")
-            driver.save()
-        seconds = self._step_seconds()
-        return {size: Timing(seconds[size], _load(job.plan)) for size, (job, _) in work.items() if size in seconds}
+        workers, rates = self._plan.workers, {one.size: one.lr for one, _ in self._sweep.winners()}
+
+        def work_of(size: int, steps: int) -> tuple[Job, Probe]:
+            return self._work(Attempt(size, rates[size], steps, Probe()), workers)
+
+        return time_steps(self._driver, workers, [*rates], work_of)
 
     def _trial_for(self, attempt: Attempt, room: float) -> int | None:
         """The number of the trial that has made this attempt, or that is now started to. None past the budget."""
-        driver, settings = self._driver, {_SIZE: attempt.size, _LR: attempt.lr}
+        driver, settings = self._driver, {SIZE: attempt.size, LR: attempt.lr}
         known, has_time = next((t for t in self._trials if t.settings == settings), None), driver.seconds_left > 0
         if known and known.ending and not (known.ending.status == "stopped" and has_time):
             return known.number
@@ -104,17 +87,10 @@ class _Probes:
 
     def _work(self, attempt: Attempt, workers: int) -> tuple[Job, Probe]:
         driver, design, probe = self._driver, self._sweep.design, attempt.probe
-        config = probe_config(driver.config, self._plan, design, attempt.size, attempt.lr, attempt.steps, workers)
+        config = probe_config(driver.config, self._plan, design, attempt.size, attempt.lr, attempt.steps)
         if design.start_examples:
             probe = replace(probe, checkpoint=driver.folder.checkpoint, first_step=first_step(design, attempt.size))
         return driver.job(config, self._info, workers), probe
-
-    def _step_seconds(self) -> dict[int, float]:
-        return {
-            timing.settings[_SIZE]: timing.ending.step_seconds
-            for timing in self._driver.state.timings
-            if timing.settings[_WORKERS] == self._plan.workers and timing.ending and timing.ending.step_seconds
-        }
 
     def _describe(self, trial: TrialRecord) -> str:
         assert trial.ending is not None
@@ -122,12 +98,7 @@ class _Probes:
         verb = {"reached": "reached the target", "completed": "ran to its end"}.get(ending.status, ending.status)
         at = "" if ending.status == "failed" else f" at step {ending.steps:,}"
         value = "" if last is None else f", {self._monitor} {last:.4g}"
-        return f"batch {trial.settings[_SIZE]:>5,}  rate {trial.settings[_LR]:<9g} {verb}{at}{value}"
-
-
-def _load(plan: Plan) -> int:
-    parts = assign_micro_batches(plan.full_batch_size, plan.micro_batch_size, 0, plan.workers).values()
-    return sum(part.stop - part.start for part in parts)
+        return f"batch {trial.settings[SIZE]:>5,}  rate {trial.settings[LR]:<9g} {verb}{at}{value}"
 
 
 def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
@@ -135,9 +106,7 @@ def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
     start = None if driver.is_resumed else _run_to_start_from(config)
     # With what was fitted before, a built-in task notices data that has changed since.
     data_state = folder.shared.read_data_state() if driver.is_resumed else start.read_data_state() if start else None
-    with suppress_stdout():
-        loaded = LoadedTask(config, source_folders(config), data_state) if data_state else load_new_task(config)
-        info = inspect_task(loaded, config)
+    info = inspect_with(config, data_state)
     plan, given = resolve(config, info, driver.devices), config.tune.budget
     budget = Budget(examples=usual_examples(plan)) if isinstance(given, str) else Budget.of(given, plan)
     checkpoint = newest_checkpoint(start) if start else None
@@ -183,23 +152,23 @@ def _conclude(
     driver: SearchDriver, plan: Plan, sweep: Sweep, timings: dict[int, Timing]
 ) -> tuple[TuneResult, Config | None]:
     config, folder = driver.config, driver.folder
-    micro_batch_size = None if config.training.micro_batch_size == "auto" else config.training.micro_batch_size
-    answer, best = answer_of(sweep, timings, micro_batch_size), None
+    answer, best = answer_of(config, sweep, timings), None
     trials, chosen = len(sweep.tried), answer.recommended
     advice = conclusions(config, plan, sweep, answer)
     cost = driver.describe_cost(trials, plan)
     summary = ["", *results_table(config, plan, sweep, answer), *wrapped(advice), cost]
     if chosen and chosen.lr:
-        from orchestrator.search.plots import draw_all  # only now, as matplotlib is slow to import
+        from orchestrator.search.speed.plots import draw_all  # only now, as matplotlib is slow to import
 
         draw_all(sweep, answer, folder.path)
         best = recommended_config(config, plan, chosen.global_batch_size, chosen.lr)
-        summary += [f"Its plots are in {folder.path}", f"To train: python -m orchestrator run {folder.best_config}"]
+        summary += [f"Its plots are in {folder.path}", driver.command_to_train]
     return TuneResult(
         trials=trials,
         examples_spent=driver.examples_spent,
         seconds=driver.state.seconds,
         monitor=config.evaluation.monitor,
+        goal="speed",
         recommended={"global_batch_size": chosen.global_batch_size, "lr": chosen.lr} if chosen else None,
         best_config=str(folder.best_config) if best else None,
         target=None if sweep.target is None else sweep.sign * sweep.target,

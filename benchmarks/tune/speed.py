@@ -1,6 +1,6 @@
 """What `tune` spends and finds, beside an exhaustive grid and beside plain Ray Tune with ASHA.
 
-    python benchmarks/tune/compare.py [--data FOLDER] [--seeds 6] [--searches 3]
+    python benchmarks/tune/speed.py [--data FOLDER] [--seeds 6] [--searches 3]
 
 A plain PyTorch loop runs the grid, ASHA's trials, and every method's choices on fresh seeds.
 """

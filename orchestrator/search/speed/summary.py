@@ -1,15 +1,14 @@
 """The answer of a search for a batch size, in numbers and in words, and the words that introduce it."""
 
 import math
-import textwrap
 from dataclasses import dataclass
 
 from orchestrator.config.schema import Config
-from orchestrator.formatting import counted, labelled, table
-from orchestrator.maths.batching import ceil_divide
-from orchestrator.search.curves import CriticalFit, best_value, exponent, fit_critical, useful_workers
+from orchestrator.formatting import counted, labelled, table, wrapped
+from orchestrator.search.curves import CriticalFit, best_value, exponent, fit_critical
 from orchestrator.search.driver import Budget, amount_of_work
-from orchestrator.search.sweep import Design, Sweep
+from orchestrator.search.speed.sweep import Design, Sweep
+from orchestrator.search.timing import Timing, workers_advice, workers_worth_using
 from orchestrator.store.records import Plan
 from orchestrator.store.trials import BatchSizeRow
 
@@ -22,13 +21,6 @@ _EARLY = (
     "loss falls. Take the answer as a lower bound: search again from a checkpoint with tune.start_from, and grow "
     "the batch in stages."
 )
-
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: float
-    load: int
-    """The examples of the busiest worker."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +38,8 @@ class Answer:
         return [row for row in self.rows if row.steps_to_target]
 
 
-def answer_of(sweep: Sweep, timings: dict[int, Timing], micro_batch_size: int | None) -> Answer:
-    """The answer, from the sizes that reached the target. `micro_batch_size` is the config's, if it is set."""
+def answer_of(config: Config, sweep: Sweep, timings: dict[int, Timing]) -> Answer:
+    """The answer, from the sizes that reached the target."""
     rows, won = [_row(sweep, size, timings.get(size)) for size in sweep.sizes], sweep.winners()
     # An epoch's last batch is short, so the mean batch is a little smaller than the size.
     batchings = [sweep.design.batching(one.size) for one, _ in won]
@@ -59,10 +51,7 @@ def answer_of(sweep: Sweep, timings: dict[int, Timing], micro_batch_size: int | 
     cheapest = min(reached, key=cost)
     recommended = [row for row in reached if cost(row) <= NEARLY_AS_CHEAP * cost(cheapest)][-1]
     fastest = min((row for row in reached if row.seconds_per_step), key=seconds, default=None)
-    size = recommended.global_batch_size
-    workers = useful_workers(size, [t.load for t in timings.values()], [t.seconds for t in timings.values()])
-    if micro_batch_size:
-        workers = min(workers or size, ceil_divide(size, micro_batch_size))
+    workers = workers_worth_using(config, recommended.global_batch_size, timings)
     return Answer(rows, fit, power, cheapest, fastest, recommended, workers)
 
 
@@ -138,11 +127,7 @@ def conclusions(config: Config, plan: Plan, sweep: Sweep, answer: Answer) -> lis
         f"Use global batch {recommended.global_batch_size:,} with rate {recommended.lr:g}: it is the largest that "
         f"costs at most {NEARLY_AS_CHEAP - 1:.0%} more than the cheapest."
     )
-    kind, why = "GPU" if plan.device == "cuda" else "worker", "be idle, or spend over half of a step on overhead"
-    if answer.useful_workers == 1:
-        sentences.append(f"At that batch, a second {kind} is not worth using: it would {why}.")
-    elif answer.useful_workers:
-        sentences.append(f"At that batch, up to {answer.useful_workers:,} {kind}s are worth using: more would {why}.")
+    sentences += workers_advice(plan, answer.useful_workers)
     sentences.append(_critical(answer))
     if answer.exponent is not None:
         rule = f"the usual rule for this optimizer has {sweep.design.exponent:g}"
@@ -219,7 +204,3 @@ def _nothing_reached(config: Config, sweep: Sweep) -> str:
         f"No trial reached the target, so there is no recommendation. The best {config.evaluation.monitor} was "
         f"{sweep.sign * closest:.4g}. Search again with --restart and an easier tune.target, or a larger tune.budget."
     )
-
-
-def wrapped(sentences: list[str]) -> list[str]:
-    return [line for sentence in sentences for line in textwrap.wrap(sentence, 100, break_on_hyphens=False)]

@@ -7,15 +7,14 @@ same however many run side by side, and a resume only has to replay the stored r
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from orchestrator.config.loading import flatten, replace_settings
+from orchestrator.config.loading import replace_settings
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.maths.batching import Batching, auto_micro_batch_size
+from orchestrator.maths.batching import Batching
 from orchestrator.maths.schedules import EXPONENTS
-from orchestrator.planning.plan import in_examples
 from orchestrator.planning.task_info import TaskInfo
+from orchestrator.search.configs import listed_sizes, validation_sample
 from orchestrator.search.curves import Curve, best_value, easy_target, evaluation_steps, exponent, lag, steps_to
 from orchestrator.search.driver import Budget, usual_examples
 from orchestrator.search.trial_spec import Probe
@@ -26,12 +25,9 @@ from orchestrator.store.trials import TrialOutcome
 _PILOTS_IN_A_BUDGET = 30  # what a search costs, in trials of the pilot's length
 _MIN_PILOT_STEPS = 64  # so that four times its batch still takes steps enough to count
 _SMALLEST_PILOT = 16
-_VALIDATION_EXAMPLES, _VALIDATION_TOKENS = 2048, 32_768  # the least that a large split is cut to
 
 _MAX_RATES, _MAX_MISSES, _MAX_PILOTS, _MAX_SIZES = 12, 4, 8, 9
 _MIN_STEPS_TO_DOUBLE = 16
-
-_LENGTHS = ("training.duration", "optimizer.warmup", "optimizer.decay", "evaluation.every")
 
 
 @dataclass(frozen=True)
@@ -89,9 +85,6 @@ def design_search(config: Config, info: TaskInfo, plan: Plan, budget: Budget, st
 
     is_linear = plan.scaling_rule == "linear" if plan.scaling_rule else info.is_sgd
     exponent = EXPONENTS["linear" if is_linear else "sqrt"]
-    least_validation = (
-        _VALIDATION_TOKENS // plan.tokens_per_example if plan.tokens_per_example else _VALIDATION_EXAMPLES
-    )
     return Design(
         sizes=sizes,
         may_add_sizes=config.tune.batch_sizes is None,
@@ -100,7 +93,7 @@ def design_search(config: Config, info: TaskInfo, plan: Plan, budget: Budget, st
         exponent=exponent,
         pilot_examples=pilot,
         warmup_examples=0 if start_examples else min(plan.batching.examples_after(plan.warmup_steps), typical // 10),
-        validation_examples=min(plan.validation_examples, max(typical // 12, least_validation, 1)),
+        validation_examples=validation_sample(plan, typical),
         epoch_examples=info.sizes["train"],
         start_examples=start_examples,
     )
@@ -108,14 +101,8 @@ def design_search(config: Config, info: TaskInfo, plan: Plan, budget: Budget, st
 
 def _sizes(config: Config, info: TaskInfo, reference: int) -> list[int]:
     maximum = info.sizes["train"]
-    if config.tune.batch_sizes is None:
-        smallest = max(min(reference, maximum // 4) // 4, 1)
-        return [size for power in range(5) if (size := smallest << power) <= maximum]
-    sizes = sorted({in_examples(size, info, "tune.batch_sizes") for size in config.tune.batch_sizes})
-    if sizes[-1] > maximum:
-        message = f"tune.batch_sizes: {sizes[-1]:,} is more than the {maximum:,} training examples. Remove it."
-        raise InputError(message, key="tune.batch_sizes")
-    return sizes
+    smallest = max(min(reference, maximum // 4) // 4, 1)
+    return listed_sizes(config, info) or [size for power in range(5) if (size := smallest << power) <= maximum]
 
 
 @dataclass(frozen=True)
@@ -269,9 +256,11 @@ def _attempt(size: int, lr: float, probe: Probe) -> Attempt:
     return Attempt(size, float(f"{lr:.3g}"), probe.evaluations[-1], probe)
 
 
-def probe_config(config: Config, plan: Plan, design: Design, size: int, lr: float, steps: int, workers: int) -> Config:
+def probe_config(config: Config, plan: Plan, design: Design, size: int, lr: float, steps: int) -> Config:
     """A trial's config. Its rate is constant, as a decay would favour one that reaches the target near its end."""
-    changes = _batch(config, plan, size, workers) | {
+    changes = {
+        "training.global_batch_size": size,
+        "training.per_worker_batch_size": None,
         "training.duration": f"{first_step(design, size) + steps} steps",
         "training.noise_scale": None,
         "optimizer.lr": lr,
@@ -283,9 +272,9 @@ def probe_config(config: Config, plan: Plan, design: Design, size: int, lr: floa
         "checkpoints.every": "100%",
         "output": str(SearchFolder(config.output).path),
     }
-    if config.evaluation.batch_size == "auto":  # or a small batch would spend its time evaluating
-        has_room = plan.device == "cpu" and not plan.tokens_per_example
-        changes["evaluation.batch_size"] = plan.evaluation_batch_size * (8 if has_room else 1)
+    # Or a small batch would spend its time evaluating. On GPUs, only the trial itself can tell what fits.
+    if config.evaluation.batch_size == "auto" and plan.device == "cpu":
+        changes["evaluation.batch_size"] = plan.evaluation_batch_size * (1 if plan.tokens_per_example else 8)
     if design.start_examples:
         changes["task.init_from"] = None
     return replace_settings(config, changes)
@@ -294,26 +283,3 @@ def probe_config(config: Config, plan: Plan, design: Design, size: int, lr: floa
 def first_step(design: Design, size: int) -> int:
     """The step at which a trial from a checkpoint finds the examples that come next."""
     return design.batching(size).first_step_reaching(design.start_examples)
-
-
-def recommended_config(config: Config, plan: Plan, size: int, lr: float) -> Config:
-    changes = _batch(config, plan, size, plan.workers) | lengths_in_examples(config, plan)
-    if config.optimizer.scale_lr and config.optimizer.scale_lr.from_batch_size:
-        changes["optimizer.scale_lr.from_batch_size"] = size
-    return replace_settings(config, changes | {"optimizer.lr": lr, "output": str(SearchFolder(config.output).best_run)})
-
-
-def lengths_in_examples(config: Config, plan: Plan) -> dict[str, Any]:
-    """The durations that are given in steps, as the examples that they mean at the config's own batch size."""
-    given = flatten(config.model_dump())
-    steps = {key: given[key].split()[0] for key in _LENGTHS if "step" in str(given[key])}
-    return {key: f"{plan.batching.examples_after(int(count))} examples" for key, count in steps.items()}
-
-
-def _batch(config: Config, plan: Plan, size: int, workers: int) -> dict[str, Any]:
-    changes: dict[str, Any] = {"training.global_batch_size": size, "training.per_worker_batch_size": None}
-    # The config's own micro-batch is the only one known to fit a GPU.
-    is_larger = auto_micro_batch_size(size, workers) > plan.micro_batch_size
-    if config.training.micro_batch_size == "auto" and plan.device == "cuda" and is_larger:
-        changes["training.micro_batch_size"] = plan.micro_batch_size
-    return changes

@@ -1,0 +1,115 @@
+"""From the horizons' results to the settings of the whole run, and to the reasons for doubting them."""
+
+import math
+from dataclasses import dataclass, replace
+
+from orchestrator.search.model.extrapolation import LossLaw, RateLaw
+from orchestrator.search.model.horizons import Horizons
+from orchestrator.search.model.results import distance, rounded
+from orchestrator.store.trials import Estimate, HorizonRow
+
+NEARLY_FREE = 0.2
+"""A batch of this fraction of the critical size needs as much more data than a very small one."""
+
+_MIN_ROWS_FOR_THE_LOSS = 6
+_WIDEST_INTERVAL, _STEEPEST_RATE, _STEEPEST_LOSS = 25, 0.6, 0.6
+_MAX_EPOCHS = 4  # beyond which repeated data stops counting like new
+_MIN_STEPS_FOR_THE_LOSS = 1000  # before which a model is still finding its first features, by fits and starts
+_HALF_OF_90 = 0.41  # the 50% interval's width, as a fraction of the 90% one's
+_FEW_SIZES = "too few batch sizes were tried"
+_NO_CRITICAL_SIZE = {
+    "above": "the sizes tried do about equally well, so it is well above them",
+    "below": "the trials are so short that only their steps count, whatever the batch",
+}
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Values are lower where better. An estimate is None where the trials do not support it, and a doubt says why."""
+
+    size: int
+    lr: float
+    rows: list[HorizonRow]
+    rate_law: RateLaw | None = None
+    loss_law: LossLaw | None = None
+    best_lr: Estimate | None = None
+    value: Estimate | None = None
+    critical_size: Estimate | None = None
+    doubt_of_lr: str | None = None
+    doubt_of_value: str | None = None
+    doubt_of_critical_size: str | None = None
+
+    @property
+    def noise(self) -> float:
+        """That of one trial's value."""
+        return self.loss_law.scatter if self.loss_law else 0.0
+
+
+def forecast(planner: Horizons, epochs: float, listed: list[int] | None) -> Forecast:
+    """`epochs` is the whole run's, and `listed` the only batch sizes that may replace the config's."""
+    own, found = planner.own, Forecast(planner.own.size, planner.own.lr, planner.rows())
+    sound = [row for row in found.rows if row.is_rate_bracketed]
+    if len({row.examples for row in sound}) < len(planner.horizons):
+        cause = "the budget ran out first" if planner.is_cut_short else "not every length has a clear best rate"
+        return replace(found, doubt_of_lr=cause)
+
+    found = _with_loss_law(found, sound, own.examples)
+    size = _batch_size(own.size, sound, found.loss_law, found.critical_size, listed)
+    rate_law = RateLaw.fit(sound, size, planner.exponent)
+    best_lr = rate_law.at(own.examples, size)
+    if doubt := _doubt_of_the_rate(rate_law, best_lr):
+        return replace(found, rate_law=rate_law, doubt_of_lr=doubt)
+    margin = max(_HALF_OF_90 * distance(best_lr.high, best_lr.value), math.log(1.5))
+    lr = own.lr if size == own.size and distance(own.lr, best_lr.value) <= margin else rounded(best_lr.value)
+
+    doubt = _doubt_of_the_value(found.loss_law, sound, epochs)
+    value = found.loss_law.value(own.examples, size) if found.loss_law and not doubt else None
+    return replace(found, size=size, lr=lr, rate_law=rate_law, best_lr=best_lr, value=value, doubt_of_value=doubt)
+
+
+def _with_loss_law(found: Forecast, sound: list[HorizonRow], examples: int) -> Forecast:
+    if len(sound) < _MIN_ROWS_FOR_THE_LOSS:
+        return replace(found, doubt_of_critical_size=_FEW_SIZES)
+    if (law := LossLaw(sound)).critical_size_lies != "near":
+        return replace(found, loss_law=law, doubt_of_critical_size=_NO_CRITICAL_SIZE[law.critical_size_lies])
+    rows = [replace(row, critical_batch_size=law.measured_critical_size(row.examples)) for row in found.rows]
+    return replace(found, rows=rows, loss_law=law, critical_size=law.critical_size(examples))
+
+
+def repeats_its_data(epochs: float) -> bool:
+    return epochs > _MAX_EPOCHS
+
+
+def _batch_size(
+    own: int, rows: list[HorizonRow], law: LossLaw | None, critical: Estimate | None, listed: list[int] | None
+) -> int:
+    """The config's, unless it wastes data even at the top of the interval, or a larger one did clearly better."""
+    last = [row for row in rows if row.examples == rows[-1].examples]
+    best, as_own = min(last, key=lambda row: row.value), [row for row in last if row.global_batch_size == own]
+    if critical and own > max(NEARLY_FREE * critical.high, best.global_batch_size):
+        # A longer run never does best with a smaller batch than a shorter one.
+        sizes = listed or [own >> power for power in range(own.bit_length())]
+        limit = max(NEARLY_FREE * critical.value, best.global_batch_size)
+        return max((size for size in sizes if size <= limit), default=best.global_batch_size)
+    is_clear = law is not None and any(row.value - best.value > 3 * law.scatter for row in as_own)
+    return best.global_batch_size if is_clear and best.global_batch_size > own else own
+
+
+def _doubt_of_the_rate(law: RateLaw, lr: Estimate) -> str | None:
+    if abs(law.by_length) > _STEEPEST_RATE:
+        return f"it goes with the length to the power {law.by_length:.1f}, which is too steep to last"
+    if lr.high / lr.low > _WIDEST_INTERVAL:
+        return f"the fit allows anything from {rounded(lr.low):g} to {rounded(lr.high):g}"
+    return None
+
+
+def _doubt_of_the_value(law: LossLaw | None, rows: list[HorizonRow], epochs: float) -> str | None:
+    if law is None:
+        return _FEW_SIZES
+    if repeats_its_data(epochs):
+        return f"the run repeats its data {epochs:,.0f} times, and may overfit where no trial does"
+    if (steps := max(row.examples // row.global_batch_size for row in rows)) < _MIN_STEPS_FOR_THE_LOSS:
+        return f"the longest trial has {steps:,} steps, and it takes {_MIN_STEPS_FOR_THE_LOSS:,} to see a trend"
+    if law.exponent.value > _STEEPEST_LOSS:
+        return "it levels off within the trials, at its limit or on a plateau that the run may leave"
+    return None

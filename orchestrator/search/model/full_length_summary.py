@@ -1,0 +1,90 @@
+"""The answer of a search whose trials were whole runs, in words."""
+
+import math
+from statistics import fmean, stdev
+
+from orchestrator.config.schema import Config
+from orchestrator.formatting import counted, measured, table
+from orchestrator.search.model.full_length import FullLength, Verdict
+from orchestrator.search.model.summary import GO_ON, Words, sign_of, what_to_use
+from orchestrator.store.records import Plan
+
+_WORTH_MENTIONING = 0.003  # of the value
+
+
+def words_of(config: Config, plan: Plan, planner: FullLength) -> Words:
+    verdict = planner.verdict()
+    use = what_to_use(plan, verdict.chosen.size, verdict.chosen.lr)
+    notes = [*_about_the_length(config, planner), *_caveats(config, plan, planner, verdict)]
+    return Words([f"{use}.", _gain(config, planner, verdict)], _table(config, planner, verdict), notes)
+
+
+def _gain(config: Config, planner: FullLength, verdict: Verdict) -> str:
+    monitor, noise = config.evaluation.monitor, verdict.noise
+    own, other = (measured(sign_of(config) * mean, noise) for mean in verdict.means)
+    runs = f"{counted(len(verdict.own_runs), 'run')} of each"
+    basis = f"(noise {float(f'{noise:.1g}'):g}, {runs})" if noise else f"({runs})"
+    if verdict.gain is None:
+        return f"It gives {monitor} {own}, and no other trial gave a value."
+    if verdict.chosen == planner.own and verdict.gain.value > 0:
+        return f"Its {monitor} of {own} is within the noise of the best other, {other} {basis}."
+    if verdict.chosen == planner.own:
+        return f"Nothing did better than its {monitor} of {own}: the best other gave {other} {basis}."
+    if math.isfinite(verdict.means[0]):
+        return f"It gives {monitor} {other}, against {own} for the config's {basis}."
+    return f"It gives {monitor} {other}, where the config's own run diverges or fails."
+
+
+def _table(config: Config, planner: FullLength, verdict: Verdict) -> list[str]:
+    rows, roles = [], {"recommended": verdict.chosen, "the config's": planner.own}
+    for point in planner.ranked():
+        values = [sign_of(config) * run.value for run in planner.results[point]]
+        if not math.isfinite(mean := fmean(values)):
+            cell = "-"
+        else:  # a large gain has a large noise, which would hide how the good ones differ
+            cell = measured(mean, min(verdict.noise, abs(mean) / 100))
+            cell += f" ± {stdev(values):.2g}" if len(values) > 1 else ""
+        role = ", ".join(role for role, holder in roles.items() if holder == point)
+        rows.append([f"{point.size:,}", f"{point.lr:.3g}", cell, role])
+    return table(["batch", "learning rate", config.evaluation.monitor, ""], rows)
+
+
+def _about_the_length(config: Config, planner: FullLength) -> list[str]:
+    chosen, monitor, sign = planner.verdict().chosen, config.evaluation.monitor, sign_of(config)
+    runs, whole = planner.runs(chosen), planner.value(chosen)
+    if planner.stops_early():
+        return []
+    if planner.overfits():
+        at, final = fmean(run.best_at for run in runs), fmean(run.final_value for run in runs)
+        worse = measured(sign * final, abs(final - whole) / 2)
+        return [
+            f"The run is too long for its data: {monitor} is best after {at:.0%} of it, and {worse} at its end. "
+            "Shorten training.duration, or set evaluation.early_stopping."
+        ]
+    if (gain := planner.gain_over_half_the_length()) is None or not math.isfinite(gain.value):
+        return []
+    half = f"half its length gives {monitor} {measured(sign * (whole + gain.value), gain.noise)}"
+    if gain.value <= _WORTH_MENTIONING * abs(whole):
+        return [f"The run is longer than it needs to be: {half}, which is as good."]
+    if gain.value > 2 * gain.noise:
+        return [f"The run is too short for its data: {half}, so a longer training.duration is likely to gain more."]
+    return [f"The run's length seems right: {half}, which is worse, but not clearly."]
+
+
+def _caveats(config: Config, plan: Plan, planner: FullLength, verdict: Verdict) -> list[str]:
+    notes = []
+    if verdict.is_luck:
+        notes.append("The config's own run did about as well, but by luck: the learning rates beside it did far worse.")
+    if len(config.tune.repeats) > 1:
+        notes.append(f"The table has the mean of {len(verdict.own_runs)} runs, ± their standard deviation.")
+    elif len(verdict.own_runs) > 1:
+        notes.append("The table has the config's seed alone. The answer above also counts the other seeds.")
+    if verdict.gain and not verdict.noise and math.isfinite(verdict.gain.value) and len(verdict.own_runs) == 1:
+        notes.append("The noise could not be measured. To do so, set tune.repeat to {training.seed: [0, 1, 2]}.")
+    if planner.is_cut_short:
+        notes.append(f"The budget ran out first, so there may be better settings. {GO_ON}")
+    elif not planner.is_bracketed(planner.size):
+        notes.append("The best learning rate is the highest or lowest that was tried.")
+    elif len(planner.sizes) == 1 and not config.tune.batch_sizes:
+        notes.append(f"No other batch size was tried. {'The stages were kept.' if plan.stages else GO_ON}")
+    return notes
