@@ -38,7 +38,8 @@ class Line(Task):
 """
 SPLITS = ("train", "validation", "test")
 SEARCHES = {
-    "sizes": {"batch_sizes": [4], "budget": "1 trials"},
+    "model": {"budget": "1 trials"},
+    "speed": {"goal": "speed", "batch_sizes": [4], "budget": "1 trials"},
     "space": {"space": {"optimizer.lr": {"grid": [0.01, 0.02]}}, "budget": "1 trials"},
 }
 

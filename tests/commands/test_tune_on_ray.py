@@ -1,13 +1,14 @@
 """`python -m orchestrator tune`, as a user runs it. Each start of Ray is slow, so each test checks much."""
 
 import json
+from dataclasses import asdict
 
 import pytest
 
 import orchestrator
 from tests.support.bowl import bowl
 from tests.support.command import wait_until
-from tests.support.runs import DIGITS, written
+from tests.support.runs import written
 
 pytestmark = pytest.mark.ray
 
@@ -21,18 +22,18 @@ def statuses(output):
     return [trial["ending"] and trial["ending"]["status"] for trial in trials(output)]
 
 
-def test_digits_gets_the_answer_of_one_process_and_its_best_yaml_reaches_the_target(command, tmp_path):
-    run = command("tune", DIGITS, "output=out", "resources.gpus=none", "--json").finish(0)
+def test_a_predicted_run_gets_the_answer_of_one_process_and_its_steps_are_timed(command, tmp_path):
+    sections = {"training": {"duration": "5120 examples", "global_batch_size": 4}, "optimizer": {"schedule": "linear"}}
+    config = written(bowl(tmp_path / "out", {"examples": 5120}, {"budget": "200%"}, **sections), tmp_path / "c.yaml")
+    run = command("tune", config, "--json").finish(0)
     found = json.loads(run.stdout)
     assert found == json.loads((tmp_path / "out/tune.json").read_text())
     assert run.stderr.index("At most") < run.stderr.index("trial   1")
     assert "2 side by side" in " ".join(run.stderr.split())
-    assert all(row["seconds_per_step"] for row in found["batch_sizes"] if row["steps_to_target"])
-    assert "pruned" in statuses(tmp_path / "out") and run.processes() == []
-    assert orchestrator.run(tmp_path / "out/best.yaml", in_process=True).best["val_accuracy"] >= found["target"]
+    assert found["useful_workers"] and run.processes() == []
 
-    alone = orchestrator.tune(DIGITS, {"output": tmp_path / "alone", "resources.gpus": "none"}, in_process=True)
-    assert (alone.recommended, alone.trials) == (found["recommended"], found["trials"])
+    alone = orchestrator.tune(config, {"output": tmp_path / "alone"}, in_process=True)
+    assert (asdict(alone.prediction), alone.trials) == (found["prediction"], found["trials"])
 
 
 def test_a_crash_a_nan_and_a_killed_driver_cost_no_other_trial(command, tmp_path):

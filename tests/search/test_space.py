@@ -171,3 +171,31 @@ def test_paths_start_from_the_config_and_an_edited_best_yaml_and_changed_data_ar
     (tmp_path / "a.csv").write_text("".join((tmp_path / "a.csv").read_text().splitlines(keepends=True)[:-1]))
     with pytest.raises(InputError, match="changed since"):
         search(config, without_rates)
+
+
+def test_repeats_are_never_pruned_and_a_candidate_with_a_failed_one_is_not_ranked(tmp_path):
+    space = {"task.options.trouble": {"grid": [None, "nan"]}, "optimizer.lr": {"grid": [0.5, 0.001]}}
+    config = spaced(tmp_path / "search", space, repeat={"training.seed": [1, 2]}, budget="7 trials")
+    result = search(config)
+    statuses = [trial["ending"]["status"] for trial in trials(tmp_path / "search")]
+    assert statuses == ["completed"] * 4 + ["diverged"] * 2 and "Not ranked" in str(result)
+    changes = [{"optimizer.lr": 0.5, "training.seed": seed, "output": tmp_path / str(seed)} for seed in (1, 2)]
+    values = [orchestrator.run(config, one, in_process=True).best["val_loss"] for one in changes]
+    assert (result.best.value, result.candidates[0].spread) == pytest.approx((stats.tmean(values), stats.tstd(values)))
+    assert largest_difference(weights(result.best.run), weights(tmp_path / "1")) == 0
+    assert len([*tmp_path.glob("search/search/trials/*/model.safetensors")]) == 4
+
+
+def test_the_files_of_folds_go_together_and_follow_a_moved_project(tmp_path):
+    header, *rows = DIGITS.with_name("digits.csv").read_text().splitlines(keepends=True)
+    (old := tmp_path / "old").mkdir()
+    for name, part in {"a.csv": rows[:60], "b.csv": rows[60:100]}.items():
+        (old / name).write_text("".join([header, *part]))
+    folds = {"data.train": ["a.csv", "b.csv"], "data.validation": ["b.csv", "a.csv"]}
+    values = {"task": {"name": "tabular"}, "data": {"train": "a.csv", "target": "label"}, "output": "out"}
+    written(values | {"training": {"duration": "2 epochs"}, "tune": {"repeat": folds}}, old / "c.yaml")
+    search(old / "c.yaml", "tune.budget=2 trials")
+    new = old.rename(tmp_path / "new")
+    assert search(new / "c.yaml", "tune.budget=4 trials").trials == 4
+    plans = [json.loads(path.read_text()) for path in sorted(new.glob("out/search/trials/*/plan.json"))]
+    assert [(plan["train_examples"], plan["validation_examples"]) for plan in plans] == [(60, 40), (40, 60)] * 2

@@ -51,6 +51,14 @@ def test_a_stored_search_goes_on_with_its_trials_kept(tmp_path, version, name):
     assert orchestrator.run(result.best_config, in_process=True).is_finished
 
 
+def test_a_search_that_was_stored_without_a_goal_is_one_for_speed(tmp_path):
+    config = shutil.copytree(FORMATS / "1", tmp_path / "project") / "sizes.yaml"
+    with pytest.raises(orchestrator.InputError, match=r"tune\.goal: speed there, model here"):
+        orchestrator.tune(config, ["tune.goal=model"], in_process=True)
+    for overrides in (["tune.goal=speed"], []):
+        assert orchestrator.tune(config, overrides, in_process=True).goal == "speed"
+
+
 def test_a_stored_run_keeps_its_restarts_usage_environment_and_tracker_across_a_resume(tmp_path):
     project = shutil.copytree(FORMATS / "1/restarted", tmp_path / "project")
     stored = {name: json.loads((project / f"run/{name}.json").read_text()) for name in STORED_BESIDE_A_RUN}

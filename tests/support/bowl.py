@@ -27,6 +27,14 @@ def expected_steps(batch_size, target):
     raise AssertionError("out of reach")
 
 
+def expected_loss(batch_size, lr, steps):
+    """After so many steps, over which the rate decays linearly."""
+    squares = np.ones(SIZE)
+    for rate in lr * (1 - np.arange(steps) / steps):
+        squares = (1 - rate * CURVATURES) ** 2 * squares + rate**2 * NOISE**2 * CURVATURES / batch_size
+    return squares @ CURVATURES / 2
+
+
 class Bowl(Task):
     """Each example's gradient is the true one plus noise whose variance goes with the curvature."""
 

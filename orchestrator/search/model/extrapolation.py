@@ -5,7 +5,7 @@ Three lengths cannot fix an exponent alone, so each has a broad prior. Lower val
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 import numpy as np
@@ -19,6 +19,7 @@ _NORMAL_90 = 1.645
 # Means and standard deviations. Language models' best rates fall with a power of up to about 0.3 of their tokens, and
 # their critical batch sizes grow with a power of about 0.5.
 _RATE_BY_LENGTH, _CRITICAL_BY_LENGTH, _RATE_BY_SIZE_DEVIATION = (-0.15, 0.2), (0.5, 0.15), 0.25
+_FALL_FROM_A_CAP = (-0.5, 0.3)  # between not at all and as 1 / length, which is SGD's on a noisy quadratic
 _MIN_RATE_SCATTER, _MIN_VALUE_SCATTER = 0.2, 0.002  # of the log rate, and as a fraction of the value
 _BEND = 0.06  # how far an exponent may drift beyond the points that it was fitted to
 _EXPONENTS_OF_THE_LOSS = np.geomspace(0.03, 1.5, 40)
@@ -32,6 +33,8 @@ class RateLaw:
     centre: Numbers
     weights: Numbers
     covariance: Numbers
+    is_capped: bool = False
+    """Whether divergence, and not the length, set the trials' best rate. It then starts to fall at some later point."""
 
     @classmethod
     def fit(cls, rows: Sequence[HorizonRow], size: int, size_exponent: float) -> "RateLaw":
@@ -60,8 +63,11 @@ class RateLaw:
         logs = np.log([examples, size])
         inputs, tried = np.append(1, logs - self.centre), _logs(self.rows)
         beyond = logs - logs.clip(tried.min(0), tried.max(0))
-        deviation = math.sqrt(inputs @ self.covariance @ inputs + _BEND**2 * beyond @ beyond)
-        return Estimate(*(math.exp(inputs @ self.weights + side * _NORMAL_90 * deviation) for side in (0, -1, 1)))
+        fall, spread = (max(beyond[0], 0) * one for one in _FALL_FROM_A_CAP) if self.is_capped else (0, 0)
+        deviation = math.sqrt(inputs @ self.covariance @ inputs + _BEND**2 * beyond @ beyond + spread**2)
+        return Estimate(
+            *(math.exp(inputs @ self.weights + fall + side * _NORMAL_90 * deviation) for side in (0, -1, 1))
+        )
 
 
 def _logs(rows: Sequence[HorizonRow]) -> Numbers:
@@ -80,7 +86,7 @@ class LossLaw:
         self._examples, self._sizes, self._values = columns
         self._longest = self._examples.max()
         self._criticals = np.geomspace(self._sizes.min() / 8, self._sizes.max() * 64, 60)
-        axes = np.meshgrid(_EXPONENTS_OF_THE_LOSS, self._criticals, np.linspace(0, 1, 11))
+        axes = np.meshgrid(_EXPONENTS_OF_THE_LOSS, self._criticals, np.linspace(0, 1, 41))
         self._exponent, self._critical, self._growth = (axis.reshape(-1, 1) for axis in axes)
 
         terms = self._terms(self._examples, self._sizes)
@@ -101,12 +107,12 @@ class LossLaw:
     def value(self, examples: float, size: int) -> Estimate:
         fitted = self._estimate(self._floor + self._scale * self._terms(examples, size))
         fall = abs(self._estimate(self._floor + self._scale * self._terms(self._longest, size)).value - fitted.value)
-        extra = _NORMAL_90 * math.hypot(self.scatter, _BEND * fall)
-        low, high = (math.hypot(end - fitted.value, extra) for end in (fitted.low, fitted.high))
-        return Estimate(fitted.value, fitted.value - low, fitted.value + high)
+        return _widened(fitted, math.hypot(self.scatter, _BEND * fall))
 
     def critical_size(self, examples: float) -> Estimate:
-        return self._estimate(self._critical * (examples / self._longest) ** self._growth)
+        fitted = self._estimate(np.log(self._critical * (examples / self._longest) ** self._growth))
+        widened = _widened(fitted, _BEND * max(math.log(examples / self._longest), 0))
+        return Estimate(*map(math.exp, astuple(widened)))
 
     @property
     def critical_size_lies(self) -> Literal["below", "near", "above"]:
@@ -133,3 +139,9 @@ class LossLaw:
         order = np.argsort(values[:, 0], kind="stable")
         share = np.cumsum(self._weights[order]) / self._weights.sum()
         return Estimate(*values[order[np.searchsorted(share, (0.5, 0.05, 0.95))], 0].tolist())
+
+
+def _widened(estimate: Estimate, deviation: float) -> Estimate:
+    """With another source of error, which has this standard deviation."""
+    low, high = (math.hypot(end - estimate.value, _NORMAL_90 * deviation) for end in (estimate.low, estimate.high))
+    return Estimate(estimate.value, estimate.value - low, estimate.value + high)

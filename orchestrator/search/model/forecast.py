@@ -55,9 +55,9 @@ def forecast(planner: Horizons, epochs: float, listed: list[int] | None) -> Fore
 
     found = _with_loss_law(found, sound, own.examples)
     size = _batch_size(own.size, sound, found.loss_law, found.critical_size, listed)
-    rate_law = RateLaw.fit(sound, size, planner.exponent)
+    rate_law = replace(RateLaw.fit(sound, size, planner.exponent), is_capped=planner.is_at_a_cliff(size))
     best_lr = rate_law.at(own.examples, size)
-    if doubt := _doubt_of_the_rate(rate_law, best_lr):
+    if doubt := _doubt_of_the_rate(rate_law, best_lr, own.lr):
         return replace(found, rate_law=rate_law, doubt_of_lr=doubt)
     margin = max(_HALF_OF_90 * distance(best_lr.high, best_lr.value), math.log(1.5))
     lr = own.lr if size == own.size and distance(own.lr, best_lr.value) <= margin else rounded(best_lr.value)
@@ -95,10 +95,10 @@ def _batch_size(
     return best.global_batch_size if is_clear and best.global_batch_size > own else own
 
 
-def _doubt_of_the_rate(law: RateLaw, lr: Estimate) -> str | None:
+def _doubt_of_the_rate(law: RateLaw, lr: Estimate, own: float) -> str | None:
     if abs(law.by_length) > _STEEPEST_RATE:
         return f"it goes with the length to the power {law.by_length:.1f}, which is too steep to last"
-    if lr.high / lr.low > _WIDEST_INTERVAL:
+    if lr.high / lr.low > _WIDEST_INTERVAL and lr.low <= own <= lr.high:
         return f"the fit allows anything from {rounded(lr.low):g} to {rounded(lr.high):g}"
     return None
 

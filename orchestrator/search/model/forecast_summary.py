@@ -67,7 +67,12 @@ def _about_the_rate(plan: Plan, found: Forecast) -> list[str]:
     if not (found.best_lr and (law := found.rate_law)):
         return []
     trend = f"The best learning rate goes with the run's length to the power {law.by_length:z.1f}"
-    if len({row.global_batch_size for row in law.rows}) > 1:
+    if law.is_capped:
+        trend = (
+            "The trials did best just below a learning rate that diverges. A longer run does best further below it, "
+            "but they cannot show how far: the answer takes the rate to fall with the square root of the length"
+        )
+    elif len({row.global_batch_size for row in law.rows}) > 1:
         trend += f", and with the batch size to the power {law.by_size:z.1f}"
     if repeats_its_data(plan.total_examples / plan.train_examples):
         trend += ". Over many epochs it often falls faster than predicted, so err low"

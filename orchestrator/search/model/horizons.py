@@ -16,6 +16,7 @@ _LONGEST = 1 / 16  # of the run
 _RATES_IN_A_DECADE = (1, 2, 5)
 _USUAL_RATES, _MAX_RATES = (6, 4, 4), 14  # that one batch size takes, by horizon
 _SIZES_TRIED = 3
+_CLIFF, _NEAR_A_CLIFF = 0.5, 5  # as a fraction of the value, and as a factor of the rate
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,17 @@ class Horizons(Planner):
                 lr, value = lowest_point((point.lr, self.value(point)) for point in tried)
                 rows.append(HorizonRow(examples, size, lr, value, tried[0].lr < lr < tried[-1].lr))
         return [row for row in rows if math.isfinite(row.value)]
+
+    def is_at_a_cliff(self, size: int) -> bool:
+        """Whether, at the size nearest to this, a rate not far above the longest trials' best diverges, or nearly."""
+        near = min(self.horizons[-1].sizes, key=lambda other: distance(other, size))
+        by_horizon = [tried for horizon in self.horizons if (tried := self.at(horizon.examples, near))]
+        lr = min(by_horizon[-1], key=self.value).lr
+        for tried in by_horizon:
+            best = min(map(self.value, tried))
+            if any(self.value(one) - best > _CLIFF * abs(best) for one in tried if lr < one.lr <= _NEAR_A_CLIFF * lr):
+                return True
+        return False
 
     def _stand_in(self) -> Point:
         own, last = self.own, [row for row in self.rows() if row.examples == self.rows()[-1].examples]

@@ -109,6 +109,6 @@ def lowest_point(tried: Iterable[tuple[float, float]]) -> tuple[float, float]:
     if curvature <= 0:
         return rates[best], values[best]
     shift = -slope / (2 * curvature)
-    # Beside a cliff the parabola dips far too deep. No convex curve falls by more than the gentler side rises.
+    # Beside a cliff the parabola dips far too deep, so it may fall only by what the gentler side rises.
     dip = min(curvature * shift**2, min(values[best - 1], values[best + 1]) - values[best])
     return rates[best] * math.exp(shift), values[best] - dip

@@ -87,10 +87,15 @@ class _Probes:
 
     def _work(self, attempt: Attempt, workers: int) -> tuple[Job, Probe]:
         driver, design, probe = self._driver, self._sweep.design, attempt.probe
-        config = probe_config(driver.config, self._plan, design, attempt.size, attempt.lr, attempt.steps)
+        config = probe_config(driver.config, design, attempt.size, attempt.lr, attempt.steps)
         if design.start_examples:
             probe = replace(probe, checkpoint=driver.folder.checkpoint, first_step=first_step(design, attempt.size))
-        return driver.job(config, self._info, workers), probe
+        job, plan = driver.job(config, self._info, workers), self._plan
+        # Or a small batch would spend its time evaluating. The size stays automatic, so it shrinks if it does not fit.
+        if config.evaluation.batch_size == "auto" and plan.device == "cpu":
+            size = plan.evaluation_batch_size * (1 if plan.tokens_per_example else 8)
+            job = replace(job, plan=replace(job.plan, evaluation_batch_size=size))
+        return job, probe
 
     def _describe(self, trial: TrialRecord) -> str:
         assert trial.ending is not None

@@ -256,7 +256,7 @@ def _attempt(size: int, lr: float, probe: Probe) -> Attempt:
     return Attempt(size, float(f"{lr:.3g}"), probe.evaluations[-1], probe)
 
 
-def probe_config(config: Config, plan: Plan, design: Design, size: int, lr: float, steps: int) -> Config:
+def probe_config(config: Config, design: Design, size: int, lr: float, steps: int) -> Config:
     """A trial's config. Its rate is constant, as a decay would favour one that reaches the target near its end."""
     changes = {
         "training.global_batch_size": size,
@@ -272,9 +272,6 @@ def probe_config(config: Config, plan: Plan, design: Design, size: int, lr: floa
         "checkpoints.every": "100%",
         "output": str(SearchFolder(config.output).path),
     }
-    # Or a small batch would spend its time evaluating. On GPUs, only the trial itself can tell what fits.
-    if config.evaluation.batch_size == "auto" and plan.device == "cpu":
-        changes["evaluation.batch_size"] = plan.evaluation_batch_size * (1 if plan.tokens_per_example else 8)
     if design.start_examples:
         changes["task.init_from"] = None
     return replace_settings(config, changes)

@@ -158,7 +158,9 @@ def test_a_search_groups_its_trials(tmp_path, tracked, mlflow):
 
 
 def test_a_search_of_batch_sizes_sends_each_curve_once_however_often_it_is_run(tmp_path):
-    config = toy("bowl.py:Bowl", tmp_path, training={"duration": "200 steps"}, tune={"batch_sizes": [16]})
+    config = toy(
+        "bowl.py:Bowl", tmp_path, training={"duration": "200 steps"}, tune={"batch_sizes": [16], "goal": "speed"}
+    )
     config["tracking"] = {"trackers": "tensorboard", "wait_seconds": 200}
     for budget in (2, 3, 3):
         orchestrator.tune(config, {"tune.budget": f"{budget} trials"}, in_process=True)

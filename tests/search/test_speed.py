@@ -1,4 +1,4 @@
-"""The search for a batch size, with its trials in this process."""
+"""The search for the quickest way to a target, with its trials in this process."""
 
 import json
 import math
@@ -18,7 +18,7 @@ SMALL = {"batch_sizes": [16, 32, 64], "target": 1.5, "budget": "100k examples"}
 
 
 def search(config, *overrides, **options):
-    return orchestrator.tune(config, overrides, in_process=True, **options)
+    return orchestrator.tune(config, ["tune.goal=speed", *overrides], in_process=True, **options)
 
 
 def trials(output):
