@@ -43,8 +43,8 @@ def wrapped(sentences: Sequence[str]) -> list[str]:
 
 def measured(value: float, noise: float) -> str:
     """A value down to the first digit of its noise, with two to four significant digits."""
-    if not (value and math.isfinite(value)):
-        return f"{value:g}"
+    if not 1e-5 < abs(value) < 1e9:
+        return f"{value:z.2g}"
     magnitude = math.floor(math.log10(abs(value)))
     last = min(max(math.floor(math.log10(noise)) if noise > 0 else -math.inf, magnitude - 3), magnitude - 1)
     return f"{round(value, -int(last)):,.{max(-int(last), 0)}f}"

@@ -64,6 +64,8 @@ class RateLaw:
         inputs, tried = np.append(1, logs - self.centre), _logs(self.rows)
         beyond = logs - logs.clip(tried.min(0), tried.max(0))
         fall, spread = (max(beyond[0], 0) * one for one in _FALL_FROM_A_CAP) if self.is_capped else (0, 0)
+        if self.is_capped and beyond[1] > 0:  # a larger batch does not lift the cap
+            fall -= self.by_size * beyond[1]
         deviation = math.sqrt(inputs @ self.covariance @ inputs + _BEND**2 * beyond @ beyond + spread**2)
         return Estimate(
             *(math.exp(inputs @ self.weights + fall + side * _NORMAL_90 * deviation) for side in (0, -1, 1))

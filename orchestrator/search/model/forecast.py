@@ -1,6 +1,7 @@
 """From the horizons' results to the settings of the whole run, and to the reasons for doubting them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.search.model.extrapolation import LossLaw, RateLaw
@@ -13,6 +14,7 @@ NEARLY_FREE = 0.2
 
 _MIN_ROWS_FOR_THE_LOSS = 6
 _WIDEST_INTERVAL, _STEEPEST_RATE, _STEEPEST_LOSS = 25, 0.6, 0.6
+_FURTHEST_SIZE = 8  # times the largest that was tried
 _MAX_EPOCHS = 4  # beyond which repeated data stops counting like new
 _MIN_STEPS_FOR_THE_LOSS = 1000  # before which a model is still finding its first features, by fits and starts
 _HALF_OF_90 = 0.41  # the 50% interval's width, as a fraction of the 90% one's
@@ -35,6 +37,8 @@ class Forecast:
     best_lr: Estimate | None = None
     value: Estimate | None = None
     critical_size: Estimate | None = None
+    untried_sizes: Sequence[int] = ()
+    """Those that were listed, and that no trial has steps enough for."""
     doubt_of_lr: str | None = None
     doubt_of_value: str | None = None
     doubt_of_critical_size: str | None = None
@@ -54,10 +58,13 @@ def forecast(planner: Horizons, epochs: float, listed: list[int] | None) -> Fore
         return replace(found, doubt_of_lr=cause)
 
     found = _with_loss_law(found, sound, own.examples)
-    size = _batch_size(own.size, sound, found.loss_law, found.critical_size, listed)
+    untried = [size for size in listed or () if size not in planner.horizons[-1].sizes]
+    usual = own.size if listed is None else min(planner.horizons[-1].sizes, key=lambda size: distance(size, own.size))
+    found, listed = replace(found, untried_sizes=untried), listed and planner.horizons[-1].sizes
+    size = _batch_size(usual, sound, found.loss_law, found.critical_size, listed)
     rate_law = replace(RateLaw.fit(sound, size, planner.exponent), is_capped=planner.is_at_a_cliff(size))
     best_lr = rate_law.at(own.examples, size)
-    if doubt := _doubt_of_the_rate(rate_law, best_lr, own.lr):
+    if doubt := _doubt_of_the_rate(rate_law, best_lr, own.lr, size):
         return replace(found, rate_law=rate_law, doubt_of_lr=doubt)
     margin = max(_HALF_OF_90 * distance(best_lr.high, best_lr.value), math.log(1.5))
     lr = own.lr if size == own.size and distance(own.lr, best_lr.value) <= margin else rounded(best_lr.value)
@@ -95,7 +102,9 @@ def _batch_size(
     return best.global_batch_size if is_clear and best.global_batch_size > own else own
 
 
-def _doubt_of_the_rate(law: RateLaw, lr: Estimate, own: float) -> str | None:
+def _doubt_of_the_rate(law: RateLaw, lr: Estimate, own: float, size: int) -> str | None:
+    if size > _FURTHEST_SIZE * (largest := max(row.global_batch_size for row in law.rows)):
+        return f"they have batches of up to {largest:,}, which say too little of {size:,}"
     if abs(law.by_length) > _STEEPEST_RATE:
         return f"it goes with the length to the power {law.by_length:.1f}, which is too steep to last"
     if lr.high / lr.low > _WIDEST_INTERVAL and lr.low <= own <= lr.high:

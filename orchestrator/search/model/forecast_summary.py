@@ -3,7 +3,7 @@
 import math
 
 from orchestrator.config.schema import Config
-from orchestrator.formatting import measured, table
+from orchestrator.formatting import abbreviated_list, measured, table
 from orchestrator.search.model.forecast import NEARLY_FREE, Forecast, repeats_its_data
 from orchestrator.search.model.horizons import Horizons
 from orchestrator.search.model.results import rounded
@@ -21,11 +21,15 @@ def words_of(config: Config, plan: Plan, planner: Horizons, found: Forecast, wor
         answer = [f"{use}.", f"The trials do not support an extrapolation: {found.doubt_of_lr}."]
     notes = [*_about_the_value(config, found), *_about_the_rate(plan, found), *_about_the_batch(found)]
     notes += workers_advice(plan, workers)
+    if found.untried_sizes:
+        notes.append(f"The trials are too short for batch {abbreviated_list(found.untried_sizes)}, so it was left out.")
     if planner.is_cut_short:
         notes.append(f"The budget ran out first. {GO_ON}")
     elif not (found.best_lr and found.value and found.critical_size):
         longer = "a larger tune.budget gives longer trials, and " if planner.may_be_longer else ""
-        notes.append(f"With --restart, {longer}a tune.budget of 900% tries the run itself.")
+        notes.append(
+            f"With --restart, {longer}a tune.budget of {900 * len(config.tune.repeats)}% tries the run itself."
+        )
     return Words(answer, _table(config, plan, found), notes)
 
 
@@ -36,8 +40,10 @@ def _gain(config: Config, planner: Horizons, found: Forecast) -> str:
         return (
             f"It should need about {saved}% less data than the config's batch of {own.size:,} for the same {monitor}."
         )
-    if found.size > own.size:
+    if found.size > own.size and own.size in planner.horizons[-1].sizes:
         return f"In the longest trials, it gave a clearly better {monitor} than the config's batch of {own.size:,}."
+    if found.size != own.size:
+        return f"The gain over the config's batch of {own.size:,}, which was not tried, is not known."
     if found.lr == own.lr:
         return "The predicted best is too near to it to promise a gain."
     if stand_in is None or stand_in not in planner.results:

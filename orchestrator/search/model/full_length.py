@@ -14,7 +14,7 @@ _SURE_ERRORS, _SURE_FRACTION = 3, 0.05  # a gain past both is not tried again on
 _OBVIOUS_FRACTION = 0.25
 _WORTH_A_RUN = 0.003  # of the value, as a parabola promises it
 _MAX_SEEDS = 4
-_MIN_STEPS = 16  # at a batch size that is tried unasked
+_MIN_STEPS = 16  # for a batch size to be tried unasked, or the run to be halved
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,11 @@ class FullLength(Planner):
         # A tenth comes first since a model that has learnt nothing is as flat around its rate as one at its best.
         wanted = [self.own, *map(self._rung, (0, 1, -2))]
         while wanted:
-            if not (points := self.affordable(wanted)):
+            if points := self.affordable(wanted):
+                yield self._round(points)
+            if not self.results.keys() >= {*wanted}:
                 self.is_cut_short = True
-                break
-            yield self._round(points)
+                return
             wanted = self._next_rates()
         if not math.isfinite(self.value(self._leader())):
             return
@@ -72,7 +73,7 @@ class FullLength(Planner):
         self.is_cut_short |= any(not self.at(size) for size in self._listed or ())
         while points := self._another_seed():
             yield Round(points)
-        if not self._tells_its_length() and (points := self.affordable([_halved(self.verdict().chosen)])):
+        if self._needs_half_a_run() and (points := self.affordable([_halved(self.verdict().chosen)])):
             yield Round(points)
 
     def at(self, size: int) -> list[Point]:
@@ -110,8 +111,10 @@ class FullLength(Planner):
         """Whether early stopping, and not the duration, has decided the chosen runs' length."""
         return all(run.examples < self.own.examples for run in self.runs(self.verdict().chosen))
 
-    def _tells_its_length(self) -> bool:
-        return self.stops_early() or self.overfits()
+    def _needs_half_a_run(self) -> bool:
+        """Whether it takes one to say if the run is too short."""
+        has_steps = self.own.examples >= _MIN_STEPS * self.own.size
+        return has_steps and not (self.stops_early() or self.overfits() or self.is_flat(self.ranked()))
 
     def overfits(self) -> bool:
         """Whether the chosen runs were best in their first two thirds, and clearly worse at the end."""
@@ -136,6 +139,8 @@ class FullLength(Planner):
             return []
         if not math.isfinite(self.value(best := self.best_at(self.size))):
             return [self._rung(rungs[0] - 2)]
+        if self.is_flat(tried):
+            return [self._rung(rungs[-1] + 2), self._rung(rungs[0] - 2)]
         rung = rungs[tried.index(best)]
         if best in (tried[0], tried[-1]):
             direction, is_far = 1 if best == tried[-1] else -1, abs(rung) > 3
@@ -158,10 +163,10 @@ class FullLength(Planner):
         if self._listed is not None:
             sizes = sorted(self._listed, key=lambda size: distance(size, self.size))
         else:
-            sizes = self._half_and_twice(leader.size)
+            sizes = self.half_and_twice(leader.size)
         return [self._moved(self._bottom(leader.size)[0], size) for size in sizes if not self.at(size)]
 
-    def _half_and_twice(self, size: int) -> list[int]:
+    def half_and_twice(self, size: int) -> list[int]:
         return [other for other in (size // 2, size * 2) if 1 <= other <= self._max_size]
 
     def _rates_at_the_best_size(self) -> list[Point]:
@@ -221,13 +226,13 @@ class FullLength(Planner):
         """What is held back for the second seed, and for the run of half the length."""
         needs_no_seed = len(self.results[self.own]) > 1 or (self._leader() != self.own and not self._is_in_doubt())
         return (0 if needs_no_seed else 2 * self.own.examples) + (
-            0 if self._tells_its_length() else _halved(self.own).examples
+            _halved(self.own).examples if self._needs_half_a_run() else 0
         )
 
     def _round(self, needed: list[Point]) -> Round:
         centre = self._leader() if self.results else self.own
         rates = {rounded(centre.lr * 10 ** (step / 6)) for step in range(-9, 10)}
-        sizes = self._listed or [centre.size, *self._half_and_twice(centre.size)]
+        sizes = self._listed or [centre.size, *self.half_and_twice(centre.size)]
         rungs = [self._rung(number) for number in (-1, 2, -3, 3)] if len(self.sizes) < 2 else []
         around = [replace(self.own, size=size, lr=lr) for size in sizes for lr in sorted(rates)]
         around.sort(key=lambda point: distance(point.lr, centre.lr) + distance(point.size, centre.size) / 2)

@@ -81,10 +81,13 @@ def _caveats(config: Config, plan: Plan, planner: FullLength, verdict: Verdict) 
         notes.append("The table has the config's seed alone. The answer above also counts the other seeds.")
     if verdict.gain and not verdict.noise and math.isfinite(verdict.gain.value) and len(verdict.own_runs) == 1:
         notes.append("The noise could not be measured. To do so, set tune.repeat to {training.seed: [0, 1, 2]}.")
+    if planner.is_flat(planner.ranked()):
+        monitor = config.evaluation.monitor
+        notes.append(f"Every trial gave the same {monitor}. Check that the model learns, and that {monitor} shows it.")
     if planner.is_cut_short:
         notes.append(f"The budget ran out first, so there may be better settings. {GO_ON}")
     elif not planner.is_bracketed(planner.size):
         notes.append("The best learning rate is the highest or lowest that was tried.")
-    elif len(planner.sizes) == 1 and not config.tune.batch_sizes:
+    elif len(planner.sizes) == 1 and not config.tune.batch_sizes and planner.half_and_twice(planner.size):
         notes.append(f"No other batch size was tried. {'The stages were kept.' if plan.stages else GO_ON}")
     return notes

@@ -89,7 +89,8 @@ class Horizons(Planner):
         rows = []
         for examples, size in ((horizon.examples, size) for horizon in self.horizons for size in horizon.sizes):
             if tried := self.at(examples, size):
-                lr, value = lowest_point((point.lr, self.value(point)) for point in tried)
+                lr, _ = lowest_point((point.lr, self.value(point)) for point in tried)
+                value = min(map(self.value, tried))
                 rows.append(HorizonRow(examples, size, lr, value, tried[0].lr < lr < tried[-1].lr))
         return [row for row in rows if math.isfinite(row.value)]
 
@@ -122,7 +123,7 @@ class Horizons(Planner):
             guess, first_steps = self._guess(examples, size), (-3, -1, 0, 1) if is_first else (-1, 0, 1)
             return [Point(size, _stepped(guess, step), examples) for step in first_steps]
         best = min(tried, key=self.value)
-        if len(tried) >= _MAX_RATES:
+        if len(tried) >= _MAX_RATES or self.is_flat(tried):
             return []
         steps = [-1] if best == tried[0] else [1] if best == tried[-1] else [-1, 1]
         points = [replace(best, lr=_stepped(best.lr, step)) for step in steps]

@@ -1,5 +1,6 @@
 """What the two ways of searching share: results by point, and an allowance to plan within."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from orchestrator.search.model.results import Point, Round, Run, mean_value
@@ -25,9 +26,18 @@ class Planner:
     def value(self, point: Point) -> float:
         return mean_value(self.results[point])
 
+    def is_flat(self, points: Sequence[Point]) -> bool:
+        """Whether several points all gave the same value, as when a model learns nothing."""
+        values = [*map(self.value, points)]
+        return len(values) > 1 and math.isfinite(max(values)) and math.isclose(min(values), max(values), rel_tol=1e-6)
+
+    @property
+    def spent(self) -> int:
+        return sum(max(run.examples for run in runs) for runs in self.results.values())
+
     @property
     def left(self) -> float:
-        return self.allowance - sum(max(run.examples for run in runs) for runs in self.results.values())
+        return self.allowance - self.spent
 
     def affordable(self, points: Sequence[Point], reserve: float = 0) -> list[Point]:
         """Those that are new, as far as they leave `reserve` of the allowance."""

@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from orchestrator.errors import InputError, TrainingError
 from orchestrator.search.configs import Settings
 from orchestrator.search.driver import SearchDriver
 from orchestrator.search.model.planner import Planner
 from orchestrator.search.model.results import Point, Run
-from orchestrator.search.whole_runs import WholeRuns, has_ended
+from orchestrator.search.whole_runs import WholeRuns, has_ended, shown
 from orchestrator.store.trials import TrialRecord
 
 SLOTS_TO_RUN_AHEAD = 5
@@ -45,6 +46,7 @@ class RoundRunner:
             ended = [point for point in started if all(map(has_ended, self.trials(point)))]
             planner.results |= {point: [*map(self._run_of, self.trials(point))] for point in ended}
             driver.give_up_if_all_failed()
+            self._give_up_if_a_repeat_always_fails()
             if ended != one.needed:
                 planner.is_cut_short = True
                 break
@@ -67,14 +69,25 @@ class RoundRunner:
         planned = self._planner.allowance * len(driver.config.tune.repeats)
         return math.inf if given == "auto" else max(0.9 * driver.budget.examples - planned, 0)
 
+    def _give_up_if_a_repeat_always_fails(self) -> None:
+        """No candidate could then have a mean."""
+        by_point = [self.trials(point) for point in self._planner.results]
+        for repeat, trials in zip(self._driver.config.tune.repeats, zip(*by_point, strict=True), strict=False):
+            endings = [trial.ending for trial in trials if trial.ending]
+            if repeat and all(ending.status == "failed" for ending in endings):
+                kind = InputError if endings[0].is_bad_input else TrainingError
+                settings = ", ".join(f"{key}={shown(value)}" for key, value in repeat.items())
+                raise kind(f"tune.repeat: every trial with {settings} has failed. The first:\n{endings[0].error}")
+
     def _has_room(self, point: Point) -> bool:
-        """The planner keeps within the budget, but after a resume with another it may not need all earlier trials."""
+        """The planner keeps within its allowance, which may be that of an earlier and larger budget."""
         driver, repeats = self._driver, len(self._driver.config.tune.repeats)
         if not (new := repeats - len(self.trials(point))):
             return True
         committed = driver.examples_spent + sum(self._running.values()) + new * point.examples
-        fits = driver.config.tune.budget == "auto" or committed <= driver.budget.examples
-        return fits and len(driver.state.trials) + new <= driver.budget.trials
+        if driver.config.tune.budget == "auto":  # which leaves out what is run ahead
+            committed = (self._planner.spent + point.examples) * repeats
+        return committed <= driver.budget.examples and len(driver.state.trials) + new <= driver.budget.trials
 
     def _start(self, point: Point) -> bool:
         """Start those of the point's trials that have yet to run, and return whether there was time for all."""

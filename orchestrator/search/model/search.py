@@ -64,13 +64,15 @@ class _ModelSearch:
         budget, allowance = self._budget()
         if "horizons" not in design:
             design["horizons"] = [*map(asdict, self._horizons(allowance))]
+        # What a larger budget has paid for still counts under a smaller one.
+        design["allowance"] = allowance = max(allowance, design.get("allowance", 0))
         planner: FullLength | Horizons
         if horizons := [Horizon(**stored) for stored in design["horizons"]]:
-            planner = Horizons(self._own, horizons, self._exponent, allowance * (1 - FRACTION_FOR_TIMING))
+            share = allowance * (1 - FRACTION_FOR_TIMING) if math.isfinite(budget.examples) else math.inf
+            planner = Horizons(self._own, horizons, self._exponent, share)
         else:
             sizes = self._listed or ([self._own.size] if plan.stages else None)
-            most = (_MAX_RUNS + 2 * _RUNS_FOR_A_LISTED_SIZE * len(self._listed or ())) * plan.total_examples
-            planner = FullLength(self._own, sizes, plan.train_examples, self._exponent, min(allowance, most))
+            planner = FullLength(self._own, sizes, plan.train_examples, self._exponent, min(allowance, self._most))
         runner = RoundRunner(driver, self._runs, planner, partial(self._settings_of, bool(horizons)))
         if horizons:
             runner.validation_examples = validation_sample(plan, horizons[-1].examples)
@@ -86,7 +88,14 @@ class _ModelSearch:
         budget = Budget(examples=usual * repeats) if isinstance(given, str) else Budget.of(given, plan)
         if math.isfinite(budget.trials) and self._is_short:
             return budget, budget.trials // repeats * plan.total_examples
-        return budget, budget.examples / repeats if math.isfinite(budget.examples) else usual
+        if math.isfinite(budget.examples):
+            return budget, budget.examples / repeats
+        return budget, self._most if self._is_short else usual
+
+    @property
+    def _most(self) -> int:
+        """The examples beyond which a search at full length has little left to try."""
+        return (_MAX_RUNS + 2 * _RUNS_FOR_A_LISTED_SIZE * len(self._listed or ())) * self._plan.total_examples
 
     def _horizons(self, allowance: float) -> list[Horizon]:
         """There are none where the run is to be tried at full length."""

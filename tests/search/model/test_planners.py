@@ -45,6 +45,11 @@ def test_nine_runs_end_within_two_percent_of_the_best_from_any_start(start, beyo
     assert planner.own in planner.results
 
 
+def test_a_rate_too_low_to_move_the_weights_is_searched_on_from():
+    planner = tried(1e-6, lambda point: min(valley(point), 3.0), runs=24)
+    assert planner.verdict().chosen.lr == 0.01
+
+
 def test_a_gain_within_the_noise_of_the_validation_set_keeps_the_config():
     assert tried(0.005, valley, parts_noise=0.3).verdict().chosen.lr == 0.005
     assert tried(0.005, valley, parts_noise=0.001).verdict().chosen.lr == 0.01
@@ -85,7 +90,14 @@ def test_the_bottom_of_a_parabola_is_found_and_a_cliff_does_not_deepen_it():
 
 @pytest.mark.parametrize(
     ("value", "noise", "shown"),
-    [(0.31234, 0.004, "0.312"), (0.31234, 0.2, "0.31"), (1234.5, 30, "1,230"), (-2.34567, 0, "-2.346"), (0, 1, "0")],
+    [
+        (0.31234, 0.004, "0.312"),
+        (0.31234, 0.2, "0.31"),
+        (1234.5, 30, "1,230"),
+        (-2.34567, 0, "-2.346"),
+        (-0.0, 1, "0"),
+        (8.5e24, 0, "8.5e+24"),
+    ],
 )
 def test_a_value_has_no_more_digits_than_were_measured(value, noise, shown):
     assert measured(value, noise) == shown
@@ -107,10 +119,10 @@ def law(point, rate=best_rate):
     return (2.5 + 25 * effective**-0.25) * (1 + 0.01 * math.log(point.lr / rate(point.examples, point.size)) ** 2)
 
 
-def predicted(own, value_of, seed=0, epochs=1, noise=0.002):
-    horizons, draw = design_horizons(own, None, LONG, 0.04 * LONG), random.Random(seed)
+def predicted(own, value_of, seed=0, epochs=1, noise=0.002, listed=None):
+    horizons, draw = design_horizons(own, listed, LONG, 0.04 * LONG), random.Random(seed)
     planner = played(Horizons(own, horizons, 0.5, 0.04 * LONG), lambda p: value_of(p) * (1 + draw.gauss(0, noise)))
-    return forecast(planner, epochs, None)
+    return forecast(planner, epochs, listed)
 
 
 def test_four_percent_of_a_long_run_predict_it_and_the_intervals_hold_the_truth():
@@ -131,6 +143,11 @@ def test_a_batch_far_past_the_critical_size_is_lowered_and_a_good_config_is_kept
     assert critical_size(LONG) / 20 < found.size < critical_size(LONG) / 2
     found = predicted(own := Point(128, best_rate(LONG, 128), LONG), law)
     assert (found.size, found.lr) == (own.size, own.lr)
+
+
+def test_only_a_listed_size_that_was_tried_is_recommended():
+    found = predicted(Point(512, 1e-3, LONG), law, listed=[8, 16, 100_000])
+    assert (found.size, found.untried_sizes) == (16, [100_000])
 
 
 def test_a_trend_that_cannot_last_is_not_extrapolated():

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import orchestrator
-from orchestrator import InputError
+from orchestrator import InputError, TrainingError
 from orchestrator.commands import tune as command
 from orchestrator.config.loading import load_config
 from orchestrator.search.pools import OwnProcessPool
@@ -85,6 +85,7 @@ def test_a_stopped_search_repeats_no_trial_and_a_larger_budget_goes_on(whole, tm
         search(config)
     assert search(config).summary[:3] == whole[1].summary[:3]
     assert calls == [1, 2, 3, 4, *range(4, whole[1].trials + 1)]
+    assert search(config, "tune.budget=50%").summary[:3] == whole[1].summary[:3]
     with pytest.raises(InputError, match=r"tune\.goal: model there, speed here"):
         search(config, "tune.goal=speed")
 
@@ -137,6 +138,8 @@ def test_a_long_run_is_predicted_from_trials_of_a_sixteenth_at_most(tmp_path):
     size, lr = result.recommended.values()
     best = min(np.geomspace(0.01, 2, 40), key=lambda rate: expected_loss(size, rate, 10_240 // size))
     assert result.prediction.lr.low < best < result.prediction.lr.high and 1 / 2 < lr / best < 2
+    values = [trial["ending"]["curve"][-1][1] for trial in trials(tmp_path) if trial["ending"]["curve"]]
+    assert all(row.value in values for row in result.prediction.horizons)
     assert "just below a learning rate that diverges" in said(result)
     assert result.useful_workers and orchestrator.plan(result.best_config).lr == lr
     page = Path(orchestrator.report(tmp_path)).read_text()
@@ -162,6 +165,17 @@ def test_an_automatic_micro_batch_stays_so_and_shrinks_in_a_trial(tmp_path, tune
     result = search(toy("cramped.py:Cramped", tmp_path, options, training=training, tune=tune))
     assert "failed" not in [trial["ending"]["status"] for trial in trials(tmp_path)]
     assert load_config(result.best_config)[0].training.micro_batch_size == "auto"
+
+
+def test_one_trial_of_the_config_is_an_answer_even_where_its_size_is_not_listed(tmp_path):
+    result = search(short(tmp_path, budget="1 trial", batch_sizes=[4, 8]))
+    assert result.is_config_kept and "budget ran out" in said(result)
+
+
+def test_a_repeat_that_always_fails_is_named_after_the_first_round(tmp_path):
+    with pytest.raises(TrainingError, match=r"(?s)task\.options\.trouble=raise has failed.*a typo in the task"):
+        search(short(tmp_path, repeat={"task.options.trouble": [None, "raise"]}))
+    assert len(trials(tmp_path)) == 6
 
 
 def test_where_every_rate_diverges_nothing_is_recommended(tmp_path):
