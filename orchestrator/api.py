@@ -63,7 +63,7 @@ def tune(
     in_process: bool = False,
     restart: bool = False,
 ) -> TuneResult:
-    """Search for the batch size and rate, or over `tune.space`, and return what `tune.json` then holds.
+    """Search for the batch size and learning rate, or over `tune.space`, and return what `tune.json` then holds.
 
     An unfinished search in the config's `output` is resumed. It raises what `run` raises.
     """
