@@ -4,44 +4,38 @@ import contextlib
 import hashlib
 import io
 import json
-import tempfile
-import time
+import shutil
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from multiprocessing import get_context
-from pathlib import Path
 
 import torch
 
 import orchestrator
 
 
-def train(config, changes):
+def train(config, changes, output):
     """The validation loss at each evaluation, by the share of the run that was done, and the examples taken."""
-    with tempfile.TemporaryDirectory() as output:
-        with contextlib.suppress(orchestrator.TrainingError):  # it diverged
-            orchestrator.run(config | {"output": output}, changes, in_process=True)
-        plan, result = (json.loads(Path(output, name).read_text()) for name in ("plan.json", "result.json"))
-        rows = map(json.loads, Path(output, "metrics.jsonl").read_text().splitlines())
+    with contextlib.suppress(orchestrator.TrainingError):  # it diverged
+        orchestrator.run(config | {"output": str(output)}, changes, in_process=True)
+    plan, result = (json.loads((output / name).read_text()) for name in ("plan.json", "result.json"))
+    rows = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
     curve = [(row["step"] / plan["total_steps"], row["val_loss"]) for row in rows if row.get("val_loss") is not None]
+    shutil.rmtree(output)
     return {"curve": curve, "examples": result["examples"]}
 
 
-def tune(config, changes):
-    with tempfile.TemporaryDirectory() as output:
-        result = orchestrator.tune(config | {"output": output}, changes, in_process=True)
-        trials = json.loads(Path(output, "search/search.json").read_text())["trials"]
-        return asdict(result) | {"records": trials, "best_yaml": Path(result.best_config).read_text()}
+def tune(config, changes, output):
+    return asdict(orchestrator.tune(config | {"output": str(output)}, changes, in_process=True))
 
 
 def _kept(folder, function, *arguments):
     digest = hashlib.sha256(json.dumps(arguments, sort_keys=True).encode()).hexdigest()[:16]
     if not (file := folder / f"{function.__name__}-{digest}.json").exists():
         torch.set_num_threads(1)
-        began = time.process_time()
         with contextlib.redirect_stdout(io.StringIO()):
-            found = function(*arguments)
-        file.write_text(json.dumps(found | {"arguments": arguments, "cpu_seconds": time.process_time() - began}))
+            found = function(*arguments, file.with_suffix(""))
+        file.write_text(json.dumps(found | {"arguments": arguments}))
     return json.loads(file.read_text())
 
 

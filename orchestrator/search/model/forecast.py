@@ -69,7 +69,9 @@ def forecast(planner: Horizons, epochs: float, listed: list[int] | None) -> Fore
     margin = max(_HALF_OF_90 * distance(best_lr.high, best_lr.value), math.log(1.5))
     lr = own.lr if size == own.size and distance(own.lr, best_lr.value) <= margin else rounded(best_lr.value)
 
-    doubt = _doubt_of_the_value(found.loss_law, sound, epochs)
+    doubt = _doubt_of_the_law(found.loss_law, sound)
+    if repeats_its_data(epochs):
+        doubt = f"the run repeats its data {epochs:,.0f} times, and may overfit where no trial does"
     value = found.loss_law.value(own.examples, size) if found.loss_law and not doubt else None
     return replace(found, size=size, lr=lr, rate_law=rate_law, best_lr=best_lr, value=value, doubt_of_value=doubt)
 
@@ -80,7 +82,9 @@ def _with_loss_law(found: Forecast, sound: list[HorizonRow], examples: int) -> F
     if (law := LossLaw(sound)).critical_size_lies != "near":
         return replace(found, loss_law=law, doubt_of_critical_size=_NO_CRITICAL_SIZE[law.critical_size_lies])
     rows = [replace(row, critical_batch_size=law.measured_critical_size(row.examples)) for row in found.rows]
-    return replace(found, rows=rows, loss_law=law, critical_size=law.critical_size(examples))
+    doubt = _doubt_of_the_law(law, sound)
+    critical = None if doubt else law.critical_size(examples)
+    return replace(found, rows=rows, loss_law=law, critical_size=critical, doubt_of_critical_size=doubt)
 
 
 def repeats_its_data(epochs: float) -> bool:
@@ -112,13 +116,11 @@ def _doubt_of_the_rate(law: RateLaw, lr: Estimate, own: float, size: int) -> str
     return None
 
 
-def _doubt_of_the_value(law: LossLaw | None, rows: list[HorizonRow], epochs: float) -> str | None:
+def _doubt_of_the_law(law: LossLaw | None, rows: list[HorizonRow]) -> str | None:
     if law is None:
         return _FEW_SIZES
-    if repeats_its_data(epochs):
-        return f"the run repeats its data {epochs:,.0f} times, and may overfit where no trial does"
     if (steps := max(row.examples // row.global_batch_size for row in rows)) < _MIN_STEPS_FOR_THE_LOSS:
         return f"the longest trial has {steps:,} steps, and it takes {_MIN_STEPS_FOR_THE_LOSS:,} to see a trend"
     if law.exponent.value > _STEEPEST_LOSS:
-        return "it levels off within the trials, at its limit or on a plateau that the run may leave"
+        return "the model levels off within the trials, at its limit or on a plateau that the run may leave"
     return None

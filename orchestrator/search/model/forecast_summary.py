@@ -87,13 +87,19 @@ def _about_the_rate(plan: Plan, found: Forecast) -> list[str]:
 
 def _about_the_batch(found: Forecast) -> list[str]:
     if not (critical := found.critical_size):
-        return [f"The critical batch size cannot be predicted: {why}." for why in [found.doubt_of_critical_size] if why]
+        why, last = found.doubt_of_critical_size, found.rows[-1].critical_batch_size
+        bound = f" In the longest trials it is about {_size(last)}, and it grows with the length." if last else ""
+        return [f"The run's critical batch size cannot be predicted: {why}.{bound}"] if why else []
     sizes = critical.value, critical.low, critical.high, NEARLY_FREE * critical.value
-    middle, low, high, free = (f"{max(rounded(size), 1):,.0f}" for size in sizes)
+    middle, low, high, free = map(_size, sizes)
     return [
         f"The run's critical batch size is about {middle} (90% interval: {low} to {high}). A batch of {free} needs "
         f"about {NEARLY_FREE:.0%} more data than a very small one."
     ]
+
+
+def _size(estimate: float) -> str:
+    return f"{max(rounded(estimate), 1):,.0f}"
 
 
 def _table(config: Config, plan: Plan, found: Forecast) -> list[str]:

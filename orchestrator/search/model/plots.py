@@ -50,12 +50,12 @@ def draw_forecast(config: Config, plan: Plan, found: Forecast, folder: StoragePa
         if loss_law:
             _fit(axes, plan, found, partial(loss_law.value, size=found.size), found.value is not None, sign)
         _finish(axes, plan, "The value at the best rate", _plain(config.evaluation.monitor))
-    if loss_law and found.critical_size:
+    if loss_law and (found.critical_size or any(row.critical_batch_size for row in found.rows)):
         with picture(folder / "horizon-batch.png") as axes:
             each = plan.tokens_per_example or 1
             points = {row.examples * each: row.critical_batch_size for row in found.rows if row.critical_batch_size}
             axes.plot([*points], [*points.values()], "o", color=MEASURED, label="measured")
-            _fit(axes, plan, found, loss_law.critical_size, is_supported=True)
+            _fit(axes, plan, found, loss_law.critical_size, found.critical_size is not None)
             _finish(axes, plan, "The critical batch size", "global batch")
 
 

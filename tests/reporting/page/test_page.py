@@ -6,6 +6,7 @@ import re
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from selenium.webdriver import ActionChains, Keys
@@ -250,6 +251,18 @@ def test_a_search_for_a_batch_size_shows_its_answer_and_plots(show, tmp_path):
     (project / "sizes/tune.json").unlink()
     page = show(project / "sizes")
     assert (page.texts(".outcome .badge"), page.all(".answer"), len(page.rows(".trials"))) == (["unfinished"], [], 7)
+
+
+def test_a_search_for_the_best_model_shows_its_answer_first_and_each_candidates_spread(show, tmp_path):
+    tune = {"repeat": {"training.seed": [1, 2]}, "budget": "6 trials"}
+    found = orchestrator.tune(toy("Points", tmp_path / "search", tune=tune), in_process=True)
+    page = show(tmp_path / "search")
+    assert page.texts(".answer li")[:2] == found.summary[1:3]
+    shown = [[float(cell) for cell in row[:4]] for row in page.rows(".answer")[1:]]
+    expected = [[*one.settings.values(), one.mean, one.spread] for one in found.candidates]
+    assert len(shown) == 3 and np.allclose(shown, expected, rtol=0.05)
+    assert len(page.all(".answer .chosen")) == 1
+    assert [image.get_property("naturalWidth") > 0 for image in page.all("img")] == [True]
 
 
 def test_a_search_over_a_space_ranks_its_trials_and_shows_the_best_ones_run(show):

@@ -145,6 +145,14 @@ def test_a_batch_far_past_the_critical_size_is_lowered_and_a_good_config_is_kept
     assert (found.size, found.lr) == (own.size, own.lr)
 
 
+def test_trials_of_a_few_hundred_steps_do_not_change_the_batch_size():
+    own = Point(64, 1e-3, 48_000)
+    found = forecast(played(Horizons(own, design_horizons(own, None, LONG, 1e6), 0.5, 1e6), law), 1, None)
+    assert (found.size, found.critical_size, found.value) == (64, None, None)
+    assert "750 steps" in found.doubt_of_critical_size
+    assert found.rows[-1].critical_batch_size == pytest.approx(critical_size(3000), rel=0.5)
+
+
 def test_only_a_listed_size_that_was_tried_is_recommended():
     found = predicted(Point(512, 1e-3, LONG), law, listed=[8, 16, 100_000])
     assert (found.size, found.untried_sizes) == (16, [100_000])
