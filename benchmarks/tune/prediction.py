@@ -9,11 +9,12 @@ import argparse
 from pathlib import Path
 from statistics import fmean
 
-from model import FIRST_FRESH_SEED, OPTUNA_SEARCHES, STARTS, optuna_with_asha
+from model import FIRST_FRESH_SEED, STARTS, optuna_with_asha
 from runs import Runs, kept_loss, tune
 from workloads import workloads
 
 NAMES = ["gpt", "longer-gpt"]
+OPTUNA_SEARCHES = 50  # which cost nothing, since every point of the grid is judged
 BUDGET, JUDGES = "160%", 2  # what it takes to reach a sixteenth
 
 

@@ -225,9 +225,8 @@ class FullLength(Planner):
     def _reserve(self) -> float:
         """What is held back for the second seed, and for the run of half the length."""
         needs_no_seed = len(self.results[self.own]) > 1 or (self._leader() != self.own and not self._is_in_doubt())
-        return (0 if needs_no_seed else 2 * self.own.examples) + (
-            _halved(self.own).examples if self._needs_half_a_run() else 0
-        )
+        half = _halved(self.own).examples if self._needs_half_a_run() else 0
+        return half + (0 if needs_no_seed else 2 * self.own.examples)
 
     def _round(self, needed: list[Point]) -> Round:
         centre = self._leader() if self.results else self.own
