@@ -16,8 +16,15 @@ from workloads import workloads, write_data
 
 STARTS = {"10× low": 0.1, "right": 1, "10× high": 10}
 # How often each method searches, and on how many other seeds a choice is judged. The cheap workloads are the noisy.
-SEEDS = dict.fromkeys(("digits", "diabetes"), (5, 20)) | dict.fromkeys(("mlp", "cnn", "lora"), (1, 10))
-SEEDS |= {"tiny-gpt": (1, 4), "gpt": (1, 2)}
+SEEDS = {
+    "digits": (5, 10),
+    "diabetes": (5, 10),
+    "mlp": (1, 10),
+    "cnn": (1, 4),
+    "lora": (1, 8),
+    "tiny-gpt": (1, 4),
+    "gpt": (1, 2),
+}
 FIRST_FRESH_SEED, OPTUNA_SEARCHES = 100, 5
 
 

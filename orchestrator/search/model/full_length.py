@@ -13,6 +13,7 @@ _SURE_ERRORS, _SURE_FRACTION = 3, 0.05  # a gain past both is not tried again on
 # Nor is one of this fraction. A model that is so much worse is so on a few examples, which make its noise look large.
 _OBVIOUS_FRACTION = 0.25
 _WORTH_A_RUN = 0.003  # of the value, as a parabola promises it
+_WORTH_A_HALVING = 0.005  # of the value: half the batch takes twice the steps, and keeps half the GPUs busy
 _MAX_SEEDS = 4
 _MIN_STEPS = 16  # for a batch size to be tried unasked, or the run to be halved
 
@@ -103,8 +104,8 @@ class FullLength(Planner):
         seeds = self._seeds_of(other)
         own_runs, other_runs = self.runs(self.own, seeds), self.runs(other, seeds)
         gain = Gain.of(other_runs, over=own_runs)
-        is_luck = not gain.is_beyond_noise and self._is_past_a_rise(other)
-        chosen = other if gain.is_beyond_noise or is_luck else self.own
+        is_luck = other == self._leader() and not gain.is_beyond_noise and self._is_past_a_rise(other)
+        chosen = other if other == self._leader() and (gain.is_beyond_noise or is_luck) else self.own
         return Verdict(chosen, other, gain, own_runs, other_runs, is_luck)
 
     def stops_early(self) -> bool:
@@ -183,11 +184,16 @@ class FullLength(Planner):
         return self._listed is None or size in self._listed
 
     def _leader(self) -> Point:
-        """The best point so far. Another batch size changes the run's speed, so it must be better by its noise."""
+        """The best point so far. Another batch size changes the run's speed, so it has to earn its place."""
         usual = self.best_at(self.size) if self.at(self.size) else self.own
         others = [self.best_at(size) for size in self.sizes if size != self.size and self._may_recommend(size)]
-        gains = {point: Gain.of(self.results[point], over=self.results[usual]) for point in others}
-        return min([usual, *(point for point, gain in gains.items() if gain.is_beyond_noise)], key=self.value)
+        better = [point for point in others if Gain.of(self.results[point], over=self.results[usual]).is_beyond_noise]
+
+        def with_its_price(point: Point) -> float:
+            halvings = max(math.log2(usual.size / point.size), 0)
+            return self.value(point) + (halvings and _WORTH_A_HALVING * halvings * abs(self.value(point)))
+
+        return min([usual, *better], key=with_its_price)
 
     def _challenger(self) -> Point | None:
         if (leader := self._leader()) != self.own:

@@ -26,6 +26,8 @@ def _gain(config: Config, planner: FullLength, verdict: Verdict) -> str:
     basis = f"(noise {float(f'{noise:.1g}'):g}, {runs})" if noise else f"({runs})"
     if verdict.gain is None:
         return f"It gives {monitor} {own}, and no other trial gave a value."
+    if verdict.chosen == planner.own and verdict.gain.is_beyond_noise:
+        return f"It gives {monitor} {own}. A smaller batch gave {other}, too little a gain for its steps {basis}."
     if verdict.chosen == planner.own and verdict.gain.value > 0:
         return f"Its {monitor} of {own} is within the noise of the best other, {other} {basis}."
     if verdict.chosen == planner.own:

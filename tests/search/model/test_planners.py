@@ -75,6 +75,14 @@ def test_the_batch_size_moves_while_that_helps_but_only_to_listed_sizes(best, li
     assert tried(0.01, value_of, runs=16, sizes=listed).verdict().chosen.size == chosen
 
 
+def test_a_smaller_batch_is_not_worth_a_tiny_gain():
+    def value_of(point):
+        return valley(point, best=0.01 * math.sqrt(point.size / 32)) + 0.002 * math.log2(point.size)
+
+    verdict = tried(0.01, value_of).verdict()
+    assert (verdict.chosen.size, verdict.other.size) == (32, 16)
+
+
 def test_the_noise_of_a_gain_is_the_standard_error_of_the_paired_differences():
     ours, theirs = [1.0, 2.0, 4.0, 3.0], [1.2, 2.1, 4.4, 3.1]
     over_seeds = Gain.of([Run(value, 1) for value in ours], over=[Run(value, 1) for value in theirs])
