@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pickle
 import pkgutil
 import queue
 import shutil
@@ -9,6 +10,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -35,14 +37,14 @@ class _Server:
         self._pipe, self._scratch = pipe, scratch
         self._requests: queue.SimpleQueue[tuple[object, threading.Event]] = queue.SimpleQueue()
         self._is_connected = False
-        self._sending = threading.Lock()
+        self._sending, self._unpickling = threading.Lock(), threading.Lock()
 
     def listen(self) -> None:
         stop = threading.Event()
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    request = self._pipe.recv()
+                    request = self._receive()
                     if not isinstance(request, Stop):
                         stop = threading.Event()
                         self._requests.put((request, stop))
@@ -69,12 +71,12 @@ class _Server:
                     continue
                 case StartPrivate(devices):
                     os.environ.update(devices.environment)
-                    fork_server.start(self._scratch, closing=[self._pipe.fileno()])
+                    self._fork(fork_server.start)
                     cluster.start_private(devices, self._scratch)
                     has_private_gpus = bool(devices.gpus)
                 case StartNode(devices, memory, address, head):
                     os.environ.update(devices.environment)
-                    fork_server.start(self._scratch, closing=[self._pipe.fileno()])
+                    self._fork(fork_server.start)
                     if head and address:
                         raylet = cluster.add_node(devices, self._scratch, memory, address, head)
                         self._send(head)
@@ -83,7 +85,7 @@ class _Server:
                     has_private_gpus = bool(devices.gpus)
                 case Join(address):
                     if cluster.own_raylets():
-                        fork_server.start(self._scratch, closing=[self._pipe.fileno()])
+                        self._fork(fork_server.start)
                     self._send(cluster.join(address))
                 case Job() as job:
                     supervisor.train(
@@ -104,6 +106,16 @@ class _Server:
         else:
             traceback.print_exception(error)
             self._send(TrainingError(f"Ray failed: {type(error).__name__}: {error}"))
+
+    def _receive(self) -> object:
+        pickled = self._pipe.recv_bytes()
+        with self._unpickling:
+            return pickle.loads(pickled)
+
+    def _fork(self, start: Callable[[Path, list[int]], None]) -> None:
+        # Unpickling imports modules. In a fork made meanwhile, their import locks would be held for ever.
+        with self._unpickling:
+            start(self._scratch, [self._pipe.fileno()])
 
     def _send(self, message: object) -> None:
         with self._sending, suppress(OSError):  # `listen` deals with a driver that is gone
