@@ -1,5 +1,6 @@
 """The records that a search stores, and that `tune` returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -153,7 +154,7 @@ class TuneResult:
     """None in a result that was stored before there were goals."""
     is_config_kept: bool | None = None
     """Whether the recommendation is the config's own batch size and learning rate."""
-    candidates: list[Candidate] = field(default_factory=list)
+    candidates: Sequence[Candidate] = ()  # not a factory, whose field an earlier release's pickle would lack
     """Best first."""
     comparison: Comparison | None = None
     prediction: Prediction | None = None
