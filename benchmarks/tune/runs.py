@@ -40,8 +40,8 @@ def _kept(folder, function, *arguments):
 
 
 class Runs(ProcessPoolExecutor):
-    def __init__(self, folder, processes=None):
-        super().__init__(processes, mp_context=get_context("spawn"))
+    def __init__(self, folder):
+        super().__init__(mp_context=get_context("spawn"))
         self._folder, self._started = folder, {}
 
     def start(self, function, config, changes):

@@ -110,13 +110,12 @@ def _set_up(
     slots = room.workers // trial_workers
     if config.tune.concurrency != "auto":
         slots = min(slots, config.tune.concurrency)
-    is_pruned = bool(config.tune.space) and config.tune.prune and not config.tune.repeat
     search = PoolSettings(
         slots=slots,
         trial_workers=trial_workers,
         on_gpus=devices.kind == "cuda",
         maximises=config.evaluation.maximises,
-        pruned_against=(list(state.trials) if state else []) if is_pruned else None,
+        pruned_against=(list(state.trials) if state else []) if config.tune.uses_asha else None,
     )
 
     def open_pool() -> Pool:

@@ -346,6 +346,11 @@ class EvaluationConfig(Section):
     def maximises(self) -> bool:
         return (_MODES[self.monitor] if self.mode == "auto" else self.mode) == "max"
 
+    @property
+    def sign(self) -> int:
+        """The factor that turns the monitored value into one for which lower is better, and back."""
+        return -1 if self.maximises else 1
+
     @field_validator("monitor")
     @classmethod
     def _is_a_validation_metric(cls, monitor: str) -> str:

@@ -199,6 +199,10 @@ class TuneConfig(Section):
         combinations = itertools.product(*_repeat_axes(self.repeat))
         return [{key: value for part in parts for key, value in part.items()} for parts in combinations]
 
+    @property
+    def uses_asha(self) -> bool:
+        return bool(self.space) and self.prune and not self.repeat
+
     def listed_values(self, key: str) -> list[Any]:
         """The values that `space` or `repeat` lists for a setting."""
         return (self.ranges[key].values if key in self.space else self.repeat.get(key)) or []

@@ -6,6 +6,7 @@ from typing import Any
 from orchestrator.config.loading import flatten, replace_settings, source_folders
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
+from orchestrator.maths.schedules import EXPONENTS
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import in_examples, resolve
 from orchestrator.planning.task_info import TaskInfo, inspect_task, load_new_task
@@ -27,6 +28,21 @@ _NOT_VARIED = ("output", "resources", "checkpoints", "tune", "tracking", "evalua
 def check_may_vary(key: str, section: str) -> None:
     if any(f"{key}.".startswith(f"{other}.") for other in _NOT_VARIED):
         raise InputError(f"{section}: {key} cannot be searched. Remove it.", key=f"{section}.{key}")
+
+
+def check_has_validation(config: Config, plan: Plan) -> None:
+    if not plan.validation_examples:
+        raise InputError(f"A search compares {config.evaluation.monitor}, but the task has no validation data.")
+
+
+def check_first_guess(plan: Plan) -> None:
+    if not plan.lr:
+        raise InputError("optimizer.lr is 0. Give a first guess for the search to start from.", key=LR)
+
+
+def lr_exponent(plan: Plan, info: TaskInfo) -> float:
+    """The power of the batch size that the learning rate should go with, by the config's rule or the optimizer's."""
+    return EXPONENTS[plan.scaling_rule or ("linear" if info.is_sgd else "sqrt")]
 
 
 def with_settings(config: Config, settings: Settings) -> Config:

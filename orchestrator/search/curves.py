@@ -16,7 +16,7 @@ _REACH = 32  # how far beyond the sizes tried a fit is looked for
 _POINTS_PER_DOUBLING = 32
 _MIN_SCATTER = 0.1  # of log steps: a few points may lie on the curve by luck, and other seeds would not
 _STUDENT_90 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86)  # by degrees of freedom, from 1
-_NORMAL_90 = 1.645
+NORMAL_90 = 1.645
 
 
 def evaluation_steps(expected: float | None, limit: int) -> tuple[int, ...]:
@@ -111,7 +111,7 @@ def fit_critical(sizes: Sequence[float], steps: Sequence[float]) -> CriticalFit:
     errors = [sum((one - fmean(logs)) ** 2 for one in logs) for logs in map(log_fewest, candidates)]
     least, freedom = min(errors), len(sizes) - 2
     student = _STUDENT_90[min(freedom, len(_STUDENT_90)) - 1]
-    allowed = least + max(student**2 * least / freedom, (_NORMAL_90 * _MIN_SCATTER) ** 2)
+    allowed = least + max(student**2 * least / freedom, (NORMAL_90 * _MIN_SCATTER) ** 2)
     inside = [place for place, error in enumerate(errors) if error <= allowed]
     size, low, high = (candidates[p] if 0 < p < count else None for p in (errors.index(least), inside[0], inside[-1]))
     return CriticalFit(size, low, high, math.exp(fmean(log_fewest(size))) if size else None)

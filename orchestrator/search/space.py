@@ -185,7 +185,7 @@ class _SpaceSearch:
 
     def _ranked(self) -> list[Candidate]:
         """Those with a value, best first. Completed ones lead, since the best model must be what its config gives."""
-        sign = -1 if self._config.evaluation.maximises else 1
+        sign = self._config.evaluation.sign
         scored = [one for one in self._candidates() if one.mean is not None]
         return sorted(scored, key=lambda one: (one.status != "completed", sign * (one.mean or 0)))
 
@@ -261,7 +261,7 @@ def _about_repeats(ranked: list[Candidate], candidates: int) -> list[str]:
 def _introduction(driver: SearchDriver, plan: Plan, budget: Budget) -> list[str]:
     config, schedule = driver.config, Schedule(driver.config, plan)
     method = "Optuna's TPE" if config.tune.search == "optuna" else "Grids in order, and the rest at random"
-    prunes = config.tune.prune and not config.tune.repeat
+    prunes = config.tune.uses_asha
     pruning = "ASHA stops the worse two thirds at a ninth and at a third of the run." if prunes else ""
     maximum = budget.in_words(plan)
     if math.isfinite(budget.trials):

@@ -142,7 +142,7 @@ def _run_probe(task: LoadedTask, job: Job, probe: Probe, world: World, driver: _
     result = train(task, job.config, plan, world, driver, [recorder], partial(_ProbeSchedule, probe))
 
     ends = recorder.step_ends[_COLD_STEPS - 1 : -1]  # on a GPU, the last two are read together
-    steps, sign = result.steps + (result.status == "failed"), -1 if job.config.evaluation.maximises else 1
+    steps, sign = result.steps + (result.status == "failed"), job.config.evaluation.sign
     return TrialOutcome(
         status=recorder.verdict or TRIAL_STATUS_OF_RUN.get(result.status, "completed"),
         steps=steps - probe.first_step,
@@ -180,7 +180,7 @@ class _Recorder(Callback):
             self.step_ends.append(time.perf_counter())
 
     def on_evaluation_end(self, run: TrainingRun, metrics: dict[str, float]) -> None:
-        value = metrics[run.config.evaluation.monitor] * (-1 if run.config.evaluation.maximises else 1)
+        value = metrics[run.config.evaluation.monitor] * run.config.evaluation.sign
         self.curve.append((run.state.step - self._probe.first_step, value if math.isfinite(value) else math.inf))
         self.verdict = self._probe.verdict(self.curve)
         run.update(stopped_because=run.state.stopped_because or self.verdict)

@@ -13,7 +13,14 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
 from orchestrator.launch.job import Job
-from orchestrator.search.configs import Settings, TrialConfigs, check_may_vary, inspect_with, with_settings
+from orchestrator.search.configs import (
+    Settings,
+    TrialConfigs,
+    check_has_validation,
+    check_may_vary,
+    inspect_with,
+    with_settings,
+)
 from orchestrator.search.driver import SearchDriver
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.trials import Candidate, TrialOutcome, TrialRecord
@@ -31,9 +38,7 @@ class WholeRuns:
         example = example | self._config.tune.repeats[0]
         self.configs = TrialConfigs(self._config, example, driver.devices, driver.state.design, data_state)
         self.plan = self.configs.plan
-        if not self.plan.validation_examples:
-            monitor = self._config.evaluation.monitor
-            raise InputError(f"A search compares {monitor}, but the task has no validation data.")
+        check_has_validation(self._config, self.plan)
         driver.state.design = self.configs.design
         self._note_changes()
 
@@ -82,14 +87,9 @@ class WholeRuns:
                 folder.model.remove()
                 self._emptied.add(trial.number)
 
-    def value(self, trial: TrialRecord) -> float | None:
-        """The monitored value of the model that the trial's run keeps."""
-        values = [value for _, value in (trial.ending.curve if trial.ending else ()) if value is not None]
-        return (max if self._config.evaluation.maximises else min)(values, default=None)
-
     def candidate(self, settings: Settings, trials: Sequence[TrialRecord]) -> Candidate:
         """These trials as runs of one candidate. A mean that left out the runs which gave no value would flatter it."""
-        values = [*map(self.value, trials)]
+        values = [trial.best_value(self._config.evaluation.maximises) for trial in trials]
         known = [value for value in values if value is not None]
         is_whole = len(known) == len(values)
         return Candidate(
@@ -102,7 +102,7 @@ class WholeRuns:
         )
 
     def describe(self, trial: TrialRecord) -> str:
-        value, steps = self.value(trial), trial.ending.steps if trial.ending else 0
+        value, steps = trial.best_value(self._config.evaluation.maximises), trial.ending.steps if trial.ending else 0
         settings = "  ".join(f"{key}={shown(value)}" for key, value in trial.settings.items())
         best = "" if value is None else f", best {self._config.evaluation.monitor} {value:.4g}"
         return f"{settings}  {status_of(trial)}" + (f" at step {steps:,}{best}" if steps else "")

@@ -46,6 +46,11 @@ class TrialRecord:
     total_steps: int
     ending: TrialOutcome | None = None
 
+    def best_value(self, maximises: bool) -> float | None:
+        """The monitored value of the model that the trial's run keeps."""
+        values = [value for _, value in (self.ending.curve if self.ending else ()) if value is not None]
+        return (max if maximises else min)(values, default=None)
+
 
 @dataclass(frozen=True)
 class BatchSizeRow:
@@ -101,6 +106,9 @@ class Estimate:
     value: float
     low: float
     high: float
+
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(factor * self.value, *sorted((factor * self.low, factor * self.high)))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import signal
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from orchestrator import InputError, TrainingError
 from orchestrator.search.pools import OwnProcessPool
 from tests.support.bowl import CURVATURES, bowl, expected_steps
 from tests.support.runs import toy
+from tests.support.searches import stop_at_trial
 
 SMALL = {"batch_sizes": [16, 32, 64], "target": 1.5, "budget": "100k examples"}
 
@@ -82,15 +82,7 @@ def test_the_schedule_and_the_evaluation_interval_do_not_change_the_answer(tmp_p
 
 def test_a_stopped_search_resumes_without_repeating_a_trial_or_reading_the_data_for_each(tmp_path, monkeypatch):
     whole = search(bowl(tmp_path / "whole", tune=SMALL))
-    config, run, calls = bowl(tmp_path / "resumed", {"marks": str(tmp_path / "marks")}, SMALL), OwnProcessPool._run, []
-
-    def run_and_stop(pool, trial):
-        calls.append(trial.number)
-        if len(calls) == 5:
-            signal.raise_signal(signal.SIGTERM)
-        return run(pool, trial)
-
-    monkeypatch.setattr(OwnProcessPool, "_run", run_and_stop)
+    config, calls = bowl(tmp_path / "resumed", {"marks": str(tmp_path / "marks")}, SMALL), stop_at_trial(monkeypatch, 5)
     with pytest.raises(KeyboardInterrupt):
         search(config)
     assert found(search(config)) == found(whole)

@@ -70,7 +70,7 @@ class SearchView:
         """The trials in the table's order: best first for a search over a space, otherwise as they ran."""
         if not self.config.tune.space:
             return self.trials
-        sign = -1 if self.config.evaluation.maximises else 1
+        sign = self.config.evaluation.sign
         return sorted(
             self.trials,
             key=lambda one: (one.number != self.winner, math.inf if one.value is None else sign * one.value),
@@ -156,8 +156,7 @@ def _trial(record: TrialRecord, config: Config, is_live: bool) -> TrialView:
     settings = Secrets().redact(record.settings)
     if (ending := record.ending) is None:
         return TrialView(record.number, settings, "running" if is_live else "unfinished", 0, [], None, None)
-    values = [value for _, value in ending.curve if value is not None]
-    best = (max if config.evaluation.maximises else min)(values, default=None)
+    best = record.best_value(config.evaluation.maximises)
     return TrialView(record.number, settings, ending.status, ending.steps, ending.curve, best, ending.error)
 
 

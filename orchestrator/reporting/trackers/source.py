@@ -54,8 +54,7 @@ class FolderReader:
         key, monitor = f"trial-{trial.number:03d}", self._config.evaluation.monitor
         varied = self._without_secrets(trial.settings)
         curve = trial.ending.curve if trial.ending else []
-        values = [value for _, value in curve if value is not None]
-        best = {f"best_{monitor}": (max if self._config.evaluation.maximises else min)(values)} if values else {}
+        best = _without_none({f"best_{monitor}": trial.best_value(self._config.evaluation.maximises)})
         shared = ("task.", "data.", "training.", "optimizer.", "evaluation.") if is_a_run else ("task.", "data.")
         return Subject(
             key,

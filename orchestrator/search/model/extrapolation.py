@@ -11,11 +11,11 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.search.curves import NORMAL_90
 from orchestrator.store.trials import Estimate, HorizonRow
 
 Numbers = NDArray[np.float64]
 
-_NORMAL_90 = 1.645
 # Means and standard deviations. Language models' best rates fall with a power of up to about 0.3 of their tokens, and
 # their critical batch sizes grow with a power of about 0.5.
 _RATE_BY_LENGTH, _CRITICAL_BY_LENGTH, _RATE_BY_SIZE_DEVIATION = (-0.15, 0.2), (0.5, 0.15), 0.25
@@ -67,9 +67,7 @@ class RateLaw:
         if self.is_capped and beyond[1] > 0:  # a larger batch does not lift the cap
             fall -= self.by_size * beyond[1]
         deviation = math.sqrt(inputs @ self.covariance @ inputs + _BEND**2 * beyond @ beyond + spread**2)
-        return Estimate(
-            *(math.exp(inputs @ self.weights + fall + side * _NORMAL_90 * deviation) for side in (0, -1, 1))
-        )
+        return Estimate(*(math.exp(inputs @ self.weights + fall + side * NORMAL_90 * deviation) for side in (0, -1, 1)))
 
 
 def _logs(rows: Sequence[HorizonRow]) -> Numbers:
@@ -145,5 +143,5 @@ class LossLaw:
 
 def _widened(estimate: Estimate, deviation: float) -> Estimate:
     """With another source of error, which has this standard deviation."""
-    low, high = (math.hypot(end - estimate.value, _NORMAL_90 * deviation) for end in (estimate.low, estimate.high))
+    low, high = (math.hypot(end - estimate.value, NORMAL_90 * deviation) for end in (estimate.low, estimate.high))
     return Estimate(estimate.value, estimate.value - low, estimate.value + high)

@@ -1,13 +1,14 @@
 """The answer of a search that predicts a long run, in words."""
 
 import math
+from dataclasses import astuple
 
 from orchestrator.config.schema import Config
 from orchestrator.formatting import abbreviated_list, measured, table
 from orchestrator.search.model.forecast import NEARLY_FREE, Forecast, repeats_its_data
 from orchestrator.search.model.horizons import Horizons
 from orchestrator.search.model.results import rounded
-from orchestrator.search.model.summary import GO_ON, Words, sign_of, what_to_use
+from orchestrator.search.model.summary import GO_ON, Words, budget_to_try_it_whole, what_to_use
 from orchestrator.search.timing import workers_advice
 from orchestrator.store.records import Plan
 
@@ -27,9 +28,7 @@ def words_of(config: Config, plan: Plan, planner: Horizons, found: Forecast, wor
         notes.append(f"The budget ran out first. {GO_ON}")
     elif not (found.best_lr and found.value and found.critical_size):
         longer = "a larger tune.budget gives longer trials, and " if planner.may_be_longer else ""
-        notes.append(
-            f"With --restart, {longer}a tune.budget of {900 * len(config.tune.repeats)}% tries the run itself."
-        )
+        notes.append(f"With --restart, {longer}a tune.budget of {budget_to_try_it_whole(config)} tries the run itself.")
     return Words(answer, _table(config, plan, found), notes)
 
 
@@ -54,15 +53,15 @@ def _gain(config: Config, planner: Horizons, found: Forecast) -> str:
         return f"In the longest trials, a rate {off} diverges."
     if poor - best <= 2 * found.noise:
         return f"The gain may be small: in the longest trials, a rate {off} did as well."
-    good, bad = (measured(sign_of(config) * value, found.noise) for value in (best, poor))
+    good, bad = (measured(config.evaluation.sign * value, found.noise) for value in (best, poor))
     return f"In the longest trials the best rate gave {monitor} {good}, and one {off} gave {bad}."
 
 
 def _about_the_value(config: Config, found: Forecast) -> list[str]:
-    monitor, sign = config.evaluation.monitor, sign_of(config)
-    if value := found.value:
-        figures = sign * value.value, *sorted((sign * value.low, sign * value.high))
-        middle, low, high = (measured(figure, (value.high - value.low) / 4) for figure in figures)
+    monitor, sign = config.evaluation.monitor, config.evaluation.sign
+    if found.value:
+        value = found.value.times(sign)
+        middle, low, high = (measured(figure, (value.high - value.low) / 4) for figure in astuple(value))
         return [f"Expect {monitor} {middle} at the end of the run (90% interval: {low} to {high})."]
     best = measured(sign * min(row.value for row in found.rows), found.noise)
     reason = f"The final {monitor} cannot be predicted: {found.doubt_of_value}. The best trial reached {best}."
@@ -109,7 +108,7 @@ def _table(config: Config, plan: Plan, found: Forecast) -> list[str]:
             f"{row.examples * each:,}",
             f"{row.global_batch_size:,}",
             f"{rounded(row.lr):g}",
-            measured(sign_of(config) * row.value, found.noise),
+            measured(config.evaluation.sign * row.value, found.noise),
             "" if row.is_rate_bracketed else "the last rate tried",
         ]
         for row in found.rows

@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from orchestrator.search.model.planner import Planner
 from orchestrator.search.model.results import Gain, Point, Round, Run, distance, lowest_point, mean_value, rounded
 
+USUAL_RUNS = 9
+"""The automatic budget, in whole runs."""
+
 _STEP = math.sqrt(10)  # between the learning rates of the first look
 _MAX_RATES = 12
 _SURE_ERRORS, _SURE_FRACTION = 3, 0.05  # a gain past both is not tried again on another seed

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from orchestrator.config.schema import Config
 from orchestrator.formatting import counted, measured, table
 from orchestrator.search.model.full_length import FullLength, Verdict
-from orchestrator.search.model.summary import GO_ON, Words, sign_of, what_to_use
+from orchestrator.search.model.summary import GO_ON, Words, what_to_use
 from orchestrator.store.records import Plan
 
 _WORTH_MENTIONING = 0.003  # of the value
@@ -21,7 +21,7 @@ def words_of(config: Config, plan: Plan, planner: FullLength) -> Words:
 
 def _gain(config: Config, planner: FullLength, verdict: Verdict) -> str:
     monitor, noise = config.evaluation.monitor, verdict.noise
-    own, other = (measured(sign_of(config) * mean, noise) for mean in verdict.means)
+    own, other = (measured(config.evaluation.sign * mean, noise) for mean in verdict.means)
     runs = f"{counted(len(verdict.own_runs), 'run')} of each"
     basis = f"(noise {float(f'{noise:.1g}'):g}, {runs})" if noise else f"({runs})"
     if verdict.gain is None:
@@ -40,7 +40,7 @@ def _gain(config: Config, planner: FullLength, verdict: Verdict) -> str:
 def _table(config: Config, planner: FullLength, verdict: Verdict) -> list[str]:
     rows, roles = [], {"recommended": verdict.chosen, "the config's": planner.own}
     for point in planner.ranked():
-        values = [sign_of(config) * run.value for run in planner.results[point]]
+        values = [config.evaluation.sign * run.value for run in planner.results[point]]
         if not math.isfinite(mean := fmean(values)):
             cell = "-"
         else:  # a large gain has a large noise, which would hide how the good ones differ
@@ -52,7 +52,7 @@ def _table(config: Config, planner: FullLength, verdict: Verdict) -> list[str]:
 
 
 def _about_the_length(config: Config, planner: FullLength) -> list[str]:
-    chosen, monitor, sign = planner.verdict().chosen, config.evaluation.monitor, sign_of(config)
+    chosen, monitor, sign = planner.verdict().chosen, config.evaluation.monitor, config.evaluation.sign
     runs, whole = planner.runs(chosen), planner.value(chosen)
     if planner.stops_early():
         return []

@@ -106,9 +106,10 @@ class Horizons(Planner):
         return False
 
     def _stand_in(self) -> Point:
-        own, last = self.own, [row for row in self.rows() if row.examples == self.rows()[-1].examples]
+        own, rows = self.own, self.rows()
+        last = [row for row in rows if row.examples == rows[-1].examples]
         near = min(last, key=lambda row: distance(row.global_batch_size, own.size))
-        ratio = own.lr / RateLaw.fit(self.rows(), own.size, self.exponent).at(own.examples, own.size).value
+        ratio = own.lr / RateLaw.fit(rows, own.size, self.exponent).at(own.examples, own.size).value
         return Point(near.global_batch_size, _stepped(near.lr * ratio, 0), near.examples)
 
     def _guess(self, examples: int, size: int) -> float:

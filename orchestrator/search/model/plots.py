@@ -13,14 +13,13 @@ from orchestrator.search.figures import CHOSEN, FITTED, MEASURED, colour_of, pic
 from orchestrator.search.model.forecast import Forecast
 from orchestrator.search.model.full_length import FullLength
 from orchestrator.search.model.results import Point
-from orchestrator.search.model.summary import sign_of
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Plan
 from orchestrator.store.trials import Estimate, HorizonRow
 
 
 def draw_candidates(config: Config, planner: FullLength, chosen: Point, folder: StoragePath) -> None:
-    sign = sign_of(config)
+    sign = config.evaluation.sign
     with picture(folder / "candidates.png") as axes:
         for size in planner.sizes:
             if points := [point for point in planner.at(size) if math.isfinite(planner.value(point))]:
@@ -38,7 +37,7 @@ def draw_candidates(config: Config, planner: FullLength, chosen: Point, folder: 
 
 
 def draw_forecast(config: Config, plan: Plan, found: Forecast, folder: StoragePath) -> None:
-    sign, rate_law, loss_law = sign_of(config), found.rate_law, found.loss_law
+    sign, rate_law, loss_law = config.evaluation.sign, found.rate_law, found.loss_law
     with picture(folder / "horizon-rate.png") as axes:
         _by_size(axes, plan, found, lambda row: row.lr)
         if rate_law:

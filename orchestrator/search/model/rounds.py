@@ -121,7 +121,7 @@ class RoundRunner:
 
     def _run_of(self, trial: TrialRecord) -> Run:
         assert trial.ending is not None
-        ending, sign = trial.ending, -1 if self._driver.config.evaluation.maximises else 1
+        ending, sign = trial.ending, self._driver.config.evaluation.sign
         curve = [(math.inf if value is None else sign * value, step) for step, value in ending.curve]
         if ending.status != "completed" or not curve:  # a run that diverges fails, however good it was before
             return Run(math.inf, ending.examples)

@@ -9,12 +9,13 @@ from orchestrator.config.loading import replace_settings
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.launch.job import Job
-from orchestrator.maths.schedules import EXPONENTS
 from orchestrator.search.configs import (
     LR,
     SIZE,
     Settings,
+    check_first_guess,
     listed_sizes,
+    lr_exponent,
     recommended_config,
     size_and_lr,
     validation_sample,
@@ -22,17 +23,17 @@ from orchestrator.search.configs import (
 from orchestrator.search.driver import Budget, SearchDriver, examples_of_a_short_run, usual_examples
 from orchestrator.search.model import forecast_summary, full_length_summary, summary
 from orchestrator.search.model.forecast import forecast
-from orchestrator.search.model.full_length import FullLength
+from orchestrator.search.model.full_length import USUAL_RUNS, FullLength
 from orchestrator.search.model.horizons import Horizon, Horizons, design_horizons
 from orchestrator.search.model.results import Point
 from orchestrator.search.model.rounds import RoundRunner
 from orchestrator.search.timing import FRACTION_FOR_TIMING, time_steps, workers_worth_using
 from orchestrator.search.trial_spec import Probe
 from orchestrator.search.whole_runs import WholeRuns
-from orchestrator.store.trials import BatchSizeRow, Comparison, Estimate, Prediction, TuneResult
+from orchestrator.store.trials import BatchSizeRow, Comparison, Prediction, TuneResult
 
 _SEED, _DURATION = "training.seed", "training.duration"
-_USUAL_RUNS, _RUNS_FOR_A_LISTED_SIZE, _MAX_RUNS = 9, 2, 24
+_RUNS_FOR_A_LISTED_SIZE, _MAX_RUNS = 2, 24
 _RUNS_TO_TRY_IT_WHOLE = 3
 _MAX_WARMUP = 0.3  # of a horizon. With the run's own fraction, a short trial would fail at rates that the run bears
 
@@ -50,20 +51,18 @@ class _ModelSearch:
                 raise InputError(message, key=f"tune.repeat.{key}")
         self._runs = WholeRuns(driver, {})
         self._plan = plan = self._runs.plan
-        if not plan.lr:
-            raise InputError("optimizer.lr is 0. Give a first guess for the search to start from.", key=LR)
+        check_first_guess(plan)
         info = self._runs.configs.first_info
         self._own = Point(plan.full_batch_size, plan.lr, plan.total_examples)
         self._is_short = plan.total_examples <= examples_of_a_short_run(plan)
         self._listed = listed_sizes(self._config, info)
-        is_linear = plan.scaling_rule == "linear" if plan.scaling_rule else info.is_sgd
-        self._exponent = EXPONENTS["linear" if is_linear else "sqrt"]
+        self._exponent = lr_exponent(plan, info)
 
     def run(self) -> tuple[TuneResult, Config | None]:
         driver, plan, design = self._driver, self._plan, self._driver.state.design
         budget, allowance = self._budget()
         if "horizons" not in design:
-            design["horizons"] = [*map(asdict, self._horizons(allowance))]
+            design["horizons"] = [*map(asdict, self._horizons(budget, allowance))]
         # What a larger budget has paid for still counts under a smaller one.
         design["allowance"] = allowance = max(allowance, design.get("allowance", 0))
         planner: FullLength | Horizons
@@ -83,7 +82,7 @@ class _ModelSearch:
     def _budget(self) -> tuple[Budget, float]:
         """The budget, and the examples that the planner may spend for each repeat."""
         plan, given, repeats = self._plan, self._config.tune.budget, len(self._repeats)
-        runs = _USUAL_RUNS + _RUNS_FOR_A_LISTED_SIZE * max(len(self._listed or ()) - 2, 0)
+        runs = USUAL_RUNS + _RUNS_FOR_A_LISTED_SIZE * max(len(self._listed or ()) - 2, 0)
         usual = runs * plan.total_examples if self._is_short else usual_examples(plan)
         budget = Budget(examples=usual * repeats) if isinstance(given, str) else Budget.of(given, plan)
         if math.isfinite(budget.trials) and self._is_short:
@@ -97,9 +96,9 @@ class _ModelSearch:
         """The examples beyond which a search at full length has little left to try."""
         return (_MAX_RUNS + 2 * _RUNS_FOR_A_LISTED_SIZE * len(self._listed or ())) * self._plan.total_examples
 
-    def _horizons(self, allowance: float) -> list[Horizon]:
+    def _horizons(self, budget: Budget, allowance: float) -> list[Horizon]:
         """There are none where the run is to be tried at full length."""
-        runs, is_in_trials = allowance / self._own.examples, getattr(self._config.tune.budget, "unit", "") == "trials"
+        runs, is_in_trials = allowance / self._own.examples, math.isfinite(budget.trials)
         if runs >= _RUNS_TO_TRY_IT_WHOLE or (runs and is_in_trials and self._is_short):
             return []
         share = allowance * (1 - FRACTION_FOR_TIMING)
@@ -107,7 +106,7 @@ class _ModelSearch:
             return horizons
         raise InputError(
             "tune.budget is too little to try the run at full length, and the steps of shorter runs would be too few "
-            f"to tell anything. Raise it, as to {100 * _USUAL_RUNS * len(self._repeats)}%.",
+            f"to tell anything. Raise it, as to {summary.budget_to_try_it_whole(self._config)}.",
             key="tune.budget",
         )
 
@@ -148,7 +147,7 @@ class _ModelSearch:
             trials = [trial for one in seeds for trial in runner.trials(one)]
             candidates.append(self._runs.candidate({SIZE: point.size, LR: point.lr}, trials))
         if verdict.gain:
-            own, other = map(self._signed, verdict.means)
+            own, other = (self._config.evaluation.sign * mean for mean in verdict.means)
             comparison = Comparison(own if math.isfinite(own) else None, other, verdict.noise, len(verdict.own_runs))
         rows = [
             BatchSizeRow(size, planner.best_at(size).lr, None, None, None, len(tried), planner.is_bracketed(size))
@@ -168,11 +167,9 @@ class _ModelSearch:
         sizes = sorted({found.size, *planner.horizons[-1].sizes[:2]})
         timings = time_steps(self._driver, self._plan.workers, sizes, self._work_to_time)
         workers = workers_worth_using(self._config, found.size, timings)
-        value, critical = found.value, found.critical_size
-        if value:
-            value = Estimate(self._signed(value.value), *sorted(map(self._signed, (value.low, value.high))))
-        rows = [replace(row, value=self._signed(row.value)) for row in found.rows]
-        prediction = Prediction(rows, found.best_lr, value, critical)
+        sign, critical = self._config.evaluation.sign, found.critical_size
+        rows = [replace(row, value=sign * row.value) for row in found.rows]
+        prediction = Prediction(rows, found.best_lr, found.value.times(sign) if found.value else None, critical)
         return self._result(
             replace(self._own, size=found.size, lr=found.lr),
             forecast_summary.words_of(self._config, self._plan, planner, found, workers),
@@ -187,9 +184,6 @@ class _ModelSearch:
         settings |= self._shortened_schedule(size * steps) | self._repeats[0] | {_DURATION: f"{steps} steps"}
         config = self._runs.configs.of(settings | {"checkpoints.every": "100%"}, str(self._driver.folder.path))
         return self._driver.job(config, self._runs.configs.info(config), self._plan.workers), Probe()
-
-    def _signed(self, value: float) -> float:
-        return summary.sign_of(self._config) * value
 
     def _result(self, chosen: Point | None, words: summary.Words, **fields: Any) -> tuple[TuneResult, Config | None]:
         driver, config, own, best = self._driver, self._config, self._own, None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from orchestrator.config.schema import Config
 from orchestrator.formatting import counted, labelled, wrapped
 from orchestrator.search.driver import Budget, SearchDriver, amount_of_work
+from orchestrator.search.model.full_length import USUAL_RUNS
 from orchestrator.search.model.horizons import Horizons
 from orchestrator.search.model.planner import Planner
 from orchestrator.search.model.rounds import RoundRunner
@@ -80,9 +81,8 @@ def what_to_use(plan: Plan, size: int, lr: float) -> str:
     return f"Use {batch} with learning rate {lr:g}"
 
 
-def sign_of(config: Config) -> int:
-    """What turns a value of the search, for which lower is better, into the monitored one."""
-    return -1 if config.evaluation.maximises else 1
+def budget_to_try_it_whole(config: Config) -> str:
+    return f"{100 * USUAL_RUNS * len(config.tune.repeats)}%"
 
 
 def _sizes(sizes: list[int]) -> str:

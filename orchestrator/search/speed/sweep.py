@@ -12,9 +12,14 @@ from orchestrator.config.loading import replace_settings
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import Batching
-from orchestrator.maths.schedules import EXPONENTS
 from orchestrator.planning.task_info import TaskInfo
-from orchestrator.search.configs import listed_sizes, validation_sample
+from orchestrator.search.configs import (
+    check_first_guess,
+    check_has_validation,
+    listed_sizes,
+    lr_exponent,
+    validation_sample,
+)
 from orchestrator.search.curves import Curve, best_value, easy_target, evaluation_steps, exponent, lag, steps_to
 from orchestrator.search.driver import Budget, usual_examples
 from orchestrator.search.trial_spec import Probe
@@ -57,10 +62,8 @@ class Design:
 
 
 def design_search(config: Config, info: TaskInfo, plan: Plan, budget: Budget, start_examples: int) -> Design:
-    if not plan.validation_examples:
-        raise InputError(f"A search compares {config.evaluation.monitor}, but the task has no validation data.")
-    if not plan.lr:
-        raise InputError("optimizer.lr is 0. Give a first guess for the search to start from.", key="optimizer.lr")
+    check_has_validation(config, plan)
+    check_first_guess(plan)
     examples = int(budget.examples) if math.isfinite(budget.examples) else usual_examples(plan)
     typical = examples // _PILOTS_IN_A_BUDGET
     pilot = min(typical, plan.total_examples)
@@ -83,8 +86,7 @@ def design_search(config: Config, info: TaskInfo, plan: Plan, budget: Budget, st
         )
         raise InputError(message, key="tune.budget")
 
-    is_linear = plan.scaling_rule == "linear" if plan.scaling_rule else info.is_sgd
-    exponent = EXPONENTS["linear" if is_linear else "sqrt"]
+    exponent = lr_exponent(plan, info)
     return Design(
         sizes=sizes,
         may_add_sizes=config.tune.batch_sizes is None,

@@ -17,6 +17,7 @@ from orchestrator.config.loading import load_config
 from orchestrator.search.pools import OwnProcessPool
 from tests.support.bowl import bowl, expected_loss
 from tests.support.runs import toy
+from tests.support.searches import stop_at_trial
 from tests.support.toys import points
 
 
@@ -71,15 +72,7 @@ def test_dozens_of_devices_are_kept_busy_and_change_no_answer(whole, tmp_path, m
 
 
 def test_a_stopped_search_repeats_no_trial_and_a_larger_budget_goes_on(whole, tmp_path, monkeypatch):
-    config, run, calls = short(tmp_path), OwnProcessPool._run, []
-
-    def run_and_stop(pool, trial):
-        calls.append(trial.number)
-        if len(calls) == 4:
-            signal.raise_signal(signal.SIGTERM)
-        return run(pool, trial)
-
-    monkeypatch.setattr(OwnProcessPool, "_run", run_and_stop)
+    config, calls = short(tmp_path), stop_at_trial(monkeypatch, 4)
     assert "budget ran out" in said(search(config, "tune.budget=2 trials"))
     with pytest.raises(KeyboardInterrupt):
         search(config)
