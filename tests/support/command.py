@@ -17,7 +17,8 @@ class Command:
     def __init__(self, folder, *arguments, environment=None):
         self._mark = uuid.uuid4().hex
         self._out, self._err = folder / f"{self._mark}.out", folder / f"{self._mark}.err"
-        variables = os.environ | {"PYTHONPATH": str(ROOT), "STARTED_BY_TEST": self._mark} | (environment or {})
+        paths = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+        variables = os.environ | {"PYTHONPATH": paths, "STARTED_BY_TEST": self._mark} | (environment or {})
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "orchestrator", *map(str, arguments)],
