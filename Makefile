@@ -5,7 +5,7 @@ EXTRAS := benchmarks,dev,huggingface,images,mlflow,optuna,tensorboard,wandb
 PARALLEL := --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
 
-.PHONY: setup models demo test test-quick test-gpu test-oldest lint docs
+.PHONY: setup models demo test test-quick test-pretend-gpu test-gpu test-oldest lint docs
 
 setup: .venv/installed
 
@@ -38,13 +38,19 @@ docs: setup
 	$(BIN)/python docs/reference.py
 
 test: lint models
-	$(PYTEST) --durations 40
+	$(PYTEST) --durations 40 -m 'not gpu'
+	$(MAKE) --no-print-directory test-pretend-gpu
 
 test-quick: models
 	$(PYTEST) -m 'not ray and not gpu'
 
+# In a pytest of its own, since the pretend GPU changes torch for good.
+test-pretend-gpu: setup
+	tests/support/pretend_gpu/run env $(PYTEST) tests/gpu -m 'not real_gpu'
+
+# One test at a time, since some fill a card.
 test-gpu: setup
-	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m pytest tests/gpu -m 'not pretend_gpu' -p tests.support.gpu_report --gpu-report gpu-report.txt
 
 # Every lower bound in pyproject.toml as an exact version, over a whole install, since the test tools ask for newer ones.
 # safetensors is left out: transformers refuses to be imported with an old one.

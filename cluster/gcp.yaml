@@ -58,7 +58,8 @@ rsync_filter: [.gitignore]
 
 setup_commands:
   - sudo loginctl enable-linger "$USER"   # or systemd may empty /dev/shm when the SSH session ends
-  - sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install --yes python3-venv
+  # training.compile needs the last two.
+  - sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install --yes python3-venv python3-dev build-essential
   - python3 -m venv ~/venv
   - grep -q venv/bin/activate ~/.bashrc || echo '. ~/venv/bin/activate' >> ~/.bashrc
   - pip install --constraint ~/source/constraints.txt "$HOME/source[huggingface,images,optuna]"

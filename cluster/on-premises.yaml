@@ -28,6 +28,8 @@ docker:
     - --shm-size=64g
     - --ulimit nofile=65536:65536
     - --ulimit memlock=-1
+    # With InfiniBand or RoCE, add the next line and install rdma-core in the image, or NCCL falls back to TCP.
+    # - --device=/dev/infiniband --cap-add=IPC_LOCK
     - --volume /mnt/shared:/mnt/shared   # the image's user, number 1000, must be able to write there
 
 file_mounts:

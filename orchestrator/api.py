@@ -6,6 +6,8 @@ import os
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
+from orchestrator.installation import check_platform
+
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
@@ -39,6 +41,7 @@ def run(
     Raises `InputError`, `TrainingError`, or `KeyboardInterrupt` once a stopped run has saved.
     Under `srun`, every task makes the same call, and gets the same answer from one run on them all.
     """
+    check_platform()
     from orchestrator.commands import dispatch
     from orchestrator.launch.job import Options
 
@@ -47,6 +50,7 @@ def run(
 
 def plan(config: ConfigSource, overrides: Overrides | None = None) -> Plan:
     """Return what `run` would do, without starting Ray. Print it for the reasons."""
+    check_platform()
     from orchestrator.reporting.console import callers_console
     from orchestrator.tasks.notebook.classes import load_with_classes
 
@@ -67,6 +71,7 @@ def tune(
 
     An unfinished search in the config's `output` is resumed. It raises what `run` raises.
     """
+    check_platform()
     from orchestrator.commands import dispatch
     from orchestrator.launch.job import Options
 
@@ -78,6 +83,7 @@ def load_model(run: str | os.PathLike[str]) -> nn.Module:
 
     This runs the task code that is stored in the folder, so load only folders that you trust.
     """
+    check_platform()
     from orchestrator.commands import inference as command
 
     return command.load_model(run)
@@ -88,6 +94,7 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
 
     That is `out`, or else `report.html` in the first folder.
     """
+    check_platform()
     from orchestrator.commands import report as command
 
     return str(command.report(runs, out))

@@ -1,6 +1,7 @@
 """Every private name of torch that we use. Where a version lacks one, what only speeds up or diagnoses is off."""
 
 import importlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -31,6 +32,18 @@ def import_compiler() -> None:
     """Import now what the first optimizer would, so that forks share it or no trial's clock counts it."""
     with suppress(ImportError):
         importlib.import_module(COMPILER)
+
+
+def cuda_architectures() -> list[tuple[int, int]]:
+    """The compute capabilities that torch has kernels for. The public `get_arch_list` would start the driver."""
+    flags = getattr(torch._C, "_cuda_getArchFlags", str)() or ""
+    return [(int(major), int(minor)) for major, minor in re.findall(r"sm_(\d+)(\d)", flags)]
+
+
+def keeping_graphs_whole(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep a compiled function's graphs from being cut at DDP's buckets, which lets communication start early."""
+    config = importlib.import_module(COMPILER).config
+    return config.patch(optimize_ddp=False)(function) if hasattr(config, "optimize_ddp") else function
 
 
 def is_compiler_frame(frame: FrameType) -> bool:

@@ -17,6 +17,8 @@ from orchestrator.installation import PACKAGE_FOLDER
 
 USERS_HOME = "ORCHESTRATOR_USERS_HOME"
 USERS_THREADS = "ORCHESTRATOR_USERS_THREADS"
+CHOSEN_GPUS = "ORCHESTRATOR_CHOSEN_GPUS"
+"""On a Ray of our own, the host's CUDA_VISIBLE_DEVICES as it was before Ray gave each worker another."""
 
 _SOCKET_PATH_BYTES = 107 if sys.platform == "linux" else 103
 _QUIET_TRAIN = {

@@ -1,5 +1,6 @@
-"""This installation: its version, its folder, and which optional packages it has."""
+"""This installation: its version, its folder, its platform, and which optional packages it has."""
 
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +11,11 @@ __version__ = "0.1.0"  # the build reads it here, and so does a checkout that is
 PACKAGE_FOLDER = Path(__file__).parent
 
 _INSTALLED_AS = {"PIL": "pillow", "mlflow": "mlflow-skinny"}
+
+
+def check_platform() -> None:
+    if sys.platform == "win32":
+        raise InputError("orchestrator does not run on Windows itself: install it in WSL 2, where it can use the GPU.")
 
 
 def require(feature: str, *modules: str, key: str | None = None) -> None:

@@ -3,10 +3,13 @@ import sys
 import tempfile
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support.command import Command
+from tests.support.gpus import ARE_PRETEND
 from tests.support.ranks import Ranks
+from tests.support.runs import PRETEND_GPU
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -15,8 +18,6 @@ settings.load_profile("seeded")
 
 _CACHE = tempfile.TemporaryDirectory(prefix="orchestrator-test-cache-")
 os.environ |= {"ORCHESTRATOR_CACHE": _CACHE.name, "HF_HUB_OFFLINE": "1"}
-
-GPUS = "\n".join(f"{number}, GPU-{str(number) * 8}-aaaa, Test Card" for number in range(8))
 
 
 # Each group of tests runs in one process, which starts its servers once. Ray keeps both cores busy while it starts, so
@@ -39,12 +40,19 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("ray"))
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("real_gpu" if ARE_PRETEND else "pretend_gpu"):
+        pytest.skip(f"needs {'real' if ARE_PRETEND else 'pretend'} GPUs")
+
+
 @pytest.fixture(autouse=True)
 def _default_compiler():
     """Some toy tasks force a backend on `torch.compile`, which would last for the rest of the process."""
     yield
     if "torch._dynamo" in sys.modules:
-        sys.modules["torch"].compiler.set_stance("default")
+        torch.compiler.set_stance("default")
 
 
 @pytest.fixture(scope="session")
@@ -69,15 +77,14 @@ def command(tmp_path):
 
 
 @pytest.fixture
-def machine_with_gpus(tmp_path, monkeypatch):
-    """Puts an nvidia-smi on the path that lists so many GPUs."""
+def machine_with_gpus(monkeypatch):
+    """Puts an nvidia-smi on the path that lists so many GPUs, with any other driver, capability or mig."""
 
-    def install(count):
-        script = tmp_path / "bin/nvidia-smi"
-        script.parent.mkdir(exist_ok=True)
-        script.write_text(f"#!/bin/sh\necho '{GPUS}' | head -n {count}\n")
-        script.chmod(0o755)
-        monkeypatch.setenv("PATH", f"{script.parent}{os.pathsep}{os.environ['PATH']}")
+    def install(count, **settings):
+        monkeypatch.setenv("PATH", f"{PRETEND_GPU / 'bin'}{os.pathsep}{os.environ['PATH']}")
+        monkeypatch.setenv("PRETEND_GPUS", str(count))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        for name, value in settings.items():
+            monkeypatch.setenv(f"PRETEND_GPU_{name.upper()}", value)
 
     return install

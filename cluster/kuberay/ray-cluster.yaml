@@ -52,6 +52,8 @@ spec:
           containers:
             - name: ray
               image: *image
+              env:                  # or Ray ends the node after 30 of those seconds
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
               resources:
                 limits: {cpu: "32", memory: 128Gi, nvidia.com/gpu: "4"}
               volumeMounts: *mounts

@@ -8,7 +8,8 @@ import sys
 import click
 
 from orchestrator.cli import jobs, project, results, training
-from orchestrator.installation import __version__
+from orchestrator.errors import InputError
+from orchestrator.installation import __version__, check_platform
 
 _TOPICS: dict[str, list[click.Command]] = {
     "Start": [project.init, project.doctor],
@@ -42,6 +43,11 @@ def main() -> None:
     orchestrator run --help
     """
     _repair_standard_streams()
+    try:
+        check_platform()
+    except InputError as error:
+        click.echo(error, err=True)
+        sys.exit(2)
 
 
 def _repair_standard_streams() -> None:

@@ -30,7 +30,7 @@ def evaluate(folder: str, overrides: tuple[str, ...], data: str | None, split: s
         from orchestrator.cli.watching import watched
         from orchestrator.commands import inference
 
-        run = inference.open_run(folder, overrides)
+        run = inference.open_run(folder, overrides, for_a_device=True)
         with watched(run.config.resources, "opening the data") as console:
             metrics = inference.evaluate(run, data, split, console)
         answer(metrics)
@@ -51,7 +51,7 @@ def predict(folder: str, path: str, overrides: tuple[str, ...], out: Path) -> No
         from orchestrator.cli.watching import watched
         from orchestrator.commands import inference
 
-        run = inference.open_run(folder, overrides)
+        run = inference.open_run(folder, overrides, for_a_device=True)
         with watched(run.config.resources, "opening the data") as console:
             inference.predict(run, path, out, console)
 
@@ -75,7 +75,8 @@ def generate(folder: str, overrides: tuple[str, ...], prompt: str, seed: int, as
         from orchestrator.commands import inference
         from orchestrator.tasks.builtin import Sampling
 
-        completion = inference.generate(inference.open_run(folder, overrides), prompt, Sampling(**sampling), seed)
+        run = inference.open_run(folder, overrides, for_a_device=True)
+        completion = inference.generate(run, prompt, Sampling(**sampling), seed)
         answer({"prompt": prompt, "completion": completion})
 
 

@@ -26,7 +26,8 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
 from orchestrator.launch.jobs.requirements import ALWAYS, SOMETIMES, our_requirements
-from orchestrator.planning.devices import Devices, check_memory, choose_local, core_count, memory_bytes
+from orchestrator.machine import core_count, memory_bytes
+from orchestrator.planning.devices import Devices
 from orchestrator.reporting.trackers.tracker import check_trackers
 from orchestrator.storage.locks import lock_folder
 from orchestrator.storage.paths import StoragePath
@@ -84,7 +85,9 @@ def examine(config: Config | None, seconds: float) -> Iterator[Finding]:
             yield Finding("trackers", "ok", f"{', '.join(config.tracking.trackers)}: set up. No server was asked.")
     finding, devices = check_devices(config.resources if config else ResourcesConfig(), torch.version.cuda)
     yield finding
-    yield check_shared_memory(len(devices.gpus))
+    yield check_compiler(devices.kind, is_needed=bool(config and config.training.compile))
+    if sys.platform == "linux":  # macOS shares memory without such a folder
+        yield check_shared_memory(len(devices.gpus))
     yield check_storage("output", config.output if config else "runs", "Set output to another folder or URI.")
     cache = cache_folder(config.data if config else DataConfig())
     yield check_storage("cache", str(cache), "Set ORCHESTRATOR_CACHE or data.cache to another folder.")
@@ -153,11 +156,13 @@ def check_ray(seconds: float) -> Finding:
 
 
 def check_devices(resources: ResourcesConfig, cuda: str | None) -> tuple[Finding, Devices]:
+    from orchestrator.launch.sites import local_devices
+
     if resources.address:
         detail = f"The cluster at {resources.address} was not asked."
         return Finding("devices", "warning", detail, "Run doctor on its nodes, without a config."), Devices(1, "cpu")
     try:
-        check_memory(devices := choose_local(resources, cuda is not None))
+        devices = local_devices(resources, owns_process=False)
     except InputError as error:
         return Finding("devices", "failed", str(error)), Devices(1, "cpu")
     where = ", ".join(f"GPU {gpu.number} ({gpu.name})" for gpu in devices.gpus) or "CPUs"
@@ -166,6 +171,15 @@ def check_devices(resources: ResourcesConfig, cuda: str | None) -> tuple[Finding
         f"{memory_bytes() / 2**30:,.1f} GiB, and torch is built {f'for CUDA {cuda}' if cuda else 'without CUDA'}."
     )
     return Finding("devices", "warning" if devices.warnings else "ok", " ".join([detail, *devices.warnings])), devices
+
+
+def check_compiler(device: str, is_needed: bool) -> Finding:
+    from orchestrator.planning.preflight import missing_for_compile
+
+    if missing := missing_for_compile(device):
+        status: Literal["failed", "warning"] = "failed" if is_needed else "warning"
+        return Finding("compiler", status, f"training.compile needs {missing}.", "Install that, or leave it false.")
+    return Finding("compiler", "ok", "What training.compile needs is installed.")
 
 
 def check_shared_memory(gpus: int, folder: Path = Path("/dev/shm")) -> Finding:

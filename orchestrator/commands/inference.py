@@ -26,6 +26,7 @@ from orchestrator.config.loading import (
     replace_settings,
     source_folders,
 )
+from orchestrator.config.resources import ResourcesConfig
 from orchestrator.config.schema import Config
 from orchestrator.data.cache import Progress, log
 from orchestrator.data.examples import GIVEN, Examples
@@ -38,9 +39,10 @@ from orchestrator.engine.precision import Precision
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
 from orchestrator.launch.in_process import world_of_one
+from orchestrator.launch.sites import local_devices
 from orchestrator.launch.stalls import current_monitor
 from orchestrator.maths.batching import ceil_divide
-from orchestrator.planning.devices import Devices, choose_local
+from orchestrator.planning.devices import choose_local
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.reporter import describe_metrics
 from orchestrator.storage.paths import StoragePath
@@ -75,9 +77,7 @@ class SavedRun:
     @contextmanager
     def on_device(self, doing: str) -> Iterator[tuple[World, Precision]]:
         """Move the model to the first GPU that may be used, if there is one."""
-        devices = _one_device(self.config)
-        os.environ.update(devices.environment)
-        world = world_of_one(devices)
+        world = world_of_one(local_devices(_on_one_worker(self.config), owns_process=True))
         with user_code_errors(doing), torch.no_grad():
             self.model.to(world.device)
             yield world, Precision(self.config.training.precision, world.device)
@@ -88,7 +88,8 @@ def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
         return open_run(path).model
 
 
-def open_run(run: str | os.PathLike[str], overrides: Overrides = ()) -> SavedRun:
+def open_run(run: str | os.PathLike[str], overrides: Overrides = (), for_a_device: bool = False) -> SavedRun:
+    """`for_a_device` hides the other GPUs from this process first, as the task's import may start CUDA."""
     path = StoragePath.from_user(run, "RUN").absolute()
     folder = RunFolder(path.parent if path == RunFolder(path.parent).model else path)
     if not folder.is_run:
@@ -97,6 +98,8 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = ()) -> SavedRun
         raise InputError(f"{path} has no model yet: the run has not reached an evaluation or a checkpoint.")
     plan = folder.read_plan()  # refuses a newer format by name
     config = _local_config(folder, overrides)
+    if for_a_device:
+        local_devices(_on_one_worker(config), owns_process=True)
     # The originals are used while they equal the run's copy, as files that they read may lie beside them.
     originals = [] if folder.changed_code(config) else source_folders(config)
     copy = folder.code.local or unpack_code(folder.read_code())
@@ -121,7 +124,7 @@ def _local_config(folder: RunFolder, overrides: Overrides) -> Config:
     stored = flatten(config.model_dump())
     changes: dict[str, object] = {"resources.address": None}
     try:
-        _one_device(config)
+        choose_local(_on_one_worker(config), torch.backends.cuda.is_built())
     except InputError:
         changes["resources.gpus"] = "auto"
     for key in (*DATA_PATH_KEYS, "task.name", "task.import_from"):
@@ -131,8 +134,8 @@ def _local_config(folder: RunFolder, overrides: Overrides) -> Config:
     return load_config(config.model_dump(), overrides)[0] if overrides else config
 
 
-def _one_device(config: Config) -> Devices:
-    return choose_local(config.resources.model_copy(update={"workers": 1}), torch.backends.cuda.is_built())
+def _on_one_worker(config: Config) -> ResourcesConfig:
+    return config.resources.model_copy(update={"workers": 1})
 
 
 def _exists(location: str) -> bool:

@@ -106,10 +106,12 @@ def _prepare_in_process(
     from orchestrator.data.seeding import preserve_rng_state
     from orchestrator.launch.in_process import train_in_process
     from orchestrator.planning.explanation import explain_plan
+    from orchestrator.planning.preflight import check_can_compile
     from orchestrator.planning.task_info import inspect_task, load_new_task
 
     alone = on_one_worker(config)
     devices = local_devices(alone.resources, options.owns_process)
+    check_can_compile(config, devices.kind)
     stack.enter_context(preserve_rng_state())
     task = earlier.reopen(config) if earlier else load_new_task(config)
     info = inspect_task(task, config)
@@ -133,10 +135,13 @@ def _prepare_on_ray(
     from orchestrator.data.seeding import preserve_rng_state
     from orchestrator.launch.consistency import driver_fingerprint, write_marker
     from orchestrator.planning.explanation import explain_plan
+    from orchestrator.planning.preflight import check_can_compile
     from orchestrator.planning.task_info import inspect_task, load_new_task
 
     check_workers_can_import(config)
     devices = site.devices()
+    if not site.is_shared:  # a cluster's workers check their own hosts
+        check_can_compile(config, devices.kind)
     with preserve_rng_state(), suppress_stdout():  # rank 0 is about to print the same
         info = inspect_task(earlier.reopen(config) if earlier else load_new_task(config), config)
     plan = explain_plan(config, info, devices, earlier.plan if earlier else None)

@@ -96,11 +96,14 @@ def _set_up(
     console: Console,
     stack: ExitStack,
 ) -> "SearchDriver":
+    from orchestrator.planning.preflight import check_can_compile
     from orchestrator.search.driver import SearchDriver
     from orchestrator.search.pools import OwnProcessPool, Pool, TunePool
     from orchestrator.search.trial_spec import PoolSettings
 
     devices, room = _devices(config, options, site)
+    if site is None or not site.is_shared:
+        check_can_compile(config, devices.kind)
     trial_workers = 1 if site is None else config.tune.trial_workers
     if trial_workers > room.workers:
         message = (
@@ -134,6 +137,8 @@ def _devices(config: Config, options: Options, site: Site | None) -> tuple[Devic
         devices = local_devices(on_one_worker(config).resources, options.owns_process)
         return devices, devices
     devices = site.devices()
+    if (gpus := devices.for_lone_trials) and config.tune.trial_workers == 1 == devices.workers:
+        return devices, replace(devices, workers=len(gpus), gpus=gpus)
     if devices.kind == "cuda" or config.resources.workers != "auto":
         return devices, devices
     wanted = _MAX_CPU_SLOTS if config.tune.concurrency == "auto" else config.tune.concurrency

@@ -19,9 +19,11 @@ from orchestrator.events import Event, Started, Warned
 from orchestrator.formatting import abbreviated_list, counted
 from orchestrator.launch.job import Job
 from orchestrator.launch.ray_backend.process import RayProcess
+from orchestrator.launch.sites import local_devices
 from orchestrator.maths.batching import Batching, Stage, auto_micro_batch_size
-from orchestrator.planning.devices import Devices, check_memory, choose_local
+from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve
+from orchestrator.planning.preflight import check_can_compile
 from orchestrator.planning.task_info import TaskInfo, inspect_task, load_new_task
 from orchestrator.reporting.console import Console, suppress_stdout
 from orchestrator.signals import StopSignals
@@ -60,8 +62,8 @@ class _Trained:
 def verify(config: Config, workers: Sequence[int], steps: int, as_configured: bool, console: Console) -> Verdict:
     with RayProcess(is_private=True) as ray, tempfile.TemporaryDirectory(prefix="orchestrator-verify-") as scratch:
         short = _short_config(config, max(workers), steps, as_configured)
-        devices = choose_local(short.resources, torch.backends.cuda.is_built())
-        check_memory(devices)
+        devices = local_devices(short.resources, owns_process=False)
+        check_can_compile(short, devices.kind)
         with suppress_stdout():
             info = inspect_task(load_new_task(short), short)
         info = replace(info, sizes=info.sizes | {"test": 0})

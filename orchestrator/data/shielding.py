@@ -16,7 +16,7 @@ def heed_only_the_parent(numbers: Collection[int], end: Callable[[], None]) -> N
         signal.signal(number, lambda *_: None)  # for the moment in which a program is started
 
     def wait() -> None:
-        while signal.sigwaitinfo(numbers).si_pid != os.getppid():
+        while not _is_next_from_the_parent(numbers):
             pass
         end()
 
@@ -33,3 +33,10 @@ def heed_only_the_parent(numbers: Collection[int], end: Callable[[], None]) -> N
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     subprocess.Popen.__init__ = start_unblocked  # type: ignore[method-assign]
+
+
+def _is_next_from_the_parent(numbers: Collection[int]) -> bool:
+    """Wait for one of these signals."""
+    if hasattr(signal, "sigwaitinfo"):
+        return signal.sigwaitinfo(numbers).si_pid == os.getppid()
+    return signal.sigwait(numbers) == signal.SIGTERM  # macOS does not say who sent it, but a terminal sends no SIGTERM

@@ -16,6 +16,8 @@ from orchestrator import compat
 from orchestrator.engine.losses import Count, LossModule
 from orchestrator.engine.step_stats import SIZE
 from orchestrator.engine.strategy import Strategy
+from orchestrator.errors import InputError
+from orchestrator.formatting import abbreviated_list
 
 
 class DDP(Strategy):
@@ -31,6 +33,8 @@ class DDP(Strategy):
 
     def wrap(self, loss: LossModule, nests_backward: bool = False) -> None:
         super().wrap(loss)
+        if dist.get_backend() == "nccl":
+            _check_dense(loss.model)
         self.divisor, searches = self.world.size, self.plan.find_unused_parameters
         self._shares_afterwards = nests_backward and searches
         wrapped = _WithCarrier(loss, searches)
@@ -73,6 +77,15 @@ class DDP(Strategy):
 
     def has_reduced_all(self) -> bool:
         return compat.is_reduction_finished(self._ddp)
+
+
+def _check_dense(model: nn.Module) -> None:
+    embeddings = [(name, one) for name, one in model.named_modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag)]
+    if sparse := [name or "the model" for name, one in embeddings if one.sparse and one.weight.requires_grad]:
+        raise InputError(
+            f"The gradient of {abbreviated_list(sparse)} is sparse, and NCCL cannot add those up across GPUs. Build it "
+            "with sparse=False, and an optimizer for dense gradients, or set resources.workers to 1."
+        )
 
 
 class _WithCarrier(nn.Module):

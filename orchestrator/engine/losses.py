@@ -28,11 +28,17 @@ _MIN_PLACES = 128  # for the terms that one rank has in one step
 class LossModule(torch.nn.Module):
     """The task's loss as a module, for a strategy to wrap. The task is still given the user's own model."""
 
-    def __init__(self, task: Task, model: torch.nn.Module, precision: Precision, compiles: bool) -> None:
+    def __init__(
+        self, task: Task, model: torch.nn.Module, precision: Precision, compiles: bool, is_random: bool = False
+    ) -> None:
         super().__init__()
         self.model, self.precision, self._task = model, precision, task
         # The loss rather than the model, which so stays the user's own, whichever of its methods are called.
         self._compiled = torch.compile(task.loss) if compiles else None
+        if self._compiled and is_random:
+            # Each graph draws its dropout seeds in one call. On a GPU, two calls give other seeds than one does, so
+            # graphs that only several workers cut would make the masks depend on the workers.
+            self._compiled = compat.keeping_graphs_whole(self._compiled)
         self.returns_a_mean: bool | None = None
         """What the first micro-batch's loss looked like."""
 

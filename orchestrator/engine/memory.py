@@ -1,6 +1,7 @@
 """Fitting `micro_batch_size: auto` to the memory: by a probe before training, and by halving after running out."""
 
 import gc
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,18 +15,28 @@ from orchestrator.engine.losses import loss_terms
 from orchestrator.engine.model_init import freeze, start_training
 from orchestrator.engine.optimizer import build_optimizers
 from orchestrator.engine.precision import Precision
+from orchestrator.errors import InputError
 from orchestrator.maths.batching import ceil_divide, largest_even_part
 from orchestrator.planning.plan import resize_plan
 from orchestrator.store.records import Plan
 from orchestrator.tasks.loading import LoadedTask
 
 _HEADROOM = 0.1  # of the GPU's free memory: for longer examples, fragmentation, NCCL and batches fetched ahead
-_REFUSALS = ("DefaultCPUAllocator", "CUDA error: out of memory", "_ALLOC_FAILED")
+# In the words of torch, cuBLAS and cuDNN, NCCL, and then of CUDA's runtime and driver, whoever passes those on.
+_REFUSAL = re.compile(r"DefaultCPUAllocator|_ALLOC(ATION)?_FAILED|Failed to CUDA [cm]alloc|(?i:cuda).*out of memory")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_a_refusal = isinstance(error, RuntimeError) and any(words in str(error) for words in _REFUSALS)
-    return is_a_refusal or isinstance(error, torch.OutOfMemoryError)
+    """Whether an allocation failed, by this error or by one behind it, since the compiler wraps what it meets."""
+    chain: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in chain:
+        chain.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return not isinstance(error, InputError) and any(
+        isinstance(one, torch.OutOfMemoryError) or (isinstance(one, RuntimeError) and _REFUSAL.search(str(one)))
+        for one in chain
+    )
 
 
 def fit_to_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World) -> Plan:

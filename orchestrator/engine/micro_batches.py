@@ -18,8 +18,8 @@ from orchestrator.data.sketches import exact_digest
 from orchestrator.engine.distributed import World
 from orchestrator.engine.strategy import Parts, Strategy, assign_to_rank
 from orchestrator.errors import InputError
+from orchestrator.machine import core_count
 from orchestrator.maths.batching import Step
-from orchestrator.planning.devices import core_count
 from orchestrator.planning.schedule import NoiseSteps
 from orchestrator.store.records import Plan
 from orchestrator.task import Task

@@ -27,6 +27,7 @@ StatePart = tuple[int, str, Any]
 """An optimizer's number, a key of its `state_dict`, and within "state" a parameter's number."""
 
 _FUSABLE = (SGD, Adam, AdamW, Adagrad)
+_KERNEL_CHOICES = ("fused", "foreach", "capturable")
 
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
@@ -183,6 +184,9 @@ class OptimizerContainer:
             if part is None:
                 del owner[name]
         for optimizer, own in zip(self._optimizers, states, strict=True):
+            # Which kernels there are depends on the device, and the checkpoint may come from another.
+            for saved, built in zip(own.get("param_groups", ()), optimizer.param_groups, strict=False):
+                saved.update({key: built[key] for key in _KERNEL_CHOICES if key in built and key in saved})
             optimizer.load_state_dict(own)
         if self.loss_scale:
             self.loss_scale.load_state_dict(state["loss_scale"])

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections import UserList, deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, cast
 
 import torch
@@ -142,12 +142,24 @@ def _cast(argument: Any, dtype: torch.dtype) -> Any:
 @contextmanager
 def allowing_tf32(is_allowed: bool | None) -> Iterator[None]:
     """Switch TF32 on or off. None leaves torch's own choice, and whatever the task has made of it."""
-    switches: list[Any] = [] if is_allowed is None else [torch.backends.cuda.matmul, torch.backends.cudnn]
-    with ExitStack() as stack:
-        for switch in switches:
-            stack.callback(setattr, switch, "allow_tf32", switch.allow_tf32)
-            switch.allow_tf32 = is_allowed
+    if is_allowed is None:
         yield
+        return
+    backends: Any = torch.backends
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+
+    def choose(precisions: list[str]) -> None:
+        # The older switches too, since torch refuses to read one that disagrees, and libraries still read them.
+        backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32 = (one == "tf32" for one in precisions[:2])
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = precision
+
+    before = [switch.fp32_precision for switch in switches]
+    choose(["tf32" if is_allowed else "ieee"] * len(switches))
+    try:
+        yield
+    finally:
+        choose(before)
 
 
 class LossScale:

@@ -5,6 +5,7 @@ Whatever fails here is left unknown. A real fault is for training to report.
 
 import io
 import math
+import re
 import warnings
 from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ from orchestrator.tasks.user_code import UserCode
 LONE_EXAMPLE = "Expected more than 1 value per channel"
 """How BatchNorm refuses a batch of one."""
 
+_NOISE = re.compile("drop|jitter")  # in the name of a layer's setting
 _MAX_EXAMPLES = 32
 _LARGE_SCALE = 2.0**12
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3}  # a model in float64 may still compute a part in float32
@@ -84,7 +86,7 @@ def read_layers(model: nn.Module) -> Behaviour:
 
 def _has_dropout(layer: nn.Module) -> bool:
     is_dropout = "drop" in type(layer).__name__.lower()
-    named = [value for name, value in vars(layer).items() if "drop" in name or (is_dropout and name == "p")]
+    named = [value for name, value in vars(layer).items() if _NOISE.search(name) or (is_dropout and name == "p")]
     return any(isinstance(value, float) and 0 < value < 1 for value in named)
 
 
@@ -115,8 +117,7 @@ def probe_task(loaded: LoadedTask, config: Config, plan: Plan, device: torch.dev
         stack.callback(probe.reset)  # `model()` may return the same model again, as from a notebook's cell
         stack.enter_context(diverting_writes(lambda _, mode: "a" in mode))  # or the task's own log shows these batches
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        with suppress(RuntimeError):  # torch refuses this switch once a task has used its newer one
-            stack.enter_context(allowing_tf32(False))
+        stack.enter_context(allowing_tf32(False))
         for test in (probe.lone_example, probe.randomness, probe.state, probe.rows, probe.backward, probe.evaluation):
             with suppress(Exception):
                 test()

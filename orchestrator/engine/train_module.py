@@ -41,6 +41,7 @@ from orchestrator.store.records import Plan
 from orchestrator.task import defines, stop_reason
 from orchestrator.tasks.builtin import traits_of
 from orchestrator.tasks.loading import LoadedTask
+from orchestrator.tasks.pretrained import pick_hub_kernels
 
 
 class TrainModule:
@@ -80,6 +81,7 @@ class TrainModule:
         self.stopwatch = stopwatch_for(world.device)
         self.strategy = strategy(training, plan, world, self.stopwatch)
         self.strategy.prepare_model(model)
+        pick_hub_kernels(model)
         optimizers = build_optimizers(loaded, model, config, plan.lr)  # this may unfreeze parameters
         self._trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._precision = precision = Precision(training.precision, world.device)
@@ -87,7 +89,7 @@ class TrainModule:
         self.micro_batches = MicroBatches(examples, config, plan, loader, self.strategy, behaviour.needs_pairs)
         self.flops_per_example = traits_of(task).flops_per_example(model)
         self.stopwatch.restart()
-        self._loss = LossModule(task, model, precision, training.compile)
+        self._loss = LossModule(task, model, precision, training.compile, bool(behaviour.random_parts))
         self.strategy.wrap(self._loss, behaviour.nests_backward)
         loss_scale = LossScale(world.device) if precision.needs_loss_scale else None
         self.optimizers = OptimizerContainer(optimizers, training.clip_grad_norm, loss_scale, self.strategy)

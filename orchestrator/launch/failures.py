@@ -19,7 +19,7 @@ _OFF_THE_MAIN_THREAD = "signal only works in main thread"
 
 def is_lost_peer(error: BaseException) -> bool:
     is_from_gloo = type(error) is RuntimeError and _PEER_LOST.search(str(error)) is not None
-    return is_from_gloo or isinstance(error, torch.distributed.DistError)
+    return (is_from_gloo or isinstance(error, torch.distributed.DistError)) and not is_out_of_memory(error)
 
 
 def is_lost_loader(error: BaseException) -> bool:

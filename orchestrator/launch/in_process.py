@@ -13,7 +13,8 @@ from orchestrator.events import Event, Note
 from orchestrator.launch.failures import describe_failure
 from orchestrator.launch.job import Job
 from orchestrator.launch.stalls import current_monitor, reporting_stalls
-from orchestrator.planning.devices import Devices, Gpu
+from orchestrator.planning.devices import Devices
+from orchestrator.planning.gpus import Gpu
 from orchestrator.signals import StopSignals
 from orchestrator.store.records import Result
 from orchestrator.tasks.loading import LoadedTask
@@ -48,7 +49,13 @@ def world_of_one(devices: Devices) -> World:
 
 def _torch_device(gpu: Gpu) -> torch.device:
     """Find a GPU by its UUID, since a calling program may have started CUDA with another order or mask."""
-    for index in range(torch.cuda.device_count()):
-        if gpu.uuid.startswith("MIG-") or str(torch.cuda.get_device_properties(index).uuid) in gpu.uuid:
-            return torch.device("cuda", index)
-    raise InputError(f"resources.gpus: torch cannot use {gpu} in this process.", key="resources.gpus")
+    try:
+        torch.cuda.init()  # until then, `device_count` goes by the present mask, and not by the one that CUDA has read
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+    else:
+        for index in range(torch.cuda.device_count()):
+            if gpu.is_mig or gpu.has_uuid(torch.cuda.get_device_properties(index).uuid):
+                return torch.device("cuda", index)
+        cause = "CUDA was started under another CUDA_VISIBLE_DEVICES. Leave --in-process out, or set that earlier."
+    raise InputError(f"resources.gpus: torch cannot use {gpu} in this process. {cause}", key="resources.gpus")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.launch.ray_backend.process import RayProcess
+from orchestrator.machine import core_count
 from orchestrator.planning.devices import (
     Capacity,
     Devices,
@@ -13,7 +14,6 @@ from orchestrator.planning.devices import (
     choose_local,
     choose_on_cluster,
     cluster_address,
-    core_count,
 )
 
 
@@ -84,10 +84,16 @@ def open_site(resources: ResourcesConfig, owns_process: bool, lock: int | None) 
 
 
 def local_devices(resources: ResourcesConfig, owns_process: bool) -> Devices:
+    """Choose and check this machine's devices. A process that is ours is then confined to them, and to its cores."""
     import torch
+
+    from orchestrator.planning.preflight import check_torch_suits
 
     devices = choose_local(resources, torch.backends.cuda.is_built())
     check_memory(devices)
+    check_torch_suits(devices.gpus)
     if owns_process:
         os.environ.update(devices.environment)
+        if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > core_count():
+            torch.set_num_threads(core_count())  # torch knows nothing of a container's quota
     return devices

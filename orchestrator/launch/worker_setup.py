@@ -11,7 +11,8 @@ import torch
 from orchestrator.environment import USERS_HOME, USERS_THREADS
 from orchestrator.launch.consistency import check_fingerprint, check_same_examples
 from orchestrator.launch.job import Job
-from orchestrator.planning.devices import core_count
+from orchestrator.machine import core_count
+from orchestrator.planning.preflight import check_can_compile
 from orchestrator.signals import let_children_be_terminated
 from orchestrator.storage.buckets import borrow_credentials
 from orchestrator.tasks.loading import LoadedTask
@@ -37,6 +38,7 @@ def set_up_process(job: Job, sharing: int) -> None:
     if fingerprint := job.fingerprint:
         borrow_credentials(fingerprint.variables)
         check_fingerprint(job.config, fingerprint)
+        check_can_compile(job.config, job.plan.device)
         fetch_code(job)
 
 

@@ -1,37 +1,33 @@
 """The devices of a run: this machine's GPUs or CPUs, or workers on a cluster. No CUDA context is opened."""
 
 import os
-import shutil
-import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Literal
 
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import counted
+from orchestrator.machine import core_count, memory_bytes
+from orchestrator.planning.gpus import (
+    Gpu,
+    installed_gpus,
+    masked_names,
+    named_gpu,
+    numbers_of,
+    slurm_gave_no_gpus,
+    visible_gpus,
+    why_none_is_listed,
+)
 
+MIG_TRAINS_ALONE = "MIG slices cannot train together, since a process may see only one and NCCL does not join them"
 NO_GPUS_FROM_SLURM = (
     "Training on CPUs: SLURM gave this job no GPUs, though nvidia-smi lists some. Ask for them with --gpus-per-node. "
     "Where the site gives whole nodes and has no GRES for GPUs, export CUDA_VISIBLE_DEVICES=0,1,... to name them."
 )
 
 _WORKER_BYTES = 250 * 2**20  # the least that a process with torch and Ray takes
-_NVIDIA_SMI_SECONDS = 60
-_NO_MORE_GPUS = ("", "-1", "NoDevFiles")  # as people and SLURM write it in CUDA_VISIBLE_DEVICES
 _ACCELERATOR = "accelerator_type:"
-
-
-@dataclass(frozen=True)
-class Gpu:
-    number: str
-    """nvidia-smi's number, or the UUID of a MIG slice, which has none."""
-    uuid: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"GPU {self.number} ({self.name}, {self.uuid})"
 
 
 @dataclass(frozen=True)
@@ -43,6 +39,8 @@ class Devices:
     gpus: tuple[Gpu, ...] = ()
     """This machine's chosen GPUs. A cluster assigns its own."""
     warnings: tuple[str, ...] = ()
+    for_lone_trials: tuple[Gpu, ...] = ()
+    """Where MIG slices keep some GPUs out of the run: all on which a search may still train one trial each."""
 
     @property
     def environment(self) -> dict[str, str]:
@@ -58,7 +56,7 @@ def choose_local(resources: ResourcesConfig, torch_has_cuda: bool) -> Devices:
     installed = installed_gpus()
     if installed and resources.gpus == "auto" and slurm_gave_no_gpus():
         return _cpus(resources, NO_GPUS_FROM_SLURM)
-    gpus = _visible(installed)
+    gpus = visible_gpus(installed)
     if isinstance(resources.gpus, list):
         gpus = [_requested(str(number), installed, gpus) for number in resources.gpus]
     if not gpus:
@@ -68,16 +66,7 @@ def choose_local(resources: ResourcesConfig, torch_has_cuda: bool) -> Devices:
         if resources.gpus == "auto":
             return _cpus(resources, f"Training on CPUs although there are GPUs: {problem}.")
         raise InputError(f"resources.gpus: {problem}, or set this to none.", key="resources.gpus")
-    workers = max(min(resources.max_workers or len(gpus), len(gpus)), resources.min_workers or 1)
-    if workers > len(gpus):
-        raise InputError(
-            f"resources.workers: {workers} workers need {workers} GPUs, but only {len(gpus)} can be used: "
-            f"{_numbers(gpus)}. Use fewer workers, or resources.gpus=none for CPUs.",
-            key="resources.workers",
-        )
-    spare = gpus[workers:] if isinstance(resources.gpus, list) else []
-    warnings = (f"resources.gpus lists more GPUs than there are workers: {_numbers(spare)} stay unused.",)
-    return Devices(workers, "cuda", tuple(gpus[:workers]), warnings if spare else ())
+    return _on_gpus(resources, gpus)
 
 
 def check_memory(devices: Devices, memory: int | None = None) -> None:
@@ -93,57 +82,6 @@ def check_memory(devices: Devices, memory: int | None = None) -> None:
         )
 
 
-def installed_gpus() -> list[Gpu]:
-    if shutil.which("nvidia-smi") is None:
-        return []
-    command = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
-    try:
-        answer = subprocess.run(command, capture_output=True, text=True, check=False, timeout=_NVIDIA_SMI_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise InputError("nvidia-smi does not answer. Check the driver, or set resources.gpus=none for CPUs.") from None
-    rows = [[cell.strip() for cell in line.split(",", 2)] for line in answer.stdout.splitlines()]
-    return [Gpu(*row) for row in rows if len(row) == 3 and row[0].isdecimal()]
-
-
-def named_gpu(name: str, installed: Sequence[Gpu]) -> Gpu | None:
-    """The GPU that one entry of CUDA_VISIBLE_DEVICES means: a number, or the start of one UUID."""
-    if name.startswith("MIG-"):
-        return Gpu(name, name, "MIG slice")
-    by_uuid = name.upper().startswith("GPU-")
-    found = [gpu for gpu in installed if (gpu.uuid.lower().startswith(name.lower()) if by_uuid else gpu.number == name)]
-    return found[0] if len(found) == 1 else None
-
-
-def masked_names() -> list[str]:
-    """The entries of CUDA_VISIBLE_DEVICES that count."""
-    entries = (entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
-    return list(takewhile(lambda name: name not in _NO_MORE_GPUS, entries))
-
-
-def slurm_gave_no_gpus() -> bool:
-    """Whether this is a SLURM job without GPUs. If the site does not confine it, nvidia-smi lists other jobs'."""
-    is_unnamed = os.environ.get("CUDA_VISIBLE_DEVICES") in (None, "NoDevFiles")
-    return "SLURM_CPUS_ON_NODE" in os.environ and "SLURM_GPUS_ON_NODE" not in os.environ and is_unnamed
-
-
-def core_count() -> int:
-    """The cores that this process may use, which a scheduler may have limited."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))  # not every site binds a job to its cores
-
-
-def memory_bytes() -> int:
-    """This machine's memory, or the part of it that SLURM gave."""
-    import psutil  # `doctor` imports this module, and must be able to report that psutil is missing
-
-    per_node, per_cpu, per_gpu, cpus, gpus = (
-        int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
-        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU", "CPUS_ON_NODE", "GPUS_ON_NODE")
-    )
-    total = psutil.virtual_memory().total
-    return min((per_node or per_cpu * cpus or per_gpu * gpus) * 2**20 or total, total)
-
-
 def _cpus(resources: ResourcesConfig, *warnings: str) -> Devices:
     workers, cores = resources.max_workers or 1, core_count()
     if workers > cores:
@@ -153,46 +91,48 @@ def _cpus(resources: ResourcesConfig, *warnings: str) -> Devices:
 
 def _missing_gpu_warnings(torch_has_cuda: bool) -> list[str]:
     """Where nvidia-smi lists no GPU, say so if there are signs that the user expects one."""
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if mask is not None and mask.split(",")[0].strip() not in _NO_MORE_GPUS:
-        problem = f"CUDA_VISIBLE_DEVICES={mask} names GPUs, but nvidia-smi lists none"
+    mask, cause = os.environ.get("CUDA_VISIBLE_DEVICES"), why_none_is_listed()
+    if masked_names():
+        problem = f"CUDA_VISIBLE_DEVICES={mask} names GPUs, but {cause or 'there is no nvidia-smi to list them'}"
         if torch_has_cuda:
-            raise InputError(f"{problem}. Run nvidia-smi to see why, or set resources.gpus=none for CPUs.")
+            raise InputError(f"{problem}. To train on CPUs, set resources.gpus=none.")
         return [f"Training on CPUs: {problem}."]
-    is_expected = mask is None and shutil.which("nvidia-smi")
-    return ["Training on CPUs: nvidia-smi lists no GPU. Run it to see why."] if is_expected else []
+    return [f"Training on CPUs: {cause}."] if cause and mask is None else []
 
 
-def _visible(installed: list[Gpu]) -> list[Gpu]:
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if mask is None or not installed:
-        return installed
-    visible = []
-    for name in masked_names():
-        gpu = named_gpu(name, installed)
-        if gpu is None or gpu in visible:
-            problem = "twice" if gpu else f"but this machine's GPUs are {_numbers(installed)}"
-            raise InputError(f"CUDA_VISIBLE_DEVICES={mask} names {name} {problem}. Correct or unset it.")
-        visible.append(gpu)
-    return visible
+def _on_gpus(resources: ResourcesConfig, gpus: list[Gpu]) -> Devices:
+    usable = [gpu for gpu in gpus if not gpu.is_mig] or gpus[:1]
+    workers = max(min(resources.max_workers or len(usable), len(usable)), resources.min_workers or 1)
+    if workers > len(usable):
+        why = f" {MIG_TRAINS_ALONE}." if usable != gpus else ""
+        raise InputError(
+            f"resources.workers: {workers} workers need {workers} GPUs, but only {len(usable)} can be used: "
+            f"{numbers_of(usable)}.{why} Use fewer workers, or resources.gpus=none for CPUs.",
+            key="resources.workers",
+        )
+    chosen, warnings = usable[:workers], []
+    spare = numbers_of([gpu for gpu in gpus if gpu not in chosen])
+    if usable != gpus and workers != resources.max_workers:
+        warnings.append(f"{MIG_TRAINS_ALONE}. A run takes GPU {numbers_of(chosen)}, and leaves {spare}.")
+    elif spare and isinstance(resources.gpus, list):
+        warnings.append(f"resources.gpus lists more GPUs than there are workers: {spare} stay unused.")
+    for_trials = gpus[: resources.max_workers] if usable != gpus else []
+    return Devices(workers, "cuda", tuple(chosen), tuple(warnings), tuple(for_trials))
 
 
 def _requested(number: str, installed: list[Gpu], visible: list[Gpu]) -> Gpu:
     gpu = named_gpu(number, installed)
     if gpu is None:
-        there = f"This machine's GPUs are {_numbers(installed)}" if installed else "nvidia-smi lists no GPUs"
-        raise InputError(f"resources.gpus: there is no GPU {number}. {there}.", key="resources.gpus")
+        cause = f"this machine's GPUs are {numbers_of(installed)}" if installed else why_none_is_listed()
+        message = f"resources.gpus: there is no GPU {number}: {cause or 'this machine has no nvidia-smi'}."
+        raise InputError(message, key="resources.gpus")
     if gpu not in visible:
         raise InputError(
             f"resources.gpus: GPU {number} is outside CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']}. "
-            f"Use nvidia-smi's numbers of the visible GPUs ({_numbers(visible) or 'none'}), or unset the variable.",
+            f"Use nvidia-smi's numbers of the visible GPUs ({numbers_of(visible) or 'none'}), or unset the variable.",
             key="resources.gpus",
         )
     return gpu
-
-
-def _numbers(gpus: Sequence[Gpu]) -> str:
-    return ", ".join(gpu.number for gpu in gpus)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.config.schema import Config
 from orchestrator.events import Event, Started
-from orchestrator.planning.devices import core_count, memory_bytes
+from orchestrator.machine import core_count, memory_bytes
 from orchestrator.storage.buckets import is_uri
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.formats import DamagedFile, read_versioned, write_versioned

@@ -26,7 +26,8 @@ from orchestrator.engine.heartbeat import Heartbeat
 from orchestrator.errors import Failure, TrainingError
 from orchestrator.events import Note
 from orchestrator.launch.failures import describe_failure, is_lost_peer
-from orchestrator.launch.ray_backend.process_group import claim_device, join_world
+from orchestrator.launch.ray_backend.device import claim_device
+from orchestrator.launch.ray_backend.process_group import join_world
 from orchestrator.launch.ray_backend.restart_policy import NoRoom
 from orchestrator.launch.ray_backend.trainer import Lost, WorkerResources, interpret_failure, start_here, torch_trainer
 from orchestrator.launch.ray_backend.watchdog import LOSS, HeartbeatReport, Watchdog
@@ -163,7 +164,7 @@ def train_together(trials: list[Trial], search: PoolSettings, needs: WorkerResou
             queue.note_group.remote(trials[0].number, ray.util.get_current_placement_group())
             with _watched(trials[0], rank, heartbeat, queue):
                 set_up_process(job, sharing)
-                world, runner = join_world(job.plan.device, heartbeat, job.config.resources.hang_seconds), TrialRunner()
+                world, runner = join_world(job.plan.device, heartbeat), TrialRunner()
                 for trial in trials:
                     outcomes.append(runner.run(trial, world, _pruner(queue)))
             return outcomes

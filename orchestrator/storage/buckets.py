@@ -164,13 +164,16 @@ def endpoint_of(bucket: Bucket) -> str | None:
 
 
 @contextmanager
-def connection(bucket: Bucket) -> Iterator[Any]:
+def connection(bucket: Bucket, is_writing: bool = False) -> Iterator[Any]:
     """Yield the bucket's file system, and turn its errors into `BucketError`s that name the cause."""
+    from pyarrow import ArrowException
+
     try:
         yield filesystem_of(bucket)
-    except (BucketError, FileNotFoundError):
-        raise
-    except OSError as error:
+    except (OSError, ArrowException) as error:  # for GCS, some answers of the server are no OSError
+        # A write needs no file to be there. "Not found" means that the server has forgotten the upload.
+        if isinstance(error, BucketError) or (isinstance(error, FileNotFoundError) and not is_writing):
+            raise
         text, endpoint = " ".join(str(error).split()).rstrip("."), endpoint_of(bucket)
         where = f"{bucket} at {re.sub(r'[^/]*@', '', endpoint)}" if endpoint else bucket
         if _DENIED.search(text):

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, cast
 
 from orchestrator.errors import InputError
 from orchestrator.storage.buckets import Bucket, check_reachable, connection, filesystem_of, is_uri, parse_uri
+from orchestrator.storage.retry import retry
 
 BLOCK_BYTES = 1 << 24
 
@@ -116,16 +117,13 @@ class StoragePath:
     def exists(self) -> bool:
         """Whether there is a file or folder. A prefix exists while a file lies under it, whatever markers are left."""
         if not self.bucket:
-            return Path(self.path).exists()
+            return bool(_mode(Path(self.path)))
         info = self._info()
         return bool(info.is_file or (info.type.name == "Directory" and self.files()))
 
     def is_file(self) -> bool:
-        """Whether there is a file. It raises where that cannot be told; from Python 3.14 on, `Path` says no."""
-        try:
-            return bool(self._info().is_file) if self.bucket else stat.S_ISREG(Path(self.path).stat().st_mode)
-        except (FileNotFoundError, NotADirectoryError):
-            return False
+        """Whether there is a file. Like `exists`, it raises where that cannot be told."""
+        return bool(self._info().is_file) if self.bucket else stat.S_ISREG(_mode(Path(self.path)))
 
     def size(self) -> int:
         """The file's size in bytes, as it is stored."""
@@ -139,14 +137,16 @@ class StoragePath:
         """The sorted relative names of all files below this folder. A folder that is not there has none."""
         if self.bucket:
             return sorted(self.list_objects(recursive=True))
-        return sorted(str(file.relative_to(self.path)) for file in Path(self.path).rglob("*") if file.is_file())
+        below = Path(self.path).rglob("*")
+        return sorted(str(file.relative_to(self.path)) for file in below if stat.S_ISREG(_mode(file)))
 
     def children(self) -> list["StoragePath"]:
         """The files and folders directly in this folder, sorted by name."""
         if self.bucket:
             names = {name.partition("/")[0] for name in self.files()}
         else:
-            names = {entry.name for entry in Path(self.path).iterdir()} if Path(self.path).is_dir() else set()
+            folder = Path(self.path)
+            names = {entry.name for entry in folder.iterdir()} if stat.S_ISDIR(_mode(folder)) else set()
         return [self / name for name in sorted(names)]
 
     def list_objects(self, recursive: bool) -> dict[str, float]:
@@ -263,9 +263,9 @@ class StoragePath:
     def _partial_prefix(self) -> str:
         return f".{self.name[:50]}.partial-"
 
-    def _connection(self) -> Any:
+    def _connection(self, is_writing: bool = False) -> Any:
         assert self.bucket is not None
-        return connection(self.bucket)
+        return connection(self.bucket, is_writing)
 
     def _info(self) -> Any:
         with self._connection() as filesystem:
@@ -273,7 +273,7 @@ class StoragePath:
 
     def _upload(self, source: BinaryIO) -> None:
         self.check_fence()
-        with self._connection() as filesystem:
+        with self._connection(is_writing=True) as filesystem:
             stream = filesystem.open_output_stream(self.path, compression=None)
         try:
             # Only whole parts go before the last check, so that a stream which is given up holds no memory.
@@ -283,34 +283,50 @@ class StoragePath:
                 whole = len(block) - len(block) % _PART_BYTES
                 rest = block[whole:]
                 if whole:
-                    with self._connection():
+                    with self._connection(is_writing=True):
                         stream.write(memoryview(block)[:whole])
                         stream.flush()
             if stream.tell():
                 self.check_fence()
-            with self._connection():
+            with self._connection(is_writing=True):
                 stream.write(rest)
         except BaseException:
             # Python cannot abort an upload, and collecting the stream would publish what has been sent so far.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(stream))
             raise
-        with self._connection():
+        with self._connection(is_writing=True):
             stream.close()
 
 
 Location = str | os.PathLike[str] | StoragePath
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Download:
     """A stream from a bucket, whose errors stay apart from those of the disk that the caller writes to."""
 
     bucket: Bucket
     file: Any
+    position: int = 0
 
     def read(self, size: int | None = None) -> bytes:
+        # Once something has arrived, a failed request costs its block and not the whole file.
+        block = retry(lambda: self._read(size)) if self.position else self._read(size)
+        self.position += len(block)
+        return block
+
+    def _read(self, size: int | None) -> bytes:
         with connection(self.bucket):
-            return bytes(self.file.read(size))
+            left = self.file.size() - self.position
+            return bytes(self.file.read_at(left if size is None else min(size, left), self.position)) if left else b""
+
+
+def _mode(path: Path) -> int:
+    """The file's type and permissions, or 0 if it is not there. From Python 3.14 on, `Path` hides any other error."""
+    try:
+        return path.stat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
 
 
 def remove_abandoned_writes(folder: Path, of_other_hosts: bool = False) -> None:

@@ -35,19 +35,34 @@ def describe_os_error(error: OSError) -> str:
     return error.strerror or str(error)
 
 
-def retry_io(doing: str, action: Callable[[], Value], log: Log | None = None) -> Value:
-    """Call `action` until it succeeds, or raise `StorageFailure`. It must be safe to repeat."""
-    deadline, failures = time.monotonic() + RETRY_SECONDS, 0
+def retry(action: Callable[[], Value], on_first_failure: Callable[[OSError], object] | None = None) -> Value:
+    """Call `action` until it succeeds, or raise its last error. It must be safe to repeat.
+
+    The time counts from the first failure, since one large transfer may take longer than all of it.
+    """
+    deadline, failures = 0.0, 0
     while True:
         try:
             return action()
         except OSError as error:
-            problem = f"Could not {doing}: {describe_os_error(error)}."
+            deadline = deadline if failures else time.monotonic() + RETRY_SECONDS
             if not is_transient(error) or time.monotonic() >= deadline:
-                once = "there is room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "that is put right"
-                message = f"{problem} What was saved before is unharmed, and the same command resumes once {once}."
-                raise StorageFailure(message) from None
-            if log and not failures:
-                log(f"{problem} Trying again for {RETRY_SECONDS:g} seconds.")
+                raise
+            if on_first_failure and not failures:
+                on_first_failure(error)
         failures += 1
         time.sleep(max(min(backoff_seconds(failures), deadline - time.monotonic()), 0))
+
+
+def retry_io(doing: str, action: Callable[[], Value], log: Log | None = None) -> Value:
+    """`retry`, which tells the user of the wait and ends in `StorageFailure`."""
+
+    def problem(error: OSError) -> str:
+        return f"Could not {doing}: {describe_os_error(error)}."
+
+    try:
+        return retry(action, lambda error: log and log(f"{problem(error)} Trying again for {RETRY_SECONDS:g} seconds."))
+    except OSError as error:
+        once = "there is room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "that is put right"
+        message = f"{problem(error)} What was saved before is unharmed, and the same command resumes once {once}."
+        raise StorageFailure(message) from None

@@ -4,6 +4,7 @@ A checkpoint is one folder per step, which counts once its manifest, written las
 so any number of workers can resume from it. Weights are a safetensors file under the model's own keys.
 """
 
+import mmap
 import os
 import re
 import textwrap
@@ -198,9 +199,11 @@ class Checkpoint:
     def load(self, model: torch.nn.Module) -> dict[str, Any]:
         """Load the weights into `model` and return the optimizer's state. Neither file can run code."""
         load_weights(model, self.path / WEIGHTS)
+        # On its way to a GPU the state is only mapped, so a host's ranks share one copy, which the kernel can drop.
+        is_mapped = any(parameter.is_cuda for parameter in model.parameters())
         try:
             with (self.path / OPTIMIZER).local_copy() as file:
-                optimizer_state: dict[str, Any] = torch.load(file, "cpu", weights_only=True)
+                optimizer_state: dict[str, Any] = torch.load(file, _on_host, weights_only=True, mmap=is_mapped)
         except UnpicklingError:
             message = f"{self.path / OPTIMIZER} cannot be loaded without running code, so it is refused."
             raise InputError(message) from None
@@ -209,6 +212,11 @@ class Checkpoint:
     def write_manifest(self) -> None:
         values = {"order_version": ORDER_VERSION, "state": asdict(self.state), "files": self.files}
         write_versioned(self.path / MANIFEST, values)
+
+
+def _on_host(storage: Any, _saved_from: str) -> Any:
+    """Copy what is small, since step counts stay on the host, and must not keep hold of a file that will be removed."""
+    return storage.clone() if storage.nbytes() < mmap.PAGESIZE else storage
 
 
 def rewind(folder: RunFolder, log: Log) -> Checkpoint | None:

@@ -25,6 +25,7 @@ from orchestrator.tasks.builtin import BuiltInTask, DataState
 from orchestrator.tasks.casting import cast_weights
 from orchestrator.tasks.data_changes import check_unchanged, take_inventories
 from orchestrator.tasks.model_states import ModelStates
+from orchestrator.tasks.pretrained import decline_hub_kernels
 from orchestrator.tasks.traces import SavedGlobals
 from orchestrator.tasks.user_code import UserCode, user_code_errors
 
@@ -234,6 +235,7 @@ class LoadedTask:
             raise InputError(
                 f"{type(self.task).__name__}.model must return a torch.nn.Module, not {type(model).__name__}."
             )
+        decline_hub_kernels(model)
         self._model_states.restore(model)
         if self._purpose != "run" and not self._config.task.is_built_in:
             self._model_states.remember(model, will_train=self._purpose == "trial")

@@ -1,5 +1,7 @@
 """Access to transformers for the built-in tasks, and the one place that uses its private names."""
 
+import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,6 +58,28 @@ def from_files(auto_class: Any, files: Files) -> Any:
             path.parent.mkdir(exist_ok=True)
             path.write_text(text, encoding="utf-8")
         return auto_class.from_pretrained(folder, trust_remote_code=False)
+
+
+def decline_hub_kernels(model: Any) -> None:
+    """Keep a task's own transformers model on torch's kernels, unless the user has asked for the Hub's.
+
+    By default it would download them at its first change of mode on a GPU, which is in the middle of a run.
+    """
+    if "USE_HUB_KERNELS" not in os.environ:
+        for part in _using_hub_kernels(model):
+            if part.kernel_config is None:
+                part.use_kernels = False
+
+
+def pick_hub_kernels(model: Any) -> None:
+    """Fetch any Hub kernels now that the model is on its device, so that every step uses the same ones."""
+    for part in _using_hub_kernels(model):
+        part.set_use_kernels(True, part.kernel_config)
+
+
+def _using_hub_kernels(model: Any) -> list[Any]:
+    pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return [part for part in model.modules() if isinstance(part, pretrained) and getattr(part, "use_kernels", False)]
 
 
 def uses_sdpa(config: Any) -> bool:

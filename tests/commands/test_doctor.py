@@ -3,13 +3,13 @@ import shutil
 from types import SimpleNamespace
 
 import psutil
-import pytest
 import torch
 from click.testing import CliRunner
 
 from orchestrator.cli import main
 from orchestrator.commands.doctor import check_all_reduce, check_ray, check_shared_memory, check_storage, check_versions
-from orchestrator.planning.devices import Devices, Gpu
+from orchestrator.planning.devices import Devices
+from orchestrator.planning.gpus import Gpu
 from tests.support.runs import DIGITS
 
 
@@ -76,9 +76,3 @@ def test_a_containers_small_shared_memory_fails_only_where_nccl_needs_it(tmp_pat
     assert [check_shared_memory(gpus, tmp_path).status for gpus in (0, 1, 2)] == ["warning", "warning", "failed"]
     assert "--shm-size" in check_shared_memory(2, tmp_path).fix
     assert check_storage("output", str(tmp_path), "").status == "warning"
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_nccl_adds_up_across_the_gpus(tmp_path):
-    assert doctor(DIGITS, f"output={tmp_path}", "resources.workers=auto")[1]["all-reduce (nccl)"]["status"] == "ok"

@@ -32,14 +32,6 @@ class Cramped(Sentences):
         return super().loss(model, batch)
 
 
-class Bulky(Sentences):
-    def loss(self, model, batch):
-        device = batch[0].device
-        share = torch.cuda.get_device_properties(device).total_memory // 12
-        torch.empty(len(batch[0]) * share, dtype=torch.uint8, device=device)
-        return super().loss(model, batch)
-
-
 class Spoilt(Points):
     """These training examples have an input that is not a number."""
 

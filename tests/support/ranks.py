@@ -1,9 +1,10 @@
-"""Real processes joined by real gloo, kept between tests, so that a run on three ranks takes milliseconds."""
+"""Real processes joined by real gloo or NCCL, kept between tests, so that a run on three ranks takes milliseconds."""
 
 import multiprocessing
 import os
 import socket
 import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -14,6 +15,7 @@ from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.events import Note, Warned
 from orchestrator.launch.worker_setup import load_job_task
+from tests.support.planting import planted
 from tests.support.runs import job_for
 
 
@@ -39,23 +41,27 @@ class Driver:
         return self.stop_after is not None and self.steps >= self.stop_after
 
 
+def _device_and_backend(kind, rank, size):
+    """NCCL needs a card for each rank. With fewer, the ranks share the first, and gloo joins them."""
+    if kind == "cpu":
+        return torch.device("cpu"), "gloo"
+    has_own = torch.cuda.device_count() >= size
+    torch.cuda.set_device(device := torch.device("cuda", rank if has_own else 0))
+    return device, "nccl" if has_own else "gloo"
+
+
 def _serve(rank, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
     torch.set_num_threads(1)
     while True:
-        job, store, stop_after, world_class = pipe.recv()
+        job, store, stop_after, world_class, fault = pipe.recv()
         size, driver = job.plan.workers, Driver(stop_after if rank == 0 else None)
-        dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), size, rank)
+        device, backend = _device_and_backend(job.plan.device, rank, size)
+        dist.init_process_group(backend, f"file://{store}", timedelta(seconds=60), size, rank)
         try:
-            world = world_class(rank, size, torch.device("cuda:0" if job.plan.device == "cuda" else "cpu"))
-            answer = train(
-                load_job_task(job),
-                job.config,
-                job.plan,
-                world,
-                driver,
-                default_callbacks(job.output),
-            )
+            with planted(*fault) if fault else nullcontext():
+                world = world_class(rank, size, device)
+                answer = train(load_job_task(job), job.config, job.plan, world, driver, default_callbacks(job.output))
         except Exception as error:
             answer = error.with_traceback(None)
         dist.destroy_process_group()
@@ -71,6 +77,8 @@ class Ranks:
             process.start()  # not as a daemon, which could start no loader processes
         self.events = []
         """What rank 0 reported in the last run."""
+        self.fault = None
+        """The arguments of `planted`, for each rank."""
 
     def train(self, config, workers, stop_after=None, as_on_a_gpu=False):
         """Return the result, having checked that every rank came to the same one."""
@@ -80,7 +88,7 @@ class Ranks:
         workers = job.plan.workers
         with tempfile.TemporaryDirectory() as folder:
             for pipe in self._pipes[:workers]:
-                pipe.send((job, f"{folder}/store", stop_after, NeverWaits if as_on_a_gpu else World))
+                pipe.send((job, f"{folder}/store", stop_after, NeverWaits if as_on_a_gpu else World, self.fault))
             answers, events = zip(*(pipe.recv() for pipe in self._pipes[:workers]), strict=True)
         self.events = events[0]
         for answer in answers:

@@ -14,6 +14,7 @@ from orchestrator.planning.task_info import inspect_task, load_new_task
 
 ROOT = Path(__file__).parents[2]
 DIGITS = ROOT / "examples/digits/config.yaml"
+PRETEND_GPU = Path(__file__).with_name("pretend_gpu")
 TOYS = Path(__file__).with_name("toys.py")
 
 

@@ -251,16 +251,14 @@ class InfiniteSlope(Given):
 
 
 class Surroundings(Points):
-    """Notes which GPUs each worker can see, and on how many it has a context."""
+    """Notes which GPUs each worker can see."""
 
     def __init__(self, folder):
         super().__init__()
         self.folder = Path(folder)
 
     def loss(self, model, batch):
-        cards = range(torch.cuda.device_count())
-        contexts = [index for index in cards if torch._C._cuda_hasPrimaryContext(index)]
-        (self.folder / f"rank{rank()}").write_text(f"{os.environ['CUDA_VISIBLE_DEVICES']};{len(contexts)}")
+        (self.folder / f"rank{rank()}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
         return super().loss(model, batch)
 
 

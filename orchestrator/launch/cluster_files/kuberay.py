@@ -1,6 +1,7 @@
 """Reading a KubeRay file, a RayCluster or a RayJob: its schema, and the operator's rules that no schema holds."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from ruamel.yaml.error import YAMLError
@@ -10,6 +11,7 @@ from orchestrator.launch.cluster_files.checks import MIN_SHM_BYTES, NO_TOKEN, SM
 from orchestrator.launch.cluster_files.cluster import UNLIMITED, Cluster, NodeType
 from orchestrator.launch.ray_backend.compat import MissingName, kuberay_resources, parse_quantity
 
+_DRAIN_VARIABLE, _USUAL_GRACE_SECONDS = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", 30  # both Ray's and Kubernetes'
 _GPU = "nvidia.com/gpu"
 _RESOURCES = ("cpu", "memory", "ephemeral-storage", _GPU)
 _FIRST_WITH_TOKENS = [2, 52]
@@ -170,6 +172,7 @@ def read_kuberay(values: dict[str, Any], review: Review) -> Cluster:
         if any(group["groupName"] == other.name for other in node_types[1:]):
             review.refuse((*at, "groupName"), "is that of an earlier group. Give each its own.")
         _check_pod(at, group, review)
+        _check_drain_time(at, group, review)
         counts = _pod_counts(at, group, spec.get("enableInTreeAutoscaling", False), review)
         node_types.append(NodeType(group["groupName"], "", _group_resources(at, group, review), *counts))
     return Cluster(str(name), values["kind"], node_types)
@@ -261,6 +264,22 @@ def _check_pod(group_keys: Keys, group: dict[str, Any], review: Review) -> None:
                 review.refuse((*at, "volumeMounts", number, "name"), f"is {mount['name']}, which volumes lacks.")
             elif mount["mountPath"].rstrip("/") == "/dev/shm":
                 _check_shared_memory((*keys, "volumes", volume, "emptyDir"), pod["volumes"][volume], review)
+
+
+def _check_drain_time(group_keys: Keys, group: dict[str, Any], review: Review) -> None:
+    """On eviction, a run has the shorter of the pod's grace period and Ray's own wait in which to save."""
+    keys, pod = (*group_keys, "template", "spec"), group["template"]["spec"]
+    grace = pod.get("terminationGracePeriodSeconds", _USUAL_GRACE_SECONDS)
+    given = {variable["name"]: variable.get("value") for variable in pod["containers"][0].get("env", ())}
+    with suppress(TypeError, ValueError):  # the value comes from elsewhere, or from another variable
+        drain = float(given.get(_DRAIN_VARIABLE, _USUAL_GRACE_SECONDS))
+        if drain < grace * 0.75:
+            advice = f'Set {_DRAIN_VARIABLE} to "{max(grace - 10, grace * 9 // 10)}" in the first container\'s env.'
+            problem = f"is {grace}, but Ray ends an evicted node after {drain:g} seconds, and with it a longer save."
+            review.warn((*keys, "terminationGracePeriodSeconds"), f"{problem} {advice}")
+        elif drain > grace and _DRAIN_VARIABLE in given:
+            problem = f"has {_DRAIN_VARIABLE} at {drain:g}, but Kubernetes kills the pod after {grace} seconds."
+            review.warn((*keys, "containers", 0, "env"), f"{problem} Raise terminationGracePeriodSeconds.")
 
 
 def _check_amounts(keys: Keys, resources: dict[str, Any], review: Review) -> None:

@@ -1,12 +1,16 @@
-"""How a worker claims its device and joins torch's process group."""
+"""How a worker joins torch's process group, and tries it before training."""
 
 import os
+import re
 import secrets
 import socket
 import threading
+import time
 from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import ray
@@ -17,13 +21,20 @@ from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined
 
 from orchestrator.engine.distributed import World
 from orchestrator.engine.heartbeat import Heartbeat
-from orchestrator.errors import InputError, TrainingError
+from orchestrator.engine.memory import is_out_of_memory
+from orchestrator.errors import TrainingError
 from orchestrator.formatting import abbreviated_list
+from orchestrator.launch.failures import is_lost_peer
+from orchestrator.launch.ray_backend.device import claim_device
 from orchestrator.launch.stalls import describe_time
-from orchestrator.planning.devices import installed_gpus, named_gpu
 
 _TIMEOUT = timedelta(hours=1)  # the other ranks wait in a collective while rank 0 saves; NCCL would allow 10 minutes
-_JOINING_SECONDS = 120  # at least
+_JOINING_SECONDS = 120  # and one more for each rank
+_SIGNING_IN_SECONDS = 2
+_HUNG = TimeoutError()
+_SITES_NCCL_CONF = "/etc/nccl.conf"
+# Any other error of NCCL or gloo may come of a peer that was lost just now.
+_SET_UP_FAULT = re.compile("nccl(System|Internal|UnhandledCuda)Error|ncclInvalid|Unable to find address")
 _ELEMENTS = 1 << 22  # enough for NCCL to use the paths that gradients take
 _ADVICE = {
     "gloo": "GLOO_SOCKET_IFNAME chooses another interface.",
@@ -40,20 +51,17 @@ class Master:
     port: int
     secret: str
 
-    def connect(self) -> PrefixStore:
-        return PrefixStore(self.secret, TCPStore(self.address, self.port, timeout=_TIMEOUT))
+    def connect(self, seconds: float = _TIMEOUT.total_seconds()) -> PrefixStore:
+        return PrefixStore(self.secret, TCPStore(self.address, self.port, timeout=timedelta(seconds=seconds)))
 
 
-def join_world(device_kind: str, heartbeat: Heartbeat, hang_seconds: float | None) -> World:
+def join_world(device_kind: str, heartbeat: Heartbeat) -> World:
     """Claim this worker's device and join torch's process group: NCCL on GPUs, gloo on CPUs."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     device, device_name = claim_device(device_kind)
     node_address = ray.util.get_node_ip_address()
-    # Left alone, gloo listens where the host's name points, which on Debian no other host can reach.
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(entry.address == node_address for entry in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    choose_interface(node_address)
 
     heartbeat.current_phase = "forming the process group"
     store = serve_store(node_address, size) if rank == 0 else None
@@ -61,7 +69,7 @@ def join_world(device_kind: str, heartbeat: Heartbeat, hang_seconds: float | Non
     address, port, secret = broadcast_from_rank_zero((node_address, store.port, secrets.token_hex()) if store else None)
     group = f"{_backend(device)}, master address {address}, port {port}"
     world = World(rank, size, device, device_name, group, heartbeat)
-    form_group(world, Master(address, port, secret), store, hang_seconds and max(hang_seconds / 2, _JOINING_SECONDS))
+    form_group(world, Master(address, port, secret), store, _JOINING_SECONDS + size, node_address)
     heartbeat.current_phase = "starting"
     as_under_torchrun = {
         "RANK": rank,
@@ -75,11 +83,39 @@ def join_world(device_kind: str, heartbeat: Heartbeat, hang_seconds: float | Non
     return world
 
 
-def form_group(world: World, master: Master, served: TCPStore | None, limit: float | None) -> None:
-    """Form the group and do one all-reduce. A wrong set-up hangs in these, and would again after a restart."""
+def choose_interface(node_address: str) -> None:
+    """Have gloo and NCCL use the interface by which Ray's nodes reach each other, unless another was chosen."""
+    interfaces = psutil.net_if_addrs()
+    own = next((name for name, entries in interfaces.items() if node_address in (one.address for one in entries)), None)
+    if own is None:
+        return
+    # Left alone, gloo listens where the host's name points, which on Debian no other host can reach.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", own)
+    # NCCL prefers InfiniBand, which is right. Without it, it takes the first interface, which may be a bridge.
+    has_infiniband = any(
+        name.startswith("ib") and entry.family in (socket.AF_INET, socket.AF_INET6)
+        for name, entries in interfaces.items()
+        for entry in entries
+    )
+    if not (has_infiniband or _is_in_a_nccl_conf("NCCL_SOCKET_IFNAME")):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={own}")  # without the =, eth1 would mean eth10 too
+
+
+def _is_in_a_nccl_conf(variable: str) -> bool:
+    """Whether one of NCCL's files sets a variable. The environment would override it."""
+    for file in (os.environ.get("NCCL_CONF_FILE") or Path.home() / ".nccl.conf", _SITES_NCCL_CONF):
+        with suppress(OSError):
+            if any(line.startswith(f"{variable}=") for line in Path(file).read_text(errors="replace").splitlines()):
+                return True
+    return False
+
+
+def form_group(world: World, master: Master, served: TCPStore | None, limit: float, address: str) -> None:
+    """Form the group and do one all-reduce. A wrong set-up fails in these, and would again after a restart."""
     backend, is_gpu = _backend(world.device), world.device.type == "cuda"
     variable = f"{backend.upper()}_SOCKET_IFNAME"
-    place = f"{socket.gethostname()}, {variable}={os.environ.get(variable, f'(unset, so {backend} chooses)')}"
+    interface = os.environ.get(variable, f"(unset, so {backend} chooses)")
+    place = f"{socket.gethostname()} at {address}, {variable}={interface}"
     formed: futures.Future[None] = futures.Future()
 
     def form() -> None:
@@ -96,23 +132,31 @@ def form_group(world: World, master: Master, served: TCPStore | None, limit: flo
                 timeout=_TIMEOUT,
                 device_id=world.device if is_gpu else None,
             )
-            if world.size > 1:
-                world.all_reduce(torch.ones(_ELEMENTS, device=world.device))[0].item()
+            if world.size > 1 and not world.all_reduce(torch.ones(_ELEMENTS, device=world.device)).eq(world.size).all():
+                raise ArithmeticError("The sum is wrong.")
             formed.set_result(None)
         except Exception as error:
             formed.set_exception(error)
 
     threading.Thread(target=form, daemon=True).start()
     # Only rank 0 is sure to reach the store, so the others give it time to speak first.
-    if futures.wait([formed], limit and (limit if world.is_rank_zero else 1.5 * limit)).done:
-        return formed.result()
-    # Over a new connection, since one that waits for a key answers nothing else.
-    ranks = _describe_ranks(master.connect(), world.size) if served else f"  rank {world.rank}: {place}"
-    raise TrainingError(
-        f"The workers could not form their process group ({world.group}) and add up 16 MiB in "
-        f"{describe_time(limit or 0)}. They must reach each other on all TCP ports. {_ADVICE[backend]} "
-        f"`orchestrator doctor` checks one host, and a larger resources.hang_timeout waits longer.\n{ranks}"
+    error = formed.exception() if futures.wait([formed], limit if world.is_rank_zero else 1.5 * limit).done else _HUNG
+    if error is None:
+        return
+    if is_out_of_memory(error):
+        raise error
+    ranks = f"  rank {world.rank}: {place}"
+    if served or error is not _HUNG:
+        time.sleep(_SIGNING_IN_SECONDS)
+        with suppress(dist.DistError):  # over a new connection, since one that waits for a key answers nothing else
+            ranks = _describe_ranks(master.connect(_SIGNING_IN_SECONDS), world.size)
+    outcome = f" in {describe_time(limit)}." if error is _HUNG else f": {' '.join(str(error).split()).rstrip('.')}."
+    message = (
+        f"The workers could not form their process group ({world.group}) and add up 16 MiB{outcome} They must reach "
+        f"each other on all TCP ports. {_ADVICE[backend]} `orchestrator doctor` checks one host.\n{ranks}"
     )
+    may_pass = is_lost_peer(error) and not _SET_UP_FAULT.search(str(error))
+    raise dist.DistError(message) if may_pass else TrainingError(message)
 
 
 def _describe_ranks(store: PrefixStore, size: int) -> str:
@@ -133,26 +177,3 @@ def serve_store(address: str, size: int) -> TCPStore:
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     port = listener.getsockname()[1]
     return TCPStore(address, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-
-
-def claim_device(kind: str) -> tuple[torch.device, str]:
-    """Make this worker's GPU the current device before anything can open a context on another."""
-    assigned = [str(gpu) for gpu in ray.get_gpu_ids()]
-    if not assigned:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        return torch.device("cpu"), "CPU"
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    visible = os.environ["CUDA_VISIBLE_DEVICES"]
-    device = torch.device("cuda", visible.split(",").index(assigned[0]))
-    gpu = named_gpu(assigned[0], installed_gpus()) or f"GPU {assigned[0]}"
-    name = f"{gpu}, which is {device} under CUDA_VISIBLE_DEVICES={visible}"
-    if kind == "cpu":  # Ray's logical GPUs, with no card behind them
-        return torch.device("cpu"), name
-    if not torch.cuda.is_available():
-        raise InputError(
-            f"resources.gpus: torch {torch.__version__} on {socket.gethostname()} cannot use {gpu}. Install a "
-            "CUDA build that suits the driver, or set this to none.",
-            key="resources.gpus",
-        )
-    torch.cuda.set_device(device)
-    return device, name

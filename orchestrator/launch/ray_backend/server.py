@@ -15,7 +15,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from orchestrator.environment import preload
+from orchestrator.environment import CHOSEN_GPUS, preload
 from orchestrator.errors import InputError, TrainingError
 from orchestrator.launch.job import Job
 from orchestrator.launch.ray_backend.messages import (
@@ -28,6 +28,7 @@ from orchestrator.launch.ray_backend.messages import (
     Stop,
 )
 from orchestrator.launch.ray_backend.process import end_session
+from orchestrator.planning.devices import Devices
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -70,12 +71,12 @@ class _Server:
                     self._log_to(path)
                     continue
                 case StartPrivate(devices):
-                    os.environ.update(devices.environment)
+                    _confine_to(devices)
                     self._fork(fork_server.start)
                     cluster.start_private(devices, self._scratch)
                     has_private_gpus = bool(devices.gpus)
                 case StartNode(devices, memory, address, head):
-                    os.environ.update(devices.environment)
+                    _confine_to(devices)
                     self._fork(fork_server.start)
                     if head and address:
                         raylet = cluster.add_node(devices, self._scratch, memory, address, head)
@@ -129,6 +130,11 @@ class _Server:
                 start_log.unlink()
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(log.fileno(), stream.fileno())
+
+
+def _confine_to(devices: Devices) -> None:
+    os.environ.update(devices.environment)
+    os.environ[CHOSEN_GPUS] = os.environ["CUDA_VISIBLE_DEVICES"]
 
 
 def main(descriptor: str, scratch: str) -> None:

@@ -33,7 +33,7 @@ from orchestrator.launch.ray_backend.process import demote_bystanders
 from orchestrator.launch.ray_backend.restart_policy import GroupEnding, NoRoom, RestartState, after_group
 from orchestrator.launch.ray_backend.trainer import Lost, WorkerResources, interpret_failure, start_here, torch_trainer
 from orchestrator.launch.ray_backend.watchdog import NO_WORKER, HeartbeatReport, Watchdog, describe_loss, name_ranks
-from orchestrator.launch.ray_backend.worker import Arrived, Finished, Mailbox, RanOutOfMemory, work
+from orchestrator.launch.ray_backend.worker import Arrived, Finished, Mailbox, Predecessors, RanOutOfMemory, work
 from orchestrator.planning.devices import cluster_address
 from orchestrator.planning.plan import resize_plan
 from orchestrator.store.records import Result
@@ -47,7 +47,15 @@ _COUNTING_SECONDS = 1.5  # for the cluster to hear that the last group's places 
 class WorkerGroup:
     """One group of Ray Train workers, from its start until it has a result or must give way to another."""
 
-    def __init__(self, job: Job, needs: WorkerResources, storage: Path, hang_seconds: float | None, spare: int) -> None:
+    def __init__(
+        self,
+        job: Job,
+        needs: WorkerResources,
+        storage: Path,
+        hang_seconds: float | None,
+        spare: int,
+        predecessors: Predecessors,
+    ) -> None:
         """Start the workers. `spare` is how many more the run could use if the cluster grows."""
         self.plan = job.plan
         self._resources, self._needs, self._spare = job.config.resources, needs, spare
@@ -60,11 +68,15 @@ class WorkerGroup:
         self._forking = forking_environment(job.plan.workers, needs) if may_fork else None
         self._mailbox = mailbox = start_here(Mailbox, runtime_env=self._forking)
         trainer = torch_trainer(
-            lambda: work(job, mailbox, hang_seconds), job.plan.workers, needs, storage, job.may_fork
+            lambda: work(job, mailbox, hang_seconds, predecessors), job.plan.workers, needs, storage, job.may_fork
         )
         # On the main thread, `fit` would take over SIGINT.
         self._fitting = threading.Thread(target=self._fit, args=(trainer,), daemon=True)
         self._fitting.start()
+
+    @property
+    def processes(self) -> Predecessors:
+        return [(worker.node, worker.process) for worker in self._workers.values()]
 
     def watch(
         self, send: Callable[[object], None], stop: threading.Event, is_overdue: Callable[[], bool]
@@ -192,6 +204,7 @@ def train(job: Job, use_gpu: bool, storage: Path, send: Callable[[object], None]
     os.environ.setdefault("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", "1e9")  # the watchdog decides, by the config
     state: RestartState | None = RestartState(resources.max_failures, resources.hang_seconds)
     ending: GroupEnding | None = None
+    ended: Predecessors = []
     while state:
         workers = (
             _wait_for_room(resources.min_workers or 1, max_workers, needs, send, stop) if is_elastic else max_workers
@@ -205,12 +218,12 @@ def train(job: Job, use_gpu: bool, storage: Path, send: Callable[[object], None]
 
         if not isinstance(ending, NoRoom):  # Ray Train gives up each minute, which must not set this clock back
             is_overdue = every(patience := state.hang_seconds or math.inf, after=max(patience, _STARTING_SECONDS))
-        with closing(WorkerGroup(job, needs, storage, state.hang_seconds, spare=max_workers - workers)) as group:
+        with closing(WorkerGroup(job, needs, storage, state.hang_seconds, max_workers - workers, ended)) as group:
             ending = group.watch(send, stop, is_overdue)
             messages, state = after_group(state, ending, group.watchdog.step, group.plan)
             for message in messages:
                 send(message)
-        job = replace(job, plan=group.plan)
+        job, ended = replace(job, plan=group.plan), [*ended, *group.processes]
 
 
 def _wait_for_room(

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from types import FrameType
@@ -20,9 +20,10 @@ import ray
 from orchestrator import compat
 from orchestrator.engine.entry import OutOfMemory, default_callbacks, train
 from orchestrator.engine.heartbeat import Heartbeat
-from orchestrator.events import Printed, Started
+from orchestrator.events import Note, Printed, Started
 from orchestrator.launch.failures import describe_failure, is_lost_loader, is_lost_peer
 from orchestrator.launch.job import Job
+from orchestrator.launch.ray_backend.device import ProcessId, end_predecessors
 from orchestrator.launch.ray_backend.process_group import join_world
 from orchestrator.launch.ray_backend.watchdog import HeartbeatReport
 from orchestrator.launch.stalls import LOOKS_IN_A_TIMEOUT, repeating, stack_of
@@ -30,6 +31,9 @@ from orchestrator.launch.worker_setup import load_job_task, set_up_process
 from orchestrator.store.records import Plan
 
 _POST_SECONDS = 1.0
+
+Predecessors = Sequence[tuple[str, ProcessId]]
+"""The workers of the job's earlier groups, each with its node."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Arrived:
     placement_group: Any
     error_log: str
     """The file on its host that Ray has made its standard error."""
+    process: ProcessId
 
 
 @dataclass(frozen=True)
@@ -150,20 +155,23 @@ def sending_heartbeats(
     return repeating(lambda: send(heartbeat_report(rank, heartbeat, thread)), hang_seconds / LOOKS_IN_A_TIMEOUT)
 
 
-def work(job: Job, mailbox: Any, hang_seconds: float | None) -> None:
+def work(job: Job, mailbox: Any, hang_seconds: float | None, predecessors: Predecessors) -> None:
     """Train as one rank. Its own exception goes by the mailbox, so that it is not taken for a loss and retried."""
     rank, context = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
     driver, heartbeat = _MailboxLink(mailbox), Heartbeat()
     group = ray.util.get_current_placement_group()
     error_log = os.path.realpath("/proc/self/fd/2")
-    driver.post(Arrived(rank, socket.gethostname(), context.get_node_id(), context.current_actor, group, error_log))
+    host, node = socket.gethostname(), context.get_node_id()
+    driver.post(Arrived(rank, host, node, context.current_actor, group, error_log, ProcessId.own()))
     try:
         with sending_heartbeats(rank, heartbeat, driver.post, hang_seconds), ExitStack() as stack:
             if rank == 0:
                 stack.enter_context(repeating(driver.exchange, 0))
                 stack.enter_context(printing_as_events(driver.report))
+            if not end_predecessors(process for where, process in predecessors if where == node):
+                driver.post(Note(f"An earlier worker on {host} does not exit, and may still hold its device's memory."))
             set_up_process(job, sharing=job.plan.workers)
-            world, task = join_world(job.plan.device, heartbeat, hang_seconds), load_job_task(job)
+            world, task = join_world(job.plan.device, heartbeat), load_job_task(job)
             callbacks = default_callbacks(job.output, job.profile)
             result = train(task, job.config, job.plan, world, driver, callbacks, is_restartable=True)
         driver.post(result if rank == 0 else Finished(rank))

@@ -12,18 +12,12 @@ from orchestrator.environment import in_slurm_job
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
 from orchestrator.installation import PACKAGE_FOLDER
-from orchestrator.planning.devices import (
-    NO_GPUS_FROM_SLURM,
-    Devices,
-    Gpu,
-    installed_gpus,
-    masked_names,
-    memory_bytes,
-    named_gpu,
-    slurm_gave_no_gpus,
-)
+from orchestrator.machine import memory_bytes
+from orchestrator.planning.devices import MIG_TRAINS_ALONE, NO_GPUS_FROM_SLURM, Devices
+from orchestrator.planning.gpus import Gpu, installed_gpus, masked_names, named_gpu, slurm_gave_no_gpus
 
 _PER_NODE_HINT = "Ask for --gpus-per-node={0} --ntasks-per-node={0}, with no --gpus-per-task or --gpu-bind."
+_MIN_CPUS_PER_GPU = 2  # one launches the kernels, and Ray, NCCL, the loader and the saving thread need another
 
 
 @dataclass(frozen=True)
@@ -183,7 +177,10 @@ def allocated_devices(hosts: Sequence[HostResources], resources: ResourcesConfig
         warnings.append(
             "Training on CPUs although SLURM gave GPUs: this torch was built without CUDA. Install a CUDA build."
         )
-    if short := next((host for host in hosts if host.cpus < host.workers * resources.cpus_per_worker), None):
+    if any(len(host.gpus) > 1 and any(gpu.is_mig for gpu in host.gpus) for host in hosts):
+        warnings.append(f"{MIG_TRAINS_ALONE}. A search can use several, but for a run ask SLURM for one.")
+    cpus_each = max(resources.cpus_per_worker, _MIN_CPUS_PER_GPU if gpus else 1)
+    if short := next((host for host in hosts if host.cpus < host.workers * cpus_each), None):
         warnings.append(
             f"{counted(short.workers, 'worker')} on one host must do with {counted(short.cpus, 'CPU')}. "
             "Ask SLURM for more with --cpus-per-task."
@@ -199,6 +196,7 @@ def _pooled_gpus(tasks: Sequence[TaskResources]) -> tuple[Gpu, ...]:
         raise InputError(
             f"SLURM hides the GPUs of the tasks on {host} from each other, and NCCL cannot work across them. "
             + _PER_NODE_HINT.format(given or len(tasks))
+            + " Or, where SLURM has it, add --gres-flags=allow-task-sharing to srun."
         )
     listed = tasks[0].reachable_gpus
     if listed and not given and (absent := [gpu.number for gpu in pool if not gpu.uuid]):  # the user's own mask

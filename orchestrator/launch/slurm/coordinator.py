@@ -261,8 +261,11 @@ class SlurmSite(Site):
     def devices(self) -> Devices:
         import torch
 
+        from orchestrator.planning.preflight import check_torch_suits
+
         if self._owns_process:
             os.environ.update(self._own.devices.environment)
+        check_torch_suits([gpu for gpu in self._own.gpus if gpu.uuid])  # the other hosts' workers check theirs
         return allocation.allocated_devices(self._hosts, self._resources, torch.backends.cuda.is_built())
 
     def cpu_slots(self) -> int:

@@ -26,6 +26,7 @@ _RESERVED = {
 }
 
 _WARNING_SECONDS = 300
+_CPUS_PER_GPU = 4  # the training thread shares them with Ray, NCCL, the loader and the saving thread
 _TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", re.ASCII)
 _CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
@@ -62,7 +63,7 @@ def batch_script(name: str, arguments: Sequence[str], resources: ResourcesConfig
         "nodes": request.nodes,
         "ntasks-per-node": tasks,
         "gpus-per-node": request.gpus_per_node,
-        "cpus-per-task": resources.cpus_per_worker,
+        "cpus-per-task": _cpus_per_task(resources, request),
         "time": request.time,
         "signal": f"USR1@{warning}",
         "open-mode": "append",
@@ -96,7 +97,9 @@ def submit(script: str) -> int:
         raise InputError("--submit: sbatch is not on the PATH. Run this on the cluster's login node.") from None
     stderr = done.stderr.decode(errors="replace")
     if done.returncode or not (job := re.search(rb"(?m)^(\d+)(;.*)?$", done.stdout)):
-        raise InputError(f"SLURM did not queue the job.\n{stderr.strip()}")
+        may_lack_cpus = "node configuration is not available" in stderr or "CPU count" in stderr
+        hint = "\nIf the nodes have fewer CPUs than the script asks for, set resources.cpus_per_worker." * may_lack_cpus
+        raise InputError(f"SLURM did not queue the job.\n{stderr.strip()}{hint}")
     sys.stderr.write(stderr)
     return int(job[1])
 
@@ -121,6 +124,12 @@ def _gpus_in_gres(options: Sequence[str]) -> str | None:
     asked = [found[1] or "" for entry in entries if (found := re.fullmatch(r"(?:gres[:/])?gpu(?::(.*))?", entry))]
     counts = [entry.rpartition(":")[2] for entry in asked]
     return str(sum(int(count) if count.isdecimal() else 1 for count in counts)) if asked else None
+
+
+def _cpus_per_task(resources: ResourcesConfig, request: Request) -> int:
+    has_gpus = request.gpus_per_node is not None or _gpus_in_gres(request.others)
+    is_chosen = "cpus_per_worker" in resources.model_fields_set
+    return _CPUS_PER_GPU if has_gpus and not is_chosen else resources.cpus_per_worker
 
 
 def _tasks_per_node(resources: ResourcesConfig, request: Request) -> int:

@@ -112,6 +112,7 @@ def pretrained_model(
 ) -> Any:
     """The model with the base's weights, ready to train."""
     settings = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    settings["use_kernels"] = False  # or a GPU would fetch them from the Hub, unpinned, in the middle of the run
     try:
         model, report = base.load(auto_class(config, classifies=classifies), config=config, **settings)
     except SafetensorError as error:

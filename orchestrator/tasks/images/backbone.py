@@ -130,6 +130,7 @@ def _load(backbone: Backbone, classes: list[Label]) -> tuple[nn.Module, list[str
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 trust_remote_code=False,
+                use_kernels=False,  # or a GPU would fetch them from the Hub, unpinned, in the middle of the run
             )
         except SafetensorError as error:
             raise ValueError(f"its weights are damaged: {error}") from None

@@ -4,7 +4,6 @@ The datasets hold no open file and no lock, so a forked process can read them.
 """
 
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from orchestrator.data.cache import CacheEntry, Progress
 from orchestrator.data.sampler import Indices
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list
+from orchestrator.machine import core_count
 from orchestrator.tasks.images.framing import BadImage, Pixels, decode
 from orchestrator.tasks.images.sources import UNLABELLED, ImageLabels, ImageSource, Label
 
@@ -141,7 +141,7 @@ def _build(source: ImageSource, folder: Path) -> None:
     progress = Progress(f"Checking the {source.size:,} images of {source.location}", "images")
     failures: list[tuple[str, BadImage]] = []  # gathered, so that each one does not cost the user another pass
     with (
-        ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads,  # pillow decodes without the GIL
+        ThreadPoolExecutor(min(core_count(), _MAX_THREADS)) as threads,  # pillow decodes without the GIL
         (folder / "facts").open("wb") as facts,
         (folder / "images").open("wb") as images,
         (folder / "ends").open("wb") as ends,

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +22,7 @@ from orchestrator.data.files import PARQUET, find_files, stored_size
 from orchestrator.data.tables import Conventions
 from orchestrator.data.tables.reader import estimate_rows, estimate_text_bytes
 from orchestrator.errors import InputError
+from orchestrator.machine import core_count
 from orchestrator.storage.paths import StoragePath
 from orchestrator.tasks.language_model.documents import TABLE_EXTENSIONS, Documents, Piece
 from orchestrator.tasks.language_model.state import Vocabulary
@@ -246,7 +246,7 @@ def _encode_batch(tokenizer: Tokenizer, vocabulary: Vocabulary, batch: list[Piec
 
 def _in_parallel(encode: Callable[[list[Piece]], Ids], batches: Iterable[list[Piece]]) -> Iterator[Ids]:
     # Threads will do, as the tokenizers release the GIL. `Executor.map` would read the whole corpus first.
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = core_count()
     waiting: deque[Future[Ids]] = deque()
     with ThreadPoolExecutor(cores) as pool:
         for batch in batches:

@@ -129,7 +129,7 @@ def test_workers_get_exactly_the_chosen_gpus_and_each_is_named(tmp_path, machine
 
     (started,) = (event for event in events if isinstance(event, Started))
     assert sorted(worker.device for worker in started.workers) == [
-        "GPU 4 (Test Card, GPU-44444444-aaaa), which is cuda:0 under CUDA_VISIBLE_DEVICES=4,6",
-        "GPU 6 (Test Card, GPU-66666666-aaaa), which is cuda:1 under CUDA_VISIBLE_DEVICES=4,6",
+        "GPU 4 (Pretend Card, GPU-44444444-aaaa), which is cuda:0 under CUDA_VISIBLE_DEVICES=4,6",
+        "GPU 6 (Pretend Card, GPU-66666666-aaaa), which is cuda:1 under CUDA_VISIBLE_DEVICES=4,6",
     ]
-    assert {(tmp_path / f"rank{rank}").read_text().split(";")[0] for rank in (0, 1)} == {"4,6"}
+    assert {(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)} == {"4,6"}

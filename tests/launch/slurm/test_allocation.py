@@ -16,7 +16,9 @@ from orchestrator.launch.slurm.allocation import (
     pool_by_host,
     task_resources,
 )
-from orchestrator.planning.devices import Devices, Gpu, check_memory, choose_local, core_count
+from orchestrator.machine import core_count
+from orchestrator.planning.devices import Devices, check_memory, choose_local
+from orchestrator.planning.gpus import Gpu
 
 STEP = {"JOB_ID": 7, "STEP_ID": 0, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 1, "STEP_NODELIST": "a", "PROCID": 0}
 STEP |= {"NODEID": 0, "LOCALID": 0, "CPUS_ON_NODE": 8}

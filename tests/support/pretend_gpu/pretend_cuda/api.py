@@ -142,4 +142,5 @@ def install():
     torch.version.cuda, torch.backends.cuda.is_built = CUDA, lambda: True
     torch.backends.cudnn.enabled = False
     torch._C._cuda_getArchFlags = lambda: " ".join(f"sm_{number}" for number in ARCHITECTURES)
+    torch._C._nccl_version = lambda: 2 << 32
     torch._C._cuda_hasPrimaryContext = lambda index: runtime.cards()[index].has_context

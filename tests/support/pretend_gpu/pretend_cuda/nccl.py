@@ -24,7 +24,9 @@ def check(tensors, cards, group):
     if not cards:
         raise RuntimeError("No backend type associated with device type cpu")
     if cards != [own]:
-        raise dist.DistBackendError(f"Tensor found on device {cards[-1].device} but backend constrained to {own.device}")
+        raise dist.DistBackendError(
+            f"Tensor found on device {cards[-1].device} but backend constrained to {own.device}"
+        )
     if any(tensor.is_sparse or tensor.dtype == torch.int16 for tensor in tensors):
         raise RuntimeError("NCCL takes neither sparse tensors nor those of int16")
 

@@ -1,0 +1,35 @@
+"""Configs and marks for the tests on GPUs, which are the same tests on real cards and on pretend ones."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.runs import toy
+
+ARE_PRETEND = "PRETEND_GPUS" in os.environ
+GPUS = {"gpus": "auto"}
+
+needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+def on_a_gpu(task, output, options=None, **sections):
+    """`toy`, on one GPU."""
+    return toy(task, output, options, **sections | {"resources": GPUS | {"workers": 1} | sections.get("resources", {})})
+
+
+def last_cards(count):
+    """nvidia-smi's numbers and the UUIDs of some usable cards, last first, so that none is GPU 0 by chance."""
+    listed = subprocess.check_output(["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"], text=True)
+    rows = [line.split(", ") for line in listed.splitlines()]
+    usable = {f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(torch.cuda.device_count())}
+    cards = [(int(number), uuid.strip()) for number, uuid in reversed(rows) if uuid.strip() in usable]
+    return dict(cards[1::2][:count] if len(cards) >= 2 * count else cards[:count])
+
+
+def private_bytes():
+    """This process's memory that no file backs."""
+    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("RssAnon"))
+    return int(line.split()[1]) << 10

@@ -1,0 +1,106 @@
+"""Tasks that tell or need something that only a GPU shows."""
+
+import os
+import signal
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.utils.data import TensorDataset
+
+from orchestrator import Loss, Task
+from tests.support.toys import Sentences, rank
+
+
+class Bulky(Sentences):
+    """Each example holds this part of the GPU's memory."""
+
+    def __init__(self, parts=12, **options):
+        super().__init__(**options)
+        self.parts = parts
+
+    def loss(self, model, batch):
+        device = batch[0].device
+        share = torch.cuda.get_device_properties(device).total_memory // self.parts
+        torch.empty(len(batch[0]) * share, dtype=torch.uint8, device=device)
+        return super().loss(model, batch)
+
+
+class Observed(Sentences):
+    """Notes the cards on which each rank has a context, and the type in which it computes."""
+
+    def __init__(self, folder, **options):
+        super().__init__(**options)
+        self.folder = Path(folder)
+
+    def loss(self, model, batch):
+        cards = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+        uuids = [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in cards]
+        (self.folder / f"contexts{rank()}").write_text(",".join(uuids))
+        (self.folder / f"dtype{rank()}").write_text(str(model(batch[0]).dtype))
+        return super().loss(model, batch)
+
+    def predict(self, model, batch):
+        return model(batch[0])[:, 0].argmax(-1)
+
+
+class Stopped(Sentences):
+    """Asks to be stopped after its third step."""
+
+    def after_step(self, model, step):
+        if step == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+
+
+class Wide(Task):
+    """Three dropouts around a layer that is larger than DDP's first bucket."""
+
+    def model(self):
+        drop, linear = nn.Dropout, nn.Linear
+        return nn.Sequential(linear(4, 512), drop(), linear(512, 512), drop(), linear(512, 512), drop(), linear(512, 1))
+
+    def dataset(self, split):
+        inputs = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
+        return TensorDataset(inputs, inputs.sum(1, keepdim=True)) if split == "train" else None
+
+    def loss(self, model, batch):
+        return Loss(mse_loss(model(batch[0]), batch[1], reduction="sum"), len(batch[0]))
+
+
+class NotesItsGraphs(Wide):
+    """Writes down how many dropouts each compiled graph has."""
+
+    def __init__(self, file):
+        def backend(graph, inputs):
+            if rank() == 0:
+                with Path(file).open("a") as notes:
+                    print(sum("dropout" in str(node.target) for node in graph.graph.nodes), file=notes)
+            return graph
+
+        torch.compiler.reset()
+        self._compile, self._backend = torch.compile, backend
+
+    def model(self):
+        def compile_once(function):
+            torch.compile = self._compile
+            return self._compile(function, backend=self._backend)
+
+        torch.compile = compile_once
+        return super().model()
+
+
+class OwnTransformer(Sentences):
+    """A user's own task around a pretrained model."""
+
+    def __init__(self, folder):
+        super().__init__(validation=5)
+        self.folder = folder
+
+    def model(self):
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(self.folder)
+
+    def loss(self, model, batch):
+        return super().loss(lambda inputs: model(inputs).logits, batch)
