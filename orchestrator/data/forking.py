@@ -33,6 +33,9 @@ def in_loader_process(function: Callable[[], _T]) -> _T:
     gc.disable()  # a fork would crash on freeing its parent's garbage, such as an old process group
     try:
         (returned,) = map(pickle.loads, loader)
+    except Exception as error:
+        # Its text has the fork's traceback. Ours would keep the loader until a collection, which then takes 5 seconds.
+        raise error.with_traceback(None) from None
     finally:
         if was_on:
             gc.enable()

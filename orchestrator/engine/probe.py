@@ -20,6 +20,7 @@ from torch import nn
 from orchestrator import compat
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
+from orchestrator.data.forking import in_loader_process
 from orchestrator.data.sampler import Indices, make_sampler
 from orchestrator.data.seeding import preserve_rng_state, rng_positions, seed_from
 from orchestrator.engine import task_state
@@ -160,7 +161,8 @@ class _Probe:
         collate, device = self._task.collate, self._precision.device
 
         def position() -> object:
-            return rng_positions(), torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+            has_card = device.type == "cuda" and torch.cuda.is_initialized()  # which it is not in a loader process
+            return rng_positions(), torch.cuda.get_rng_state(device).tolist() if has_card else None
 
         def begin(*_: object) -> None:
             started.append((position(), len(drawing)))
@@ -176,15 +178,18 @@ class _Probe:
             end(name)
             return returned
 
+        def collated() -> tuple[Any, list[str]]:
+            return self._examples.batch(self._indices, epoch=0), drawing
+
         self.reset()
         with ExitStack() as hooks:
             vars(self._task)["collate"] = partial(watched, "collate()", collate)
-            batch = self._batch(self._indices)
+            batch, drawing[:] = in_loader_process(collated) if self._loaded.has_loader_processes else collated()
             for name, layer in self._model.named_modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     hooks.enter_context(layer.register_forward_pre_hook(begin))
                     hooks.enter_context(layer.register_forward_hook(partial(end, name or "the model")))
-            self._loss(batch, partial(watched, "loss()", self._task.loss))
+            self._loss(self._precision.place(batch), partial(watched, "loss()", self._task.loss))
         self.found.random_parts = list(dict.fromkeys(drawing))
 
     def state(self) -> None:

@@ -21,3 +21,13 @@ def test_gradients_are_rounded_to_bfloat16_but_the_loss_and_the_count_are_not(ra
 
 def test_a_vote_to_stop_survives_compression(ranks, tmp_path):
     assert ranks.train(toy("Sentences", tmp_path, training=COMPRESSED), 2, stop_after=3).steps == 3
+
+
+def test_a_compiled_model_with_dropout_is_one_graph_on_any_number_of_workers(ranks, tmp_path):
+    """Each graph draws its seeds in one call, and on a GPU the seeds depend on how the calls divide them."""
+    for workers in (1, 2):
+        training, file = {"compile": True, "micro_batch_size": 4, "duration": "1 step"}, tmp_path / f"graphs{workers}"
+        ranks.train(
+            toy("on_cards.py:NotesItsGraphs", tmp_path / str(workers), {"file": str(file)}, training=training), workers
+        )
+        assert file.read_text().split() == ["3"]

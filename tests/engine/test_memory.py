@@ -8,7 +8,8 @@ import torch
 
 import orchestrator
 from orchestrator.engine.distributed import World
-from orchestrator.engine.memory import probe_memory
+from orchestrator.engine.memory import is_out_of_memory, probe_memory
+from orchestrator.launch.failures import is_lost_peer
 from orchestrator.maths.batching import largest_even_part
 from orchestrator.search.trial_spec import Probe, Trial
 from orchestrator.search.trials import TrialRunner
@@ -131,3 +132,28 @@ def test_running_out_in_an_evaluation_leaves_the_training_micro_batch_alone(tmp_
 def test_a_size_that_was_set_or_is_one_example_fails_with_the_way_out(tmp_path, settings):
     with pytest.raises(orchestrator.TrainingError, match=r"training\.micro_batch_size or evaluation\.batch_size"):
         orchestrator.run(cramped(tmp_path, **settings), in_process=True)
+
+
+def caused_by(cause):
+    error = RuntimeError("the compiler failed")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"), True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), True),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), True),
+        (RuntimeError("CUDA driver error: out of memory"), True),
+        (caused_by(torch.OutOfMemoryError()), True),
+        (torch.distributed.DistBackendError("NCCL error\nLast error:\nCuda failure 2 'out of memory'"), True),
+        (torch.distributed.DistBackendError("NCCL error\nLast error:\nFailed to CUDA calloc 10485760 bytes"), True),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+        (caused_by(ValueError("the label is 'cuda out of memory'")), False),
+    ],
+    ids=str,
+)
+def test_running_out_is_known_in_each_librarys_words_and_is_no_lost_peer(error, expected):
+    assert (is_out_of_memory(error), is_lost_peer(error)) == (expected, False)

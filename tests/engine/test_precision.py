@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import orchestrator
-from orchestrator.engine.precision import LossScale, Precision
+from orchestrator.engine.precision import LossScale, Precision, allowing_tf32
 from tests.support import plain, toys
 from tests.support.plain import largest_difference
 from tests.support.runs import toy, weights
@@ -194,6 +194,18 @@ def test_tf32_is_set_while_training_and_then_put_back(tmp_path, capsys, setting,
     orchestrator.run(toy("paced.py:SeesTf32", tmp_path, training={"tf32": setting}), in_process=True)
     assert {line for line in capsys.readouterr().out.splitlines() if line.startswith("tf32:")} == {f"tf32: {seen}"}
     assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, True)
+
+
+@pytest.mark.parametrize(("setting", "seen"), [(True, "tf32"), (False, "ieee")])
+def test_tf32_overrides_a_task_that_has_used_torchs_newer_switches(setting, seen):
+    switches = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
+    with allowing_tf32(True):  # only to put all of them back after this test
+        torch.backends.cuda.matmul.allow_tf32 = False
+        for switch, precision in zip(switches, before := ["tf32", "ieee", "tf32"], strict=True):
+            switch.fp32_precision = precision
+        with allowing_tf32(setting):
+            assert [switch.fp32_precision for switch in switches] == [seen] * 3
+        assert [switch.fp32_precision for switch in switches] == before
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("float64", torch.complex128), ("bfloat16", torch.complex64)])

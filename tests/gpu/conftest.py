@@ -1,8 +1,10 @@
+import gc
 import os
 from unittest.mock import patch
 
 import pytest
 
+from orchestrator import compat
 from tests.tasks.huggingface.conftest import llama  # noqa: F401
 
 
@@ -11,3 +13,11 @@ def _own_environment():
     """A command that is invoked in this process sets the mask, as it would for a process of its own."""
     with patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each run on a GPU collects garbage several times. As in the command line, that leaves the imports out."""
+    compat.import_compiler()
+    gc.collect()
+    gc.freeze()

@@ -102,7 +102,7 @@ def test_kernels_that_were_asked_for_are_fetched_before_the_first_step(tmp_path,
 
 @pytest.mark.parametrize("goal", ["model", "speed"])
 def test_a_search_fits_its_trials_to_a_card_that_holds_a_part_of_the_batch(tmp_path, goal):
-    options = {"parts": 12, "size": 128, "validation": 64}
+    options = {"parts": 12, "size": 64, "validation": 32}
     sections = {"training": {"global_batch_size": 32, "duration": "8 epochs"}, "tune": {"budget": "5 trials"}}
     config = on_a_gpu("on_cards.py:Bulky", tmp_path, options, **sections)
     result = orchestrator.tune(config, {"tune.goal": goal, "tune.batch_sizes": [16, 32]}, in_process=True)

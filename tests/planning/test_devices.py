@@ -9,8 +9,8 @@ from orchestrator.planning.devices import Capacity, Devices, Nodes, choose_local
 
 @pytest.fixture
 def choose(machine_with_gpus, monkeypatch):
-    def choose(installed, visible=None, torch_has_cuda=True, **resources):
-        machine_with_gpus(installed)
+    def choose(installed, visible=None, torch_has_cuda=True, mig="", **resources):
+        machine_with_gpus(installed, mig=mig)
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         return choose_local(ResourcesConfig(**resources), torch_has_cuda)
@@ -48,12 +48,12 @@ def test_a_cpu_run_hides_every_gpu(choose, installed, visible, gpus):
     ("installed", "visible", "resources", "words"),
     [
         (2, None, {"gpus": [6]}, "no GPU 6.* 0, 1"),
-        (0, None, {"gpus": [0]}, "nvidia-smi lists no GPUs"),
+        (0, None, {"gpus": [0]}, "nvidia-smi lists no GPU"),
         (2, None, {"workers": 3}, "resources.workers: 3 .* 2 .*: 0, 1"),
         (8, "6,4", {"gpus": [0]}, "GPU 0 .*CUDA_VISIBLE_DEVICES=6,4"),
         (2, "0,6", {}, "names 6 .* 0, 1"),
         (2, "GPU-", {}, "names GPU- but"),
-        (0, "6,4", {}, "=6,4 .*lists none"),
+        (0, "6,4", {}, "=6,4 .*lists no GPU"),
         (2, "0,0", {}, "names 0 twice"),
         (2, None, {"gpus": [0], "torch_has_cuda": False}, "built without CUDA"),
     ],
@@ -67,6 +67,40 @@ def test_falling_back_to_cpus_is_never_silent(choose):
     assert "although there are GPUs" in choose(2, torch_has_cuda=False).warnings[0]
     assert "CUDA_VISIBLE_DEVICES=6,4" in choose(0, "6,4", torch_has_cuda=False).warnings[0]
     assert "nvidia-smi lists no GPU" in choose(0).warnings[0]
+
+
+@pytest.mark.parametrize(("file", "words"), [("nvidiactl", "nvidia-smi.* not on the PATH"), ("kfd", "AMD")])
+def test_a_gpu_that_no_nvidia_smi_lists_is_explained(tmp_path, monkeypatch, file, words):
+    monkeypatch.setattr("os.environ", {"PATH": str(tmp_path)})
+    monkeypatch.setattr("orchestrator.planning.gpus.DEVICE_FILES", tmp_path)
+    assert choose_local(ResourcesConfig(), True).warnings == ()
+    (tmp_path / file).touch()
+    assert re.match(f"Training on CPUs: .*{words}", choose_local(ResourcesConfig(), True).warnings[0])
+    with pytest.raises(InputError, match=words):
+        choose_local(ResourcesConfig(gpus=[0]), True)
+
+
+def test_the_cards_of_a_driver_that_knows_fewer_fields_are_listed(tmp_path, monkeypatch):
+    (script := tmp_path / "nvidia-smi").write_text(
+        '#!/bin/sh\ncase $1 in *compute_cap*) exit 2;; esac\necho "0, GPU-a, T4"'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert [gpu.name for gpu in choose_local(ResourcesConfig(), True).gpus] == ["T4"]
+
+
+@pytest.mark.parametrize(
+    ("visible", "mig", "chosen", "for_trials"),
+    [("MIG-a,MIG-b", "0", "MIG-a", 2), ("0,1,2,3", "0,1", "0", 4), (None, "0,1", "0", 2), (None, "0", "1", 2)],
+    ids=["by UUID", "numbered by SLURM", "divided cards", "beside a whole card"],
+)
+def test_a_run_takes_one_mig_slice_and_says_so(choose, visible, mig, chosen, for_trials):
+    devices = choose(2, visible, mig=mig)
+    assert (devices.workers, devices.environment["CUDA_VISIBLE_DEVICES"]) == (1, chosen)
+    assert "MIG slices" in devices.warnings[0] and len(devices.for_lone_trials) == for_trials
+    with pytest.raises(InputError, match=r"2 workers .* MIG slices"):
+        choose(2, visible, mig=mig, workers=2)
 
 
 def test_more_cpu_workers_than_cores_are_allowed_with_a_warning(choose, monkeypatch):

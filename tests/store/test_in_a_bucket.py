@@ -8,6 +8,7 @@ import shutil
 import socket
 import threading
 import time
+from unittest.mock import DEFAULT, Mock
 
 import pyarrow as pa
 import pyarrow.csv
@@ -261,6 +262,15 @@ def test_an_upload_that_is_called_off_leaves_the_old_object_and_holds_no_memory(
         assert s3.read(uri) == b"old"
     StoragePath.of(uri).write_from(io.BytesIO(data := bytes(range(251)) * 45_000))
     assert s3.read(uri) == data
+
+
+def test_a_failed_request_costs_a_download_one_block(s3, monkeypatch):
+    s3.write(uri := f"{s3.new_prefix()}/file", data := bytes(range(251)) * 4)
+    monkeypatch.setattr(retry, "backoff_seconds", lambda _: 0)
+    with StoragePath.of(uri).open() as download:
+        first, download.file = download.read(500), Mock(wraps=download.file)
+        download.file.read_at.side_effect = [OSError("NETWORK_CONNECTION"), DEFAULT]
+        assert first + download.read(5000) + download.read(5000) == data
 
 
 def test_an_outage_costs_nothing_whether_it_ends_in_time_or_not(s3, tmp_path, monkeypatch, capsys):

@@ -1,12 +1,13 @@
 """Tasks that tell or need something that only a GPU shows."""
 
 import os
+import random
 import signal
 from pathlib import Path
 
 import torch
 from torch import nn
-from torch.nn.functional import mse_loss
+from torch.nn.functional import dropout, mse_loss
 from torch.utils.data import TensorDataset
 
 from orchestrator import Loss, Task
@@ -53,6 +54,17 @@ class Stopped(Sentences):
             os.kill(os.getpid(), signal.SIGINT)
 
 
+class Noisy(Sentences):
+    """Draws random numbers where no layer's settings show it."""
+
+    def collate(self, examples):
+        random.shuffle(examples)
+        return super().collate(examples)
+
+    def loss(self, model, batch):
+        return super().loss(lambda inputs: dropout(model(inputs), 0.1), batch)
+
+
 class Wide(Task):
     """Three dropouts around a layer that is larger than DDP's first bucket."""
 
@@ -79,15 +91,7 @@ class NotesItsGraphs(Wide):
             return graph
 
         torch.compiler.reset()
-        self._compile, self._backend = torch.compile, backend
-
-    def model(self):
-        def compile_once(function):
-            torch.compile = self._compile
-            return self._compile(function, backend=self._backend)
-
-        torch.compile = compile_once
-        return super().model()
+        torch.compiler.set_stance(force_backend=backend)
 
 
 class OwnTransformer(Sentences):

@@ -98,7 +98,9 @@ def submit(script: str) -> int:
     stderr = done.stderr.decode(errors="replace")
     if done.returncode or not (job := re.search(rb"(?m)^(\d+)(;.*)?$", done.stdout)):
         may_lack_cpus = "node configuration is not available" in stderr or "CPU count" in stderr
-        hint = "\nIf the nodes have fewer CPUs than the script asks for, set resources.cpus_per_worker." * may_lack_cpus
+        hint = (
+            "\nIf the nodes have fewer CPUs than the script asks for, add --sbatch=--cpus-per-task=N." * may_lack_cpus
+        )
         raise InputError(f"SLURM did not queue the job.\n{stderr.strip()}{hint}")
     sys.stderr.write(stderr)
     return int(job[1])
@@ -128,8 +130,7 @@ def _gpus_in_gres(options: Sequence[str]) -> str | None:
 
 def _cpus_per_task(resources: ResourcesConfig, request: Request) -> int:
     has_gpus = request.gpus_per_node is not None or _gpus_in_gres(request.others)
-    is_chosen = "cpus_per_worker" in resources.model_fields_set
-    return _CPUS_PER_GPU if has_gpus and not is_chosen else resources.cpus_per_worker
+    return _CPUS_PER_GPU if has_gpus and resources.cpus_per_worker == 1 else resources.cpus_per_worker
 
 
 def _tasks_per_node(resources: ResourcesConfig, request: Request) -> int:

@@ -89,7 +89,7 @@ def test_the_allocation_overrides_the_laptops_workers_and_gpus_and_says_so(tasks
 @pytest.mark.parametrize(
     ("hosts", "resources", "words"),
     [
-        ([(2, ["0", "0"])], {}, "hides the GPUs .* --gpus-per-node=2 --ntasks-per-node=2"),
+        ([(2, ["0", "0"])], {}, "hides the GPUs .* --gpus-per-node=2 --ntasks-per-node=2.*allow-task-sharing"),
         ([(2, [None, None])], {}, "CUDA_VISIBLE_DEVICES .* --gpus-per-node=2"),
         ([(2, ["0,1"] * 4)], {}, r"need 4 GPUs.* 2\."),
         ([(2, ["0", "1"])], {"address": "auto"}, "resources.address=null"),
@@ -98,6 +98,13 @@ def test_the_allocation_overrides_the_laptops_workers_and_gpus_and_says_so(tasks
 def test_an_allocation_that_cannot_work_is_refused_with_the_way_out(tasks, hosts, resources, words):
     with pytest.raises(InputError, match=words):
         layout(tasks(*hosts), **resources)
+
+
+def test_one_cpu_for_a_gpu_and_several_mig_slices_are_warned_of(tasks):
+    resources, two = ResourcesConfig(), tasks((2, ["MIG-a", "MIG-b"]))
+    hosts = pool_by_host([replace(task, cores=frozenset({task.task})) for task in two], resources)
+    on_mig, on_cpus = allocated_devices(hosts, resources, torch_has_cuda=True).warnings
+    assert ("MIG slices" in on_mig, "--cpus-per-task" in on_cpus) == (True, True)
 
 
 def test_hidden_gpus_are_known_by_their_uuids_when_each_task_has_several(tasks):

@@ -50,6 +50,11 @@ def test_a_tracker_with_no_server_is_refused_before_the_job_is_queued(script_for
     assert script_for("tracking=mlflow").endswith(" tracking=mlflow\n")
 
 
+def test_a_gpu_gets_four_cpus_unless_the_config_says_how_many(script_for):
+    scripts = script_for("--gpus-per-node=2"), script_for("--gpus-per-node=2", cpus_per_worker=2), script_for()
+    assert [re.search(r"#SBATCH --cpus-per-task=(\d+)", script)[1] for script in scripts] == ["4", "2", "1"]
+
+
 def calls(folder):
     return [json.loads(path.read_text()) for path in folder.glob("task-*")]
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
+import torch.cuda.nccl
 
 from pretend_cuda.runtime import ARCHITECTURES, CUDA, capability, runtime
 
@@ -142,5 +143,5 @@ def install():
     torch.version.cuda, torch.backends.cuda.is_built = CUDA, lambda: True
     torch.backends.cudnn.enabled = False
     torch._C._cuda_getArchFlags = lambda: " ".join(f"sm_{number}" for number in ARCHITECTURES)
-    torch._C._nccl_version = lambda: 2 << 32
+    torch.cuda.nccl.version = lambda: (2, 0, 0)
     torch._C._cuda_hasPrimaryContext = lambda index: runtime.cards()[index].has_context
