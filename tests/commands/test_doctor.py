@@ -1,9 +1,10 @@
 import json
+import re
 import shutil
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import psutil
-import torch
 from click.testing import CliRunner
 
 from orchestrator.cli import main
@@ -24,7 +25,7 @@ def test_a_sound_machine_passes_and_nothing_is_left(tmp_path):
     passed, checks = doctor(DIGITS, f"output={tmp_path}/runs/new", "resources.gpus=none")
     assert passed
     assert checks["all-reduce (gloo)"]["status"] == checks["output"]["status"] == "ok"
-    assert f"torch {torch.__version__}" in checks["versions"]["detail"]
+    assert f"torch {version('torch')}" in checks["versions"]["detail"]
     assert list(tmp_path.iterdir()) == []
 
 
@@ -54,14 +55,14 @@ def test_a_part_of_ray_that_cannot_be_imported_is_named(tmp_path, monkeypatch):
 def test_a_rank_that_fails_gives_its_reason():
     finding = check_all_reduce(Devices(1, "cuda", (Gpu("99", "GPU-absent", "absent"),)), seconds=300)
     assert (finding.status, finding.check) == ("failed", "all-reduce (nccl)")
-    assert "CUDA" in finding.detail.partition("status 1:\n")[2]
+    assert re.search("CUDA|NVIDIA", finding.detail.partition("status 1:\n")[2])
 
 
 def test_a_missing_or_old_package_gives_the_install_command(monkeypatch):
     monkeypatch.setattr("orchestrator.commands.doctor.ALWAYS", ("torch>=999", "no-such-package>=1", "click>=1"))
     finding = next(check_versions(None))
     assert (finding.status, finding.fix) == ("failed", "Run: pip install 'torch>=999' 'no-such-package>=1'")
-    assert f"{torch.__version__} is installed" in finding.detail
+    assert f"{version('torch')} is installed" in finding.detail
 
 
 def test_a_package_that_cannot_be_imported_is_a_finding_and_no_traceback(command, tmp_path):

@@ -5,10 +5,10 @@ import math
 import re
 import shutil
 from dataclasses import replace
+from importlib.metadata import version
 
 import numpy as np
 import pytest
-import torch
 from selenium.webdriver import ActionChains, Keys
 
 import orchestrator
@@ -112,7 +112,7 @@ def test_a_resume_is_marked_and_the_versions_are_shown(show, tmp_path):
     orchestrator.run(config, in_process=True)
     page = show(tmp_path / "run")
     assert [row[:2] for row in page.rows("#events")[1:]] == [[str(stopped_at), "restart: resumed"], ["5", "completed"]]
-    assert dict(page.rows("#environment"))["torch"] == torch.__version__
+    assert dict(page.rows("#environment"))["torch"] == version("torch")
 
 
 def test_the_axis_the_scale_and_the_zoom_move_the_points(show, tmp_path):
