@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only, tree_map_with_path
 
 COMPILER = "torch._dynamo"
 """The module that torch's first optimizer spends seconds importing."""
@@ -61,6 +61,26 @@ def tensors_by_path(tree: Any) -> dict[Any, Tensor]:
 
 def on_cpu(tree: Any) -> Any:
     return tree_map_only(Tensor, Tensor.cpu, tree)
+
+
+def placed_like(loaded: Any, live: Any, device: torch.device) -> Any:
+    """Put loaded host tensors where `live` has its own. Those that only training makes go to `device`."""
+    places = {path: tensor.device for path, tensor in tensors_by_path(live).items()}
+
+    def place(path: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        # torch keeps a generator's state and an optimizer's step count on the host.
+        is_for_the_host = leaf.dtype == torch.uint8 or keystr(path[-1:]) == "['step']"
+        return leaf.to(places.get(path, "cpu" if is_for_the_host else device), copy=True)
+
+    return tree_map_with_path(place, loaded)
+
+
+def leave_out_of_ddp(module: torch.nn.Module, names: list[str]) -> None:
+    """Keep DDP from broadcasting these buffers."""
+    if ignore := getattr(DistributedDataParallel, "_set_params_and_buffers_to_ignore_for_model", None):
+        ignore(module, names)
 
 
 def without_values(tree: Any) -> Any:

@@ -85,7 +85,8 @@ def examine(config: Config | None, seconds: float) -> Iterator[Finding]:
             yield Finding("trackers", "ok", f"{', '.join(config.tracking.trackers)}: set up. No server was asked.")
     finding, devices = check_devices(config.resources if config else ResourcesConfig(), torch.version.cuda)
     yield finding
-    yield check_compiler(devices.kind, is_needed=bool(config and config.training.compile))
+    if finding.status != "failed" and not (config and config.resources.address):  # or the kind of device is not known
+        yield check_compiler(devices.kind, config)
     if sys.platform == "linux":  # macOS shares memory without such a folder
         yield check_shared_memory(len(devices.gpus))
     yield check_storage("output", config.output if config else "runs", "Set output to another folder or URI.")
@@ -173,11 +174,11 @@ def check_devices(resources: ResourcesConfig, cuda: str | None) -> tuple[Finding
     return Finding("devices", "warning" if devices.warnings else "ok", " ".join([detail, *devices.warnings])), devices
 
 
-def check_compiler(device: str, is_needed: bool) -> Finding:
-    from orchestrator.planning.preflight import missing_for_compile
+def check_compiler(device: str, config: Config | None) -> Finding:
+    from orchestrator.planning.preflight import compiles, missing_for_compile
 
     if missing := missing_for_compile(device):
-        status: Literal["failed", "warning"] = "failed" if is_needed else "warning"
+        status: Literal["failed", "warning"] = "failed" if config and compiles(config) else "warning"
         return Finding("compiler", status, f"training.compile needs {missing}.", "Install that, or leave it false.")
     return Finding("compiler", "ok", "What training.compile needs is installed.")
 

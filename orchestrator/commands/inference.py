@@ -38,7 +38,7 @@ from orchestrator.engine.micro_batches import loader_for
 from orchestrator.engine.precision import Precision
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
-from orchestrator.launch.in_process import world_of_one
+from orchestrator.launch.in_process import torch_device, world_of_one
 from orchestrator.launch.sites import local_devices
 from orchestrator.launch.stalls import current_monitor
 from orchestrator.maths.batching import ceil_divide
@@ -98,8 +98,7 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = (), for_a_devic
         raise InputError(f"{path} has no model yet: the run has not reached an evaluation or a checkpoint.")
     plan = folder.read_plan()  # refuses a newer format by name
     config = _local_config(folder, overrides)
-    if for_a_device:
-        local_devices(_on_one_worker(config), owns_process=True)
+    devices = local_devices(_on_one_worker(config), owns_process=True) if for_a_device else None
     # The originals are used while they equal the run's copy, as files that they read may lie beside them.
     originals = [] if folder.changed_code(config) else source_folders(config)
     copy = folder.code.local or unpack_code(folder.read_code())
@@ -110,6 +109,9 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = (), for_a_devic
         if not isinstance(error.__cause__, FileNotFoundError):
             raise
         raise InputError(f"{error}. A run keeps only Python files; copy that one there.") from None
+    if devices:
+        with user_code_errors("Moving the model to its device"):
+            model.to(torch_device(devices))  # first, so that its extra state is loaded there too
     load_weights(model, folder.model)
     size = config.evaluation.batch_size
     return SavedRun(config, loaded, model.eval(), plan.evaluation_batch_size if size == "auto" else size)
@@ -135,7 +137,8 @@ def _local_config(folder: RunFolder, overrides: Overrides) -> Config:
 
 
 def _on_one_worker(config: Config) -> ResourcesConfig:
-    return config.resources.model_copy(update={"workers": 1})
+    gpus = config.resources.gpus
+    return config.resources.model_copy(update={"workers": 1, "gpus": gpus[:1] if isinstance(gpus, list) else gpus})
 
 
 def _exists(location: str) -> bool:

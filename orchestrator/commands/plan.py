@@ -8,8 +8,10 @@ from orchestrator.commands.resume import DifferentRun, find_stored_run
 from orchestrator.config.schema import Config
 from orchestrator.data.seeding import preserve_rng_state
 from orchestrator.environment import in_slurm_job
+from orchestrator.errors import InputError
 from orchestrator.planning.devices import Devices, choose_local
 from orchestrator.planning.explanation import explain_plan
+from orchestrator.planning.preflight import check_can_compile, check_torch_suits
 from orchestrator.planning.task_info import inspect_task, load_new_task
 from orchestrator.store.records import Plan
 
@@ -39,7 +41,13 @@ def _devices(config: Config) -> Devices:
         if devices := foreseen_devices(resources, torch.backends.cuda.is_built()):
             return devices
     if resources.address is None:
-        return choose_local(resources, torch.backends.cuda.is_built())
+        devices = choose_local(resources, torch.backends.cuda.is_built())
+        try:
+            check_torch_suits(devices.gpus)
+            check_can_compile(config, devices.kind)
+        except InputError as error:  # the plan may be for another machine
+            return replace(devices, warnings=(*devices.warnings, f"On this machine, `run` would stop. {error}"))
+        return devices
     workers = resources.max_workers or 1
     if resources.gpus == "none":
         return Devices(workers, "cpu")

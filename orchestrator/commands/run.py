@@ -102,9 +102,11 @@ def _prepare_in_process(
 ) -> _Ready:
     if options.owns_process:
         preload("orchestrator.launch.in_process")
+    import torch
+
     from orchestrator.compat import COMPILER
     from orchestrator.data.seeding import preserve_rng_state
-    from orchestrator.launch.in_process import train_in_process
+    from orchestrator.launch.in_process import torch_device, train_in_process
     from orchestrator.planning.explanation import explain_plan
     from orchestrator.planning.preflight import check_can_compile
     from orchestrator.planning.task_info import inspect_task, load_new_task
@@ -112,6 +114,8 @@ def _prepare_in_process(
     alone = on_one_worker(config)
     devices = local_devices(alone.resources, options.owns_process)
     check_can_compile(config, devices.kind)
+    if isinstance(config.resources.gpus, list) and not options.owns_process:  # no mask keeps "cuda" from meaning GPU 0
+        stack.enter_context(torch.cuda.device(torch_device(devices)))
     stack.enter_context(preserve_rng_state())
     task = earlier.reopen(config) if earlier else load_new_task(config)
     info = inspect_task(task, config)

@@ -62,7 +62,7 @@ class _Trained:
 def verify(config: Config, workers: Sequence[int], steps: int, as_configured: bool, console: Console) -> Verdict:
     with RayProcess(is_private=True) as ray, tempfile.TemporaryDirectory(prefix="orchestrator-verify-") as scratch:
         short = _short_config(config, max(workers), steps, as_configured)
-        devices = local_devices(short.resources, owns_process=False)
+        devices = local_devices(short.resources, owns_process=True)
         check_can_compile(short, devices.kind)
         with suppress_stdout():
             info = inspect_task(load_new_task(short), short)

@@ -74,7 +74,7 @@ class ResourcesConfig(Section):
     )
     cpus_per_worker: Count = Field(
         default=1,
-        description="on a Ray cluster or under `slurm`, the CPUs that each worker reserves, for its threads and loader processes",
+        description="on a Ray cluster or under `slurm`, the CPUs that each worker reserves, for threads and loaders",
     )
     placement: Annotated[Placement, one_of(*get_args(Placement))] = Field(
         default="pack",

@@ -12,12 +12,20 @@ from orchestrator.data.sampler import derive_seed
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
-    """Seed torch, NumPy and `random`."""
+    """Seed torch, NumPy and `random`, and the device. Without one, that is the current GPU if CUDA has started."""
     torch.default_generator.manual_seed(seed)  # `torch.manual_seed` is slow, and would visit every GPU
     np.random.seed(seed >> 32 or seed)  # given the low bits, which torch uses, it would draw what torch draws
     random.seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device is None and torch.cuda.is_initialized():
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
+
+
+def seed_before_building(seed: int) -> None:
+    """`seed_generators`, for code that may itself be the first to use a GPU. This does not start CUDA."""
+    seed_generators(seed)
+    torch.cuda.manual_seed_all(seed)
 
 
 def seed_from(*parts: int | str, device: torch.device | None = None) -> None:

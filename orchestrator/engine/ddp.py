@@ -39,6 +39,8 @@ class DDP(Strategy):
         self._shares_afterwards = nests_backward and searches
         wrapped = _WithCarrier(loss, searches)
         self._carrier = wrapped.carrier
+        if sparse := [name for name, buffer in wrapped.named_buffers() if buffer.layout != torch.strided]:
+            compat.leave_out_of_ddp(wrapped, sparse)
         # `BufferSync` combines the ranks' buffers, where DDP would keep only rank 0's.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}

@@ -18,8 +18,10 @@ from orchestrator.engine.precision import Precision
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import ceil_divide, largest_even_part
 from orchestrator.planning.plan import resize_plan
+from orchestrator.store.checkpoints import check_tensors
 from orchestrator.store.records import Plan
 from orchestrator.tasks.loading import LoadedTask
+from orchestrator.tasks.traces import diverting_writes
 
 _HEADROOM = 0.1  # of the GPU's free memory: for longer examples, fragmentation, NCCL and batches fetched ahead
 # In the words of torch, cuBLAS and cuDNN, NCCL, and then of CUDA's runtime and driver, whoever passes those on.
@@ -82,9 +84,10 @@ def release_memory() -> None:
 
 def _memory_test(loaded: LoadedTask, config: Config, world: World) -> Callable[[int, int], bool]:
     """A test of whether some headroom and a size fit, on a model and an optimizer that are then thrown away."""
-    examples, model = loaded.examples("train"), loaded.model().to(world.device)
+    examples, model = loaded.examples("train"), loaded.model()
     assert examples is not None
-    start_training(model)
+    check_tensors(model)
+    start_training(model.to(world.device))
     freeze(model, config.task.freeze)
     optimizers = build_optimizers(loaded, model, config, lr=1e-12)  # at which nothing diverges
     precision = Precision(config.training.precision, world.device)
@@ -106,7 +109,8 @@ def _memory_test(loaded: LoadedTask, config: Config, world: World) -> Callable[[
 
     def fits(headroom_bytes: int, size: int) -> bool:
         try:
-            train(headroom_bytes, size)
+            with diverting_writes(lambda _, mode: "a" in mode):  # or the task's own log shows these batches
+                train(headroom_bytes, size)
         except Exception as error:
             if not is_out_of_memory(error):
                 if isinstance(error, torch.AcceleratorError):  # after which the device is unusable

@@ -187,7 +187,7 @@ class OptimizerContainer:
             # Which kernels there are depends on the device, and the checkpoint may come from another.
             for saved, built in zip(own.get("param_groups", ()), optimizer.param_groups, strict=False):
                 saved.update({key: built[key] for key in _KERNEL_CHOICES if key in built and key in saved})
-            optimizer.load_state_dict(own)
+            optimizer.load_state_dict(_shared_state_on(self._strategy.world.device, own, optimizer))
         if self.loss_scale:
             self.loss_scale.load_state_dict(state["loss_scale"])
 
@@ -222,6 +222,16 @@ class OptimizerContainer:
         for optimizer in self._optimizers:
             optimizer.grad_scale = divisor if in_kernel else None
             optimizer.step()
+
+
+def _shared_state_on(device: torch.device, state: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """torch moves each parameter's state to its device, but not what an optimizer keeps for a group or for all."""
+    if device.type == "cpu" or not isinstance(members := state.get("state"), dict):
+        return state
+    of_parameters = {key: value for key, value in members.items() if isinstance(key, int)}
+    shared = state | {"state": {key: value for key, value in members.items() if key not in of_parameters}}
+    placed: dict[str, Any] = compat.placed_like(shared, optimizer.state_dict(), device)
+    return placed | {"state": placed["state"] | of_parameters}
 
 
 def _dense_values(parameter: Tensor) -> Tensor:

@@ -146,16 +146,18 @@ def allowing_tf32(is_allowed: bool | None) -> Iterator[None]:
         yield
         return
     backends: Any = torch.backends
-    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
 
     def choose(precisions: list[str]) -> None:
         # The older switches too, since torch refuses to read one that disagrees, and libraries still read them.
-        backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32 = (one == "tf32" for one in precisions[:2])
+        matmul, conv, _, on_cpus = precisions
+        torch.set_float32_matmul_precision("highest" if matmul != "tf32" else "medium" if on_cpus == "bf16" else "high")
+        backends.cudnn.allow_tf32 = conv == "tf32"
         for switch, precision in zip(switches, precisions, strict=True):
             switch.fp32_precision = precision
 
     before = [switch.fp32_precision for switch in switches]
-    choose(["tf32" if is_allowed else "ieee"] * len(switches))
+    choose(["tf32", "tf32", "tf32", before[-1]] if is_allowed else ["ieee"] * len(switches))
     try:
         yield
     finally:

@@ -239,7 +239,7 @@ class _Probe:
         def norms(scale: float) -> torch.Tensor:
             self.reset()
             terms = self._loss(self._batch(self._indices[: 2 if self.found.needs_pairs else size]), with_gradients=True)
-            total = torch.stack([term.total.reshape(()) for term in terms.values()]).sum()
+            total = torch.stack([term.total.reshape(()).to(self._precision.device) for term in terms.values()]).sum()
             passes.clear()
             total.register_hook(lambda _: passes.add(compat.backward_pass_id()))
             total.backward(torch.full_like(total, scale))

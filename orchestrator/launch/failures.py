@@ -55,6 +55,15 @@ def describe_failure(error: BaseException, rank: int, heartbeat: Heartbeat) -> F
         )
     if "mark a variable ready only once" in str(error):
         text += "\nIf the model uses activation checkpointing, pass use_reentrant=False."
+    if "to be on the same device" in str(error):
+        text += (
+            "\nOnly the model and the tensors in a batch's lists, dicts and dataclasses are moved to the GPU. Make any "
+            "other tensor a buffer of the model, or move it with .to(device) in loss()."
+        )
+    if "re-initialize CUDA in forked" in str(error):
+        text += (
+            "\nA loader process cannot use the GPU. Keep the data on the CPU, or set training.loader_processes to 0."
+        )
     if "double backward" in str(error):
         text += "\nA loss that takes gradients itself cannot be compiled. Set training.compile to false."
     return TrainingError(text)

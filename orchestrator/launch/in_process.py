@@ -14,7 +14,6 @@ from orchestrator.launch.failures import describe_failure
 from orchestrator.launch.job import Job
 from orchestrator.launch.stalls import current_monitor, reporting_stalls
 from orchestrator.planning.devices import Devices
-from orchestrator.planning.gpus import Gpu
 from orchestrator.signals import StopSignals
 from orchestrator.store.records import Result
 from orchestrator.tasks.loading import LoadedTask
@@ -42,15 +41,17 @@ def train_in_process(
 
 
 def world_of_one(devices: Devices) -> World:
-    device = _torch_device(devices.gpus[0]) if devices.gpus else torch.device("cpu")
     name = str(devices.gpus[0]) if devices.gpus else "CPU"
-    return World(0, 1, device, name, "in this process, without Ray", current_monitor().heartbeat)
+    return World(0, 1, torch_device(devices), name, "in this process, without Ray", current_monitor().heartbeat)
 
 
-def _torch_device(gpu: Gpu) -> torch.device:
+def torch_device(devices: Devices) -> torch.device:
     """Find a GPU by its UUID, since a calling program may have started CUDA with another order or mask."""
+    if not devices.gpus:
+        return torch.device("cpu")
+    gpu = devices.gpus[0]
     try:
-        torch.cuda.init()  # until then, `device_count` goes by the present mask, and not by the one that CUDA has read
+        torch.cuda.init()  # from torch 2.13 on, `device_count` then goes by the mask that CUDA has read
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
     else:

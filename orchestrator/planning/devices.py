@@ -113,9 +113,9 @@ def _on_gpus(resources: ResourcesConfig, gpus: list[Gpu]) -> Devices:
     chosen, warnings = usable[:workers], []
     spare = numbers_of([gpu for gpu in gpus if gpu not in chosen])
     if usable != gpus and workers != resources.max_workers:
-        warnings.append(f"{MIG_TRAINS_ALONE}. A run takes GPU {numbers_of(chosen)}, and leaves {spare}.")
+        warnings.append(f"{MIG_TRAINS_ALONE}. A run takes GPU {numbers_of(chosen)}, and leaves GPU {spare}.")
     elif spare and isinstance(resources.gpus, list):
-        warnings.append(f"resources.gpus lists more GPUs than there are workers: {spare} stay unused.")
+        warnings.append(f"resources.gpus lists more GPUs than there are workers, so it leaves GPU {spare}.")
     for_trials = gpus[: resources.max_workers] if usable != gpus else []
     return Devices(workers, "cuda", tuple(chosen), tuple(warnings), tuple(for_trials))
 

@@ -61,7 +61,8 @@ def named_gpu(name: str, installed: Sequence[Gpu]) -> Gpu | None:
     by_uuid = name.upper().startswith("GPU-")
     found = [gpu for gpu in installed if (gpu.uuid.lower().startswith(name.lower()) if by_uuid else gpu.number == name)]
     # Some SLURM sites number the slices, where nvidia-smi numbers the cards.
-    is_numbered_slice = not found and name.isdecimal() and any(gpu.is_mig for gpu in installed)
+    is_from_slurm = "SLURM_JOB_ID" in os.environ and name in masked_names()
+    is_numbered_slice = not found and is_from_slurm and name.isdecimal() and any(gpu.is_mig for gpu in installed)
     if name.startswith("MIG-") or is_numbered_slice:
         return Gpu(name, name, "MIG slice", installed[0].driver if installed else "", is_mig=True)
     return found[0] if len(found) == 1 else None

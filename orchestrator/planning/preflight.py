@@ -73,9 +73,12 @@ def _runs_a_kernel(gpu: Gpu) -> bool:
     return True  # it may be compiling PTX, and training can tell more
 
 
+def compiles(config: Config) -> bool:
+    return config.training.compile and not any(os.environ.get(name) == "1" for name in _COMPILE_SWITCHES)
+
+
 def check_can_compile(config: Config, device: str) -> None:
-    is_on = config.training.compile and not any(os.environ.get(name) == "1" for name in _COMPILE_SWITCHES)
-    if is_on and (missing := missing_for_compile(device)):
+    if compiles(config) and (missing := missing_for_compile(device)):
         message = f"training.compile: {socket.gethostname()} lacks {missing}. Install that, or set this to false."
         raise InputError(message, key="training.compile")
 

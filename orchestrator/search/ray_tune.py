@@ -164,7 +164,7 @@ def train_together(trials: list[Trial], search: PoolSettings, needs: WorkerResou
             queue.note_group.remote(trials[0].number, ray.util.get_current_placement_group())
             with _watched(trials[0], rank, heartbeat, queue):
                 set_up_process(job, sharing)
-                world, runner = join_world(job.plan.device, heartbeat), TrialRunner()
+                world, runner = join_world(job.plan.device, heartbeat, job.config.resources.hang_seconds), TrialRunner()
                 for trial in trials:
                     outcomes.append(runner.run(trial, world, _pruner(queue)))
             return outcomes

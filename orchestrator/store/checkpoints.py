@@ -20,6 +20,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, load_file, save, save_file
 
+from orchestrator.compat import placed_like
 from orchestrator.data.sampler import ORDER_VERSION
 from orchestrator.data.seeding import preserve_rng_state
 from orchestrator.errors import InputError
@@ -97,7 +98,14 @@ def as_state_dict(model: torch.nn.Module, weights: Weights) -> Weights:
 def _load_whole(model: torch.nn.Module, weights: Weights) -> None:
     _resize_buffers(model, weights)
     tied = {key: weights[first] for key, first in aliases(model).items() if first in weights}
-    model.load_state_dict(as_state_dict(model, tied | weights))
+    model.load_state_dict(as_state_dict(model, tied | weights | _extra_state_on_gpu(model, weights)))
+
+
+def _extra_state_on_gpu(model: torch.nn.Module, weights: Weights) -> Weights:
+    """torch copies weights to where the model is, but hands `set_extra_state` whatever it is given."""
+    extra = {key: value for key, value in weights.items() if key.endswith("_extra_state")}
+    device = next((parameter.device for parameter in model.parameters() if parameter.is_cuda), None)
+    return placed_like(extra, model.state_dict(), device) if extra and device else {}
 
 
 def _resize_buffers(model: torch.nn.Module, weights: Weights) -> None:
@@ -116,9 +124,7 @@ def _resize_buffers(model: torch.nn.Module, weights: Weights) -> None:
 def check_storable(model: torch.nn.Module) -> None:
     """Save and load a stand-in for the model, to refuse before training what a save or a resume would fail on."""
     with preserve_rng_state():
-        for key, value in model.state_dict().items():
-            if isinstance(value, torch.Tensor) and (problem := _problem_with(value)):
-                raise InputError(f"The model's {key} {problem}.")
+        check_tensors(model)
         if (trial := stand_in(model)) is None:  # only its saving can be tried
             _saved_and_read(model)
             return
@@ -129,6 +135,12 @@ def check_storable(model: torch.nn.Module) -> None:
             "lost. Keep them in state_dict(), or set their requires_grad to False in model().",
             stacklevel=1,
         )
+
+
+def check_tensors(model: torch.nn.Module) -> None:
+    for key, value in model.state_dict().items():
+        if isinstance(value, torch.Tensor) and (problem := _problem_with(value)):
+            raise InputError(f"The model's {key} {problem}.")
 
 
 def _problem_with(tensor: torch.Tensor) -> str | None:

@@ -15,7 +15,8 @@ import torch
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import GIVEN, Examples
 from orchestrator.data.object_state import snapshot
-from orchestrator.data.seeding import RngState, preserve_rng_state, seed_from, seed_generators
+from orchestrator.data.sampler import derive_seed
+from orchestrator.data.seeding import RngState, preserve_rng_state, seed_before_building
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list
 from orchestrator.installation import require
@@ -59,7 +60,7 @@ class LoadedTask:
         self._model_states = ModelStates()
         self._made: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.code = UserCode(folders)
-        seed_from(self._seed, "task")
+        seed_before_building(derive_seed(self._seed, "task"))
         if spec := task_spec(config.task.name):
             require(f"The {config.task.name} task", *spec.requires, key="task.name")
         self._task_class = self.code.find(spec.task_class if spec else config.task.name, "task.name")
@@ -220,7 +221,7 @@ class LoadedTask:
 
     def _dataset(self, open_with: Callable[[Task], Any]) -> Any:
         # One seed for all splits, so that `random_split` inside `dataset` parts the data one way.
-        seed_from(self._seed, "dataset")
+        seed_before_building(derive_seed(self._seed, "dataset"))
         return open_with(self.task)
 
     def model(self, blank: bool = False) -> torch.nn.Module:
@@ -229,7 +230,7 @@ class LoadedTask:
         `blank` says that all its weights are about to be replaced.
         """
         self._watch("task", self.task)  # only now, since `dataset` may keep what it has read on the task
-        seed_generators(self._seed)
+        seed_before_building(self._seed)
         model = self.task.blank_model() if blank and isinstance(self.task, BuiltInTask) else self.task.model()
         if not isinstance(model, torch.nn.Module):
             raise InputError(

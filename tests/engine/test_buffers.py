@@ -61,9 +61,9 @@ def test_constant_buffers_and_those_of_after_step_get_no_notice(ranks, tmp_path)
     assert torch.equal(last_weights(tmp_path / "b")["constant"], torch.tensor([0.1, 1.7e9, -torch.inf]).double())
 
 
-@pytest.mark.parametrize("kind", ["expanded", "graph"])
-def test_a_buffer_that_cannot_be_written_or_made_dense_trains(ranks, tmp_path, kind):
-    ranks.train(recipe(tmp_path, "Remembers", {"precision": "float32"}, kind=kind), 1)
+@pytest.mark.parametrize(("kind", "workers"), [("expanded", 1), ("graph", 1), ("graph", 2)])
+def test_a_buffer_that_cannot_be_written_or_made_dense_trains(ranks, tmp_path, kind, workers):
+    ranks.train(recipe(tmp_path, "Remembers", {"precision": "float32"}, kind=kind), workers)
     expected = plain.train_recipe(Recipe())["last.weight"]
     assert (last_weights(tmp_path)["last.weight"] - expected).abs().max() < 1e-6
 

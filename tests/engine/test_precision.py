@@ -208,6 +208,16 @@ def test_tf32_overrides_a_task_that_has_used_torchs_newer_switches(setting, seen
         assert [switch.fp32_precision for switch in switches] == before
 
 
+@pytest.mark.parametrize("tasks_own", ["high", "medium"])
+def test_tf32_leaves_torchs_older_switch_readable(tasks_own):
+    with allowing_tf32(True):  # only to put all of them back after this test
+        torch.set_float32_matmul_precision(tasks_own)
+        for setting, seen in ((True, tasks_own), (False, "highest")):
+            with allowing_tf32(setting):
+                assert torch.get_float32_matmul_precision() == seen
+            assert torch.get_float32_matmul_precision() == tasks_own
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("float64", torch.complex128), ("bfloat16", torch.complex64)])
 def test_a_complex_batch_gets_the_width_of_the_weights(name, dtype):
     placed = Precision(name, CPU).place([torch.tensor(1j, dtype=given) for given in (torch.cfloat, torch.cdouble)])

@@ -3,6 +3,7 @@ import os
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from orchestrator import compat
 from tests.tasks.huggingface.conftest import llama  # noqa: F401
@@ -21,3 +22,10 @@ def _quick_collections():
     compat.import_compiler()
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _workspaces():
+    """cuBLAS keeps a workspace for each thread. Made later, one could split a block that a test needs whole."""
+    if torch.cuda.is_available():
+        torch.nn.Linear(8, 8, device="cuda")(torch.ones(8, 8, device="cuda")).sum().backward()

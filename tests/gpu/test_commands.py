@@ -50,13 +50,13 @@ def test_a_search_on_ray_keeps_its_trials_to_the_chosen_cards(command, tmp_path)
 
 
 def test_evaluate_takes_the_chosen_card_though_the_task_starts_cuda_on_import(command, tmp_path):
-    ((number, uuid),) = last_cards(1).items()
+    cards = last_cards(2)
     (tmp_path / "eager.py").write_text(STARTS_CUDA)
     config = on_a_gpu("Sentences", tmp_path / "run", {"folder": str(tmp_path), "validation": 5})
     result = orchestrator.run(config, {"task.name": f"{tmp_path}/eager.py:Eager"}, in_process=True)
-    answer = command("evaluate", "run", f"resources.gpus=[{number}]", "--json").finish(0).stdout
+    answer = command("evaluate", "run", f"resources.gpus={[*cards]}", "--json").finish(0).stdout
     assert json.loads(answer)["loss"] == pytest.approx(result.best["val_loss"], abs=1e-12)
-    assert (tmp_path / "contexts0").read_text() == uuid
+    assert (tmp_path / "contexts0").read_text() == next(iter(cards.values()))
 
 
 @pytest.mark.pretend_gpu
@@ -83,6 +83,7 @@ def test_verify_finds_two_gpus_the_same_as_one(command, tmp_path):
 
 
 def test_doctor_adds_up_across_the_gpus(command, tmp_path):
-    answer = command("doctor", DIGITS, f"output={tmp_path}", f"resources.gpus={[*last_cards(2)]}", "--json").finish(0)
+    chosen = [f"resources.gpus={[*last_cards(2)]}", "resources.workers=auto"]
+    answer = command("doctor", DIGITS, f"output={tmp_path}", *chosen, "--json").finish(0)
     checks = {check["check"]: check["status"] for check in json.loads(answer.stdout)["checks"]}
     assert checks["all-reduce (nccl)"] == "ok"

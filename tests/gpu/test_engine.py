@@ -125,6 +125,30 @@ def test_a_run_is_resumed_on_another_kind_of_device(tmp_path, name, devices):
     assert largest_difference(weights(tmp_path), expected) < 1e-12
 
 
+def test_what_a_task_draws_and_keeps_on_the_card_follows_the_seed_across_a_resume(tmp_path):
+    def trained(name, steps, seed=0, **options):
+        sections = {"training": {"duration": f"{steps} steps", "seed": seed}, "resources": {"gpus": [*last_cards(1)]}}
+        config = on_a_gpu("on_cards.py:OnTheCard", tmp_path / name, **sections)
+        return orchestrator.run(config, in_process=True, **options).final["val_loss"]
+
+    whole = trained("whole", 4)
+    trained("parts", 2)
+    assert trained("parts", 4, extend=True) == pytest.approx(whole, abs=1e-12)
+    assert trained("other", 4, seed=1) != pytest.approx(whole, abs=1e-6)
+
+
+def test_the_memory_probe_leaves_the_tasks_log_alone(tmp_path):
+    config = on_a_gpu("on_cards.py:Forgetful", tmp_path / "run", {"log": str(tmp_path / "log"), "forgets": False})
+    orchestrator.run(config, in_process=True)
+    assert (tmp_path / "log").read_text() == "x" * 6
+
+
+def test_a_tensor_that_the_task_leaves_on_the_host_fails_with_the_way_out(tmp_path):
+    config = on_a_gpu("on_cards.py:Forgetful", tmp_path / "run", {"log": str(tmp_path / "log"), "forgets": True})
+    with pytest.raises(orchestrator.TrainingError, match="a buffer of the model"):
+        orchestrator.run(config, in_process=True)
+
+
 def on_ranks(ranks, config, workers, stop_after=None):
     return ranks.run(job_for(config, workers, "cuda"), stop_after)
 

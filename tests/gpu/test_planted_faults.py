@@ -47,8 +47,8 @@ FAULTS = {
         NO_WAIT,
         "a blocking copy",
     ),
-    "the chosen card is not made the current one": (
-        ("engine.entry:train", "torch.cuda.device(world.device) if", "nullcontext() if"),
+    "GPU 0 is current, and not the chosen card": (
+        ("engine.entry:train", "torch.cuda.device(world.device) if", "torch.cuda.device(0) if"),
         PLAIN,
         "not finite",
     ),
@@ -83,7 +83,7 @@ FAULTS = {
         "to numpy",
     ),
     "the card's generator is not seeded": (
-        ("data.seeding:seed_generators", 'device.type == "cuda"', "False"),
+        ("data.seeding:seed_generators", "random.seed(seed)", "return random.seed(seed)"),
         DROPOUT,
         "< 1e-12",
     ),

@@ -69,7 +69,8 @@ def test_a_run_that_a_release_stored_on_cpus_goes_on_to_the_same_figures(project
 
 
 def test_a_llama_is_tuned_in_bfloat16_and_generates(tmp_path, llama):
-    config = tiny.config_for(tmp_path, llama, tiny.chats(), data={"validation": 0.25}, method="lora")
+    options = {"method": "lora", "activation_checkpointing": True}
+    config = tiny.config_for(tmp_path, llama, tiny.chats(), data={"validation": 0.25}, **options)
     result = orchestrator.run(config, ON_A_GPU | {"training.precision": "bfloat16"}, in_process=True)
     arguments = ["--prompt=the cat", "--temperature=0", "--max-tokens=4", "training.precision=float32"]
     texts = [

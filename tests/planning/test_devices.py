@@ -54,6 +54,8 @@ def test_a_cpu_run_hides_every_gpu(choose, installed, visible, gpus):
         (2, "0,6", {}, "names 6 .* 0, 1"),
         (2, "GPU-", {}, "names GPU- but"),
         (0, "6,4", {}, "=6,4 .*lists no GPU"),
+        (2, None, {"gpus": [5], "mig": "0"}, "no GPU 5"),
+        (2, "9", {"mig": "0"}, "names 9"),
         (2, "0,0", {}, "names 0 twice"),
         (2, None, {"gpus": [0], "torch_has_cuda": False}, "built without CUDA"),
     ],
@@ -95,7 +97,8 @@ def test_the_cards_of_a_driver_that_knows_fewer_fields_are_listed(tmp_path, monk
     [("MIG-a,MIG-b", "0", "MIG-a", 2), ("0,1,2,3", "0,1", "0", 4), (None, "0,1", "0", 2), (None, "0", "1", 2)],
     ids=["by UUID", "numbered by SLURM", "divided cards", "beside a whole card"],
 )
-def test_a_run_takes_one_mig_slice_and_says_so(choose, visible, mig, chosen, for_trials):
+def test_a_run_takes_one_mig_slice_and_says_so(choose, monkeypatch, visible, mig, chosen, for_trials):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
     devices = choose(2, visible, mig=mig)
     assert (devices.workers, devices.environment["CUDA_VISIBLE_DEVICES"]) == (1, chosen)
     assert "MIG slices" in devices.warnings[0] and len(devices.for_lone_trials) == for_trials

@@ -52,6 +52,12 @@ def test_compiling_without_a_compiler_is_refused_before_training(tmp_path, monke
     assert not (tmp_path / "plan.json").exists()
 
 
+def test_a_plan_warns_of_what_a_run_would_refuse(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    (warning,) = orchestrator.plan(toy("Sentences", tmp_path, training={"compile": True})).warnings
+    assert "no-such-compiler" in warning
+
+
 def test_a_gpu_needs_a_c_compiler_and_pythons_headers(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)

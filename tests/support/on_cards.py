@@ -24,7 +24,7 @@ class Bulky(Sentences):
     def loss(self, model, batch):
         device = batch[0].device
         share = torch.cuda.get_device_properties(device).total_memory // self.parts
-        torch.empty(len(batch[0]) * share, dtype=torch.uint8, device=device)
+        _held = torch.empty(len(batch[0]) * share, dtype=torch.uint8, device=device)
         return super().loss(model, batch)
 
 
@@ -63,6 +63,64 @@ class Noisy(Sentences):
 
     def loss(self, model, batch):
         return super().loss(lambda inputs: dropout(model(inputs), 0.1), batch)
+
+
+class RunningMean(nn.Linear):
+    """Keeps a tensor as extra state."""
+
+    mean = None
+
+    def forward(self, inputs):
+        if self.training:
+            self.mean = inputs.mean(0) if self.mean is None else (self.mean + inputs.mean(0)) / 2
+        return super().forward(inputs if self.mean is None else inputs - self.mean)
+
+    def get_extra_state(self):
+        return {"mean": self.mean}
+
+    def set_extra_state(self, state):
+        self.mean = state["mean"]
+
+
+class GroupMomentum(torch.optim.SGD):
+    """Keeps a tensor for the whole group."""
+
+    @torch.no_grad()
+    def step(self):
+        group = self.param_groups[0]
+        first = group["params"][0]
+        first.grad = group.setdefault("average", torch.zeros_like(first)).lerp_(first.grad, 0.5).clone()
+        super().step()
+
+
+class OnTheCard(Task):
+    """Draws its data and its weights on the GPU, and keeps state there that torch does not move back."""
+
+    def model(self):
+        return RunningMean(4, 1, device="cuda")
+
+    def dataset(self, split):
+        inputs = torch.randn(16, 4, device="cuda")
+        return TensorDataset(inputs, inputs.sum(1, keepdim=True))
+
+    def optimizer(self, model, lr):
+        return GroupMomentum(model.parameters(), lr)
+
+    def loss(self, model, batch):
+        return Loss(mse_loss(model(batch[0]), batch[1], reduction="sum"), len(batch[0]))
+
+
+class Forgetful(Sentences):
+    """Leaves a tensor on the host, and keeps a log of its training batches."""
+
+    def __init__(self, log, forgets):
+        super().__init__()
+        self.log, self.offsets = Path(log), torch.zeros(11) if forgets else 0
+
+    def loss(self, model, batch):
+        with self.log.open("a") as log:
+            log.write("x")
+        return super().loss(lambda inputs: model(inputs) + self.offsets, batch)
 
 
 class Wide(Task):

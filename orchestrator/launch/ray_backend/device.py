@@ -37,17 +37,30 @@ def end_predecessors(workers: Iterable[ProcessId]) -> bool:
 
     `ray.kill` does not wait. Memory that they have not returned would shrink the micro-batch for good.
     """
+    groups = {worker.pid for worker in workers if _kill(worker)}  # each leads one, which has its loader processes
     deadline = time.monotonic() + _EXIT_SECONDS
-    for worker in workers:
-        with suppress(psutil.Error):
-            if (process := psutil.Process(worker.pid)).create_time() == worker.started:
-                process.kill()
-                # A process shows as a zombie from its first thread's end, and returns its memory with its last.
-                while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                    if time.monotonic() > deadline:
-                        return False
-                    time.sleep(0.05)
+    while groups and any(_holds_memory(process, groups) for process in psutil.process_iter()):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
     return True
+
+
+def _kill(worker: ProcessId) -> bool:
+    """Kill a worker if it is still there. False where another process has its id by now."""
+    with suppress(psutil.Error):
+        if (process := psutil.Process(worker.pid)).create_time() != worker.started:
+            return False
+        process.kill()
+    return True
+
+
+def _holds_memory(process: psutil.Process, groups: set[int]) -> bool:
+    with suppress(psutil.Error, OSError):
+        if process.pid in groups or os.getpgid(process.pid) in groups:
+            # A process shows as a zombie from its first thread's end, and returns its memory with its last.
+            return bool(process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    return False
 
 
 def claim_device(kind: str) -> tuple[torch.device, str]:

@@ -29,7 +29,7 @@ from orchestrator.launch.ray_backend.device import claim_device
 from orchestrator.launch.stalls import describe_time
 
 _TIMEOUT = timedelta(hours=1)  # the other ranks wait in a collective while rank 0 saves; NCCL would allow 10 minutes
-_JOINING_SECONDS = 120  # and one more for each rank
+_JOINING_SECONDS = 120  # or a fifth of a longer hang_timeout, and one more for each rank
 _SIGNING_IN_SECONDS = 2
 _HUNG = TimeoutError()
 _SITES_NCCL_CONF = "/etc/nccl.conf"
@@ -55,7 +55,7 @@ class Master:
         return PrefixStore(self.secret, TCPStore(self.address, self.port, timeout=timedelta(seconds=seconds)))
 
 
-def join_world(device_kind: str, heartbeat: Heartbeat) -> World:
+def join_world(device_kind: str, heartbeat: Heartbeat, hang_seconds: float | None) -> World:
     """Claim this worker's device and join torch's process group: NCCL on GPUs, gloo on CPUs."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -69,7 +69,8 @@ def join_world(device_kind: str, heartbeat: Heartbeat) -> World:
     address, port, secret = broadcast_from_rank_zero((node_address, store.port, secrets.token_hex()) if store else None)
     group = f"{_backend(device)}, master address {address}, port {port}"
     world = World(rank, size, device, device_name, group, heartbeat)
-    form_group(world, Master(address, port, secret), store, _JOINING_SECONDS + size, node_address)
+    limit = max(_JOINING_SECONDS, (hang_seconds or 0) / 5) + size
+    form_group(world, Master(address, port, secret), store, limit, node_address)
     heartbeat.current_phase = "starting"
     as_under_torchrun = {
         "RANK": rank,
@@ -153,7 +154,8 @@ def form_group(world: World, master: Master, served: TCPStore | None, limit: flo
     outcome = f" in {describe_time(limit)}." if error is _HUNG else f": {' '.join(str(error).split()).rstrip('.')}."
     message = (
         f"The workers could not form their process group ({world.group}) and add up 16 MiB{outcome} They must reach "
-        f"each other on all TCP ports. {_ADVICE[backend]} `orchestrator doctor` checks one host.\n{ranks}"
+        f"each other on all TCP ports. {_ADVICE[backend]} `orchestrator doctor` checks one host, and a larger "
+        f"resources.hang_timeout waits longer.\n{ranks}"
     )
     may_pass = is_lost_peer(error) and not _SET_UP_FAULT.search(str(error))
     raise dist.DistError(message) if may_pass else TrainingError(message)

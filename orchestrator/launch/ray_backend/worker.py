@@ -171,7 +171,7 @@ def work(job: Job, mailbox: Any, hang_seconds: float | None, predecessors: Prede
             if not end_predecessors(process for where, process in predecessors if where == node):
                 driver.post(Note(f"An earlier worker on {host} does not exit, and may still hold its device's memory."))
             set_up_process(job, sharing=job.plan.workers)
-            world, task = join_world(job.plan.device, heartbeat), load_job_task(job)
+            world, task = join_world(job.plan.device, heartbeat, hang_seconds), load_job_task(job)
             callbacks = default_callbacks(job.output, job.profile)
             result = train(task, job.config, job.plan, world, driver, callbacks, is_restartable=True)
         driver.post(result if rank == 0 else Finished(rank))

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -16,6 +17,15 @@ def test_an_earlier_worker_has_gone_before_the_next_starts_and_a_stranger_with_i
         assert end_predecessors([ProcessId(child.pid, process.create_time() - 1)]) and child.poll() is None
         assert end_predecessors([ProcessId(child.pid, process.create_time())])
         assert process.status() == psutil.STATUS_ZOMBIE
+
+
+def test_the_loader_processes_of_a_dead_worker_are_waited_for():
+    script = "import os, time\nif loader := os.fork(): print(loader)\nelse: os.close(1), time.sleep(0.5)"
+    with subprocess.Popen([sys.executable, "-S", "-c", script], stdout=subprocess.PIPE, process_group=0) as worker:
+        loader = int(worker.stdout.read())
+    assert end_predecessors([ProcessId(worker.pid, 0)])
+    with suppress(psutil.NoSuchProcess):
+        assert psutil.Process(loader).status() == psutil.STATUS_ZOMBIE
 
 
 def test_a_card_that_is_not_the_runs_is_never_used(monkeypatch):

@@ -125,7 +125,7 @@ class _Runtime:
             raise RuntimeError(old if self.has_old_driver else "No CUDA GPUs are available")
         self.on_initialize()
         if not self.is_initialized:
-            self.is_initialized = True
+            self.is_initialized = torch.cuda._initialized = True
             if self.seed is not None:
                 self.seed_all(self.seed)
 

@@ -6,13 +6,15 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves
 
 from pretend_cuda import nccl
 from pretend_cuda.runtime import ARCHITECTURES, capability, runtime, unseen
 
 _READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__format__", "__repr__", "__contains__"}
-_READS |= {"equal", "allclose", "is_nonzero", "nonzero", "argwhere", "masked_select", "unique", "bincount", "coalesce"}
+_READS |= {"equal", "allclose", "is_nonzero", "nonzero", "argwhere", "masked_select", "bincount", "coalesce"}
+_READS |= {"unique", "unique_consecutive"}
 _MAY_MIX = {"__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as", "reshape_as", "is_set_to"}
 _TAKE_HOST_LENGTHS = {"_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 _TAKE_NO_HOST_SCALARS = ("cat", "concat", "stack", "_fused_", "_amp_")
@@ -164,9 +166,19 @@ def _check_same_device(name, tensors, cards):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found {devices}")
 
 
-def _reads_on_the_host(name, args, tensors):
-    is_masked = name == "__getitem__" and any(tensor.dtype == torch.bool for tensor in tensors[1:])
-    return name in _READS or is_masked or (name == "where" and len(args) == 1)
+def _reads_on_the_host(name, args, kwargs, tensors):
+    if name in ("__getitem__", "__setitem__"):
+        index = args[1] if isinstance(args[1], tuple) else args[1:2]
+        is_masked = any(isinstance(part, Tensor) and part.dtype == torch.bool for part in index)
+        is_filled = name == "__setitem__" and not (isinstance(args[2], Tensor) and args[2].dim())
+        return (is_masked and not is_filled) or any(map(_is_needed_on_the_host, index))
+    is_sized_by_values = name == "repeat_interleave" and len(tensors) > 1 and "output_size" not in kwargs
+    return name in _READS or is_sized_by_values or (name == "where" and len(args) == 1)
+
+
+def _is_needed_on_the_host(index):
+    bounds = (index.start, index.stop) if isinstance(index, slice) else (index,)
+    return isinstance(index, list) or any(isinstance(one, Tensor) and not one.dim() and card_of(one) for one in bounds)
 
 
 @contextmanager
@@ -204,8 +216,10 @@ class _Rules(TorchFunctionMode):
             kwargs["device"] = "cpu"
         if not card:
             return _placed(function(*args, **kwargs), None, pins)
-        if name in _FROM_DATA or _reads_on_the_host(name, args, tensors):
+        if name in _FROM_DATA or _reads_on_the_host(name, args, kwargs, tensors):
             card.wait(name)
+        if kwargs.get("generator") is not None:
+            raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
         with ExitStack() as stack:
             _launch_on(card, name, stack)
             returned = function(*args, **kwargs)
@@ -264,6 +278,8 @@ def install():
         groups = group_tensors(lists, with_indices).items()
         return {(group[0][0][0].device, dtype): group for (_, dtype), group in groups}
 
+    # Checkpointing compares what was saved inside a call, where a tensor is on the CPU, with what a hook sees.
+    checkpoint._allowed_determinism_checks_to_fns["default"] = lambda tensor: {"shape": tensor.shape}
     threading.Thread._bootstrap_inner = start_watched
     torch.autograd._engine_run_backward = run_watched_backward
     torch._C._group_tensors_by_device_and_dtype = group_by_card
