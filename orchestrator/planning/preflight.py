@@ -28,7 +28,7 @@ _COMPILE_SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
 
 def check_torch_suits(gpus: Sequence[Gpu]) -> None:
     """Refuse a driver or a card that this build of torch cannot use. CUDA is not started in this process."""
-    for gpu in {(gpu.driver, gpu.capability): gpu for gpu in gpus}.values():
+    for gpu in {(gpu.driver, gpu.capability): gpu for gpu in reversed(gpus)}.values():
         # The versions only raise a doubt, since a container may bring a newer driver library, and a build has PTX.
         if (doubt := _driver_doubt(gpu) or _card_doubt(gpu)) and not _runs_a_kernel(gpu):
             raise InputError(

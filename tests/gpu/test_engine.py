@@ -117,12 +117,14 @@ def test_a_resume_maps_the_optimizers_state_and_takes_no_copy_of_it(tmp_path):
 @pytest.mark.parametrize("devices", [("auto", "none"), ("none", "auto")], ids=["to CPUs", "to a GPU"])
 @pytest.mark.parametrize("name", ["Adagrad", "AdamW"])
 def test_a_run_is_resumed_on_another_kind_of_device(tmp_path, name, devices):
-    config = on_a_gpu("on_cards.py:Stopped", tmp_path, optimizer={"name": f"torch.optim:{name}", "lr": 0.01})
+    """In float32, since only then do the fused kernels take a scale."""
+    sections = {"optimizer": {"name": f"torch.optim:{name}", "lr": 0.01}, "training": {"precision": "float32"}}
+    config = on_a_gpu("on_cards.py:Stopped", tmp_path, **sections)
     with pytest.raises(KeyboardInterrupt):
         orchestrator.run(config, {"resources.gpus": devices[0]}, in_process=True)
     orchestrator.run(config, {"resources.gpus": devices[1]}, in_process=True)
     expected, _ = plain.train_sentences(37, 8, 6, partial(getattr(torch.optim, name), lr=0.01))
-    assert largest_difference(weights(tmp_path), expected) < 1e-12
+    assert largest_difference(weights(tmp_path), expected) < 1e-5
 
 
 def test_what_a_task_draws_and_keeps_on_the_card_follows_the_seed_across_a_resume(tmp_path):

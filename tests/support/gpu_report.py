@@ -41,6 +41,8 @@ def pytest_sessionfinish(session):
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    if not torch.cuda.is_available():
+        terminalreporter.write_line("torch can use no GPU, so nothing was tested. `orchestrator doctor` may say why.")
     terminalreporter.write_line(f"Please send us {config.option.gpu_report}, whatever it says.")
 
 
@@ -54,8 +56,8 @@ def _versions():
         ", ".join(f"{name} {installed.get(name, 'absent')}" for name in _PACKAGES),
         f"CUDA {torch.version.cuda}"
         + (f", NCCL {torch.cuda.nccl.version()}, cuDNN {torch.backends.cudnn.version()}" if has_libraries else ""),
-        *(f"{count} × {card}" for card, count in Counter(cards.splitlines() or ["no card"]).items()),
-        f"torch can use {torch.cuda.device_count() * torch.cuda.is_available()} of them",
+        *(f"{count} × {card}" for card, count in Counter(cards.splitlines()).items()),
+        f"cards that torch can use: {torch.cuda.device_count() * torch.cuda.is_available()}",
     ]
 
 

@@ -67,7 +67,8 @@ class RoundRunner:
         if driver.slots < SLOTS_TO_RUN_AHEAD or math.isfinite(driver.budget.trials):
             return 0
         planned = self._planner.allowance * len(driver.config.tune.repeats)
-        return math.inf if given == "auto" else max(0.9 * driver.budget.examples - planned, 0)
+        is_unlimited = given == "auto" or math.isinf(driver.budget.examples)  # idle devices take none of a time budget
+        return math.inf if is_unlimited else max(0.9 * driver.budget.examples - planned, 0)
 
     def _give_up_if_a_repeat_always_fails(self) -> None:
         """No candidate could then have a mean."""
