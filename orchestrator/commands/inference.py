@@ -42,7 +42,7 @@ from orchestrator.launch.in_process import torch_device, world_of_one
 from orchestrator.launch.sites import local_devices
 from orchestrator.launch.stalls import current_monitor
 from orchestrator.maths.batching import ceil_divide
-from orchestrator.planning.devices import choose_local
+from orchestrator.planning.devices import Devices, choose_local
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.reporter import describe_metrics
 from orchestrator.storage.paths import StoragePath
@@ -73,13 +73,13 @@ class SavedRun:
     loaded: LoadedTask
     model: torch.nn.Module
     batch_size: int
+    devices: Devices
 
     @contextmanager
     def on_device(self, doing: str) -> Iterator[tuple[World, Precision]]:
-        """Move the model to the first GPU that may be used, if there is one."""
-        world = world_of_one(local_devices(_on_one_worker(self.config), owns_process=True))
+        """The context in which to use the model, on the device that it was opened for."""
+        world = world_of_one(self.devices)
         with user_code_errors(doing), torch.no_grad():
-            self.model.to(world.device)
             yield world, Precision(self.config.training.precision, world.device)
 
 
@@ -89,7 +89,10 @@ def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
 
 
 def open_run(run: str | os.PathLike[str], overrides: Overrides = (), for_a_device: bool = False) -> SavedRun:
-    """`for_a_device` hides the other GPUs from this process first, as the task's import may start CUDA."""
+    """`for_a_device` puts the model on the first GPU that may be used, if there is one.
+
+    The others are hidden from this process before the task is imported, as that may start CUDA.
+    """
     path = StoragePath.from_user(run, "RUN").absolute()
     folder = RunFolder(path.parent if path == RunFolder(path.parent).model else path)
     if not folder.is_run:
@@ -98,7 +101,7 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = (), for_a_devic
         raise InputError(f"{path} has no model yet: the run has not reached an evaluation or a checkpoint.")
     plan = folder.read_plan()  # refuses a newer format by name
     config = _local_config(folder, overrides)
-    devices = local_devices(_on_one_worker(config), owns_process=True) if for_a_device else None
+    devices = local_devices(_on_one_worker(config), owns_process=True) if for_a_device else Devices(1, "cpu")
     # The originals are used while they equal the run's copy, as files that they read may lie beside them.
     originals = [] if folder.changed_code(config) else source_folders(config)
     copy = folder.code.local or unpack_code(folder.read_code())
@@ -109,12 +112,12 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = (), for_a_devic
         if not isinstance(error.__cause__, FileNotFoundError):
             raise
         raise InputError(f"{error}. A run keeps only Python files; copy that one there.") from None
-    if devices:
+    if for_a_device:
         with user_code_errors("Moving the model to its device"):
             model.to(torch_device(devices))  # first, so that its extra state is loaded there too
     load_weights(model, folder.model)
     size = config.evaluation.batch_size
-    return SavedRun(config, loaded, model.eval(), plan.evaluation_batch_size if size == "auto" else size)
+    return SavedRun(config, loaded, model.eval(), plan.evaluation_batch_size if size == "auto" else size, devices)
 
 
 def _local_config(folder: RunFolder, overrides: Overrides) -> Config:

@@ -20,7 +20,6 @@ from torch import nn
 from orchestrator import compat
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
-from orchestrator.data.forking import in_loader_process
 from orchestrator.data.sampler import Indices, make_sampler
 from orchestrator.data.seeding import preserve_rng_state, rng_positions, seed_from
 from orchestrator.engine import task_state
@@ -184,7 +183,7 @@ class _Probe:
         self.reset()
         with ExitStack() as hooks:
             vars(self._task)["collate"] = partial(watched, "collate()", collate)
-            batch, drawing[:] = in_loader_process(collated) if self._loaded.has_loader_processes else collated()
+            batch, drawing[:] = self._loaded.where_examples_are_fetched(collated)
             for name, layer in self._model.named_modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     hooks.enter_context(layer.register_forward_pre_hook(begin))

@@ -15,6 +15,17 @@ from orchestrator.launch.stalls import from_the_tasks_code
 
 _PEER_LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer")
 _OFF_THE_MAIN_THREAD = "signal only works in main thread"
+# By the words in torch's error.
+_ADVICE = {
+    LONE_EXAMPLE: "BatchNorm got a micro-batch of one example. Choose a training.micro_batch_size and global batch "
+    "that leave no single example over, in an epoch's last batch too.",
+    "mark a variable ready only once": "If the model uses activation checkpointing, pass use_reentrant=False.",
+    "to be on the same device": "Only the model and the tensors in a batch's lists, dicts and dataclasses are moved to "
+    "the GPU. Make any other tensor a buffer of the model, or move it with .to(device) in loss().",
+    "re-initialize CUDA in forked": "A loader process cannot use the GPU. Keep the data on the CPU, or set "
+    "training.loader_processes to 0.",
+    "double backward": "A loss that takes gradients itself cannot be compiled. Set training.compile to false.",
+}
 
 
 def is_lost_peer(error: BaseException) -> bool:
@@ -48,25 +59,7 @@ def describe_failure(error: BaseException, rank: int, heartbeat: Heartbeat) -> F
             "\nA smaller training.micro_batch_size or evaluation.batch_size needs less memory, and keeps the "
             "global batch and schedule. Left at auto, they shrink by themselves, down to one example."
         )
-    if LONE_EXAMPLE in str(error):
-        text += (
-            "\nBatchNorm got a micro-batch of one example. Choose a training.micro_batch_size and global batch "
-            "that leave no single example over, in an epoch's last batch too."
-        )
-    if "mark a variable ready only once" in str(error):
-        text += "\nIf the model uses activation checkpointing, pass use_reentrant=False."
-    if "to be on the same device" in str(error):
-        text += (
-            "\nOnly the model and the tensors in a batch's lists, dicts and dataclasses are moved to the GPU. Make any "
-            "other tensor a buffer of the model, or move it with .to(device) in loss()."
-        )
-    if "re-initialize CUDA in forked" in str(error):
-        text += (
-            "\nA loader process cannot use the GPU. Keep the data on the CPU, or set training.loader_processes to 0."
-        )
-    if "double backward" in str(error):
-        text += "\nA loss that takes gradients itself cannot be compiled. Set training.compile to false."
-    return TrainingError(text)
+    return TrainingError("\n".join([text, *(advice for words, advice in _ADVICE.items() if words in str(error))]))
 
 
 def _refuse_signal_handler(stack: list[traceback.FrameSummary]) -> InputError:

@@ -64,10 +64,8 @@ def _major(version: str | None) -> int:
 
 
 def _runs_a_kernel(gpu: Gpu) -> bool:
-    command, environment = (
-        [sys.executable, "-P", "-c", _ONE_KERNEL],
-        os.environ | Devices(1, "cuda", (gpu,)).environment,
-    )
+    command = [sys.executable, "-P", "-c", _ONE_KERNEL]
+    environment = os.environ | Devices(1, "cuda", (gpu,)).environment
     with suppress(subprocess.TimeoutExpired):
         return not subprocess.run(command, env=environment, capture_output=True, timeout=_KERNEL_SECONDS).returncode
     return True  # it may be compiling PTX, and training can tell more
@@ -90,11 +88,10 @@ def missing_for_compile(device: str) -> str | None:
     else:
         language, variable, usual = "C++", "CXX", ["clang++" if sys.platform == "darwin" else "g++"]
     names = [os.environ[variable]] if os.environ.get(variable) else usual
+    header = Path(sysconfig.get_path("include"), "Python.h")
     found = {
         f"a {language} compiler ({' or '.join(names)}; {variable} names another)": any(map(shutil.which, names)),
-        "Python's headers (on Debian and Ubuntu, python3-dev)": Path(
-            sysconfig.get_path("include"), "Python.h"
-        ).exists(),
+        "Python's headers (on Debian and Ubuntu, python3-dev)": header.exists(),
         "Triton (pip install triton)": device != "cuda" or find_spec("triton") is not None,
     }
     return " and ".join(name for name, is_there in found.items() if not is_there) or None

@@ -13,7 +13,6 @@ import torch
 from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import NeedsLargerBatch
-from orchestrator.data.forking import in_loader_process
 from orchestrator.data.sampler import Indices
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.planning.data_checks import cast_warnings, same_input_warnings, state_warnings, stream_warnings
@@ -76,8 +75,7 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
     for split in SPLITS:
         with user_code_errors(f"{type(task).__name__}.dataset({split!r})"):
             sizes[split] = len(loaded.examples(split) or ())
-    sample = partial(_sample, loaded, config)
-    data_warnings, of_state = in_loader_process(sample) if loaded.has_loader_processes else sample()
+    data_warnings, of_state = loaded.where_examples_are_fetched(partial(_sample, loaded, config))
     if not (train := loaded.examples("train")):
         raise InputError(f"{type(task).__name__}.dataset('train') has no examples.")
     _check_monitor(task, config, has_validation=sizes["validation"] > 0)
@@ -90,8 +88,7 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
     if isinstance(task, BuiltInTask):
         data_state, warnings = loaded.data_state, task.warnings()
     else:
-        compare = partial(check_samples, loaded, config, code)
-        data_state, warnings = in_loader_process(compare) if loaded.has_loader_processes else compare()
+        data_state, warnings = loaded.where_examples_are_fetched(partial(check_samples, loaded, config, code))
         warnings += [*data_warnings, *_own_task_warnings(task, config)]
     with user_code_errors(f"{type(task).__name__}.example_lengths"):
         lengths = train.lengths

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
 
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import GIVEN, Examples
+from orchestrator.data.forking import in_loader_process
 from orchestrator.data.object_state import snapshot
 from orchestrator.data.sampler import derive_seed
 from orchestrator.data.seeding import RngState, preserve_rng_state, seed_before_building
@@ -29,6 +30,8 @@ from orchestrator.tasks.model_states import ModelStates
 from orchestrator.tasks.pretrained import decline_hub_kernels
 from orchestrator.tasks.traces import SavedGlobals
 from orchestrator.tasks.user_code import UserCode, user_code_errors
+
+Value = TypeVar("Value")
 
 SPLITS = ("train", "validation", "test")
 _BYTES_FOR_A_CHECK, _BYTES_FOR_A_RUN = 1 << 29, 1 << 26  # of the global arrays that are copied to be put back
@@ -159,6 +162,10 @@ class LoadedTask:
     def has_loader_processes(self) -> bool:
         """Whether they fetch the examples of a user's own task, for which `auto` means none."""
         return not self._config.task.is_built_in and self._config.training.loader_processes not in ("auto", 0)
+
+    def where_examples_are_fetched(self, function: Callable[[], Value]) -> Value:
+        """Call a function in a loader process of its own if the run has such processes, and otherwise here."""
+        return in_loader_process(function) if self.has_loader_processes else function()
 
     @property
     def global_batch_size(self) -> int:

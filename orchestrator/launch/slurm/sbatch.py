@@ -97,11 +97,10 @@ def submit(script: str) -> int:
         raise InputError("--submit: sbatch is not on the PATH. Run this on the cluster's login node.") from None
     stderr = done.stderr.decode(errors="replace")
     if done.returncode or not (job := re.search(rb"(?m)^(\d+)(;.*)?$", done.stdout)):
-        may_lack_cpus = "node configuration is not available" in stderr or "CPU count" in stderr
-        hint = (
-            "\nIf the nodes have fewer CPUs than the script asks for, add --sbatch=--cpus-per-task=N." * may_lack_cpus
-        )
-        raise InputError(f"SLURM did not queue the job.\n{stderr.strip()}{hint}")
+        message = f"SLURM did not queue the job.\n{stderr.strip()}"
+        if "node configuration is not available" in stderr or "CPU count" in stderr:
+            message += "\nIf the nodes have fewer CPUs than the script asks for, add --sbatch=--cpus-per-task=N."
+        raise InputError(message)
     sys.stderr.write(stderr)
     return int(job[1])
 

@@ -118,12 +118,17 @@ def _pickled(tensor, protocol):
     return rebuild, (_to(tensor.detach(), "cpu"), tensor.dtype, str(card.device), tensor.requires_grad)
 
 
+def _copy(target, source, non_blocking=False):
+    target.copy_(source)
+    return _transfer(target, source, non_blocking) if isinstance(source, Tensor) else target
+
+
 _METHODS = {
     "to": _to,
     "type_as": _to,
     "cpu": lambda tensor, **options: _to(tensor, "cpu", **options),
     "cuda": lambda tensor, device=None, **options: _to(tensor, runtime.card(device).device, **options),
-    "copy_": lambda target, source, non_blocking=False: _copy(target, source, non_blocking),
+    "copy_": _copy,
     "pin_memory": _pin,
     "is_pinned": _is_pinned,
     "numpy": _numpy,
@@ -131,11 +136,6 @@ _METHODS = {
     "__reduce_ex__": _pickled,
     "get_device": lambda tensor: card.device.index if (card := card_of(tensor)) else -1,
 }
-
-
-def _copy(target, source, non_blocking):
-    target.copy_(source)
-    return _transfer(target, source, non_blocking) if isinstance(source, Tensor) else target
 
 
 def _attribute(getter, tensor):
@@ -209,7 +209,7 @@ class _Rules(TorchFunctionMode):
             nccl.check(tensors, cards, kwargs.get("group"))
         elif cards and name not in _MAY_MIX and name not in _FROM_DATA and name != "backward":
             _check_same_device(name, tensors, cards)
-        card, pins = cards[0] if cards else None, kwargs.pop("pin_memory", False) if "pin_memory" in kwargs else False
+        card, pins = cards[0] if cards else None, kwargs.pop("pin_memory", False)
         if name in _FROM_DATA and isinstance(args[0], Tensor) and name != "new_tensor":
             return _to(args[0], kwargs.get("device"), kwargs.get("dtype"), copy=name == "tensor")
         if kwargs.get("device") is not None and (card := _named_card(kwargs["device"])):
