@@ -268,7 +268,11 @@ def install():
 
     def start_watched(thread):
         watch_this_thread()
-        start_thread(thread)
+        try:
+            start_thread(thread)
+        finally:
+            # torch would release the mode after Python has left the thread, which aborts a process that is exiting.
+            torch._C._pop_torch_function_stack()
 
     def run_watched_backward(*arguments, **options):
         with _Rules():  # for hooks and recomputation, since a mode is off inside a call that it handles
