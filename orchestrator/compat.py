@@ -3,9 +3,9 @@
 import importlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -44,6 +44,18 @@ def keeping_graphs_whole(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep a compiled function's graphs from being cut at DDP's buckets, which lets communication start early."""
     config = importlib.import_module(COMPILER).config
     return config.patch(optimize_ddp=False)(function) if hasattr(config, "optimize_ddp") else function
+
+
+def compiling_for_each_shape() -> AbstractContextManager[object]:
+    """Compile a graph for each shape, and raise at the limit of those, where torch would go on uncompiled."""
+    patched: AbstractContextManager[object] = importlib.import_module(COMPILER).config.patch(
+        automatic_dynamic_shapes=False, fail_on_recompile_limit_hit=True, suppress_errors=False
+    )
+    return patched
+
+
+def is_recompile_limit(error: BaseException) -> bool:
+    return type(error).__name__ == "FailOnRecompileLimitHit"
 
 
 def is_compiler_frame(frame: FrameType) -> bool:
@@ -130,6 +142,18 @@ def is_reduction_finished(ddp: DistributedDataParallel) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def mark_ready(ddp: DistributedDataParallel, index: int) -> None:
+    """Tell DDP to await no gradient of its parameter with this index. It shares what is in `.grad`, or zeros."""
+    cast(Any, ddp.reducer)._autograd_hook(index)
+
+
+def all_gather_in_place(whole: Tensor, own: Tensor) -> torch.distributed.Work:
+    """Start filling `whole` with the ranks' slices of it. torch 2.13 has renamed the function."""
+    gather = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
+    work: torch.distributed.Work = gather(whole, own, async_op=True)
+    return work
 
 
 def call_when_backward_ends(callback: Callable[[], None]) -> None:

@@ -42,6 +42,12 @@ class Interrupted(KeyboardInterrupt):
         return ["KeyboardInterrupt: stopped. Run the cell again to resume."]
 
 
+def not_reproducible(cause: str, way_out: str) -> InputError:
+    """The refusal of something that `training.reproducible` cannot make equal."""
+    key = "training.reproducible"
+    return InputError(f"{key} cannot hold, since {cause}. {way_out}, or set it to false.", key=key)
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return " Did you mean x?" for the closest choice, or nothing where none is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -1,10 +1,19 @@
-"""The cores and memory that this process may use: the machine's, less what SLURM or a container holds it to."""
+"""The processor, and the cores and memory that SLURM or a container leave this process of the machine's."""
 
 import os
+import platform
+import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        if named := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(errors="replace"), re.MULTILINE):
+            return named[1]
+    return platform.machine()
 
 
 def core_count() -> int:

@@ -8,6 +8,7 @@
 It needs Linux and the dev, huggingface and images extras. Run nothing else meanwhile. The parts:
 
     mlp, gpt, fine-tune, images   examples per second in the steady state (workloads/, turns.py)
+    accumulation                  the GPT with four micro-batches a worker
     speed-up                      the GPT on 2 workers against 1
     memory                        a worker's peak, always on 2 CPU workers (memory.py)
     start                         a tiny job from start to exit, always on CPUs (starting.py)
@@ -29,12 +30,13 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.speed import baseline, memory, starting, steady
-from benchmarks.speed.contestants.commands import PEERS, RIVALS
+from benchmarks.speed.contestants.commands import PEERS
 from benchmarks.speed.processes import Failure, Scratch
 from benchmarks.speed.table import HEADER, machine
 
 PARTS = {
     **{name: partial(steady.throughput, name) for name in steady.WORKLOADS},
+    "accumulation": steady.accumulating,
     "speed-up": steady.speed_up,
     "memory": memory.peak,
     "start": starting.start_to_exit,
@@ -55,7 +57,7 @@ def read_options():
     )
     add = parser.add_argument
     add("--only", nargs="+", choices=PARTS | BASELINE_PARTS, default=list(PARTS), metavar="PART")
-    add("--against", nargs="+", choices=RIVALS, default=RIVALS, metavar="NAME", help=", ".join(RIVALS))
+    add("--against", nargs="+", choices=PEERS, default=list(PEERS), metavar="NAME", help=", ".join(PEERS))
     add("--baseline", type=Path, metavar="CHECKOUT", help="another checkout of orchestrator, for the baseline parts")
     add("--rounds", type=count, default=20, help="of turns (default: 20)")
     add("--turn", type=float, default=1.0, metavar="SECONDS", help="about how long a turn is timed (default: 1)")
@@ -74,9 +76,9 @@ def read_options():
         parser.error("--baseline: name the folder of another checkout of orchestrator.")
     if parts & {"mlp", "baseline-step"} and not (options.fashion_mnist / "train-images-idx3-ubyte.gz").is_file():
         parser.error(f"--fashion-mnist: {options.fashion_mnist} has no train-images-idx3-ubyte.gz.")
-    needs_corpus = parts & {"gpt", "fine-tune", "speed-up", "memory", "baseline-step"}
+    needs_corpus = parts & {"gpt", "fine-tune", "accumulation", "speed-up", "memory", "baseline-step"}
     if needs_corpus and not (options.corpus and options.corpus.is_file()):
-        parser.error("--corpus: gpt, fine-tune, speed-up, memory and baseline-step need a text file.")
+        parser.error("--corpus: gpt, fine-tune, accumulation, speed-up, memory and baseline-step need a text file.")
     if options.photos and not any(options.photos.glob("*.jpg")):
         parser.error(f"--photos: {options.photos} has no .jpg file.")
     if options.json and not options.json.parent.is_dir():

@@ -22,11 +22,11 @@ def peak(options, scratch):
     workload = prepared("gpt", options, scratch, device="cpu", workers=2, shape=SHAPE)
     parameters = sum(parameter.numel() for parameter in workload.model().parameters())
     snapshot = 3 * 4 * parameters / 1e6
-    peaks = {name: [] for name in ("ours", "hand-tuned", "hand-tuned-on-ray")}
+    peaks = {name: [] for name in ("ours", "hand-tuned", "hand-tuned-on-ray", "reproducible")}
     for name in in_turn(peaks, options.memory_rounds):
         peaks[name].append(_peak_megabytes(name, workload, scratch))
 
-    beyond = [ours - snapshot - (on_ray - alone) for ours, alone, on_ray in zip(*peaks.values(), strict=True)]
+    beyond = [ours - snapshot - (on_ray - alone) for ours, alone, on_ray, _ in zip(*peaks.values(), strict=True)]
     what = f"a worker's peak memory, GPT of {parameters / 1e6:.0f}M parameters, against hand-tuned DDP"
     return [
         Ratio(what, peaks["ours"], peaks["hand-tuned"], "{:,.0f} MB"),
@@ -38,11 +38,18 @@ def peak(options, scratch):
             at_most=1.15,
             raw=peaks,
         ),
+        Ratio(
+            "the same whole peak, `reproducible`, against ours",
+            peaks["reproducible"],
+            peaks["ours"],
+            "{:,.0f} MB",
+            at_most=1.1,
+        ),
     ]
 
 
 def _peak_megabytes(name, workload, scratch):
-    overrides = ["checkpoints.every=2 steps"] if name == "ours" else []
+    overrides = ["checkpoints.every=2 steps"] if name in ("ours", "reproducible") else []
     contestant, samples = Contestant(name, workload, 2, scratch, steps=(1, STEPS - 1), overrides=overrides), []
 
     def sampled_to_the_end():

@@ -7,9 +7,9 @@ from benchmarks.speed.contestants.commands import PEERS
 from benchmarks.speed.table import Ratio
 from benchmarks.speed.turns import Contestant, race
 
-WORKLOADS = {"mlp": "mlp:Mlp", "gpt": "gpt:Gpt", "fine-tune": "fine_tune:FineTune", "images": "images:Images"}
-_ONLY_ON = {"sorted": "fine-tune", "find-unused": "mlp"}
-_AGAINST_HAND_TUNED, _WHEN_FINDING_UNUSED = 0.98, 0.92
+WORKLOADS = {"mlp": "mlp:Mlp", "gpt": "gpt:OwnGpt", "fine-tune": "fine_tune:FineTune", "images": "images:Images"}
+_AGAINST_HAND_TUNED = {"mlp": 0.97, "gpt": 0.99, "fine-tune": 0.98, "images": 0.98}
+_WHEN_REPRODUCIBLE = {"mlp": 0.90, "gpt": 0.95}
 _LEADS = {("mlp", "accelerate"): 1.25, ("mlp", "lightning"): 1.6, ("fine-tune", "accelerate"): 1.3}
 RATE = "{:,.0f} examples/s"
 
@@ -21,19 +21,32 @@ def prepared(name, options, scratch, **settings):
 
 def throughput(part, options, scratch):
     workload = prepared(part, options, scratch, device=options.device, workers=options.workers)
-    names = ["ours", *(name for name in options.against if _ONLY_ON.get(name, part) == part)]
-    if "find-unused" in names:
-        names.append("hand-tuned")
-    rates = race({name: partial(Contestant, name, workload, options.workers, scratch) for name in names}, options)
-
+    peers = [name for name in PEERS if name in options.against and (name != "sorted" or part == "fine-tune")]
+    has_reproducible = part in _WHEN_REPRODUCIBLE and "hand-tuned" in peers
+    rates = _race(["ours", *peers, *["reproducible"] * has_reproducible], workload, options, scratch)
     rows = []
-    for name in filter(rates.__contains__, PEERS):
-        target = _AGAINST_HAND_TUNED if name in ("hand-tuned", "sorted") else _LEADS.get((part, name))
+    for name in peers:
+        target = _AGAINST_HAND_TUNED[part] if name in ("hand-tuned", "sorted") else _LEADS.get((part, name))
         rows.append(Ratio(f"{workload.title}, against {PEERS[name]}", rates["ours"], rates[name], RATE, target))
-    if "find-unused" in rates:
-        what = f"{workload.title} with `find_unused_parameters`, against {PEERS['hand-tuned']}"
-        rows.insert(1, Ratio(what, rates["find-unused"], rates["hand-tuned"], RATE, _WHEN_FINDING_UNUSED))
-    return rows
+    return rows + ([_reproducible(workload.title, rates, _WHEN_REPRODUCIBLE[part])] if has_reproducible else [])
+
+
+def accumulating(options, scratch):
+    """Here a reproducible run sends a gradient for each micro-batch, and DDP one for each step."""
+    workload = prepared("gpt", options, scratch, device=options.device, workers=options.workers, accumulation=4)
+    rates = _race(["ours", "hand-tuned", "reproducible"], workload, options, scratch)
+    title = f"{workload.title} at accumulation {workload.accumulation(options.workers)}"
+    ours = Ratio(f"{title}, against {PEERS['hand-tuned']}", rates["ours"], rates["hand-tuned"], RATE)
+    return [ours, _reproducible(title, rates, _WHEN_REPRODUCIBLE["gpt"])]
+
+
+def _race(names, workload, options, scratch):
+    return race({name: partial(Contestant, name, workload, options.workers, scratch) for name in names}, options)
+
+
+def _reproducible(title, rates, target):
+    what = f"{title}, `reproducible`, against {PEERS['hand-tuned']}"
+    return Ratio(what, rates["reproducible"], rates["hand-tuned"], RATE, target)
 
 
 def speed_up(options, scratch):

@@ -192,7 +192,7 @@ def _train_and_record(ready: _Ready, folder: RunFolder, reporter: Reporter, sign
         ending, result = error, result_of("failed", str(error), reporter.state, reporter.plan, str(folder.path))
     result = replace(result, restarts=reporter.restarts, usage=reporter.usage or result.usage)
     try:
-        folder.write_result(result, reporter.log)
+        folder.write_result(result := folder.with_checksum(result, reporter.log), reporter.log)
     except StorageFailure as failure:
         if result.status != "failed":  # otherwise the first cause is the one to tell
             ending, result = failure, replace(result, status="failed", reason=str(failure))

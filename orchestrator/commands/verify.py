@@ -37,6 +37,7 @@ from orchestrator.tasks.user_code import user_code_errors
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "bfloat16": 1e-2, "float16": 1e-2}
 _FIRST_LOSS_TOLERANCE = 1e-5
 _METRIC_TOLERANCE = 1e-6
+_SHOWN_DIGITS = 16
 _MIN_EVALUATED = 64  # examples; otherwise as many as a step has
 
 
@@ -48,13 +49,16 @@ class Verdict:
     largest_difference: float
     tolerance: float
     cause: str | None
+    checksum: str | None = None
+    """Of a reproducible config: that of the reference run, which all the others have if it passed."""
 
 
 @dataclass(frozen=True)
 class _Trained:
     parameters: dict[str, torch.Tensor]
     buffers: dict[str, torch.Tensor]
-    first_loss: float
+    checksum: str
+    losses: list[float]
     metrics: Metrics
     warnings: list[str]
 
@@ -77,7 +81,11 @@ def verify(config: Config, workers: Sequence[int], steps: int, as_configured: bo
             own_sizes = _own_micro_batch_sizes(config, runs.plan, workers)
             cause = checks.other_workers() or checks.resume() or checks.micro_batches(own_sizes)
         except TrainingError as error:
-            if as_configured or not any(word in str(error) for word in ("Double", "double", "float64")):
+            if (
+                as_configured
+                or config.training.reproducible
+                or not any(word in str(error) for word in ("Double", "double", "float64"))
+            ):
                 raise
             raise TrainingError(f"{error}\nverify trains in float64. Give --as-configured to keep yours.") from None
 
@@ -86,11 +94,11 @@ def verify(config: Config, workers: Sequence[int], steps: int, as_configured: bo
             cause = MEAN_FOR_A_SUM if returns_a_mean(short, info.data_state) else None
     for warning in runs.warnings:
         console.log(warning)
-    console.log(
-        f"{'Failed' if cause else 'Passed'}: the largest difference in a parameter is {checks.largest:.1e}, and "
-        f"{checks.tolerance:.0e} is allowed." + (f"\nLikely cause: {cause}" if cause else "")
-    )
-    return Verdict(cause is None, list(workers), steps, checks.largest, checks.tolerance, cause)
+    found = f"the largest difference in a parameter is {checks.largest:.1e}, and {checks.tolerance:.0e} is allowed"
+    if checks.checksum:
+        found = "every run has the same checksum, losses and metrics" if checks.all_agree else "the runs differ"
+    console.log(f"Failed: {found}.\nLikely cause: {cause}" if cause else f"Passed: {found}.")
+    return Verdict(cause is None, list(workers), steps, checks.largest, checks.tolerance, cause, checks.checksum)
 
 
 def _introduction(config: Config, plan: Plan, workers: Sequence[int]) -> str:
@@ -109,7 +117,7 @@ def _introduction(config: Config, plan: Plan, workers: Sequence[int]) -> str:
 
 def _own_micro_batch_sizes(config: Config, plan: Plan, workers: Sequence[int]) -> list[int]:
     """The other sizes that `auto` takes, on the fewest of these workers and on those of the config."""
-    if config.training.micro_batch_size != "auto" or config.training.per_worker_batch_size:
+    if not config.training.fits_micro_batch or config.training.per_worker_batch_size:
         return []
     counts = (min(workers), config.resources.max_workers or 1)
     sizes = {auto_micro_batch_size(min(plan.full_batch_sizes), count) for count in counts}
@@ -155,14 +163,14 @@ class _Runs:
             if result.status == "failed":
                 raise TrainingError(f"Training failed: {result.reason}.")
 
-        weights = read_weights(newest_checkpoint(folder).path / WEIGHTS)
+        weights = read_weights(file := newest_checkpoint(folder).path / WEIGHTS)
         parameters = {name: value for name, value in weights.items() if isinstance(value, torch.Tensor)}
         names = [name for event in events if isinstance(event, Started) for name in event.buffers]
         buffers = {name: parameters.pop(name) for name in names if name in parameters}
         warnings = list(dict.fromkeys(event.text for event in events if isinstance(event, Warned)))
         self.warnings += [warning for warning in warnings if warning not in self.warnings and not micro_batch_size]
-        first_loss = read_metrics(folder.metrics)[0]["train_loss"] or 0.0
-        return _Trained(parameters, buffers, first_loss, result.final or {}, warnings)
+        losses = [row["train_loss"] or 0.0 for row in read_metrics(folder.metrics) if "train_loss" in row]
+        return _Trained(parameters, buffers, file.sha256(), losses, result.final or {}, warnings)
 
 
 class _Checks:
@@ -170,7 +178,8 @@ class _Checks:
 
     def __init__(self, runs: _Runs, workers: Sequence[int], console: Console) -> None:
         self._runs, self._workers, self._log = runs, workers, console.log
-        self.largest, self.tolerance = 0.0, _TOLERANCES[runs.plan.precision]
+        is_exact = runs.config.training.reproducible
+        self.largest, self.tolerance, self.all_agree = 0.0, 0.0 if is_exact else _TOLERANCES[runs.plan.precision], True
         try:
             self._reference = runs.train(workers[0])
         except (InputError, TrainingError):
@@ -178,7 +187,9 @@ class _Checks:
                 raise
             runs.evaluated = runs.plan.validation_examples  # the task's metrics may need the whole split
             self._reference = runs.train(workers[0])
-        self._log(f"  {counted(workers[0], 'worker')}: the reference")
+        self.checksum = self._reference.checksum if is_exact else None
+        shown = f", checksum {self.checksum[:_SHOWN_DIGITS]}" if self.checksum else ""
+        self._log(f"  {counted(workers[0], 'worker')}: the reference{shown}")
 
     def other_workers(self) -> str | None:
         runs, reference = self._runs, self._reference
@@ -189,15 +200,14 @@ class _Checks:
             trained = runs.train(count, evaluates_midway=True)
             is_same = self._is_same(counted(count, "worker") + evaluating, trained)
             # In 16 bits a fault can hide within the weights' tolerance, but not in the loss before any update.
-            if not math.isclose(trained.first_loss, reference.first_loss, rel_tol=_FIRST_LOSS_TOLERANCE, abs_tol=1e-7):
-                self._log(
-                    f"The first step's loss already differs: {reference.first_loss:.6g}, {trained.first_loss:.6g}."
-                )
+            first, expected = trained.losses[0], reference.losses[0]
+            if not math.isclose(first, expected, rel_tol=_FIRST_LOSS_TOLERANCE, abs_tol=1e-7):
+                self._log(f"The first step's loss already differs: {expected:.6g}, {first:.6g}.")
             elif is_same:
                 if cause := self._other_results(trained):
                     return cause
                 continue
-            elif runs.evaluated and self._difference(runs.train(count)) <= self.tolerance:
+            elif runs.evaluated and self._agrees(runs.train(count)):
                 return (
                     "evaluating changes what training does next, so loss() or metrics() changes the task or the "
                     "model where model.training is false."
@@ -244,10 +254,12 @@ class _Checks:
             self._log(
                 f"The parameters agree, but the buffer {abbreviated_list(buffers)} does not, nor may the metrics."
             )
-        elif self._runs.plan.precision == "float64":  # in fewer bits, rounding may turn a prediction
+        elif self.checksum or self._runs.plan.precision == "float64":  # otherwise rounding may turn a prediction
+            tolerance = 0 if self.checksum else _METRIC_TOLERANCE
             for name, value in self._reference.metrics.items():
                 other = trained.metrics.get(name)
-                if not math.isclose(value or 0, other or 0, rel_tol=_METRIC_TOLERANCE, abs_tol=_METRIC_TOLERANCE):
+                if not math.isclose(value or 0, other or 0, rel_tol=tolerance, abs_tol=tolerance):
+                    self.all_agree = False
                     return (
                         f"the weights agree, but {name} is {value} and then {other}. Have metrics() use only its "
                         "outputs, and draw from the global generators."
@@ -256,8 +268,15 @@ class _Checks:
 
     def _is_same(self, run: str, trained: _Trained) -> bool:
         self.largest = max(self.largest, difference := self._difference(trained))
-        self._log(f"  {run}: differs by {difference:.1e}")
-        return difference <= self.tolerance
+        shown = f"checksum {trained.checksum[:_SHOWN_DIGITS]}" if self.checksum else f"differs by {difference:.1e}"
+        self._log(f"  {run}: {shown}")
+        self.all_agree &= (agrees := self._agrees(trained))
+        return agrees
+
+    def _agrees(self, trained: _Trained) -> bool:
+        if self.checksum:
+            return trained.checksum == self.checksum and trained.losses == self._reference.losses
+        return self._difference(trained) <= self.tolerance
 
     def _difference(self, trained: _Trained) -> float:
         return _largest_difference(self._reference.parameters, trained.parameters)
@@ -288,7 +307,8 @@ def _short_config(config: Config, max_workers: int, steps: int, as_configured: b
         "resources.max_failures": 0,
     }
     if not as_configured:
-        changes |= {"training.precision": "float64", "training.compile": False, "resources.gpus": "none"}
+        precision = config.training.precision if config.training.reproducible else "float64"
+        changes |= {"training.precision": precision, "training.compile": False, "resources.gpus": "none"}
     return replace_settings(config, changes)
 
 
@@ -298,8 +318,8 @@ def _with_fixed_batches(short: Config, info: TaskInfo, config: Config, max_worke
     # A stage may end at a percentage of the real run's length, which the short run does not have.
     own = resolve(config if config.training.stages else short, info, Devices(own_workers, "cpu"))
     sizes = _batch_sizes(own)
-    micro_size = short.training.micro_batch_size
-    if micro_size == "auto":
+    micro_size = own.micro_batch_size
+    if short.training.fits_micro_batch:
         micro_size = auto_micro_batch_size(min(*sizes, info.sizes["train"]), max_workers)
     stages = _squeezed_stages(sizes, int(short.training.duration.amount), info.sizes["train"])
     batches = {"global_batch_size": stages, "per_worker_batch_size": None, "micro_batch_size": micro_size}

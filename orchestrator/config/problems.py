@@ -28,6 +28,7 @@ _OTHER_NAMES = {
     "evaluation.early_stopping.time_limit": ("max_time",),
     "resources.workers": ("num_workers", "num_gpus", "world_size", "devices"),
     "training.loader_processes": ("dataloader_num_workers", "loader_workers"),
+    "training.reproducible": ("deterministic", "full_determinism"),
     "training.compile": ("torch_compile",),
     "data.validation": ("val", "valid"),
     "data.target": ("label",),

@@ -135,7 +135,8 @@ class TrainingConfig(Section):
         default="auto",
         description="examples per forward pass. `auto` is the global batch (the smallest stage's) over the workers, "
         "rounded up, or one less if a worker would be idle. With `noise_scale`, one worker counts as two. "
-        "On GPUs it is then [cut to what fits](faults.md#out-of-memory)",
+        "On GPUs it is then [cut to what fits](faults.md#out-of-memory). With `reproducible` it is always that of 8 "
+        "workers",
     )
     shuffle: bool = Field(default=True, description="a new order in each epoch")
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = Field(
@@ -144,6 +145,11 @@ class TrainingConfig(Section):
     precision: Annotated[Precision, one_of(*_SHORT_PRECISIONS.values(), aliases=_SHORT_PRECISIONS)] = Field(
         default="float32",
         description="`float64`, `float32`, `bfloat16` or `float16`. The last two mean autocast over float32 weights",
+    )
+    reproducible: bool = Field(
+        default=False,
+        description="[the same bits](reproducibility.md) on any number of workers and through any resume, in any "
+        "precision. What cannot be made equal is refused",
     )
     clip_grad_norm: Annotated[Real, Field(gt=0)] | None = Field(
         default=None,
@@ -202,6 +208,11 @@ class TrainingConfig(Section):
         """The stages of the global batch. Empty where it has one size."""
         return self.global_batch_size if isinstance(self.global_batch_size, list) else []
 
+    @property
+    def fits_micro_batch(self) -> bool:
+        """Whether the micro-batch size follows the workers and their memory."""
+        return self.micro_batch_size == "auto" and not self.reproducible
+
     @model_validator(mode="before")
     @classmethod
     def _default_batch_size(cls, given: Any) -> Any:
@@ -230,6 +241,20 @@ class TrainingConfig(Section):
         if size is not None and info.data.get("global_batch_size") is not None:
             raise ValueError("give this or training.global_batch_size, not both. Set the other to null.")
         return size
+
+    @field_validator("reproducible")
+    @classmethod
+    def _batch_is_fixed(cls, is_on: bool, info: ValidationInfo) -> bool:
+        if is_on and info.data.get("per_worker_batch_size") is not None:
+            raise ValueError("training.per_worker_batch_size follows the workers. Give training.global_batch_size.")
+        return is_on
+
+    @field_validator("gradient_compression")
+    @classmethod
+    def _is_not_reproducible(cls, compression: str | None, info: ValidationInfo) -> str | None:
+        if compression and info.data.get("reproducible"):
+            raise ValueError("this rounds each worker's sum, so training.reproducible cannot hold. Leave one out.")
+        return compression
 
 
 class ScaleLrConfig(Section):
@@ -406,6 +431,17 @@ class Config(Section):
         if self.optimizer.scale_lr:
             return self.optimizer.scale_lr.rule
         return "auto" if self.training.stages else "none"
+
+    @field_validator("evaluation")
+    @classmethod
+    def _no_clock_stops_a_reproducible_run(cls, evaluation: EvaluationConfig, info: ValidationInfo) -> EvaluationConfig:
+        training, stopping = info.data.get("training"), evaluation.early_stopping
+        if training and training.reproducible and stopping and stopping.time_limit:
+            raise ValueError(
+                "early_stopping.time_limit ends a run at a step that depends on its speed, so training.reproducible "
+                "cannot hold. Leave one out."
+            )
+        return evaluation
 
     @field_validator("data")
     @classmethod

@@ -3,8 +3,9 @@
 So a checkpoint holds what every rank has, and when a run saves or evaluates has no effect on it.
 """
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from itertools import chain
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from orchestrator import compat
 from orchestrator.data.object_state import are_equal
 from orchestrator.engine.distributed import World
+from orchestrator.engine.strategy import Strategy
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -102,10 +104,9 @@ class BufferSync:
     the first step writes are averaged, and `on_written` is told their names.
     """
 
-    def __init__(self, model: nn.Module, world: World, on_written: Callable[[list[str]], None]) -> None:
-        self._model, self._world, self._on_written = model, world, on_written
-        layers = _tracking_layers(model) if world.size > 1 else []
-        self._statistics = _RunningStatistics(layers, world) if layers else None
+    def __init__(self, model: nn.Module, strategy: Strategy, on_written: Callable[[list[str]], None]) -> None:
+        self._model, self._world, self._on_written = model, strategy.world, on_written
+        self._statistics = RunningStatistics.of(model, strategy) if strategy.world.size > 1 else None
         self._written: list[str] | None = None
         self._resized: list[str] = []
         self._before_first_step: Snapshot | None = None
@@ -156,7 +157,62 @@ class BufferSync:
                 put(self._model, name, buffer, world.broadcast(value))
 
 
-class _RunningStatistics:
+class OrderedBufferSync:
+    """`BufferSync` for a reproducible run, in which every micro-batch starts from the step's buffers.
+
+    Those other than BatchNorm's become the mean of what the micro-batches that changed them have left. A write may come
+    at any step and leave no sign but the value, so all are compared after each micro-batch, which waits for the device.
+    """
+
+    def __init__(self, model: nn.Module, strategy: Strategy, on_written: Callable[[list[str]], None]) -> None:
+        self._model, self._world, self._on_written = model, strategy.world, on_written
+        self._statistics, self._names = RunningStatistics.of(model, strategy), other_buffers(model)
+
+    def begin_step(self) -> None:
+        self._at_start = Snapshot(self._model, self._names)
+        self._left: list[dict[str, Tensor]] = []
+        if self._statistics:
+            self._statistics.begin_step()
+
+    def end_micro_batch(self) -> None:
+        if self._statistics:
+            self._statistics.end_micro_batch(rewinds=True)
+        changed = self._at_start.changed()
+        self._left.append({name: self._model.get_buffer(name).detach().to("cpu", copy=True) for name in changed})
+        if changed:
+            self._at_start.restore()
+
+    def end_step(self, own: Sequence[int], order: Callable[[], list[int]]) -> None:
+        if not (self._statistics or self._names):
+            return
+        world, numbers = self._world, order()
+        places = [numbers.index(number) for number in own]
+        if self._statistics:
+            self._statistics.end_step(places, len(numbers))
+        left = dict(zip(places, self._left, strict=False))  # an idle rank has no place
+        if not (self._names and world.any(any(left.values()))):
+            return
+        by_place, values = dict(ChainMap(*world.all_gather_object(left))), defaultdict(list)
+        for place in sorted(by_place):
+            for name, value in by_place[place].items():
+                values[name].append(value.to(world.device))
+        for name, written in values.items():
+            put(self._model, name, self._model.get_buffer(name), _mean(written))
+        self._on_written(sorted(values))
+
+
+def _mean(values: list[Tensor]) -> Tensor:
+    """Where there is none, as for whole numbers or unequal shapes, the first."""
+    first, *others = values
+    is_dense = first.layout == torch.strided and (first.is_floating_point() or first.is_complex())
+    if not (others and is_dense and all(other.shape == first.shape for other in others)):
+        return first
+    # Averaging the differences leaves a constant exactly as it is. An infinity, such as an observer's start, stays too.
+    shift = reduce(torch.add, (other - first for other in others)) / len(values)
+    return torch.where(first.isinf(), first, first + shift)
+
+
+class RunningStatistics:
     """Folds the ranks' updates of BatchNorm's running statistics in the order of the micro-batches.
 
     An update is `keep * running + (1 - keep) * batch`, which is linear. So what a micro-batch added can be told from
@@ -164,19 +220,29 @@ class _RunningStatistics:
     momentum the statistics are a plain mean, whose sum is folded with a `keep` of 1.
     """
 
-    def __init__(self, layers: list[nn.BatchNorm1d], world: World) -> None:
-        self._layers, self._world = layers, world
+    def __init__(self, layers: list[nn.BatchNorm1d], strategy: Strategy) -> None:
+        self._layers, self._strategy, self._world = layers, strategy, strategy.world
         widths = torch.tensor([2 * layer.num_features for layer in layers])
-        self._layer_of_value = torch.arange(len(layers)).repeat_interleave(widths).to(world.device)
+        self._layer_of_value = torch.arange(len(layers)).repeat_interleave(widths).to(self._world.device)
         self._momenta: list[float | None] = []
         self._readings: list[tuple[Tensor, Tensor]] = []
+        self._starts: list[int] = []
+        """The reading that each of this rank's micro-batches has started from."""
+
+    @classmethod
+    def of(cls, model: nn.Module, strategy: Strategy) -> "RunningStatistics | None":
+        return cls(layers, strategy) if (layers := _tracking_layers(model)) else None
 
     def begin_step(self) -> None:
-        self._readings = [self._read()] if any(layer.training for layer in self._layers) else []
+        self._readings, self._starts = [self._read()] if any(layer.training for layer in self._layers) else [], [0]
 
-    def end_micro_batch(self) -> None:
+    def end_micro_batch(self, rewinds: bool = False) -> None:
+        """With `rewinds`, the next starts from the step's values too, so that no rounding shows which came before."""
         if self._readings:
+            self._starts.append(0 if rewinds else len(self._readings))
             self._readings.append(self._read())
+            if rewinds:
+                self._write(*self._readings[0])
 
     @torch.no_grad()
     def end_step(self, places: list[int], micro_batches: int) -> None:
@@ -187,23 +253,19 @@ class _RunningStatistics:
         values, counts = (torch.stack(part).double() for part in zip(*self._readings, strict=True))
         updates = counts.new_zeros(micro_batches + 1, len(self._layers))
         for own, place in enumerate(places):
-            updates[place] = counts[own + 1] - counts[own]
-        from_here_on = self._world.all_reduce(updates).flip(0).cumsum(0).flip(0)
+            updates[place] = counts[own + 1] - counts[self._starts[own]]
+        from_here_on = self._world.all_reduce(updates).long().flip(0).cumsum(0).flip(0)
 
         def faded(reading: int, place: int) -> Tensor:
             weight = torch.where(self._is_plain_mean, counts[reading], self._keep ** from_here_on[place])
             return values[reading] * weight[self._layer_of_value]
 
-        added = torch.zeros_like(values[0])
-        for own, place in enumerate(places):
-            added += faded(own + 1, place + 1) - faded(own, place)
+        added = [faded(own + 1, place + 1) - faded(self._starts[own], place) for own, place in enumerate(places)]
         total_counts = counts[0] + from_here_on[0]
         divisor = torch.where(self._is_plain_mean, total_counts, 1)[self._layer_of_value]
-        folded = (faded(0, 0) + self._world.all_reduce(added)) / divisor
-        folded = torch.where((from_here_on[0] > 0)[self._layer_of_value], folded, values[-1])
-        means_and_variances, counters = self._buffers()
-        _unflatten_into(means_and_variances, folded.to(self._readings[0][0].dtype))
-        _unflatten_into(counters, total_counts.long())
+        folded = (faded(0, 0) + self._strategy.sum_micro_batches(added, torch.zeros_like(values[0]))) / divisor
+        folded = torch.where((from_here_on[0] > 0)[self._layer_of_value], folded, values[self._starts[-1]])
+        self._write(folded.to(self._readings[0][0].dtype), total_counts.long())
 
     def _note_momenta(self) -> None:
         if (momenta := [layer.momentum for layer in self._layers]) != self._momenta:
@@ -214,6 +276,11 @@ class _RunningStatistics:
     def _read(self) -> tuple[Tensor, Tensor]:
         means_and_variances, counters = self._buffers()
         return torch.cat(means_and_variances), torch.stack(counters)
+
+    @torch.no_grad()
+    def _write(self, values: Tensor, counts: Tensor) -> None:
+        for tensors, flat in zip(self._buffers(), (values, counts), strict=True):
+            _unflatten_into(tensors, flat)
 
     def _buffers(self) -> tuple[list[Tensor], list[Tensor]]:
         statistics = list(map(_statistics, self._layers))

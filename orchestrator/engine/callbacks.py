@@ -13,8 +13,10 @@ from orchestrator.engine.buffers import stored_buffers
 from orchestrator.engine.distributed import DriverLink, World
 from orchestrator.engine.noise_scale import Noise
 from orchestrator.engine.profiling import Throughput, rank_usage, tracer, usage_of
+from orchestrator.engine.reproducibility import platform_of
 from orchestrator.engine.step_stats import StepResult
 from orchestrator.engine.train_module import TrainModule
+from orchestrator.errors import not_reproducible
 from orchestrator.events import Evaluated, Note, Started, Stepped, WorkerInfo
 from orchestrator.formatting import abbreviated_list
 from orchestrator.planning.schedule import Schedule
@@ -204,6 +206,26 @@ class NoiseScaleMonitor(Callback):
         if result.noise:
             noise = Noise(run.state.noise_variance, run.state.noise_signal).followed_by(result.noise)
             run.update(noise_variance=noise.variance, noise_signal=noise.signal)
+
+
+class PlatformRecord(Callback):
+    """In a reproducible run, keeps in the state which torch and devices have computed it."""
+
+    def on_train_start(self, run: TrainingRun) -> None:
+        if not run.config.training.reproducible:
+            return
+        now, *others = dict.fromkeys(run.world.all_gather_object(platform_of(run.world.device)))
+        if others:
+            cause = f"some workers have {now}, and others {others[0]}"
+            raise not_reproducible(cause, "Keep the run to one kind of machine")
+        if not (before := run.state.platform):
+            run.update(platform=now)
+        elif not before.endswith(now):
+            run.update(platform=f"{before}; after step {run.state.step:,}, {now}")
+            run.module.notices.warn(
+                f"This run was computed by {before}, and goes on with {now}. That may round otherwise, so its checksum "
+                "may differ from an undisturbed run's."
+            )
 
 
 class UnsavedState(Callback):

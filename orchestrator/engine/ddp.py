@@ -1,21 +1,22 @@
 """The strategy for several workers: each holds the whole model, and torch's DDP all-reduces the gradients."""
 
 import inspect
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from orchestrator import compat
 from orchestrator.engine.losses import Count, LossModule
 from orchestrator.engine.step_stats import SIZE
-from orchestrator.engine.strategy import Strategy
+from orchestrator.engine.strategy import Strategy, UseFlags
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 
@@ -27,58 +28,109 @@ class DDP(Strategy):
     all-reduce and need no collective of their own. DDP divides them by the world size, as it does the gradients, and
     that cancels when those are divided by the count.
 
-    DDP's search for unused parameters misses those of a nested backward pass. The gradients are then shared afterwards,
-    in a backward pass of the extra parameter alone.
+    DDP's search for unused parameters walks the graph and takes a collective of its own, so it is off. Where one may go
+    unused, the extra parameter has a second backward pass to itself instead. By then it is known which are missing, and
+    it carries their flags too. If backward passes are nested, a gradient may come twice, so all are shared only then.
     """
 
     def wrap(self, loss: LossModule, nests_backward: bool = False) -> None:
         super().wrap(loss)
         if dist.get_backend() == "nccl":
             _check_dense(loss.model)
-        self.divisor, searches = self.world.size, self.plan.find_unused_parameters
-        self._shares_afterwards = nests_backward and searches
-        wrapped = _WithCarrier(loss, searches)
+        self.divisor, self._has_flags = self.world.size, self.plan.find_unused_parameters
+        self._shares_afterwards = nests_backward and self._has_flags
+        self._trained = [parameter for parameter in self._parameters if parameter.requires_grad]
+        self._flags = UseFlags(loss.precision.weights_dtype, self.world.device)
+        wrapped = _WithCarrier(loss, SIZE + len(self._trained) * self._has_flags)
         self._carrier = wrapped.carrier
         if sparse := [name for name, buffer in wrapped.named_buffers() if buffer.layout != torch.strided]:
             compat.leave_out_of_ddp(wrapped, sparse)
+        # On the nodes, since those also run for a gradient of None, as DDP's hooks do, which come after these.
+        self._nodes = [get_gradient_edge(parameter).node for parameter in self._trained]
+        if self._has_flags or max(self.plan.full_batch_sizes) > self.plan.micro_batch_size * self.world.size:
+            for index, node in enumerate(self._nodes):
+                self._hooks.enter_context(node.register_hook(partial(self._on_gradient, index)))
+        self._arrived: set[int] = set()
+        self._is_sharing, self._steps = False, 0
         # `BufferSync` combines the ranks' buffers, where DDP would keep only rank 0's.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        self._ddp = DistributedDataParallel(
-            wrapped, find_unused_parameters=searches, gradient_as_bucket_view=True, **no_buffer_sync
-        )
+        with self._finding_views():
+            self._ddp = DistributedDataParallel(wrapped, gradient_as_bucket_view=True, **no_buffer_sync)
         if self.training.gradient_compression:
             self._ddp.register_comm_hook(self._carrier, _all_reduce_as_bfloat16)
         # A backward pass ends with its callbacks in turn. DDP's, which waits for the other ranks, comes after this.
         computed = partial(self.stopwatch.lap, "compute")
         self._carrier.register_hook(lambda _: compat.call_when_backward_ends(computed))
 
-    def zero_grad(self) -> None:
-        super().zero_grad()
-        self._carrier.grad = None
+    def begin_step(self, micro_batches: int) -> None:
+        super().begin_step(micro_batches)
+        self._carrier.grad, self._steps = None, self._steps + 1
+        if self._steps == 2:  # at whose first forward pass DDP makes new buckets, in the order that it has seen
+            with self._finding_views(), self._ddp.no_sync():
+                self._ddp()
 
     def micro_batch(self, number: int, is_last: bool) -> AbstractContextManager[object]:
-        return nullcontext() if is_last and not self._shares_afterwards else self._ddp.no_sync()
+        self._is_sharing = is_last and not self._shares_afterwards
+        return nullcontext() if self._is_sharing else self._ddp.no_sync()
 
     def forward(self, batch: Any, weights: Mapping[str, Tensor] | None, is_usual: bool) -> tuple[Tensor, Count]:
-        total, count, self._carrier_output = self._ddp(batch, weights, is_usual)
+        total, count = self._ddp(batch, weights, is_usual)
         return total, count
 
     def backward(self, total: Tensor, scale: Tensor, stats: Tensor | None) -> None:
+        self._arrived.clear()
         roots = {total: scale} if total.requires_grad else {}
-        if stats is not None and not self._shares_afterwards:
-            roots[self._carrier_output] = stats
-        del self._carrier_output  # or it would keep the graph alive
+        if stats is not None and not self._has_flags:
+            roots[self._carrier] = stats
         torch.autograd.backward(list(roots), list(roots.values()))
 
     def reduce(self, stats: Tensor) -> Tensor:
-        if self._shares_afterwards:
-            self._ddp().backward(stats)
+        if self._has_flags:
+            self._share_the_rest(stats)
         assert self._carrier.grad is not None
-        return self._carrier.grad
+        return self._carrier.grad[:SIZE]
 
     def has_reduced_all(self) -> bool:
         return compat.is_reduction_finished(self._ddp)
+
+    def _share_the_rest(self, stats: Tensor) -> None:
+        if self._shares_afterwards:
+            self._ddp()
+        used = [parameter.grad is not None for parameter in self._trained]
+        for index in reversed(range(len(used))) if len(self._arrived) < len(used) else ():
+            if index not in self._arrived:
+                compat.mark_ready(self._ddp, 1 + index)  # after the carrier
+        torch.autograd.backward(self._carrier, torch.cat([stats, self._flags.of(used)]))
+        if not all(used):
+            assert self._carrier.grad is not None
+            for parameter, is_used in zip(
+                self._trained, UseFlags.anywhere(used, self._carrier.grad[SIZE:]), strict=True
+            ):
+                if not is_used:
+                    parameter.grad = None
+
+    def _on_gradient(self, index: int, *_: object) -> None:
+        parameter, view = self._trained[index], self._views[index]
+        if self._is_sharing:
+            self._arrived.add(index)
+            # DDP divides a gradient that is in its bucket, and multiplies any other by 1 / size. Let all round alike.
+            if self.world.size.bit_count() > 1 and view is not None and parameter.grad is view:
+                parameter.grad = view.clone()
+        elif view is not None and (gradient := parameter.grad) is not None and gradient is not view:
+            parameter.grad = view.copy_(gradient.detach())  # or the sum would be held beside the buckets
+
+    @contextmanager
+    def _finding_views(self) -> Iterator[None]:
+        """Note each gradient's place in the buckets that DDP makes in here, to which it moves those that exist."""
+        self._views: list[Tensor | None] = []
+        blanks = [parameter.new_zeros(()).expand(parameter.shape) for parameter in self._trained]
+        for parameter, blank in zip(self._trained, blanks, strict=True):
+            parameter.grad = blank
+        yield
+        for parameter, blank in zip(self._trained, blanks, strict=True):
+            self._views.append(None if parameter.grad is blank else parameter.grad)  # a sparse one has no place
+            parameter.grad = None
 
 
 def _check_dense(model: nn.Module) -> None:
@@ -93,17 +145,14 @@ def _check_dense(model: nn.Module) -> None:
 class _WithCarrier(nn.Module):
     """The loss, and the parameter whose gradient carries the step's statistics."""
 
-    def __init__(self, loss: LossModule, is_searched: bool) -> None:
+    def __init__(self, loss: LossModule, size: int) -> None:
         super().__init__()
-        self.loss, self._is_searched = loss, is_searched
-        self.carrier = nn.Parameter(torch.zeros(SIZE, dtype=loss.precision.weights_dtype, device=loss.precision.device))
+        self.loss = loss
+        self.carrier = nn.Parameter(torch.zeros(size, dtype=loss.precision.weights_dtype, device=loss.precision.device))
 
-    def forward(self, *arguments: Any) -> tuple[Tensor, Count, Tensor] | Tensor:
-        """The loss, its count and the carrier. With no arguments for the loss, the carrier alone."""
-        returned = self.loss.forward(*arguments) if arguments else None
-        # DDP looks for used parameters from the outputs' graph, in which a bare parameter would be missing.
-        carrier = self.carrier.view(-1) if self._is_searched else self.carrier
-        return carrier if returned is None else (*returned, carrier)
+    def forward(self, *arguments: Any) -> tuple[Tensor, Count] | None:
+        """The loss and its count. A call with no arguments only has DDP get ready."""
+        return self.loss.forward(*arguments) if arguments else None
 
 
 def _all_reduce_as_bfloat16(carrier: Tensor, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]

@@ -12,6 +12,7 @@ from orchestrator.engine.callbacks import (
     EarlyStopping,
     MetricsLogger,
     NoiseScaleMonitor,
+    PlatformRecord,
     Profiler,
     SpeedMonitor,
     TrainingRun,
@@ -21,7 +22,9 @@ from orchestrator.engine.ddp import DDP
 from orchestrator.engine.distributed import DriverLink, World
 from orchestrator.engine.loop import fit
 from orchestrator.engine.memory import fit_to_memory, is_out_of_memory, release_memory, smaller_plan
+from orchestrator.engine.ordered_sum import OrderedSum
 from orchestrator.engine.precision import allowing_tf32
+from orchestrator.engine.reproducibility import deterministic
 from orchestrator.engine.strategy import SingleDevice, Strategy
 from orchestrator.engine.train_module import TrainModule
 from orchestrator.events import Replanned, Restarting
@@ -40,6 +43,8 @@ class OutOfMemory(Exception):
 
 
 def choose_strategy(config: Config, world: World) -> type[Strategy]:
+    if config.training.reproducible:
+        return OrderedSum
     return DDP if world.size > 1 else SingleDevice
 
 
@@ -47,7 +52,7 @@ def default_callbacks(output: StoragePath, profile: bool = False, extra: Sequenc
     """The callbacks of a run with a folder. Those that change the state come before those that write it."""
     writing = [SpeedMonitor(), NoiseScaleMonitor(), UnsavedState(), Checkpointer(output), MetricsLogger()]
     profiling = [Profiler()] if profile else []
-    return [EarlyStopping(), *extra, *writing, *profiling]
+    return [EarlyStopping(), PlatformRecord(), *extra, *writing, *profiling]
 
 
 def train(
@@ -93,8 +98,9 @@ def _train_once(
     callbacks: Sequence[Callback],
     schedule: Schedule,
 ) -> Result:
-    module = TrainModule(task, config, plan, world, choose_strategy(config, world))
-    with closing(module), ExitStack() as stack, world.heartbeat.training(), allowing_tf32(config.training.tf32):
-        run = TrainingRun(config, plan, schedule, world, module, driver, callbacks, stack)
-        run.start()
-        return fit(run)
+    with deterministic() if config.training.reproducible else nullcontext():
+        module = TrainModule(task, config, plan, world, choose_strategy(config, world))
+        with closing(module), ExitStack() as stack, world.heartbeat.training(), allowing_tf32(config.training.tf32):
+            run = TrainingRun(config, plan, schedule, world, module, driver, callbacks, stack)
+            run.start()
+            return fit(run)

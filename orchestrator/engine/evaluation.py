@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -102,8 +103,8 @@ def _joined(name: str, rows_of_batches: list[Any]) -> torch.Tensor | list[Any]:
 class _RankResult:
     """What one rank found in its part of a split."""
 
-    sums: dict[str, list[float]]
-    """Each term's total and count."""
+    sums: list[tuple[int, str, list[float]]]
+    """For each term of each batch: the batch's number, the term's name, and its total and count."""
     outputs: Outputs
     changed: Sequence[str] = ()
     """The task's attributes that its batches changed, unless it is rank 0."""
@@ -192,21 +193,23 @@ class Evaluator:
 
     def _evaluate_batches(self, examples: Examples, numbers: Sequence[int], rows: Indices | None = None) -> _RankResult:
         device, count = self.world.device, len(examples if rows is None else rows)
-        sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64, device=device))
+        sums: dict[str, torch.Tensor] = defaultdict(partial(torch.empty, len(numbers), 2, dtype=float, device=device))
+        seen: list[tuple[int, str, int]] = []
         size, outputs = self.batch_size, Outputs(self.task, count)
         places = (np.arange(number * size, min((number + 1) * size, count)) for number in numbers)
         requests = ((indices if rows is None else rows[indices], 0) for indices in places)
-        for number, batch in zip(
-            numbers, map(self.precision.place, self.loader.batches(examples, requests)), strict=True
-        ):
+        batches = map(self.precision.place, self.loader.batches(examples, requests))
+        for row, (number, batch) in enumerate(zip(numbers, batches, strict=True)):
             self.world.heartbeat.beat()
             seed_from(self.seed, "evaluation", number, device=device)
             with self.precision.autocast():
                 terms = loss_terms(self.task, self.model, batch)
             for name, term in terms.items():
-                sums[name] += torch.stack([as_scalar(n, torch.float64, device) for n in (term.total, term.count)])
+                sums[name][row] = torch.stack([as_scalar(n, torch.float64, device) for n in (term.total, term.count)])
+                seen.append((number, name, row))
             outputs.add(number, {key: rows for term in terms.values() for key, rows in term.outputs.items()})
-        return _RankResult({name: pair.tolist() for name, pair in sums.items()}, outputs)
+        pairs = {name: table.tolist() for name, table in sums.items()}
+        return _RankResult([(number, name, pairs[name][row]) for number, name, row in seen], outputs)
 
     def _state(self) -> task_state.Fingerprints:
         return task_state.fingerprints(self.task, self.model) if self.warn else {}
@@ -223,11 +226,12 @@ class Evaluator:
         return metrics
 
     def _losses(self, parts: list[_RankResult]) -> dict[str, float]:
-        means = {}
-        for name in dict.fromkeys(name for part in parts for name in part.sums):
-            total, count = np.sum([part.sums[name] for part in parts if name in part.sums], axis=0).tolist()
-            if count:
-                means[name] = total / count
+        sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        # In the batches' order, so that no bit depends on which rank had which.
+        for _, name, (total, count) in sorted((row for part in parts for row in part.sums), key=lambda row: row[0]):
+            sums[name][0] += total
+            sums[name][1] += count
+        means = {name: total / count for name, (total, count) in sums.items() if count}
         metrics = {"loss": sum(means.values()) if means else math.nan}
         return metrics | {f"loss_{name}": mean for name, mean in means.items() if name != ONLY_TERM}
 

@@ -4,6 +4,7 @@ Every `if` below tests the step number or a value that was reduced over all rank
 branch alone, and none waits for another that has left.
 """
 
+import math
 from dataclasses import replace
 
 from orchestrator.engine.callbacks import TrainingRun, with_step
@@ -18,6 +19,7 @@ def fit(run: TrainingRun) -> Result:
     module, schedule, plan = run.module, run.schedule, run.plan
     monitor = StopMonitor(run.config, module.task, run.driver, run.state.seconds)
     results, guard = StepResultQueue(run.world.may_wait), NonFiniteGuard(run)
+    stops_at = math.inf
 
     for step in range(run.state.step + 1, plan.total_steps + 1):
         if run.state.stopped_because:
@@ -32,10 +34,15 @@ def fit(run: TrainingRun) -> Result:
             for callback in run.callbacks:
                 callback.on_step_end(run, result)
             flags = flags.joined(result.flags)
-        if not (evaluates or saves or any(flags)):
+            if result.flags.task_stops:
+                stops_at = min(stops_at, result.step + results.lag)
+        is_due = evaluates or saves or step >= stops_at
+        if not (is_due or any(flags)):
             continue
 
         reason = "the time limit was reached" if flags.out_of_time else module.stop_reason()
+        if reason and run.config.training.reproducible and not is_due:
+            continue  # or a clock or a signal would bring the task's stop a step forward
         run.update(step=step, seconds=monitor.seconds, stopped_because=reason)
         if failure := guard.check_weights(step):
             return run.result("failed", failure)

@@ -1,6 +1,7 @@
 """Running a task's `loss`, and checking what it returns."""
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from orchestrator.data.sampler import derive_seed
 from orchestrator.engine.distributed import World
 from orchestrator.engine.precision import Precision
 from orchestrator.errors import InputError
+from orchestrator.maths.batching import ceil_divide
 from orchestrator.task import Loss, Task, defines
 
 LossFunction = Callable[[torch.nn.Module, Any], Loss | Mapping[str, Loss]]
@@ -64,34 +66,44 @@ class TermWeights:
     device, which the host then need not wait for.
     """
 
-    def __init__(self, task: Task, dtype: torch.dtype, world: World) -> None:
-        self._task, self._dtype, self._world = task, dtype, world
+    def __init__(self, task: Task, dtype: torch.dtype, world: World, adds_in_order: bool) -> None:
+        """`adds_in_order` is for micro-batches dealt in rounds. Counts that are not whole would round otherwise."""
+        self._task, self._dtype, self._world, self._adds_in_order = task, dtype, world, adds_in_order
         self._places = 0
 
-    def of(self, batches: list[Any], is_idle: bool) -> tuple[list[dict[str, Tensor]], Tensor]:
-        """The weights of each batch's terms, and whether the global batch has anything to count."""
+    def of(self, batches: list[Any], is_idle: bool, in_step: int) -> tuple[list[dict[str, Tensor]], Tensor]:
+        """The weights of each batch's terms, and whether the step's `in_step` micro-batches have anything to count."""
         counts, dtype, device = [self._task.counts(batch) or {} for batch in batches], self._dtype, self._world.device
         names = sorted({name for row in counts for name in row})
         rows = [[as_scalar(row.get(name, 0), dtype, device) for name in names] for row in counts]
-        totals = torch.stack(list(map(torch.stack, rows))).sum(0) if names else torch.zeros(0, device=device)
-        totals, of_all = self._added_over_ranks(names, totals * (not is_idle))
+        own = torch.stack(list(map(torch.stack, rows))) if names else torch.zeros(len(rows), 0, device=device)
+        own = own * (not is_idle)
+        if self._adds_in_order:
+            missing = ceil_divide(in_step, self._world.size) - len(own)
+            matched, of_all = self._of_all_ranks(names, torch.cat([own, own.new_zeros(missing, len(names))]))
+            totals = reduce(torch.add, matched.to(own.dtype))
+        else:
+            matched, of_all = self._of_all_ranks(names, own.sum(0, keepdim=True))
+            totals = matched.sum(0).to(own.dtype)
         weights = dict(zip(names, torch.where(totals > 0, 1 / totals, 0), strict=True))
         return [{name: weights[name] for name in sorted(row)} for row in counts], (of_all > 0).any()
 
-    def _added_over_ranks(self, names: list[str], own: Tensor) -> tuple[Tensor, Tensor]:
+    def _of_all_ranks(self, names: list[str], own: Tensor) -> tuple[Tensor, Tensor]:
+        """Every rank's first row of counts for these names, then its second, and so on. Also the counts of any name."""
         world = self._world
         if world.size == 1:
             return own, own
         self._places = self._places or max(2 * max(world.all_gather_object(len(names))), _MIN_PLACES)
         if len(names) > self._places:
             raise InputError(f"counts() has {len(names):,} terms, far more than at first. Always return all of them.")
-        table = torch.zeros(2, world.size, self._places, dtype=torch.float64, device=world.device)
-        hashes, counts = table[:, world.rank, : len(names)]
+        table = torch.zeros(1 + len(own), world.size, self._places, dtype=torch.float64, device=world.device)
+        hashes, counts = table[0, world.rank, : len(names)], table[1:, world.rank, : len(names)]
         for place, name in enumerate(names):
             hashes[place].fill_(derive_seed(name) >> 12)  # the 52 bits that a float holds
         counts.copy_(own)
-        all_hashes, all_counts = world.all_reduce(table).flatten(1)
-        return torch.where(hashes[:, None] == all_hashes, all_counts, 0).sum(1).to(own.dtype), all_counts
+        all_hashes, all_counts = world.all_reduce(table)[0], table[1:]
+        is_match = hashes[:, None] == all_hashes[:, None]
+        return torch.where(is_match, all_counts[:, :, None], 0).sum(3).flatten(0, 1), all_counts
 
 
 def has_terms(task: Task) -> bool:

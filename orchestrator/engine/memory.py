@@ -44,7 +44,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def fit_to_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World) -> Plan:
     """The plan with the largest micro-batch that fits on every rank."""
     # CPUs are not probed: the kernel would kill the process rather than refuse.
-    if config.training.micro_batch_size != "auto" or world.device.type != "cuda":
+    if not config.training.fits_micro_batch or world.device.type != "cuda":
         return plan
     free_bytes, _ = torch.cuda.mem_get_info(world.device)
     return probe_memory(loaded, config, plan, world, int(_HEADROOM * free_bytes))
@@ -67,7 +67,7 @@ def probe_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World, h
 
 def smaller_plan(config: Config, plan: Plan, heartbeat: Heartbeat) -> Plan | None:
     """A plan that needs less. None where the config has fixed the size, or it is one example already."""
-    if not heartbeat.ended_on_a_batch:
+    if not heartbeat.ended_on_a_batch or config.training.reproducible:
         return None
     if heartbeat.is_evaluating:
         size, is_free = plan.evaluation_batch_size, config.evaluation.batch_size == "auto"
@@ -91,8 +91,9 @@ def _memory_test(loaded: LoadedTask, config: Config, world: World) -> Callable[[
     freeze(model, config.task.freeze)
     optimizers = build_optimizers(loaded, model, config, lr=1e-12)  # at which nothing diverges
     precision = Precision(config.training.precision, world.device)
-    # Until the first step has ended, DDP's buckets are a second copy of the gradients.
-    buckets = sum(p.nbytes for p in model.parameters() if p.requires_grad) if world.size > 1 else 0
+    # A compiled backward pass may make all its gradients before DDP moves the first into its buckets.
+    is_held_twice = world.size > 1 and config.training.compile
+    buckets = sum(p.nbytes for p in model.parameters() if p.requires_grad) if is_held_twice else 0
 
     def train(headroom_bytes: int, size: int) -> None:
         ballast = torch.empty(headroom_bytes + buckets, dtype=torch.uint8, device=world.device)

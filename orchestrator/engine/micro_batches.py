@@ -19,7 +19,7 @@ from orchestrator.engine.distributed import World
 from orchestrator.engine.strategy import Parts, Strategy, assign_to_rank
 from orchestrator.errors import InputError
 from orchestrator.machine import core_count
-from orchestrator.maths.batching import Step
+from orchestrator.maths.batching import Step, ceil_divide
 from orchestrator.planning.schedule import NoiseSteps
 from orchestrator.store.records import Plan
 from orchestrator.task import Task
@@ -37,6 +37,8 @@ class RankBatches:
     numbers: list[int]
     sizes: list[int]
     batches: Iterator[Any]
+    in_step: int
+    """How many micro-batches the step has over all ranks."""
     is_idle: bool
     """DDP expects a backward pass from every rank, so an idle one gets micro-batch 0 to replay at weight 0."""
 
@@ -71,7 +73,9 @@ class MicroBatches:
         self.taken += len(own)
         parts = own or self._replay(step)
         sizes = [part.stop - part.start if isinstance(part, slice) else len(part) for part in parts.values()]
-        return RankBatches(list(parts), sizes, islice(self._batches, len(parts)), is_idle=not own)
+        size = step.stop - step.start
+        in_step = ceil_divide(size, self._plan.micro_batch_size) - self._joins_last(size)
+        return RankBatches(list(parts), sizes, islice(self._batches, len(parts)), in_step, is_idle=not own)
 
     def order(self, step: Step) -> list[int]:
         """The numbers of all of a step's micro-batches, as a single worker would take them."""
@@ -90,12 +94,15 @@ class MicroBatches:
         # The noise scale compares micro-batches that are random samples.
         is_grouped = size > micro_batch_size and self._lengths is not None and not self._noise_steps.is_due(step.number)
         lengths = cast(Indices, self._lengths)[self.indices_of(step)] if is_grouped else None
-        if not (self._needs_pairs and size > 1 and size % micro_batch_size == 1):
+        if not self._joins_last(size):
             return assign(size, lengths)
         parts = dict(assign(size - 1, None if lengths is None else lengths[:-1]))
         if (last := parts.get(number := size // micro_batch_size - 1)) is not None:
             parts[number] = slice(last.start, size) if isinstance(last, slice) else np.append(last, size - 1)
         return parts
+
+    def _joins_last(self, size: int) -> bool:
+        return self._needs_pairs and size > 1 and size % self._plan.micro_batch_size == 1
 
     def _replay(self, step: Step) -> Parts:
         return {0: slice(0, min(self._plan.micro_batch_size, step.stop - step.start))}

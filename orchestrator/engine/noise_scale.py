@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from orchestrator.engine.distributed import World
 from orchestrator.engine.losses import as_scalar
+from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import Step
 
@@ -23,10 +23,10 @@ DECAY = 0.9
 class NoiseMeter:
     """Adds up what the noise scale needs of one step. It only reads the gradients, and keeps no copy of them."""
 
-    def __init__(self, parameters: list[Tensor], step: Step, has_terms: bool, world: World) -> None:
-        self._parameters, self._has_terms, self._world = parameters, has_terms, world
+    def __init__(self, parameters: list[Tensor], step: Step, has_terms: bool, strategy: Strategy) -> None:
+        self._parameters, self._has_terms, self._strategy = parameters, has_terms, strategy
         self._examples = step.stop - step.start
-        self._sums = torch.zeros(3, dtype=torch.float64, device=world.device)
+        self._rows: list[Tensor] = []
 
     @contextmanager
     def watching(self, size: int, count: int | float | Tensor) -> Iterator[None]:
@@ -53,22 +53,22 @@ class NoiseMeter:
         if self._has_terms:  # each has its own count, so examples are the only common one
             count = size
         weight, square = self._scalar(count), self._added(square for _, square in squares)
-        self._sums += torch.where(weight > 0, torch.stack([square / weight, torch.ones_like(weight), weight]), 0)
+        self._rows.append(torch.where(weight > 0, torch.stack([square / weight, torch.ones_like(weight), weight]), 0))
 
-    def sums(self, scale: float | Tensor, divisor: int) -> Tensor:
+    def sums(self, scale: float | Tensor) -> Tensor:
         """The fields of `GradientSums`. Every rank calls this, after the gradients are shared and before the update."""
-        weighted_squares, micro_batches, count = self._world.all_reduce(self._sums)
+        weighted_squares, micro_batches, count = self._strategy.sum_micro_batches(self._rows, self._scalar(0).repeat(3))
         shared = self._added(_square(parameter.grad) for parameter in self._parameters if parameter.grad is not None)
         # Terms add up to a mean over the step's examples, and the strategy has divided the shared gradient.
         unit = (self._scalar(scale) / (self._examples if self._has_terms else 1)).square()
-        square_of_sum = shared * divisor**2 / unit
+        square_of_sum = shared * self._strategy.divisor**2 / unit
         return torch.stack([weighted_squares / unit, micro_batches, count, square_of_sum, self._scalar(self._examples)])
 
     def _added(self, squares: Iterable[Tensor]) -> Tensor:
         return torch.stack([self._scalar(0), *squares]).sum()
 
     def _scalar(self, number: int | float | Tensor) -> Tensor:
-        return as_scalar(number, torch.float64, self._world.device)
+        return as_scalar(number, torch.float64, self._strategy.world.device)
 
 
 def _square(gradient: Tensor) -> Tensor:

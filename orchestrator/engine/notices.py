@@ -39,8 +39,10 @@ class Notices:
     """What the user should know about the task, each said once. The loop takes them."""
 
     def __init__(self, config: Config, plan: Plan) -> None:
-        self._plan, self._is_auto = plan, config.training.micro_batch_size == "auto"
+        self._plan, self._is_auto = plan, config.training.fits_micro_batch
+        self._is_reproducible = config.training.reproducible
         self._is_split = plan.micro_batch_size < max(plan.full_batch_sizes)
+        self._has_named_buffers = False
         self._said: set[str] = set()
         self.waiting: list[Note] = []
 
@@ -83,7 +85,13 @@ class Notices:
             )
 
     def tell_of_written_buffers(self, names: list[str]) -> None:
-        if self._is_split or self._is_auto:
+        if self._is_reproducible and self._is_split and not self._has_named_buffers:
+            self._has_named_buffers = True
+            self.warn(
+                f"The forward pass writes the buffer {abbreviated_list(names, 3)}. Every micro-batch starts from the "
+                "step's values, and what they leave is averaged. A plain loop would pass it from one to the next."
+            )
+        elif not self._is_reproducible and (self._is_split or self._is_auto):
             (self.warn if self._is_split else self.note)(
                 f"The forward pass writes the buffer {abbreviated_list(names, 3)}. It does so for each micro-batch, "
                 "and workers average their copies after each step. So the buffer, and the weights if training reads "

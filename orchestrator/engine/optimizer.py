@@ -129,11 +129,11 @@ class OptimizerContainer:
         self._max_norm, self.loss_scale, self._strategy = max_norm, loss_scale, strategy
         self.parameters = [parameter for group in self.groups for parameter in group["params"]]
         self.has_modes = any(map(_has_modes, optimizers))
-        self._is_fused = all(map(takes_grad_scale, optimizers))
+        self.is_fused = all(map(takes_grad_scale, optimizers))
+        # Clipping within the division by the count saves a pass over the gradients, but rounds otherwise than a loop.
+        self._clips_as_torch = strategy.is_ordered
         # Fused kernels can be told on the device to skip, so that the host never waits for it.
-        self._decide = (
-            self._decide_on_device if self._is_fused and not strategy.world.may_wait else self._decide_on_host
-        )
+        self._decide = self._decide_on_device if self.is_fused and not strategy.world.may_wait else self._decide_on_host
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -199,7 +199,9 @@ class OptimizerContainer:
             norm = self._strategy.grad_norm(gradients).item()
         divisor = numbers[COUNT] * float(scale)
         if divisor and math.isfinite(norm + numbers[TOTAL] + divisor):
-            if self._max_norm is not None:
+            if self._max_norm is not None and self._clips_as_torch:
+                self._clip(self._max_norm, stats.new_full((), norm / divisor))
+            elif self._max_norm is not None:
                 divisor *= max((norm / divisor + _CLIP_EPSILON) / self._max_norm, 1)
             self._step_all(gradients, None if divisor == 1 else stats.new_full((), divisor))
         return not math.isfinite(norm)
@@ -210,13 +212,18 @@ class OptimizerContainer:
         found_inf = (~(mean_norm + stats[TOTAL] + divisor).isfinite()).float()
         for optimizer in self._optimizers:
             optimizer.found_inf = found_inf
-        if self._max_norm is not None:
+        if self._max_norm is not None and self._clips_as_torch:
+            self._clip(self._max_norm, mean_norm)
+        elif self._max_norm is not None:
             divisor = divisor * ((mean_norm + _CLIP_EPSILON) / self._max_norm).clamp(min=1)
         self._step_all(gradients, divisor)
         return ~norm.isfinite()
 
+    def _clip(self, max_norm: float, mean_norm: Tensor) -> None:
+        torch.nn.utils.clip_grads_with_norm_(self.parameters, max_norm, mean_norm)
+
     def _step_all(self, gradients: list[Tensor], divisor: Tensor | None) -> None:
-        in_kernel = self._is_fused and divisor is not None and divisor.dtype == torch.float32  # it takes no other
+        in_kernel = self.is_fused and divisor is not None and divisor.dtype == torch.float32  # it takes no other
         if divisor is not None and not in_kernel:
             compat.divide_all(gradients, divisor)
         for optimizer in self._optimizers:

@@ -61,6 +61,8 @@ class Behaviour:
     returns_a_mean: bool = False
     carried_state: list[str] = field(default_factory=list)
     """What one micro-batch changes for the next, other than buffers."""
+    remembered_state: list[str] = field(default_factory=list)
+    """What of that is seen to change the next one's loss, if only by a bit. Only a reproducible run looks."""
     injects_gradient: bool = False
     """Whether the backward pass adds a gradient of its own."""
     clips_in_backward: bool = False
@@ -118,7 +120,8 @@ def probe_task(loaded: LoadedTask, config: Config, plan: Plan, device: torch.dev
         stack.enter_context(diverting_writes(lambda _, mode: "a" in mode))  # or the task's own log shows these batches
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(allowing_tf32(False))
-        for test in (probe.lone_example, probe.randomness, probe.state, probe.rows, probe.backward, probe.evaluation):
+        tests = [probe.lone_example, probe.randomness, probe.state, probe.rows, probe.backward, probe.evaluation]
+        for test in [probe.memory] * config.training.reproducible + tests:
             with suppress(Exception):
                 test()
     return found
@@ -206,6 +209,20 @@ class _Probe:
         if differs and not carried and not set(written) & set(other_buffers(model)):
             carried = written  # running statistics that training reads
         self.found.carried_state = carried
+
+    def memory(self) -> None:
+        """With the stored buffers put back, a batch's loss should be the same after another batch as before it."""
+        others = (self._indices + len(self._indices)) % self._plan.train_examples
+        own, other, own_again = map(self._batch, (self._indices, others, self._indices))
+        stored, parameters = Snapshot(self._model, stored_buffers(self._model)), self._checksums()
+        untouched, first = self._fingerprints(), self._floats(self._loss(own))
+        self.reset()
+        self._loss(other)
+        stored.restore()
+        paths = task_state.outermost(task_state.changed_or_new(untouched, self._fingerprints()))
+        paths += [name for name, now in self._checksums().items() if now != parameters[name]]
+        if repr(self._floats(self._loss(own_again))) != repr(first):
+            self.found.remembered_state = paths or ["a global, the clock or a generator that is not seeded"]
 
     def rows(self) -> None:
         """A sum over examples is the sum of its two halves, once nothing is random."""

@@ -15,7 +15,7 @@ from orchestrator import compat
 from orchestrator.engine.buffers import stored_buffers
 from orchestrator.engine.distributed import World
 from orchestrator.engine.optimizer import OptimizerContainer, StatePart
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, not_reproducible
 from orchestrator.formatting import abbreviated_list
 
 _PIECE = 1 << 22  # numbers cast to int64 at a time
@@ -25,11 +25,15 @@ _WAY_OUT = "Make such changes in after_step, which runs on every worker, or set 
 
 
 def checksum(tensor: Tensor) -> int:
-    """The sum of a tensor's bits, taken as integers. Unlike a sum of floats, it is the same in any order."""
+    """The sum of a tensor's bits, taken as integers, and of their squares.
+
+    Unlike a sum of floats, it is the same in any order. Without the squares, a shift of all numbers could cancel out.
+    """
     values = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
     try:
         bits = values.resolve_conj().contiguous().view(-1).view(_INTEGERS.get(values.element_size(), torch.int32))
-        return int(torch.stack([piece.sum(dtype=torch.int64) for piece in bits.split(_PIECE)]).sum())
+        sums = [part.sum(dtype=torch.int64) for piece in bits.split(_PIECE) for part in (piece, piece * piece)]
+        return int(torch.stack(sums).sum())
     except RuntimeError:  # a quantised tensor may have no bits to show
         return 0
 
@@ -44,8 +48,15 @@ class ReplicaCheck:
     """Refuses to go on with parameters or learning rates that differ between ranks, and notes what else does."""
 
     def __init__(
-        self, model: nn.Module, optimizers: OptimizerContainer, world: World, warn: Callable[[str], None]
+        self,
+        model: nn.Module,
+        optimizers: OptimizerContainer,
+        world: World,
+        warn: Callable[[str], None],
+        is_strict: bool,
     ) -> None:
+        """`is_strict`, for a reproducible run, refuses buffers that differ too."""
+        self._is_strict = is_strict
         self._model, self._optimizers, self._world, self._warn = model, optimizers, world, warn
         self.drifted_buffers: list[str] = []
         """Those that differ and can be averaged."""
@@ -130,6 +141,9 @@ class ReplicaCheck:
         self.drifted_buffers = []
         if not names:
             return
+        if self._is_strict:
+            cause = f"the workers' copies of the buffer {abbreviated_list(names)} differ"
+            raise not_reproducible(cause, "Register it in model(), and give it no value that depends on the rank")
         self._warn(
             f"The workers' copies of the buffer {abbreviated_list(names)} differ. Their mean is evaluated and saved. "
             f"If training reads it, the result depends on the workers, and a resume is not exact. {_WAY_OUT}"

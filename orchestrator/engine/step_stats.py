@@ -110,12 +110,12 @@ class StepResultQueue:
     """Reads each step's statistics on the host. On a GPU it does so one step late, so the device never idles."""
 
     def __init__(self, may_wait: bool) -> None:
-        self._lag = 0 if may_wait else 1
+        self.lag = 0 if may_wait else 1
         self._pending: deque[tuple[int, Tensor, Tensor | bool, float, torch.cuda.Event | None]] = deque()
 
     def add(self, step: int, stats: Tensor, is_unusable: Tensor | bool, lr: float) -> None:
         copied = torch.cuda.Event() if stats.is_cuda else None
-        if self._lag:
+        if self.lag:
             stats = stats.to("cpu", non_blocking=True, copy=True)  # DDP is about to reuse its memory
         if isinstance(is_unusable, Tensor):
             is_unusable = is_unusable.to("cpu", non_blocking=True)
@@ -126,7 +126,7 @@ class StepResultQueue:
     def take(self, wait: bool) -> list[StepResult]:
         """The results that are due, and all of them if `wait` is set or one calls for action."""
         results = []
-        while len(self._pending) > (0 if wait else self._lag):
+        while len(self._pending) > (0 if wait else self.lag):
             result = _read(*self._pending.popleft())
             results.append(result)
             wait = wait or any(result.flags)

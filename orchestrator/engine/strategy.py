@@ -2,8 +2,9 @@
 
 import cmath
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import reduce
 from typing import Any
 
 import torch
@@ -30,18 +31,45 @@ def assign_to_rank(micro_batch_size: int, rank: int, workers: int, size: int, le
     return assign_by_length(lengths, micro_batch_size, rank, workers)
 
 
+class UseFlags:
+    """A number for each parameter that says whether it has a gradient. They are added up along with the gradients.
+
+    One that no rank has used is left without a gradient, as in a plain loop, so that the optimizer passes it over.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
+        self._last: list[bool] | None = None
+
+    def of(self, used: list[bool]) -> Tensor:
+        if used != self._last:
+            self._last, flags = used, torch.tensor(used, dtype=self._dtype)
+            self._flags = (
+                flags.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else flags
+            )
+        return self._flags
+
+    @staticmethod
+    def anywhere(own: list[bool], added: Tensor) -> list[bool]:
+        """Whether any rank has used each. Only a rank that has not used them all waits for its device."""
+        return own if all(own) else [flag > 0 for flag in added.tolist()]
+
+
 class Strategy(ABC):
     """One rank's part in making the gradient of a global batch.
 
-    In a step, every rank runs `forward` and `backward` inside `micro_batch` at least once, and then calls `reduce`.
-    The methods that are not abstract suit any strategy in which each rank holds the whole model.
+    After `begin_step`, every rank runs `forward` and `backward` inside `micro_batch` at least once, and then calls
+    `reduce`. The methods that are not abstract suit any strategy in which each rank holds the whole model.
     """
 
     divisor = 1
     """What `reduce` leaves the summed gradients and statistics divided by."""
+    is_ordered = False
+    """Whether it adds in micro-batch order. `backward` is then given each micro-batch's own statistics."""
 
     def __init__(self, training: TrainingConfig, plan: Plan, world: World, stopwatch: Stopwatch) -> None:
         self.training, self.plan, self.world, self.stopwatch = training, plan, world, stopwatch
+        self._hooks = ExitStack()
 
     def prepare_model(self, model: nn.Module) -> None:
         """Put the model on the device. Its optimizer is built afterwards."""
@@ -55,7 +83,8 @@ class Strategy(ABC):
         """This rank's micro-batches of a global batch. Given `lengths`, like go with like."""
         return assign_to_rank(self.plan.micro_batch_size, self.world.rank, self.world.size, size, lengths)
 
-    def zero_grad(self) -> None:
+    def begin_step(self, micro_batches: int) -> None:
+        """Drop the last step's gradients. This one has so many micro-batches over all ranks."""
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -67,13 +96,17 @@ class Strategy(ABC):
         return self.loss.forward(batch, weights, is_usual)
 
     def backward(self, total: Tensor, scale: Tensor, stats: Tensor | None) -> None:
-        """Add the gradient of `scale * total`. This rank's `StepStats` come with its last micro-batch."""
+        """Add the gradient of `scale * total`. `stats` are this rank's `StepStats`, if they are due."""
         if total.requires_grad:
             torch.autograd.backward(total, scale)
 
     @abstractmethod
     def reduce(self, stats: Tensor) -> Tensor:
         """Finish adding up the ranks' gradients, and return the sum of their `stats`."""
+
+    def sum_micro_batches(self, rows: Sequence[Tensor], zeros: Tensor) -> Tensor:
+        """Add up a row for each of the step's micro-batches, given this rank's. Every rank calls this."""
+        return self.world.all_reduce(reduce(torch.add, rows, zeros))
 
     def has_reduced_all(self) -> bool:
         """False where a gradient was not shared, because the loss did not use its parameter."""
@@ -110,6 +143,10 @@ class Strategy(ABC):
         rest = {name: compat.on_cpu(value) for name, value in state.items() if name not in parameters}
         if rest := self.world.broadcast_object(rest):
             put_weights(model, state | rest, source)
+
+    def close(self) -> None:
+        """Take the hooks off the model, which may be trained again."""
+        self._hooks.close()
 
 
 class SingleDevice(Strategy):

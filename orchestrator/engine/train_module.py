@@ -13,7 +13,7 @@ from orchestrator import compat
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
 from orchestrator.data.seeding import seed_from
-from orchestrator.engine.buffers import BufferSync, Snapshot, average_buffers, stored_buffers
+from orchestrator.engine.buffers import BufferSync, OrderedBufferSync, Snapshot, average_buffers, stored_buffers
 from orchestrator.engine.distributed import World
 from orchestrator.engine.evaluation import Evaluator, as_only_rank
 from orchestrator.engine.learning_rates import LearningRates
@@ -29,7 +29,7 @@ from orchestrator.engine.profiling import stopwatch_for
 from orchestrator.engine.replicas import ReplicaCheck
 from orchestrator.engine.step_stats import COUNT, TOTAL, ControlFlags, StepStats
 from orchestrator.engine.strategy import Strategy
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, not_reproducible
 from orchestrator.formatting import abbreviated_list
 from orchestrator.maths.batching import Step
 from orchestrator.planning.init_from import origin_file, origin_weights
@@ -75,6 +75,9 @@ class TrainModule:
         if behaviour.needs_pairs and plan.micro_batch_size == 1 and training.micro_batch_size == "auto":
             self._plan = plan = resize_plan(config, plan, micro_batch_size=2)
             notices.note("A micro-batch has 2 examples, since BatchNorm cannot take one.")
+        if carried := behaviour.remembered_state:
+            cause = f"a micro-batch's loss depends on the one before it, through {abbreviated_list(carried)}"
+            raise not_reproducible(cause, "Keep such state in a buffer or change it in after_step")
         notices.tell_of(behaviour)
         self._behaviour = behaviour
 
@@ -94,14 +97,18 @@ class TrainModule:
         loss_scale = LossScale(world.device) if precision.needs_loss_scale else None
         self.optimizers = OptimizerContainer(optimizers, training.clip_grad_norm, loss_scale, self.strategy)
         self._learning_rates = LearningRates(self.optimizers, task, plan, notices)
-        self._buffers = BufferSync(model, world, notices.tell_of_written_buffers)
-        self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn)
-        size, is_shared = plan.evaluation_batch_size, not behaviour.evaluation_state
+        buffer_sync = OrderedBufferSync if training.reproducible else BufferSync
+        self._buffers = buffer_sync(model, self.strategy, notices.tell_of_written_buffers)
+        self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn, training.reproducible)
+        size = plan.evaluation_batch_size
+        is_shared = not (behaviour.evaluation_state or (training.reproducible and behaviour.evaluation_writes))
         warn = notices.warn if is_own and world.size > 1 and defines(task, "metrics") else None
         self._evaluator = Evaluator(task, model, size, training.seed, precision, loader, world, alone, is_shared, warn)
 
         self._batching, self._noise_steps = plan.batching, NoiseSteps(config, plan)
-        self._terms = TermWeights(task, precision.weights_dtype, world) if has_terms(task) else None
+        self._terms = (
+            TermWeights(task, precision.weights_dtype, world, training.reproducible) if has_terms(task) else None
+        )
         self._has_after_step = defines(task, "after_step")
         self._usual_sizes = {plan.micro_batch_size, *(size % plan.micro_batch_size for size in plan.full_batch_sizes)}
         # A step that is skipped has still been through BatchNorm.
@@ -123,9 +130,10 @@ class TrainModule:
         meter = self._noise_meter(step) if self._noise_steps.is_due(step.number) else None
         before = Snapshot(self.model, self._guarded_buffers) if self._guarded_buffers else None
 
-        self.strategy.zero_grad()
+        own = self.micro_batches.of(step)
+        self.strategy.begin_step(own.in_step)
         self._buffers.begin_step()
-        if (own := self.micro_batches.of(step)).is_idle:
+        if own.is_idle:
             with self._leaving_no_trace():
                 stats = self._forward_backward(step, own, 0.0, flags, None)
         else:
@@ -134,9 +142,11 @@ class TrainModule:
         if not self._plan.find_unused_parameters:
             self._check_all_used()
         if meter:
-            stats = torch.cat([stats, meter.sums(scale, self.strategy.divisor).to(stats.dtype)])
+            stats = torch.cat([stats, meter.sums(scale).to(stats.dtype)])
 
         self._learning_rates.set(lr_factor)
+        if self._config.training.reproducible and not self.optimizers.is_fused:  # it may round at random
+            seed_from(self._config.training.seed, "optimizer", step.number, device=self._world.device)
         is_unusable = self.optimizers.step(stats, scale)
         lr = self._learning_rates.used()
         if before:
@@ -268,6 +278,7 @@ class TrainModule:
 
     def close(self) -> None:
         self.micro_batches.close()
+        self.strategy.close()
 
     def _forward_backward(
         self,
@@ -286,7 +297,7 @@ class TrainModule:
         if self._terms:
             batches = list(batches)
             lap("data")
-            term_weights, counts_anything = self._terms.of(batches, own.is_idle)
+            term_weights, counts_anything = self._terms.of(batches, own.is_idle, own.in_step)
             if world.is_rank_zero:  # the terms add up to a mean, so the step's count is 1
                 stats.add(COUNT, counts_anything)
             lap("waiting" if world.size > 1 else "compute")
@@ -300,8 +311,10 @@ class TrainModule:
                 if not own.is_idle:
                     stats.add(TOTAL, total)
                     stats.add(COUNT, count)
-                if is_last:  # only now, so that a stop which this step's loss asked for is heard in this step
-                    packed = stats.as_tensor(flags(), self._precision.weights_dtype, world.device)
+                if is_last or strategy.is_ordered:
+                    # Only now, so that a stop which this step's loss asked for is heard in this step.
+                    asked = flags() if is_last else ControlFlags()
+                    packed, stats = stats.as_tensor(asked, self._precision.weights_dtype, world.device), StepStats()
                 with meter.watching(size, count) if meter else nullcontext():
                     strategy.backward(total, _filled(total, scale), packed)
             self._buffers.end_micro_batch()
@@ -343,7 +356,7 @@ class TrainModule:
 
     def _noise_meter(self, step: Step) -> NoiseMeter:
         trained = [parameter for parameter in self.optimizers.parameters if parameter.requires_grad]
-        return NoiseMeter(trained, step, bool(self._terms), self._world)
+        return NoiseMeter(trained, step, bool(self._terms), self.strategy)
 
     def _examples(self, split: str, expected: int) -> Examples:
         examples = self._loaded.examples(split)

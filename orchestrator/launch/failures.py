@@ -57,7 +57,8 @@ def describe_failure(error: BaseException, rank: int, heartbeat: Heartbeat) -> F
     elif is_out_of_memory(error):
         text += (
             "\nA smaller training.micro_batch_size or evaluation.batch_size needs less memory, and keeps the "
-            "global batch and schedule. Left at auto, they shrink by themselves, down to one example."
+            "global batch and schedule. Left at auto, they shrink by themselves, down to one example, but not in a "
+            "reproducible run: set them, and add --restart."
         )
     return TrainingError("\n".join([text, *(advice for words, advice in _ADVICE.items() if words in str(error))]))
 

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
+REPRODUCIBLE_WORKERS = 8
+"""Those that the automatic micro-batch of a reproducible run keeps busy, on any number."""
+
 
 @dataclass(frozen=True)
 class Step:

@@ -6,7 +6,7 @@ from orchestrator.config.schema import Config
 from orchestrator.data.examples import ENDLESS
 from orchestrator.data.sampler import fraction_saved
 from orchestrator.formatting import counted, labelled
-from orchestrator.maths.batching import accumulation_steps, ceil_divide, idle_workers
+from orchestrator.maths.batching import REPRODUCIBLE_WORKERS, accumulation_steps, ceil_divide, idle_workers
 from orchestrator.maths.schedules import LARGEST_TESTED_BATCH, LARGEST_TESTED_RATIO, is_beyond_evidence
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve, tuned_batch_size
@@ -26,6 +26,7 @@ def explain_plan(config: Config, info: TaskInfo, devices: Devices, earlier: Plan
         "Workers": [_workers(config, plan)],
         "Batch": _batch(config, plan, earlier),
         **_stages(plan),
+        "Reproducible": _reproducible(config, plan),
         "Padding": _padding(config, plan, info),
         "Learning rate": _learning_rate(config, plan, info),
         "Warm-up": [_length(plan, plan.warmup_steps) if plan.warmup_steps else "None."],
@@ -103,6 +104,27 @@ def _stages(plan: Plan) -> dict[str, list[str]]:
             sentences.append(f"That is {counted(size * tokens, 'token')}.")
         topics[f"Stage {number}"] = sentences if stage.steps else ["Never reached."]
     return topics
+
+
+def _reproducible(config: Config, plan: Plan) -> list[str]:
+    """What the setting gives, how many workers it can keep busy, and what it costs."""
+    if not config.training.reproducible:
+        return []
+    size, where = plan.full_batch_size, " of the last stage" if plan.stages else ""
+    count = ceil_divide(size, plan.micro_batch_size)
+    sentences = [
+        "The same bits on any number of workers, with the same torch and kind of device.",
+        f"A step{where} has {counted(count, 'micro-batch')}, which can keep up to {counted(count, 'worker')} busy.",
+    ]
+    if config.training.micro_batch_size == "auto" and count > plan.workers:
+        sentences.append(
+            f"That size is chosen for {REPRODUCIBLE_WORKERS} workers; if you will never use so many, a larger "
+            "training.micro_batch_size is quicker."
+        )
+    costs = ["deterministic kernels, some of which are slower" if plan.device == "cuda" else "one thread a worker"]
+    if plan.workers > 1 and plan.accumulation > 1:
+        costs.append(f"{(plan.accumulation + 1) / 2:g} times the traffic, since every micro-batch's gradient is sent")
+    return [*sentences, f"It costs {', and '.join(costs)}."]
 
 
 def _padding(config: Config, plan: Plan, info: TaskInfo) -> list[str]:
@@ -185,7 +207,7 @@ def _noise_scale(config: Config, plan: Plan) -> list[str]:
     if training.noise_scale is None:
         return []
     sentences = [f"Measured every {training.noise_scale}, as a hint at the largest global batch worth using."]
-    if training.micro_batch_size == "auto" and plan.workers == 1:
+    if training.fits_micro_batch and plan.workers == 1:
         sentences.append("It compares micro-batches, so the automatic size splits each step even on one worker.")
     return sentences
 
@@ -201,6 +223,8 @@ def _on_other_workers(config: Config, plan: Plan, other: Plan) -> list[str]:
     sentences = [f"The same steps, rate and warm-up; only the split changes, to {_split(other, smallest)}{where}."]
     if idle := idle_workers(smallest, other.micro_batch_size, other.workers):
         sentences.append(f"{idle} of them would be idle.")
+    if config.training.reproducible:
+        return [*sentences, "The weights are the same to the last bit."]
     return [*sentences, "The weights are the same up to rounding, unless the run says otherwise as it starts."]
 
 

@@ -9,7 +9,14 @@ from orchestrator.config.schema import Config, TrainingConfig
 from orchestrator.data.examples import ENDLESS
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
-from orchestrator.maths.batching import Batching, Stage, accumulation_steps, auto_micro_batch_size, idle_workers
+from orchestrator.maths.batching import (
+    REPRODUCIBLE_WORKERS,
+    Batching,
+    Stage,
+    accumulation_steps,
+    auto_micro_batch_size,
+    idle_workers,
+)
 from orchestrator.maths.schedules import ScalingRule, scaled_lr, stage_factor
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.schedule import NoiseSteps, Schedule, Units
@@ -175,6 +182,8 @@ def _stages(batching: Batching, total_steps: int, lr: float, rule: ScalingRule |
 def _micro_batch_size(config: Config, batch_size: int, workers: int, earlier: Plan | None) -> int:
     if config.training.micro_batch_size != "auto":
         return config.training.micro_batch_size
+    if config.training.reproducible:
+        return earlier.micro_batch_size if earlier else auto_micro_batch_size(batch_size, REPRODUCIBLE_WORKERS)
     parts = max(workers, 2) if config.training.noise_scale else workers
     if earlier is not None and not idle_workers(batch_size, earlier.micro_batch_size, parts):
         return earlier.micro_batch_size

@@ -128,10 +128,10 @@ def _sample(loaded: LoadedTask, config: Config) -> tuple[list[str], list[str]]:
     warnings = same_input_warnings(batches)
     if config.training.precision != "float64":
         warnings += cast_warnings(train, indices)
-    if train.is_stream:
-        return warnings + stream_warnings(loaded, indices), []
-    of_state = state_warnings(loaded, train, indices)
-    return (warnings + of_state, []) if loaded.has_loader_processes else (warnings, of_state)
+    of_state = stream_warnings(loaded, indices) if train.is_stream else state_warnings(loaded, train, indices)
+    if of_state and config.training.reproducible:
+        raise InputError(f"training.reproducible cannot hold. {of_state[0]}", key="training.reproducible")
+    return (warnings + of_state, []) if train.is_stream or loaded.has_loader_processes else (warnings, of_state)
 
 
 def _groups_by_length(task: Task, config: Config, has_lengths: bool) -> bool:

@@ -4,7 +4,6 @@ No environment variable and no git remote is read, since secrets live there.
 """
 
 import platform
-import re
 import socket
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.config.schema import Config
 from orchestrator.events import Event, Started
-from orchestrator.machine import core_count, memory_bytes
+from orchestrator.machine import core_count, memory_bytes, processor_name
 from orchestrator.storage.buckets import is_uri
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.formats import DamagedFile, read_versioned, write_versioned
@@ -122,11 +121,8 @@ def _inspect_environment(config: Config, code: list[Path]) -> StartRecord:
         versions["cuda"] = torch.version.cuda
     if driver := _read_if_present("/sys/module/nvidia/version").strip():
         versions["nvidia-driver"] = driver
-    processor = re.search(r"^model name\s*: (.+)", _read_if_present("/proc/cpuinfo"), re.MULTILINE)
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
-    machine = Machine(
-        socket.gethostname(), system, processor[1] if processor else platform.machine(), core_count(), memory_bytes()
-    )
+    machine = Machine(socket.gethostname(), system, processor_name(), core_count(), memory_bytes())
     commits = (commit_of(folder, code) for folder in _likely_projects(config, code))
     return StartRecord("", 0, versions, next(filter(None, commits), None), machine, [], packages)
 

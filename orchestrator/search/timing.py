@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from orchestrator.config.schema import Config
 from orchestrator.formatting import counted
 from orchestrator.launch.job import Job
-from orchestrator.maths.batching import assign_micro_batches, ceil_divide
+from orchestrator.maths.batching import REPRODUCIBLE_WORKERS, assign_micro_batches, auto_micro_batch_size, ceil_divide
 from orchestrator.search.configs import SIZE
 from orchestrator.search.curves import useful_workers
 from orchestrator.search.driver import SearchDriver
@@ -68,6 +68,8 @@ def _load(plan: Plan) -> int:
 def workers_worth_using(config: Config, size: int, timings: Mapping[int, Timing]) -> int | None:
     """At this batch size. A micro-batch size that the config sets limits them too."""
     workers = useful_workers(size, [one.load for one in timings.values()], [one.seconds for one in timings.values()])
+    if config.training.reproducible and config.training.micro_batch_size == "auto":
+        return min(workers or size, ceil_divide(size, auto_micro_batch_size(size, REPRODUCIBLE_WORKERS)))
     if (micro_batch_size := config.training.micro_batch_size) != "auto":
         return min(workers or size, ceil_divide(size, micro_batch_size))
     return workers

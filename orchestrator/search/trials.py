@@ -89,7 +89,7 @@ def _run_whole(task: LoadedTask, trial: Trial, pruner: Pruner | None, world: Wor
     rows, monitor = [], job.config.evaluation.monitor
     if world.is_rank_zero:
         retry_io(f"write {folder.plan}", lambda: folder.write_plan(driver.plan))  # its batches may have shrunk
-        folder.write_result(result)
+        folder.write_result(folder.with_checksum(result))
         rows = retry_io(f"read {folder.metrics}", lambda: read_metrics(folder.metrics))
     return TrialOutcome(
         status="pruned" if pruning.has_pruned else TRIAL_STATUS_OF_RUN.get(result.status, "completed"),

@@ -1,6 +1,7 @@
 """One path class for files on a local disk and objects in a bucket."""
 
 import ctypes
+import hashlib
 import io
 import os
 import re
@@ -183,6 +184,13 @@ class StoragePath:
     def read_bytes(self) -> bytes:
         with self.open() as file:
             return file.read()
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        with self.open() as file:
+            while block := file.read(BLOCK_BYTES):
+                digest.update(block)
+        return digest.hexdigest()
 
     def read_text(self) -> str:
         return self.read_bytes().decode()

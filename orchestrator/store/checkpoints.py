@@ -4,6 +4,7 @@ A checkpoint is one folder per step, which counts once its manifest, written las
 so any number of workers can resume from it. Weights are a safetensors file under the model's own keys.
 """
 
+import json
 import mmap
 import os
 import re
@@ -41,6 +42,8 @@ WEIGHTS = "model.safetensors"
 BEST_WEIGHTS = "best.safetensors"
 OPTIMIZER = "optimizer.pt"
 
+_HEADER_START = 8  # of a safetensors file, after the header's size
+
 Fingerprints = dict[str, dict[str, int]]
 
 
@@ -65,6 +68,17 @@ def write_weights(weights: Weights, path: Path, step: int) -> None:
             raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
         raise
     path.chmod(mode)  # safetensors writes a private file, whatever the umask
+    _sort_metadata(path)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes it in any order, and equal weights should be equal files."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(_HEADER_START), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(_HEADER_START)
+        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(size))
 
 
 def read_weights(path: StoragePath) -> Weights:

@@ -36,6 +36,7 @@ def result_html(result: Result) -> str:
         "seconds": result.seconds,
         "restarts": len(result.restarts) or None,
         "skipped steps": result.skipped_steps or None,
+        "checksum": result.checksum,
         "output": result.output,
     }
     splits = (("best", "val_", result.best), ("final", "val_", result.final), ("test", "test_", result.test))

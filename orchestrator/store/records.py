@@ -123,6 +123,10 @@ class Result:
     restarts: list[Restart] = field(default_factory=list)
     skipped_steps: int = 0
     usage: Usage | None = None
+    checksum: str | None = None
+    """The SHA-256 of `model.safetensors`, once a reproducible run has finished."""
+    platform: str | None = None
+    """The torch and the kind of device for which that holds."""
 
     @property
     def is_finished(self) -> bool:
@@ -151,6 +155,7 @@ class State:
     skipped_in_a_row: int = 0
     usage: dict[str, Any] | None = None
     """The fields of `Usage`, as of the last checkpoint."""
+    platform: str | None = None
 
     @property
     def is_best(self) -> bool:
@@ -161,4 +166,5 @@ def result_of(status: Status, reason: str, state: State, plan: Plan, output: str
     examples = plan.batching.examples_after(state.step)
     seconds = round(state.seconds, 3)
     result = Result(status, reason, state.step, examples, plan.workers, seconds, state.best, state.latest, None, output)
-    return replace(result, skipped_steps=state.skipped_steps, usage=Usage(**state.usage) if state.usage else None)
+    usage = Usage(**state.usage) if state.usage else None
+    return replace(result, skipped_steps=state.skipped_steps, usage=usage, platform=state.platform)

@@ -137,6 +137,12 @@ class RunFolder:
     def read_data_state(self) -> dict[str, Any] | None:
         return read_versioned(self.data_state)["fitted"] if self.data_state.exists() else None
 
+    def with_checksum(self, result: Result, log: Log | None = None) -> Result:
+        """The result, with the model's checksum if it is that of a reproducible run that has finished."""
+        if not (result.platform and result.is_finished):
+            return result
+        return replace(result, checksum=retry_io(f"read {self.model}", self.model.sha256, log))
+
     def write_result(self, result: Result, log: Log | None = None) -> None:
         retry_io(f"write {self.result}", lambda: write_versioned(self.result, asdict(result)), log)
 

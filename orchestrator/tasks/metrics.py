@@ -99,18 +99,45 @@ def _stretches(logits: Tensor) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(logits), size)]
 
 
+class ExactSum:
+    """A sum of floats that is the same in any order: their mantissas are added as integers, for each exponent."""
+
+    _EXPONENTS, _HALF = np.arange(-1073, 1025), 27
+
+    def __init__(self) -> None:
+        self._halves, self._not_finite = np.zeros((2, len(self._EXPONENTS)), np.int64), 0.0
+
+    def add(self, values: Floats) -> None:
+        is_finite = np.isfinite(values)
+        self._not_finite += float(values[~is_finite].sum())
+        fractions, exponents = np.frexp(values[is_finite])
+        halves = divmod(np.ldexp(fractions, 2 * self._HALF).astype(np.int64), 1 << self._HALF)
+        for sums, half in zip(self._halves, halves, strict=True):
+            np.add.at(sums, exponents - self._EXPONENTS[0], half)
+
+    @classmethod
+    def total(cls, sums: Sequence[Self]) -> float:
+        high, low = np.sum([one._halves for one in sums], axis=0)
+        parts = np.ldexp(np.ldexp(high, cls._HALF) + low, cls._EXPONENTS - 2 * cls._HALF)
+        return float(parts.sum()) + sum(one._not_finite for one in sums)
+
+
 class ErrorTotals:
     """RMSE and MAE from running sums of standardised errors, in the target's own units."""
 
     def __init__(self, deviation: float) -> None:
-        self._deviation, self._sums = deviation, np.zeros(3)
+        self._deviation, self._count, self._squares, self._sizes = deviation, 0, ExactSum(), ExactSum()
 
     def add(self, outputs: Mapping[str, Tensor]) -> None:
         errors = (outputs["outputs"][:, 0].double() - outputs["targets"]).numpy()
-        self._sums += len(errors), np.square(errors).sum(), np.abs(errors).sum()
+        self._count += len(errors)
+        self._squares.add(np.square(errors))
+        self._sizes.add(np.abs(errors))
 
     def metrics(self, others: Sequence[Self]) -> dict[str, float]:
-        count, squares, sizes = sum((other._sums for other in others), self._sums).tolist()
+        every = (self, *others)
+        count = sum(one._count for one in every)
+        squares, sizes = ExactSum.total([one._squares for one in every]), ExactSum.total([one._sizes for one in every])
         return {"rmse": math.sqrt(squares / count) * self._deviation, "mae": sizes / count * self._deviation}
 
 

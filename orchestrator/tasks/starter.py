@@ -58,6 +58,7 @@ class Starter:
 def default_settings(lr: float) -> Settings:
     """The settings that every starter has."""
     return {
+        "training.reproducible": (False, "true gives the same bits on any number of GPUs, and a checksum"),
         "training.log_every": ("5%", "of the run"),
         "optimizer.name": ("adamw", "or sgd, adam, package.module:Class"),
         "optimizer.lr": (lr, "never scaled by hand for the number of GPUs"),

@@ -70,22 +70,27 @@ def _serve(rank, pipe):
 
 class Ranks:
     def __init__(self, size):
-        context = multiprocessing.get_context("spawn")
-        self._pipes, ends = zip(*(context.Pipe() for _ in range(size)), strict=True)
-        self._processes = [context.Process(target=_serve, args=pair) for pair in enumerate(ends)]
-        for process in self._processes:
-            process.start()  # not as a daemon, which could start no loader processes
+        self._pipes, self._processes = [], []
+        self._grow_to(size)
         self.events = []
         """What rank 0 reported in the last run."""
         self.fault = None
         """The arguments of `planted`, for each rank."""
+
+    def _grow_to(self, size):
+        context = multiprocessing.get_context("spawn")
+        for rank in range(len(self._pipes), size):
+            ours, theirs = context.Pipe()
+            self._pipes.append(ours)
+            self._processes.append(context.Process(target=_serve, args=(rank, theirs)))
+            self._processes[-1].start()  # not as a daemon, which could start no loader processes
 
     def train(self, config, workers, stop_after=None, as_on_a_gpu=False):
         """Return the result, having checked that every rank came to the same one."""
         return self.run(job_for(config, workers), stop_after, as_on_a_gpu)
 
     def run(self, job, stop_after=None, as_on_a_gpu=False):
-        workers = job.plan.workers
+        self._grow_to(workers := job.plan.workers)
         with tempfile.TemporaryDirectory() as folder:
             for pipe in self._pipes[:workers]:
                 pipe.send((job, f"{folder}/store", stop_after, NeverWaits if as_on_a_gpu else World, self.fault))

@@ -1,6 +1,6 @@
 """How each contestant is started.
 
-Ours has its default logging and checkpoints, and no validation split. No peer evaluates or saves. Accelerate,
+Ours has its default settings, logging and checkpoints, and no validation split. No peer evaluates or saves. Accelerate,
 Lightning and Ray Train are used as their tutorials use them: with a DataLoader and the default flags of DDP and AdamW.
 """
 
@@ -17,8 +17,7 @@ PEERS = {
     "lightning": "Lightning",
     "ray-train": "Ray Train",
 }
-RIVALS = [*PEERS, "find-unused"]
-"""The last is ours again, with `find_unused_parameters`."""
+_OURS = {"ours": False, "reproducible": True}
 
 _HERE = Path(__file__).resolve().parent
 _SCRIPTS = {
@@ -35,8 +34,8 @@ _UNDER_TORCHRUN = ("hand_tuned", "with_accelerate")
 
 def command(name, workload, workers, folder):
     """Python's arguments, to be run in `folder`."""
-    if name in ("ours", "find-unused"):
-        (folder / "config.yaml").write_text(json.dumps(_config(workload, workers, name == "find-unused")))
+    if name in _OURS:
+        (folder / "config.yaml").write_text(json.dumps(_config(workload, workers, _OURS[name])))
         return ["-m", "orchestrator", "run", "config.yaml"]
     script, *flags = _SCRIPTS[name]
     (folder / "workload").write_bytes(pickle.dumps(workload))
@@ -47,7 +46,7 @@ def command(name, workload, workers, folder):
     return ["-m", "torch.distributed.run", f"--nproc-per-node={workers}", *meeting, *arguments]
 
 
-def _config(workload, workers, find_unused_parameters):
+def _config(workload, workers, is_reproducible):
     config = workload.config()
     config["training"] = config.get("training", {}) | {
         "duration": "10M steps",  # the benchmark ends it long before
@@ -56,8 +55,8 @@ def _config(workload, workers, find_unused_parameters):
         "precision": "bfloat16" if workload.device == "cuda" else "float32",
         "clip_grad_norm": workload.clip_grad_norm,
     }
-    if not workload.is_built_in:  # a built-in task knows that it uses all its parameters
-        config["training"]["find_unused_parameters"] = find_unused_parameters
+    if is_reproducible:
+        config["training"]["reproducible"] = True
     return config | {
         "optimizer": {"name": f"{_HERE / 'counted.py'}:AdamW", **workload.adamw},
         "resources": {"workers": workers, "gpus": "auto" if workload.device == "cuda" else "none"},

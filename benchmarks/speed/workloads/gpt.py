@@ -1,8 +1,10 @@
-"""The character model of examples/shakespeare, through the language-model task. Compute shows.
+"""The character model of examples/shakespeare, through the language-model task or as a user's own. Compute shows.
 
 On GPUs it is GPT-2 small with all its 50,257 ids, of which the corpus's characters take the first few. Each worker
 then accumulates two micro-batches of 4 × 1,024 tokens, which leaves memory for the other contestants.
 """
+
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -20,7 +22,7 @@ _REPEATS_ON_GPUS = 16  # or an epoch would last seconds
 class Gpt(Workload):
     clip_grad_norm = 1.0
 
-    def __init__(self, folder, options, device, workers, shape=SMALL):
+    def __init__(self, folder, options, device, workers, shape=SMALL, accumulation=1):
         self.device, self._folder = device, folder
         self.adamw = {"lr": 3e-4, "options": {"betas": (0.9, 0.99), "weight_decay": 0.1}}
         text = options.corpus.read_text(encoding="utf-8")
@@ -30,6 +32,7 @@ class Gpt(Workload):
         else:
             self.title, self._shape = "GPT", shape
             self.micro_batch_size, self.global_batch_size = 6, 6 * max(workers, 2)
+        self.global_batch_size *= accumulation
         self.size = self.in_whole_batches((len(text) - 1) // self._shape["context"])
         text = text[: self.size * self._shape["context"] + 1]
         characters, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
@@ -55,5 +58,18 @@ class Gpt(Workload):
         return model.summed_loss(tokens, targets) / targets.numel()
 
     def dataset(self):
-        tokens = torch.from_numpy(np.fromfile(self._folder / "tokens.bin", "<u2").astype(np.int64))
-        return TensorDataset(tokens[:-1].view(self.size, -1), tokens[1:].view(self.size, -1))
+        return windows(self._folder / "tokens.bin", self._shape["context"])
+
+
+class OwnGpt(Gpt):
+    """The same model and windows as a user's own task, which may leave parameters unused for all that is known."""
+
+    def config(self):
+        task = Path(__file__).resolve().parents[1] / "contestants/own_tasks.py"
+        options = {"path": str(self._folder / "tokens.bin"), "vocabulary_size": self._vocabulary_size, **self._shape}
+        return {"task": {"name": f"{task}:GptTask", "options": options}}
+
+
+def windows(path, context):
+    tokens = torch.from_numpy(np.fromfile(path, "<u2").astype(np.int64))
+    return TensorDataset(tokens[:-1].view(-1, context), tokens[1:].view(-1, context))

@@ -22,7 +22,7 @@ def examples(path):
 
 
 class Mlp(Workload):
-    title, global_batch_size, is_built_in = "MLP", 256, False
+    title, global_batch_size = "MLP", 256
 
     def __init__(self, folder, options, device, workers):
         self.device, self.micro_batch_size = device, self.global_batch_size // workers
@@ -33,7 +33,7 @@ class Mlp(Workload):
         torch.save((torch.tensor(pixels[: self.size]), torch.tensor(labels[: self.size]).long()), self._path)
 
     def config(self):
-        task = Path(__file__).resolve().parents[1] / "contestants/mlp_task.py"
+        task = Path(__file__).resolve().parents[1] / "contestants/own_tasks.py"
         return {"task": {"name": f"{task}:MlpTask", "options": {"path": str(self._path)}}}
 
     def model(self):

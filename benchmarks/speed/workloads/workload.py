@@ -19,7 +19,6 @@ class Workload(ABC):
     """Its `lr`, and its other `options`."""
     clip_grad_norm = None
     loader_processes = 0
-    is_built_in = True
 
     @abstractmethod
     def config(self):

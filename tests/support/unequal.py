@@ -1,0 +1,148 @@
+"""Tasks that are hard, or impossible, to train to the same bits on any number of workers."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.ao.quantization import FakeQuantize
+from torch.utils.checkpoint import checkpoint
+
+from orchestrator import Loss
+from tests.support.recipes import WIDTH, Recipe
+from tests.support.toys import rank
+
+
+class Weighted(Recipe):
+    """Terms whose counts are no whole numbers, and one that few batches have."""
+
+    def counts(self, batch):
+        rare = {"rare": batch.y[batch.y > 0.99].sum()} if (batch.y > 0.99).any() else {}
+        return rare | {"all": batch.y.abs().sum(), "positive": batch.y.relu().sum()}
+
+    def loss(self, model, batch):
+        errors = (model(batch.x) - batch.y).square()
+        weights = {"all": batch.y.abs(), "positive": batch.y.relu(), "rare": batch.y * (batch.y > 0.99)}
+        return {name: Loss((errors * weights[name]).sum(), count) for name, count in self.counts(batch).items()}
+
+
+class LateWrites(nn.Module):
+    """From its third step on, writes a buffer in the way that raises no version counter."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(WIDTH))
+        self.register_buffer("steps", torch.tensor(0))
+
+    def forward(self, x):
+        if self.training and self.steps >= 2:
+            self.centre.data.lerp_(x.detach().mean(0).to(self.centre), 0.5)
+        return x - self.centre.clone()
+
+
+class Twice(nn.Linear):
+    """Gets its gradient in two nested backward passes."""
+
+    def forward(self, x):
+        for _ in range(2):
+            x = checkpoint(super().forward, x, use_reentrant=True) if x.requires_grad else super().forward(x)
+        return x
+
+
+class Detour(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+class Ignored(nn.Linear):
+    """Its weight is in the graph and yet gets no gradient, and its bias is not even there."""
+
+    def forward(self, x):
+        return Detour.apply(x, self.weight)
+
+
+class Complex(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.phase, self.empty = nn.Parameter(torch.randn(WIDTH, dtype=torch.cfloat)), nn.Parameter(torch.zeros(0))
+
+    def forward(self, x):
+        return (x * self.phase).real.to(x.dtype) + self.empty.sum()
+
+
+class Wide(nn.Module):
+    """Fills several buckets, one of them with a matrix that is laid out by columns."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer = nn.Parameter(torch.randn(270_000, WIDTH).T / 2), nn.Linear(270_000, WIDTH)
+
+    def forward(self, x):
+        return self.outer((x @ self.inner).tanh()) / 100
+
+
+LAYERS = {
+    "late writes": LateWrites,
+    "twice": lambda: Twice(WIDTH, WIDTH),
+    "ignored": lambda: Ignored(WIDTH, WIDTH),
+    "complex": Complex,
+    "wide": Wide,
+    "fake quantize": FakeQuantize,
+}
+
+
+class Odd(Recipe):
+    def __init__(self, layer):
+        super().__init__()
+        self.kinds = (LAYERS[layer], *self.kinds[1:])
+
+    def after_step(self, model, step):
+        if isinstance(model.layer, LateWrites):
+            model.layer.steps.fill_(step)
+
+
+class Dithering(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter += torch.randn_like(parameter) / 1000
+
+
+class Dithered(Recipe):
+    def optimizer(self, model, lr):
+        return Dithering(model.parameters(), lr)
+
+
+class Unequal(Recipe):
+    """Has the fault that `fault` names."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.first, self.generator = fault, None, torch.Generator().manual_seed(0)
+
+    def loss(self, model, batch):
+        total = super().loss(model, batch).total
+        match self.fault:
+            case "first batch":
+                self.first = batch.x.mean() if self.first is None else self.first
+                total = total * (2 + self.first)
+            case "generator":
+                total = total * torch.rand((), generator=self.generator)
+            case "data":
+                model.first.bias.data.add_(0.01)
+            case "later" if model.step == 3:
+                model.first.bias.detach().add_(0.01)
+            case "harmless write":
+                model.first.bias.detach().clamp_(-9, 9)
+            case "collective" if dist.get_world_size() > 1:
+                dist.all_reduce(total.detach().clone())
+            case "kernel":
+                torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
+        return Loss(total, len(batch.x))
+
+    def after_step(self, model, step):
+        model.step.fill_(step + (self.fault == "rank") * rank())
