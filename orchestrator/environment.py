@@ -42,7 +42,18 @@ _NO_TELEMETRY = {
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_report_worker_backlog_interval_ms": "5000",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_debug_dump_period_milliseconds": "0",
 }
+# These look after objects, idle workers and an autoscaler, of which we have next to none, up to ten times a second.
+_SELDOM = dict.fromkeys(
+    (
+        "RAY_raylet_check_gc_period_milliseconds",
+        "RAY_local_fs_monitor_interval_ms",
+        "RAY_free_objects_period_milliseconds",
+        "RAY_gcs_pull_resource_loads_period_milliseconds",
+    ),
+    "10000",
+)
 
 
 def in_ray_job() -> bool:
@@ -75,6 +86,7 @@ def private_environment(scratch: Path) -> dict[str, str]:
         environment.pop(name, None)
     return (
         _NO_TELEMETRY
+        | _SELDOM
         | environment
         | {
             "HOME": str(scratch),

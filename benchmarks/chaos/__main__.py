@@ -1,4 +1,4 @@
-"""Strike real runs with real faults at seeded moments, and check that each ends with the undisturbed run's weights.
+"""Strike real runs with real faults at seeded moments, and check that each ends with the undisturbed run's checksum.
 
     sudo .venv/bin/python -m benchmarks.chaos
 
@@ -23,10 +23,9 @@ from benchmarks.chaos import faults, hosts
 from benchmarks.chaos.victim import Victim, config_for
 from orchestrator.reporting.console import suppress_stdout
 from tests.support.command import wait_until
-from tests.support.plain import largest_difference
-from tests.support.runs import result, rows, weights
+from tests.support.reproducible import bits
+from tests.support.runs import result
 
-TOLERANCE = 1e-10
 _INSIDE = "CHAOS_HAS_ITS_NAMESPACES"
 
 
@@ -88,13 +87,10 @@ def disturbed_run(folder, chosen, undisturbed, steps, random):
         run.wait_until_all_have_gone()
         if cluster:
             wait_until(lambda: not cluster.actors_left(), seconds=30)
-        newest = sorted(undisturbed.glob("checkpoints/step-*"))[-1].relative_to(undisturbed)
-        pairs = [(run.output, undisturbed), (run.output / newest, undisturbed / newest)]  # the best, and the last
-        difference = max(largest_difference(weights(ours), weights(theirs)) for ours, theirs in pairs)
-        print(f"  the weights differ by {difference:.1e}, and no process is left", flush=True)
-        assert difference < TOLERANCE
-        assert [(row["step"], *row) for row in rows(run.output)] == [(row["step"], *row) for row in rows(undisturbed)]
-        return {"faults": met, "difference": difference, "result": result(run.output)}
+        ended = result(run.output)
+        print(f"  the checksum is {ended['checksum']}, and no process is left", flush=True)
+        assert bits({"output": run.output}) == bits({"output": undisturbed})
+        return {"faults": met, "result": ended}
 
 
 def strike(run, fault, random):
@@ -126,8 +122,8 @@ def summarise(reports):
     for kind, all_met in sorted(by_kind.items()):
         seconds, repeated = [met["seconds"] for met in all_met], max(met["steps_repeated"] for met in all_met)
         print(f"{kind:24}{len(all_met):6}{median(seconds):10.1f}{max(seconds):8.1f}{repeated:18}")
-    largest = max(report["difference"] for report in reports)
-    print(f"{sum(map(len, by_kind.values()))} faults in {len(reports)} runs. The largest difference is {largest:.1e}.")
+    checksums = ", ".join({report["result"]["checksum"] for report in reports})
+    print(f"{sum(map(len, by_kind.values()))} faults in {len(reports)} runs. All ended with {checksums}.")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def config_for(folder, output, steps, workers=3):
             "duration": f"{steps} steps",
             "global_batch_size": 12,
             "micro_batch_size": 2,
-            "precision": "float64",
+            "reproducible": True,
             "log_every": "1 step",
         },
         "optimizer": {"lr": 0.003, "warmup": "20 steps", "schedule": "cosine"},

@@ -20,6 +20,8 @@ from orchestrator.engine.strategy import Strategy, UseFlags
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 
+_MAX_SWAPPED_BYTES = 4 << 20  # beyond which the round trips do not count, and the copy would
+
 
 class DDP(Strategy):
     """Shares gradients during each rank's last backward pass.
@@ -59,6 +61,8 @@ class DDP(Strategy):
             self._ddp = DistributedDataParallel(wrapped, gradient_as_bucket_view=True, **no_buffer_sync)
         if self.training.gradient_compression:
             self._ddp.register_comm_hook(self._carrier, _all_reduce_as_bfloat16)
+        elif self.world.size == 2 and self.world.device.type == "cpu":
+            self._ddp.register_comm_hook(None, _swap_and_add)
         # A backward pass ends with its callbacks in turn. DDP's, which waits for the other ranks, comes after this.
         computed = partial(self.stopwatch.lap, "compute")
         self._carrier.register_hook(lambda _: compat.call_when_backward_ends(computed))
@@ -170,6 +174,17 @@ def _all_reduce_as_bfloat16(carrier: Tensor, bucket: dist.GradBucket) -> Future[
         return whole
 
     return _all_reduce(whole.to(torch.bfloat16)).then(put_back)
+
+
+def _swap_and_add(_: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
+    """A DDP hook for two ranks on gloo, whose all-reduce takes several round trips for what one message does."""
+    own: Tensor = bucket.buffer().div_(2)
+    if own.is_sparse or own.nbytes > _MAX_SWAPPED_BYTES:
+        return _all_reduce(own).then(lambda done: done.value()[0])
+    sizes = [len(own) * (rank != dist.get_rank()) for rank in range(2)]
+    work = dist.all_to_all_single(torch.empty_like(own), own, sizes, sizes, async_op=True)
+    added: Future[Tensor] = work.get_future().then(lambda done: own.add_(done.value()[0]))
+    return added
 
 
 def _all_reduce(tensor: Tensor) -> Future[list[Tensor]]:

@@ -170,9 +170,12 @@ class OrderedSum(Strategy):
             self.stopwatch.lap("compute")
             exchange.work.wait()
             self.stopwatch.lap("waiting")
-        total = whole.view(world.size, -1)[world.rank]
+        total = (slices := whole.view(world.size, -1).unbind())[world.rank]
         parts = exchange.received.view(world.size, -1).unbind()[: self._micro_batches - exchange.round * world.size]
         for number, part in enumerate(parts):
             (total.add_ if number or exchange.round else total.copy_)(part)
         if exchange.round == self._rounds - 1 and world.size > 1:
-            self._gathers.append(compat.all_gather_in_place(whole, total))
+            if whole.is_cuda:
+                self._gathers.append(compat.all_gather_in_place(whole, total))
+            else:  # gloo's all-gather makes two copies, and takes half as long again
+                self._gathers += [dist.broadcast(part, rank, async_op=True) for rank, part in enumerate(slices)]

@@ -59,9 +59,11 @@ def demote_bystanders(session_id: int) -> None:
         return
     for member in _members(session_id):
         with suppress(OSError, psutil.Error):
-            if _BYSTANDERS.search(" ".join(member.cmdline()[:3])):
-                for thread in member.threads():
-                    os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
+            command = " ".join(member.cmdline()[:3])
+            threads = [thread.id for thread in member.threads()] if _BYSTANDERS.search(command) else []
+            # An actor's main thread looks for signals 100 times a second. The mailbox's others must stay prompt.
+            for thread in [member.pid] if command.startswith("ray::Mailbox") else threads:
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
 
 
 def _members(session_id: int) -> list[psutil.Process]:

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import io
 import os
 import re
 import stat
@@ -202,11 +203,15 @@ class ImageFolder(ImageSource):
         return _printable(str(self._path(row)))
 
     def _path(self, row: int) -> Path:
-        return self._root / os.fsdecode(bytes(self._paths[self._ends[row] : self._ends[row + 1]]))
+        return self._root / self._name(row)
+
+    def _name(self, row: int) -> str:
+        return os.fsdecode(bytes(self._paths[self._ends[row] : self._ends[row + 1]]))
 
     def _read(self, row: int) -> bytes:
         try:
-            return self._path(row).read_bytes()
+            with io.FileIO(f"{self._root}/{self._name(row)}") as file:  # a Path and a buffer would take twice as long
+                return file.readall()
         except OSError as error:
             raise BadImage(str(error.strerror).lower()) from None
 
