@@ -1,4 +1,4 @@
-"""Real faults in real runs. The script itself compares the weights and the metrics, and looks for processes left."""
+"""Real faults in real runs. The script itself compares the checksums and the metrics, and looks for processes left."""
 
 import json
 import subprocess
@@ -18,7 +18,6 @@ def chaos(folder, *options):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     (report,) = json.loads((folder / "report.json").read_text())
-    assert report["difference"] < 1e-10
     return report
 
 

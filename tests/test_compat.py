@@ -52,6 +52,22 @@ def test_the_foreach_kernels_divide_and_take_norms(monkeypatch, is_missing):
     assert [norm.item() for norm in compat.norms(tensors)] == [5, 1]
 
 
+def test_ddp_is_told_not_to_wait_for_a_parameter(process_group):
+    model = torch.nn.Linear(1, 1)
+    ddp = DistributedDataParallel(model)
+    ddp(torch.ones(1))
+    compat.mark_ready(ddp, 0)
+    model.bias.sum().backward()
+    assert compat.is_reduction_finished(ddp) and (model.weight.grad.item(), model.bias.grad.item()) == (0, 1)
+
+
+def test_too_many_shapes_raise_an_error_that_is_recognised():
+    doubled = torch.compile(lambda x: 2 * x, backend="eager")
+    with compat.compiling_for_each_shape(), pytest.raises(Exception, check=compat.is_recompile_limit):
+        for size in range(2, 20):
+            doubled(torch.ones(size))
+
+
 def test_ddp_says_that_it_waits_for_an_unused_parameter(process_group, monkeypatch):
     model = torch.nn.Linear(1, 1)
     model.unused = torch.nn.Parameter(torch.ones(1))

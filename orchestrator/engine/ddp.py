@@ -14,6 +14,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from orchestrator import compat
+from orchestrator.engine.distributed import start_swap
 from orchestrator.engine.losses import Count, LossModule
 from orchestrator.engine.step_stats import SIZE
 from orchestrator.engine.strategy import Strategy, UseFlags
@@ -181,8 +182,7 @@ def _swap_and_add(_: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: 
     own: Tensor = bucket.buffer().div_(2)
     if own.is_sparse or own.nbytes > _MAX_SWAPPED_BYTES:
         return _all_reduce(own).then(lambda done: done.value()[0])
-    sizes = [len(own) * (rank != dist.get_rank()) for rank in range(2)]
-    work = dist.all_to_all_single(torch.empty_like(own), own, sizes, sizes, async_op=True)
+    work = start_swap(own, torch.empty_like(own))
     added: Future[Tensor] = work.get_future().then(lambda done: own.add_(done.value()[0]))
     return added
 

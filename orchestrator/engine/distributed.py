@@ -22,6 +22,13 @@ class DriverLink(Protocol):
     def stop_requested(self) -> bool: ...
 
 
+def start_swap(own: torch.Tensor, into: torch.Tensor) -> dist.Work:
+    """Of two ranks, have each receive the other's flat tensor."""
+    sizes = [len(own) * (rank != dist.get_rank()) for rank in range(2)]
+    work: dist.Work = dist.all_to_all_single(into, own, sizes, sizes, async_op=True)
+    return work
+
+
 @dataclass(frozen=True)
 class World:
     """A rank, its device and its collectives. With more than one worker, torch's default process group must be up."""

@@ -19,6 +19,7 @@ from orchestrator import compat
 from orchestrator.data.sampler import Indices
 from orchestrator.engine.buckets import Bucket, FlatGradients
 from orchestrator.engine.buffers import stored_buffers
+from orchestrator.engine.distributed import start_swap
 from orchestrator.engine.losses import Count, LossModule
 from orchestrator.engine.reproducibility import ForwardGuard
 from orchestrator.engine.step_stats import SIZE
@@ -83,6 +84,8 @@ class OrderedSum(Strategy):
             self._has_learnt_order = True
         self._micro_batches, self._rounds = micro_batches, ceil_divide(micro_batches, self.world.size)
         self._round = self._sent = 0
+        # a + b is b + a, so two ranks can each add the other's whole gradient: the same traffic, in one collective.
+        self._swaps = micro_batches == self.world.size == 2
         self._used = [False] * len(self._tensors)
 
     def forward(self, batch: object, weights: Mapping[str, Tensor] | None, is_usual: bool) -> tuple[Tensor, Count]:
@@ -148,10 +151,13 @@ class OrderedSum(Strategy):
         if len(self._exchanges) == _IN_FLIGHT:
             self._add(self._exchanges.popleft())
         staging = self._staging[self._sent % _IN_FLIGHT, :, : bucket.total.nbytes].view(bucket.total.dtype)
-        sent, received, self._sent = staging[0], staging[-1], self._sent + 1
+        sent, received, self._sent = bucket.total if self._swaps else staging[0], staging[-1], self._sent + 1
         if not is_empty:
             bucket.pack([self._take(piece.tensor, piece.is_last) for piece in bucket.pieces], sent)
-        work = dist.all_to_all_single(received, sent, async_op=True) if self.world.size > 1 else None
+        if self._swaps:
+            work: dist.Work | None = start_swap(sent, received)
+        else:
+            work = dist.all_to_all_single(received, sent, async_op=True) if self.world.size > 1 else None
         self._exchanges.append(_Exchange(bucket, self._round, received, work))
 
     def _take(self, index: int, is_last_piece: bool) -> Tensor | None:
@@ -170,6 +176,9 @@ class OrderedSum(Strategy):
             self.stopwatch.lap("compute")
             exchange.work.wait()
             self.stopwatch.lap("waiting")
+        if self._swaps:
+            whole.add_(exchange.received)
+            return
         total = (slices := whole.view(world.size, -1).unbind())[world.rank]
         parts = exchange.received.view(world.size, -1).unbind()[: self._micro_batches - exchange.round * world.size]
         for number, part in enumerate(parts):

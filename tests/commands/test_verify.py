@@ -11,6 +11,7 @@ from orchestrator.commands import verify
 from orchestrator.commands.diagnosis import likely_cause, returns_a_mean
 from orchestrator.config.loading import load_config
 from orchestrator.reporting.console import Console
+from tests.support.reproducible import reproducible
 from tests.support.runs import DIGITS, column, job_for, recipe, toy, written
 
 
@@ -50,6 +51,22 @@ def test_digits_with_dropout_gives_the_same_weights_on_1_and_2_workers(trained, 
     assert json.loads(done.stdout)["largest_difference"] < 1e-12
     assert "float64" in done.stderr and "micro-batch size, 32" in done.stderr and "another seed" in done.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_a_reproducible_config_is_compared_by_checksum_in_its_own_precision(trained, tmp_path):
+    config = written(
+        reproducible("resnet.py:ResNet", tmp_path, training={"precision": "bfloat16"}), tmp_path / "c.yaml"
+    )
+    done = CliRunner().invoke(main, ["verify", str(config), "--json"])
+    verdict = json.loads(done.stdout)
+    assert (done.exit_code, verdict["tolerance"], done.stderr.count(verdict["checksum"][:16])) == (0, 0, 3)
+    assert "in bfloat16" in done.stderr
+
+
+def test_a_reproducible_config_fails_on_a_difference_far_below_any_tolerance(trained, tmp_path):
+    config, _ = load_config(reproducible("unequal.py:Unequal", tmp_path, {"fault": "rounding"}))
+    verdict = verify.verify(config, [1, 2], 5, False, Console(io.StringIO()))
+    assert not verdict.passed and 0 < verdict.largest_difference < 1e-5
 
 
 def test_an_unseeded_source_fails_and_is_named(trained, tmp_path):

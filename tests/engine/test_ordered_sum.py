@@ -88,6 +88,14 @@ def test_what_else_training_may_do(ranks, tmp_path, kind):
     assert_equal_on(ranks, lambda name: reproducible(task, tmp_path / name, options), (3,), as_on_a_gpu=as_on_a_gpu)
 
 
+@pytest.mark.parametrize("layer", ["ignored", "wide"])
+def test_two_micro_batches_on_two_workers_which_swap_their_gradients(ranks, tmp_path, layer):
+    training = {"micro_batch_size": 5, "duration": "4 steps"}
+    assert_equal_on(
+        ranks, lambda name: reproducible("unequal.py:Odd", tmp_path / name, {"layer": layer}, training), (2,)
+    )
+
+
 def test_the_automatic_micro_batch_and_an_early_stop(ranks, tmp_path):
     def config_for(name):
         training = {"micro_batch_size": "auto", "global_batch_size": 16, "duration": "99 steps"}
@@ -163,3 +171,13 @@ def test_a_buffer_that_training_writes_is_the_mean_of_what_the_micro_batches_lea
     weights, rows = last_weights(before), torch.stack([x for x, _ in Recipe().dataset("train")[16:]])
     expected = (rows @ weights["first.weight"].T + weights["first.bias"]).mean(0) / 2
     torch.testing.assert_close(last_weights(tmp_path)["layer.centre"], expected, rtol=0, atol=1e-14)
+
+
+@pytest.mark.parametrize("is_reproducible", [True, False])
+def test_no_gradient_is_held_beside_the_buckets_between_micro_batches(ranks, tmp_path, is_reproducible):
+    training = {"reproducible": is_reproducible, "global_batch_size": 12, "duration": "4 steps"}
+    ranks.train(reproducible("unequal.py:Frugal", tmp_path, training=training), 2)
+
+
+def test_buckets_leave_while_the_backward_pass_goes_on(ranks, tmp_path):
+    ranks.train(reproducible("unequal.py:Overlapping", tmp_path, training={"duration": "3 steps"}), 2)

@@ -9,8 +9,8 @@ import torch
 import orchestrator
 from orchestrator import InputError
 from orchestrator.engine.distributed import World
+from orchestrator.engine.entry import choose_strategy
 from orchestrator.engine.step_stats import ControlFlags, StepResultQueue
-from orchestrator.engine.strategy import SingleDevice
 from orchestrator.engine.train_module import TrainModule
 from orchestrator.maths.batching import Step
 from orchestrator.storage.paths import StoragePath
@@ -21,6 +21,7 @@ from tests.support import plain
 from tests.support.gpus import last_cards, needs_two, on_a_gpu, private_bytes
 from tests.support.plain import largest_difference
 from tests.support.recipes import Recipe, rows_of
+from tests.support.reproducible import bits, reproducible
 from tests.support.runs import column, job_for, last_weights, recipe, toy, weights
 
 pytestmark = pytest.mark.gpu
@@ -46,11 +47,13 @@ def test_each_precision_is_used_and_follows_the_float64_losses(tmp_path, precisi
 
 @pytest.mark.parametrize("task", ["Sentences", "Layers", "recipes.py:Terms"])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
-def test_a_step_never_makes_the_host_wait(tmp_path, precision, task):
-    training = {"precision": precision, "micro_batch_size": 4, "clip_grad_norm": 1}
+def test_a_step_never_makes_the_host_wait(tmp_path, precision, task, is_reproducible=False):
+    training = {"precision": precision, "micro_batch_size": 4, "clip_grad_norm": 1, "reproducible": is_reproducible}
     job = job_for(toy(task, tmp_path, training=training, optimizer={"name": "adamw"}), 1, "cuda")
     world = World(0, 1, torch.device("cuda", 0))
-    module = TrainModule(LoadedTask(job.config, job.folders), job.config, job.plan, world, SingleDevice)
+    module = TrainModule(
+        LoadedTask(job.config, job.folders), job.config, job.plan, world, choose_strategy(job.config, world)
+    )
     results = StepResultQueue(may_wait=False)
     module.step(Step(1, 0, 0, 8), 1.0, ControlFlags)
     torch.cuda.set_sync_debug_mode("error")
@@ -59,6 +62,11 @@ def test_a_step_never_makes_the_host_wait(tmp_path, precision, task):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert results.take(wait=True)[0].loss > 0
+
+
+@pytest.mark.parametrize("task", ["Sentences", "Layers"])
+def test_nor_does_a_reproducible_step(tmp_path, task):
+    test_a_step_never_makes_the_host_wait(tmp_path, "float16", task, is_reproducible=True)
 
 
 def test_loader_processes_leave_the_losses_alone(tmp_path):
@@ -179,6 +187,31 @@ def test_dropout_on_three_ranks_and_across_a_resume_matches_one(ranks, tmp_path)
     on_ranks(ranks, three, 3, stop_after=2)
     on_ranks(ranks, three, 3)
     assert largest_difference(weights(tmp_path / "3"), weights(tmp_path / "1")) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "training"),
+    [
+        ("resnet.py:ResNet", {}, {"precision": "bfloat16"}),
+        ("resnet.py:ResNet", {}, {"precision": "float16", "micro_batch_size": 5}),
+        ("recipes.py:Recipe", {"layer": "unused"}, {"noise_scale": "2 steps"}),
+        ("recipes.py:Recipe", {"layer": "codebook"}, {}),
+        ("unequal.py:Weighted", {}, {}),
+    ],
+    ids=["bfloat16", "float16", "unused", "codebook", "terms"],
+)
+def test_a_reproducible_run_has_the_same_bits_on_any_number_of_cards(ranks, tmp_path, task, options, training):
+    one, several = (reproducible(task, tmp_path / name, options, training | {"duration": "4 steps"}) for name in "ab")
+    assert torch.cuda.get_device_name() in on_ranks(ranks, one, 1).platform
+    on_ranks(ranks, several, 3, stop_after=1)
+    on_ranks(ranks, several, 2)
+    assert bits(several) == bits(one)
+
+
+def test_a_reproducible_run_that_does_not_fit_fails_with_advice_and_keeps_its_micro_batch(tmp_path):
+    config = on_a_gpu("on_cards.py:Bulky", tmp_path, {"size": 128}, training={"global_batch_size": 128})
+    with pytest.raises(orchestrator.TrainingError, match="not in a reproducible run"):
+        orchestrator.run(config, {"training.reproducible": True}, in_process=True)
 
 
 def test_gradients_travel_in_bfloat16_and_the_loss_stays_exact(ranks, tmp_path):

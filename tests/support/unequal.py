@@ -7,6 +7,7 @@ from torch.ao.quantization import FakeQuantize
 from torch.utils.checkpoint import checkpoint
 
 from orchestrator import Loss
+from orchestrator.compat import collectives_entered
 from tests.support.recipes import WIDTH, Recipe
 from tests.support.toys import rank
 
@@ -140,9 +141,44 @@ class Unequal(Recipe):
                 model.first.bias.detach().clamp_(-9, 9)
             case "collective" if dist.get_world_size() > 1:
                 dist.all_reduce(total.detach().clone())
+            case "rounding" if rank():
+                total = total * (1 + 1e-6)
             case "kernel":
                 torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
         return Loss(total, len(batch.x))
 
     def after_step(self, model, step):
         model.step.fill_(step + (self.fault == "rank") * rank())
+
+
+class Frugal(Recipe):
+    """Fails if the gradients of earlier micro-batches have memory of their own."""
+
+    def loss(self, model, batch):
+        held = {p.grad.untyped_storage().data_ptr() for p in model.parameters() if p.grad is not None}
+        assert len(held) <= 1
+        return super().loss(model, batch)
+
+
+class Overlapping(Odd):
+    """Fails unless a collective has begun by the time that the first layer's gradient is due, from step 2 on."""
+
+    def __init__(self):
+        super().__init__("wide")
+
+    def model(self):
+        model = super().model()
+        model.last.unused = nn.Parameter(torch.zeros(1))  # which holds up every bucket, until it is moved to the end
+        model.first.register_forward_hook(self._watch)
+        return model
+
+    def _watch(self, layer, inputs, output):
+        def check(_):
+            assert collectives_entered() > before
+
+        if output.requires_grad and self.built.step > 0:
+            before = collectives_entered()
+            output.register_hook(check)
+
+    def after_step(self, model, step):
+        model.step.fill_(step)

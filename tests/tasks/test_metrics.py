@@ -14,7 +14,7 @@ from sklearn import metrics as oracle
 import orchestrator
 from orchestrator.config.data import DataConfig
 from orchestrator.registry import task_spec
-from orchestrator.tasks.metrics import ClassTotals, accuracy, auroc, f1, likeliest, mae, rmse
+from orchestrator.tasks.metrics import ClassTotals, ExactSum, accuracy, auroc, f1, likeliest, mae, rmse
 
 
 def tied_scores(classes, seed):
@@ -135,3 +135,17 @@ def test_a_large_split_is_evaluated_alike_on_1_and_3_workers(ranks, tmp_path, is
     else:
         assert final["val_accuracy"] == oracle.accuracy_score(label[50:], outputs.argmax(1))
         assert final["val_auroc"] == pytest.approx(oracle.roc_auc_score(label[50:], outputs.softmax(1)[:, 1]), abs=1e-5)
+
+
+def test_an_exact_sum_is_the_same_however_the_numbers_are_shared_out():
+    values = np.random.default_rng(0).lognormal(0, 8, 1000)
+
+    def total(parts):
+        sums = [ExactSum() for _ in range(parts)]
+        for one, part in zip(sums, np.array_split(values[::-1] if parts % 2 else values, parts), strict=True):
+            one.add(part)
+        return ExactSum.total(sums)
+
+    assert total(1) == total(2) == total(7) == pytest.approx(math.fsum(values), rel=1e-15)
+    values[3] = math.inf
+    assert total(2) == math.inf
