@@ -63,7 +63,7 @@ def test_ddp_is_told_not_to_wait_for_a_parameter(process_group):
 
 def test_too_many_shapes_raise_an_error_that_is_recognised():
     doubled = torch.compile(lambda x: 2 * x, backend="eager")
-    with compat.compiling_for_each_shape(), pytest.raises(Exception, check=compat.is_recompile_limit):
+    with compat.compiling_for_each_shape(), pytest.raises(check=compat.is_recompile_limit):
         for size in range(2, 20):
             doubled(torch.ones(size))
 

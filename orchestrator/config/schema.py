@@ -171,8 +171,8 @@ class TrainingConfig(Section):
     )
     find_unused_parameters: bool = Field(
         default=True,
-        description="`false` is faster, and makes a parameter that a step does not use an error. Built-in tasks know "
-        "their own answer",
+        description="`false` makes a parameter that a step does not use an error, and is hardly faster. Built-in "
+        "tasks know their own answer",
     )
     compile: bool = Field(
         default=False,
