@@ -117,6 +117,9 @@ def _prepare_in_process(
     if isinstance(config.resources.gpus, list) and not options.owns_process:  # no mask keeps "cuda" from meaning GPU 0
         stack.enter_context(torch.cuda.device(torch_device(devices)))
     stack.enter_context(preserve_rng_state())
+    if config.training.reproducible:  # as a worker imports the task
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
     task = earlier.reopen(config) if earlier else load_new_task(config)
     info = inspect_task(task, config)
     plan = explain_plan(alone, info, devices, earlier.plan if earlier else None)

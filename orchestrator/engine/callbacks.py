@@ -218,14 +218,14 @@ class PlatformRecord(Callback):
         if others:
             cause = f"some workers have {now}, and others {others[0]}"
             raise not_reproducible(cause, "Keep the run to one kind of machine")
-        if not (before := run.state.platform):
-            run.update(platform=now)
-        elif not before.endswith(now):
-            run.update(platform=f"{before}; after step {run.state.step:,}, {now}")
-            run.module.notices.warn(
-                f"This run was computed by {before}, and goes on with {now}. That may round otherwise, so its checksum "
-                "may differ from an undisturbed run's."
+        if run.state.platform not in (None, now):
+            caveat = (
+                f"Up to step {run.state.step:,} this run was computed by {run.state.platform}, and then by {now}. That "
+                "may round otherwise, so an unbroken run may differ."
             )
+            run.module.notices.warn(caveat)
+            run.update(caveat=caveat)
+        run.update(platform=now)
 
 
 class UnsavedState(Callback):
@@ -240,11 +240,16 @@ class UnsavedState(Callback):
     def on_train_start(self, run: TrainingRun) -> None:
         self._at_first = now = self._now()
         if lost := [path for path, value in self._when_saved.items() if now.get(path) != value]:
+            names = abbreviated_list(task_state.outermost(lost))
             run.module.notices.warn(
-                f"A checkpoint does not hold {abbreviated_list(task_state.outermost(lost))}, which had changed by step "
+                f"A checkpoint does not hold {names}, which had changed by step "
                 f"{run.state.step:,}, and now starts afresh. If training reads it, this resume is not exact. Keep it "
                 "in a buffer of the model."
             )
+            if run.state.platform:
+                run.update(
+                    caveat=f"The resume after step {run.state.step:,} lost {names}, so an unbroken run may differ."
+                )
 
     def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
         if not self._has_stepped:  # some state is first made in a step

@@ -50,9 +50,8 @@ class DDP(Strategy):
             compat.leave_out_of_ddp(wrapped, sparse)
         # On the nodes, since those also run for a gradient of None, as DDP's hooks do, which come after these.
         self._nodes = [get_gradient_edge(parameter).node for parameter in self._trained]
-        if self._has_flags or max(self.plan.full_batch_sizes) > self.plan.micro_batch_size * self.world.size:
-            for index, node in enumerate(self._nodes):
-                self._hooks.enter_context(node.register_hook(partial(self._on_gradient, index)))
+        for index, node in enumerate(self._nodes):
+            self._hooks.enter_context(node.register_hook(partial(self._on_gradient, index)))
         self._arrived: set[int] = set()
         self._is_sharing, self._steps = False, 0
         # `BufferSync` combines the ranks' buffers, where DDP would keep only rank 0's.
@@ -93,6 +92,9 @@ class DDP(Strategy):
     def reduce(self, stats: Tensor) -> Tensor:
         if self._has_flags:
             self._share_the_rest(stats)
+        for parameter in self._trained:
+            if (gradient := parameter.grad) is not None:
+                parameter.grad = gradient.detach()  # not DDP's own object, since an optimizer may rebind its `.data`
         assert self._carrier.grad is not None
         return self._carrier.grad[:SIZE]
 
@@ -105,6 +107,8 @@ class DDP(Strategy):
         used = [parameter.grad is not None for parameter in self._trained]
         for index in reversed(range(len(used))) if len(self._arrived) < len(used) else ():
             if index not in self._arrived:
+                if self._views[index] is None and not used[index]:  # DDP makes only dense zeros itself
+                    self._trained[index].grad = _no_rows(self._trained[index])
                 compat.mark_ready(self._ddp, 1 + index)  # after the carrier
         torch.autograd.backward(self._carrier, torch.cat([stats, self._flags.of(used)]))
         if not all(used):
@@ -120,8 +124,11 @@ class DDP(Strategy):
         if self._is_sharing:
             self._arrived.add(index)
             # DDP divides a gradient that is in its bucket, and multiplies any other by 1 / size. Let all round alike.
-            if self.world.size.bit_count() > 1 and view is not None and parameter.grad is view:
-                parameter.grad = view.clone()
+            # It also divides a sparse one in place, whose values may be those that backward is passing on.
+            if (gradient := parameter.grad) is not None and (
+                gradient.is_sparse or (gradient is view and self.world.size.bit_count() > 1)
+            ):
+                parameter.grad = gradient.clone()
         elif view is not None and (gradient := parameter.grad) is not None and gradient is not view:
             parameter.grad = view.copy_(gradient.detach())  # or the sum would be held beside the buckets
 
@@ -136,6 +143,12 @@ class DDP(Strategy):
         for parameter, blank in zip(self._trained, blanks, strict=True):
             self._views.append(None if parameter.grad is blank else parameter.grad)  # a sparse one has no place
             parameter.grad = None
+
+
+def _no_rows(weight: Tensor) -> Tensor:
+    """The sparse gradient of an embedding in which nothing was looked up."""
+    rows = torch.zeros(1, 0, dtype=torch.long, device=weight.device)
+    return torch.sparse_coo_tensor(rows, weight.detach()[:0], weight.shape, check_invariants=False)
 
 
 def _check_dense(model: nn.Module) -> None:

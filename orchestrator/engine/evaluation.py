@@ -19,6 +19,7 @@ from orchestrator.data.loader import BatchLoader
 from orchestrator.data.sampler import Indices
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine import task_state
+from orchestrator.engine.buffers import Snapshot, stored_buffers
 from orchestrator.engine.distributed import World
 from orchestrator.engine.losses import ONLY_TERM, as_scalar, loss_terms
 from orchestrator.engine.model_init import evaluating
@@ -140,6 +141,8 @@ class Evaluator:
     """False where the task adds up state of its own over the batches, all of which rank 0 must then see."""
     warn: Callable[[str], None] | None = None
     """If given, the state that a task keeps for or from `metrics`, which rank 0 runs alone, is watched."""
+    guards_buffers: bool = False
+    """Whether to put back any buffer that the batches write. Rank 0 then takes them all, so that each sees the same."""
 
     def evaluate(self, examples: Examples) -> dict[str, float]:
         """The loss and the task's metrics. Rank 0 works them out for all, so that no two ranks can disagree."""
@@ -148,8 +151,13 @@ class Evaluator:
         own_numbers = [number for number in numbers if number % sharing == world.rank]
         with evaluating(self.model), torch.no_grad():  # not inference mode, under which a loss could not take gradients
             world.heartbeat.is_evaluating, before = True, self._state()
+            buffers = Snapshot(self.model, stored_buffers(self.model) if self.guards_buffers else ())
             with nullcontext() if self.is_shared else self.alone():
                 own = self._evaluate_batches(examples, own_numbers)
+            if buffers.copies and world.any(bool(buffers.changed())):
+                buffers.restore()
+                if sharing > 1:
+                    return replace(self, is_shared=False).evaluate(examples)
             if not world.is_rank_zero:
                 changed = task_state.changed_or_new(before, self._state())
                 own = replace(own, changed=[path for path in changed if path.startswith("self.")])

@@ -56,7 +56,8 @@ class OrderedSum(Strategy):
         self._names, self._tensors = list(trained), list(trained.values())
         for tensor in chain(self._parameters, stored_buffers(loss.model).values()) if world.size > 1 else ():
             if tensor.layout == torch.strided:  # as DDP does, for a model() that seeds by the rank
-                tensor.detach().copy_(world.broadcast(tensor.detach().contiguous()))
+                world.broadcast((dense := tensor.detach().contiguous()).view(-1).view(torch.uint8))
+                tensor.detach().copy_(dense)
         tail = torch.empty(SIZE + len(self._tensors), dtype=dtype, device=world.device)
         self._gradients = FlatGradients([*self._tensors, tail], world.size)
         size = max(bucket.total.nbytes for bucket in self._gradients.buckets)
@@ -79,6 +80,7 @@ class OrderedSum(Strategy):
 
     def begin_step(self, micro_batches: int) -> None:
         super().begin_step(micro_batches)
+        self._guard.begin_step()
         if self._first_order is not None and not self._has_learnt_order:
             self._gradients.arrange(self.world.broadcast_object(self._first_order))
             self._has_learnt_order = True
@@ -122,7 +124,7 @@ class OrderedSum(Strategy):
         used = self._flags.anywhere(self._used, tail[SIZE:])
         for parameter, view, is_used in zip(self._tensors, views, used, strict=True):
             if is_used:
-                parameter.grad = view
+                parameter.grad = view.detach()  # another object, since an optimizer may rebind its `.data`
         return tail[:SIZE]
 
     def sum_micro_batches(self, rows: Sequence[Tensor], zeros: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
 from orchestrator.data.sampler import Indices, make_sampler
 from orchestrator.data.seeding import preserve_rng_state, rng_positions, seed_from
+from orchestrator.data.sketches import exact_digest
 from orchestrator.engine import task_state
 from orchestrator.engine.buffers import BATCH_NORMS, Snapshot, other_buffers, stored_buffers
 from orchestrator.engine.distributed import World
@@ -41,7 +42,7 @@ LONE_EXAMPLE = "Expected more than 1 value per channel"
 """How BatchNorm refuses a batch of one."""
 
 _NOISE = re.compile("drop|jitter")  # in the name of a layer's setting
-_MAX_EXAMPLES = 32
+_MAX_EXAMPLES, _MANY_CALLS = 32, 10**7 + 1
 _LARGE_SCALE = 2.0**12
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3}  # a model in float64 may still compute a part in float32
 _TOLERANCE_IN_16_BITS = 5e-2
@@ -62,7 +63,7 @@ class Behaviour:
     carried_state: list[str] = field(default_factory=list)
     """What one micro-batch changes for the next, other than buffers."""
     remembered_state: list[str] = field(default_factory=list)
-    """What of that is seen to change the next one's loss, if only by a bit. Only a reproducible run looks."""
+    """What of that is saved, or changes the next one's loss if only by a bit. Only a reproducible run looks."""
     injects_gradient: bool = False
     """Whether the backward pass adds a gradient of its own."""
     clips_in_backward: bool = False
@@ -208,21 +209,42 @@ class _Probe:
         carried += [name for name, now in self._checksums().items() if now != parameters[name]]
         if differs and not carried and not set(written) & set(other_buffers(model)):
             carried = written  # running statistics that training reads
-        self.found.carried_state = carried
+        self.found.carried_state = list(dict.fromkeys(self.found.carried_state + carried))
 
     def memory(self) -> None:
-        """With the stored buffers put back, a batch's loss should be the same after another batch as before it."""
-        others = (self._indices + len(self._indices)) % self._plan.train_examples
-        own, other, own_again = map(self._batch, (self._indices, others, self._indices))
+        """With the stored buffers put back, a batch's loss should be the same after other batches as before them."""
+        found, others = self.found, (self._indices + len(self._indices)) % self._plan.train_examples
         stored, parameters = Snapshot(self._model, stored_buffers(self._model)), self._checksums()
-        untouched, first = self._fingerprints(), self._floats(self._loss(own))
+
+        def loss_of(indices: Indices) -> str:
+            stored.restore()
+            return repr(self._floats(self._loss(self._batch(indices))))
+
+        untouched, extra_state = self._fingerprints(), self._extra_state()
+        first, once = loss_of(self._indices), self._fingerprints()
         self.reset()
-        self._loss(other)
-        stored.restore()
+        loss_of(others)
         paths = task_state.outermost(task_state.changed_or_new(untouched, self._fingerprints()))
         paths += [name for name, now in self._checksums().items() if now != parameters[name]]
-        if repr(self._floats(self._loss(own_again))) != repr(first):
-            self.found.remembered_state = paths or ["a global, the clock or a generator that is not seeded"]
+        found.carried_state = task_state.outermost(task_state.changed(once, self._fingerprints()))
+        found.remembered_state = [key for key, now in self._extra_state().items() if now != extra_state.get(key)]
+        if loss_of(self._indices) != first or (self._advance_counters() and loss_of(self._indices) != first):
+            found.remembered_state = paths or ["a global, the clock or a generator that is not seeded"]
+
+    def _advance_counters(self) -> bool:
+        """Add a long run's calls to each number that has counted the last two, and may switch something on later."""
+        counters = [
+            (owner, name)
+            for owner, attributes in self._attributes
+            for name, value in vars(owner).items()
+            if type(value) is int and value - 2 == attributes.get(name, getattr(type(owner), name, None))
+        ]
+        for owner, name in counters:
+            vars(owner)[name] += _MANY_CALLS
+        return bool(counters)
+
+    def _extra_state(self) -> dict[str, object]:
+        return {key: exact_digest(one) for key, one in self._model.state_dict().items() if key.endswith("_extra_state")}
 
     def rows(self) -> None:
         """A sum over examples is the sum of its two halves, once nothing is random."""

@@ -16,7 +16,6 @@ from orchestrator.formatting import abbreviated_list
 from orchestrator.machine import processor_name
 
 _NO_KERNEL = re.compile(r"(\S+)(?: with .*?)? does not have a deterministic implementation")
-_IN_AFTER_STEP = "Change it in after_step"
 
 
 @contextmanager
@@ -37,8 +36,10 @@ def deterministic() -> Iterator[None]:
             cause = f"torch has no deterministic kernel for {operation[1]} on this device"
             raise not_reproducible(cause, "Use another operation") from None
         if compat.is_recompile_limit(error):
-            cause = "the compiled code meets too many shapes, and a graph for several depends on which came first"
-            raise not_reproducible(cause, "Pad the batches to a few fixed shapes or do not compile") from None
+            cause = "compiled code meets too many shapes or values of a Python number, and needs a graph for each"
+            raise not_reproducible(
+                cause, "Pad to a few fixed shapes, and keep a number that changes in a buffer"
+            ) from None
         raise
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
@@ -63,18 +64,24 @@ def platform_of(device: torch.device) -> str:
 class ForwardGuard:
     """Refuses a forward pass that changes a parameter, or that talks to the other ranks.
 
-    The first pass is checked by checksums, which also see a write through `.data`. Those wait for the device, so later
-    passes have them only for parameters that the first wrote with equal values, as an LSTM's `flatten_parameters` does.
+    Checksums also see a write through `.data`, but wait for the device. So all parameters have them only in steps 1, 3,
+    9 and so on. In between, only those do that were written with equal values, as by an LSTM's `flatten_parameters`.
     """
 
     def __init__(self, model: nn.Module) -> None:
         choose_deterministic_kernels()  # again, since scripts often switch cuDNN's benchmark on beside the model
         self._parameters = dict(model.named_parameters())
-        self._compared, self._is_first = list(self._parameters), True
+        self._compared: list[str] = []
+        self._steps, self._next_whole_check, self._checks_all = 0, 1, False
         for name, layer in model.named_modules():
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
                 cause = f"max_norm has the forward pass change the weight of {name or 'the model'}"
                 raise not_reproducible(cause, "Renormalise it in after_step")
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        if self._steps == self._next_whole_check:
+            self._compared, self._checks_all, self._next_whole_check = list(self._parameters), True, 3 * self._steps
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -82,15 +89,13 @@ class ForwardGuard:
         yield
         if compat.collectives_entered() != collectives:
             raise not_reproducible("loss() calls a collective of torch.distributed", "Remove that call")
-        written = []
-        if (now := self._versions()) != versions:
-            written = [name for name, old, new in zip(self._parameters, versions, now, strict=True) if old != new]
-        if changed := [name for name, value in self._checksums().items() if value != checksums[name]] + [
-            name for name in written if name not in checksums
-        ]:
-            raise not_reproducible(f"the forward pass changes {abbreviated_list(changed)}", _IN_AFTER_STEP)
-        if self._is_first:
-            self._compared, self._is_first = written, False
+        now = self._versions()
+        written = [name for name, old, new in zip(self._parameters, versions, now, strict=True) if old != new]
+        changed = [name for name, value in self._checksums().items() if value != checksums[name]]
+        if changed := changed + [name for name in written if name not in checksums]:
+            raise not_reproducible(f"the forward pass changes {abbreviated_list(changed)}", "Change it in after_step")
+        if self._checks_all:
+            self._compared, self._checks_all = written, False
 
     def _versions(self) -> list[int]:
         return list(map(compat.version_of, self._parameters.values()))

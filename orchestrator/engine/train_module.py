@@ -76,8 +76,8 @@ class TrainModule:
             self._plan = plan = resize_plan(config, plan, micro_batch_size=2)
             notices.note("A micro-batch has 2 examples, since BatchNorm cannot take one.")
         if carried := behaviour.remembered_state:
-            cause = f"a micro-batch's loss depends on the one before it, through {abbreviated_list(carried)}"
-            raise not_reproducible(cause, "Keep such state in a buffer or change it in after_step")
+            cause = f"a micro-batch leaves state to the next one, in {abbreviated_list(carried)}"
+            raise not_reproducible(cause, "Keep such state in a buffer of the model")
         notices.tell_of(behaviour)
         self._behaviour = behaviour
 
@@ -100,10 +100,11 @@ class TrainModule:
         buffer_sync = OrderedBufferSync if training.reproducible else BufferSync
         self._buffers = buffer_sync(model, self.strategy, notices.tell_of_written_buffers)
         self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn, training.reproducible)
-        size = plan.evaluation_batch_size
-        is_shared = not (behaviour.evaluation_state or (training.reproducible and behaviour.evaluation_writes))
+        size, is_shared = plan.evaluation_batch_size, not behaviour.evaluation_state
         warn = notices.warn if is_own and world.size > 1 and defines(task, "metrics") else None
-        self._evaluator = Evaluator(task, model, size, training.seed, precision, loader, world, alone, is_shared, warn)
+        self._evaluator = Evaluator(
+            task, model, size, training.seed, precision, loader, world, alone, is_shared, warn, training.reproducible
+        )
 
         self._batching, self._noise_steps = plan.batching, NoiseSteps(config, plan)
         self._terms = (

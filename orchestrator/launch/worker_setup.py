@@ -35,6 +35,8 @@ def set_up_process(job: Job, sharing: int) -> None:
             torch.set_num_threads(max(core_count() // sharing, 1))
     elif (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as Ray has set it, too late for a fork
         torch.set_num_threads(int(threads))
+    if job.config.training.reproducible:  # already, since the task's module may compute something as it is imported
+        torch.set_num_threads(1)
     if fingerprint := job.fingerprint:
         borrow_credentials(fingerprint.variables)
         check_fingerprint(job.config, fingerprint)

@@ -157,7 +157,8 @@ def describe_result(result: Result) -> str:
             measured = {name: value for name, value in metrics.items() if name != "step"}
             lines.append(f"{label}, with the model of step {metrics['step']:,}: {describe_metrics(measured)}")
     if result.checksum:
-        lines += [f"Checksum (SHA-256): {result.checksum}", f"Any number of workers gives it, with {result.platform}."]
+        promise = f"Any number of workers gives it, with {result.platform}."
+        lines += [f"Checksum (SHA-256): {result.checksum}", result.caveat or promise]
     if result.is_finished:
         return "\n".join([*lines, f"The model is {StoragePath.of(result.output) / 'model.safetensors'}"])
     return "\n".join([*lines, "The same command resumes it."])

@@ -127,6 +127,8 @@ class Result:
     """The SHA-256 of `model.safetensors`, once a reproducible run has finished."""
     platform: str | None = None
     """The torch and the kind of device for which that holds."""
+    caveat: str | None = None
+    """A sentence, where a resume may have changed the checksum."""
 
     @property
     def is_finished(self) -> bool:
@@ -156,6 +158,7 @@ class State:
     usage: dict[str, Any] | None = None
     """The fields of `Usage`, as of the last checkpoint."""
     platform: str | None = None
+    caveat: str | None = None
 
     @property
     def is_best(self) -> bool:
@@ -167,4 +170,4 @@ def result_of(status: Status, reason: str, state: State, plan: Plan, output: str
     seconds = round(state.seconds, 3)
     result = Result(status, reason, state.step, examples, plan.workers, seconds, state.best, state.latest, None, output)
     usage = Usage(**state.usage) if state.usage else None
-    return replace(result, skipped_steps=state.skipped_steps, usage=usage, platform=state.platform)
+    return replace(result, skipped_steps=state.skipped_steps, usage=usage, platform=state.platform, caveat=state.caveat)

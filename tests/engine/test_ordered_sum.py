@@ -1,6 +1,7 @@
 """`training.reproducible` gives the same bits on any number of workers, and those of a plain loop."""
 
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from tests.support.recipes import Recipe
 from tests.support.reproducible import bits, reproducible
 from tests.support.resnet import ResNet
 from tests.support.runs import ROOT, last_weights
-from tests.support.unequal import Odd
+from tests.support.unequal import Odd, Rebound
 
 IN_32_AND_16_BITS = pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 
@@ -71,7 +72,7 @@ LAYERS = ["tied", "unused", "recomputed", "cumulative norm", "spectral norm", "c
 TASKS = {
     **{layer: ("recipes.py:Recipe", {"layer": layer}) for layer in LAYERS},
     **{layer: ("unequal.py:Odd", {"layer": layer}) for layer in ("late writes", "twice", "ignored", "complex", "wide")},
-    "fake quantize": ("unequal.py:Odd", {"layer": "fake quantize"}),
+    **{layer: ("unequal.py:Odd", {"layer": layer}) for layer in ("fake quantize", "seen in evaluation")},
     "two optimizers": ("recipes.py:Recipe", {"optimizer": "two"}),
     "a random optimizer": ("unequal.py:Dithered", {}),
     "terms": ("unequal.py:Weighted", {}),
@@ -150,12 +151,13 @@ def test_the_parameters_are_those_of_a_plain_accumulation_loop(ranks, tmp_path, 
         torch.testing.assert_close(found[f"net.{name}"], buffer)
 
 
-@pytest.mark.parametrize("is_reproducible", [True, False])
-@pytest.mark.parametrize("layer", ["unused", "ignored", "twice", "wide"])
-def test_gradients_that_are_missing_or_come_in_parts_give_a_plain_loops_weights(
-    ranks, tmp_path, layer, is_reproducible
-):
-    name, task = ("recipes.py:Recipe", Recipe) if layer == "unused" else ("unequal.py:Odd", Odd)
+GRADIENTS = {"unused": Recipe, "ignored": Odd, "twice": Odd, "wide": Odd, "rebound": Rebound}
+
+
+@pytest.mark.parametrize(("layer", "is_reproducible"), [*product(GRADIENTS, [True, False]), ("sparse", False)])
+def test_unusual_gradients_give_a_plain_loops_weights(ranks, tmp_path, layer, is_reproducible):
+    task = GRADIENTS.get(layer, Odd)
+    name = f"{task.__module__.rpartition('.')[2]}.py:{task.__name__}"
     training = {"precision": "float64", "clip_grad_norm": None, "global_batch_size": 8, "reproducible": is_reproducible}
     ranks.train(reproducible(name, tmp_path, {"layer": layer}, training=training, optimizer={"lr": 0.1}), 3)
     assert plain.largest_difference(last_weights(tmp_path), plain.train_recipe(task(layer))) < 1e-12

@@ -18,6 +18,9 @@ from tests.support.runs import job_for, result
         ("unequal.py:Unequal", {"fault": "first batch"}, 2, "self.first"),
         ("unequal.py:Unequal", {"fault": "generator"}, 1, "self.generator"),
         ("unequal.py:Unequal", {"fault": "data"}, 1, "first.bias"),
+        ("unequal.py:Unequal", {"fault": "late counter"}, 1, "self.seen"),
+        ("unequal.py:Unequal", {"fault": "data later"}, 1, "changes first.bias"),
+        ("unequal.py:Odd", {"layer": "extra state"}, 1, "layer._extra_state"),
         ("unequal.py:Unequal", {"fault": "later"}, 2, "changes first.bias"),
         ("unequal.py:Unequal", {"fault": "collective"}, 3, "collective"),
         ("unequal.py:Unequal", {"fault": "kernel"}, 1, "kernel for put_"),
@@ -73,8 +76,19 @@ def test_a_resume_on_another_kind_of_device_is_warned_of_and_recorded(tmp_path, 
     first = orchestrator.run(config, in_process=True).platform
     monkeypatch.setattr(callbacks, "platform_of", lambda _: "another torch")
     longer = orchestrator.run(config, {"training.duration": "8 steps"}, in_process=True, extend=True)
-    assert longer.platform == f"{first}; after step 6, another torch"
-    assert "goes on with another torch" in " ".join(capsys.readouterr().out.split())
+    assert longer.platform == "another torch" and f"step 6 this run was computed by {first}" in longer.caveat
+    assert " ".join(capsys.readouterr().out.split()).count(longer.caveat) == 2
+
+
+def test_a_resume_that_loses_an_attribute_does_not_promise_its_checksum(ranks, tmp_path):
+    config = reproducible("recipes.py:Recipe", tmp_path, {"hook": "step on self"})
+    assert ranks.train(config, 2, stop_after=3).caveat is None
+    assert "after step 3 lost self.step" in ranks.train(config, 2).caveat
+
+
+def test_state_with_no_effect_so_far_is_warned_of(ranks, tmp_path):
+    ranks.train(reproducible("unequal.py:Unequal", tmp_path, {"fault": "last batch"}), 2)
+    assert "changes self.first" in ranks.warnings
 
 
 def test_the_plan_has_one_micro_batch_size_and_says_what_it_costs(tmp_path):

@@ -85,7 +85,50 @@ class Wide(nn.Module):
         return self.outer((x @ self.inner).tanh()) / 100
 
 
+class Counting(nn.Module):
+    rows = 0
+
+    def forward(self, x):
+        self.rows += len(x)
+        return x
+
+    def get_extra_state(self):
+        return self.rows
+
+    def set_extra_state(self, rows):
+        self.rows = rows
+
+
+class SeenInEvaluation(nn.Module):
+    """Only a later batch of an evaluation writes its buffer, which the next then reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.zeros((), dtype=torch.int16))
+        self.register_buffer("steps", torch.tensor(0))
+
+    def forward(self, x):
+        self.shift += not self.training and bool(self.steps)
+        return x + self.shift
+
+
+class Sparse(nn.Module):
+    """One sparse gradient shares its values with the one that flows on, and the other is seldom there."""
+
+    def __init__(self):
+        super().__init__()
+        self.always, self.seldom = (nn.Embedding(2, WIDTH, sparse=True) for _ in range(2))
+
+    def forward(self, x):
+        rows = (x[:, 0] > 0).long()
+        is_rare = x[:, :1] > 0.8
+        return x + self.always(rows) + (self.seldom(rows) * is_rare if is_rare.any() else 0)
+
+
 LAYERS = {
+    "extra state": Counting,
+    "seen in evaluation": SeenInEvaluation,
+    "sparse": Sparse,
     "late writes": LateWrites,
     "twice": lambda: Twice(WIDTH, WIDTH),
     "ignored": lambda: Ignored(WIDTH, WIDTH),
@@ -101,7 +144,7 @@ class Odd(Recipe):
         self.kinds = (LAYERS[layer], *self.kinds[1:])
 
     def after_step(self, model, step):
-        if isinstance(model.layer, LateWrites):
+        if hasattr(model.layer, "steps"):
             model.layer.steps.fill_(step)
 
 
@@ -113,6 +156,23 @@ class Dithering(torch.optim.SGD):
             parameter += torch.randn_like(parameter) / 1000
 
 
+class Rebinding(torch.optim.SGD):
+    """Halves the gradients as old code does."""
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad.data = parameter.grad.data / 2
+        super().step()
+
+
+class Rebound(Recipe):
+    def __init__(self, layer):
+        super().__init__()
+
+    def optimizer(self, model, lr):
+        return Rebinding(model.parameters(), lr)
+
+
 class Dithered(Recipe):
     def optimizer(self, model, lr):
         return Dithering(model.parameters(), lr)
@@ -120,6 +180,8 @@ class Dithered(Recipe):
 
 class Unequal(Recipe):
     """Has the fault that `fault` names."""
+
+    seen = 0
 
     def __init__(self, fault):
         super().__init__()
@@ -134,6 +196,13 @@ class Unequal(Recipe):
             case "generator":
                 total = total * torch.rand((), generator=self.generator)
             case "data":
+                model.first.bias.data.add_(0.01)
+            case "last batch":
+                self.first = batch.x.mean()
+            case "late counter":
+                self.seen += 1
+                total = total * (1 + (self.seen > 5000))
+            case "data later" if model.step > 0:
                 model.first.bias.data.add_(0.01)
             case "later" if model.step == 3:
                 model.first.bias.detach().add_(0.01)
