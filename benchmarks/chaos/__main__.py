@@ -86,6 +86,8 @@ def disturbed_run(folder, chosen, undisturbed, steps, random):
 
         run.wait_until_all_have_gone()
         if cluster:
+            for host in set(hosts.NODES) - {host for host, _ in run.workers}:
+                cluster.kill(cluster.by_name[host])  # nothing can end a worker on a node that is still cut off
             wait_until(lambda: not cluster.actors_left(), seconds=30)
         ended = result(run.output)
         print(f"  the checksum is {ended['checksum']}, and no process is left", flush=True)

@@ -113,9 +113,8 @@ class DDP(Strategy):
         torch.autograd.backward(self._carrier, torch.cat([stats, self._flags.of(used)]))
         if not all(used):
             assert self._carrier.grad is not None
-            for parameter, is_used in zip(
-                self._trained, UseFlags.anywhere(used, self._carrier.grad[SIZE:]), strict=True
-            ):
+            used = UseFlags.anywhere(used, self._carrier.grad[SIZE:])
+            for parameter, is_used in zip(self._trained, used, strict=True):
                 if not is_used:
                     parameter.grad = None
 

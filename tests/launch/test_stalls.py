@@ -1,5 +1,6 @@
 import bdb
 import io
+import re
 import sys
 
 import pytest
@@ -54,7 +55,7 @@ class OpensTheGate(io.StringIO):
         self.gate, self.message = gate, None
 
     def write(self, text):
-        if "in wait\n" in text:
+        if re.search(r'parental\.py", line \d+, in wait\n', text):  # on a busy machine, other waits are shown too
             self.message = self.message or text
             self.gate.touch()
 
