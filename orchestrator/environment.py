@@ -53,7 +53,7 @@ _SELDOM = dict.fromkeys(
         "RAY_gcs_pull_resource_loads_period_milliseconds",
     ),
     "10000",
-)
+) | {"RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0"}  # it then looks for new log files twice a second
 
 
 def in_ray_job() -> bool:

@@ -26,6 +26,8 @@ NAMES = {
     "shared actor": (
         "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator:get_or_create_autoscaling_coordinator"
     ),
+    "default callbacks": "ray.train.torch:TorchTrainer._create_default_callbacks",
+    "cleaner": "ray.train.v2._internal.callbacks.placement_group_callback:PlacementGroupCleanerCallback",
     "ray start": "ray.scripts.scripts:start.main",
     "providers": "ray.autoscaler._private.providers:_DEFAULT_CONFIGS",
     "prepare config": "ray.autoscaler._private.util:prepare_config",
@@ -84,6 +86,12 @@ def start_shared_actor() -> bool:
     if (start := find("shared actor")) is not None:
         start()
     return start is not None
+
+
+def leave_out_cleaner(trainer: Any) -> None:
+    """Have a trainer start no actor to free its places, which polls each second and works only beside a dashboard."""
+    if (create := find("default callbacks")) and (cleaner := find("cleaner")):
+        trainer._create_default_callbacks = lambda: [one for one in create(trainer) if not isinstance(one, cleaner)]
 
 
 def autoscaler_limits() -> list[tuple[dict[str, float], int]]:

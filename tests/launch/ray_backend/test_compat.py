@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import ray
 from ray.job_submission import JobSubmissionClient
+from ray.train.torch import TorchTrainer
 
 from orchestrator import InputError
 from orchestrator.launch.ray_backend import compat
@@ -45,3 +46,11 @@ def test_what_a_command_needs_is_refused_with_rays_version_and_the_name(monkeypa
     monkeypatch.setitem(compat.NAMES, "quantity", "ray:_renamed")
     with pytest.raises(InputError, match=f"{ray.__version__}.*ray:_renamed"):
         compat.parse_quantity("1Gi")
+
+
+def test_a_trainer_leaves_out_the_cleaner_and_no_other_callback():
+    trainer = TorchTrainer(lambda: None)
+    before = [type(one).__name__ for one in trainer._create_default_callbacks()]
+    compat.leave_out_cleaner(trainer)
+    before.remove("PlacementGroupCleanerCallback")
+    assert [type(one).__name__ for one in trainer._create_default_callbacks()] == before
