@@ -98,7 +98,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(request, monkeypatch, fault):
     (name, *edit), (test, given), symptom = FAULTS[fault]
-    fixtures = {key: request.getfixturevalue(key) for key in inspect.signature(test).parameters if key not in given}
+    needed = [key for key, one in inspect.signature(test).parameters.items() if one.default is one.empty]
+    fixtures = {key: request.getfixturevalue(key) for key in needed if key not in given}
     if "ranks" in fixtures:
         monkeypatch.setattr(fixtures["ranks"], "fault", (f"orchestrator.{name}", *edit))
     with planted(f"orchestrator.{name}", *edit), pytest.raises((Exception, Failed), match=symptom):
