@@ -90,7 +90,7 @@ def placed_like(loaded: Any, live: Any, device: torch.device) -> Any:
 
 
 def leave_out_of_ddp(module: torch.nn.Module, names: list[str]) -> None:
-    """Keep DDP from broadcasting these buffers."""
+    """Keep DDP from broadcasting these buffers and frozen parameters."""
     if ignore := getattr(DistributedDataParallel, "_set_params_and_buffers_to_ignore_for_model", None):
         ignore(module, names)
 

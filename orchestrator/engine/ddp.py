@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 
 _MAX_SWAPPED_BYTES = 4 << 20  # beyond which the round trips do not count, and the copy would
+_UNSENDABLE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 
 
 class DDP(Strategy):
@@ -46,8 +48,7 @@ class DDP(Strategy):
         self._flags = UseFlags(loss.precision.weights_dtype, self.world.device)
         wrapped = _WithCarrier(loss, SIZE + len(self._trained) * self._has_flags)
         self._carrier = wrapped.carrier
-        if sparse := [name for name, buffer in wrapped.named_buffers() if buffer.layout != torch.strided]:
-            compat.leave_out_of_ddp(wrapped, sparse)
+        self._spare_ddp_odd_tensors(wrapped)
         # On the nodes, since those also run for a gradient of None, as DDP's hooks do, which come after these.
         self._nodes = [get_gradient_edge(parameter).node for parameter in self._trained]
         for index, node in enumerate(self._nodes):
@@ -100,6 +101,15 @@ class DDP(Strategy):
 
     def has_reduced_all(self) -> bool:
         return compat.is_reduction_finished(self._ddp)
+
+    def _spare_ddp_odd_tensors(self, module: nn.Module) -> None:
+        """Keep from DDP the constants that it would fail to broadcast. A sparse one is each rank's own."""
+        tensors = dict(chain(module.named_buffers(), module.named_parameters()))
+        sparse = [name for name, one in tensors.items() if one.layout != torch.strided and not one.requires_grad]
+        rare = [name for name, one in tensors.items() if one.dtype in _UNSENDABLE and name not in sparse]
+        for name in rare:
+            self.world.broadcast(tensors[name])
+        compat.leave_out_of_ddp(module, sparse + rare)
 
     def _share_the_rest(self, stats: Tensor) -> None:
         if self._shares_afterwards:

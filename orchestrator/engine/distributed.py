@@ -67,9 +67,13 @@ class World:
         self.any(False)
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Overwrite the tensor with rank 0's."""
+        """Overwrite the tensor with rank 0's. It travels as bytes, since gloo and NCCL lack types such as int16."""
         if self.size > 1:
-            dist.broadcast(tensor, src=0)
+            dense = (own := tensor.detach()).resolve_conj().contiguous()
+            flat = dense.as_strided((dense.numel(),), (1,))  # `view` would keep a lone number's stride
+            dist.broadcast(flat.view(torch.uint8), src=0)
+            if dense is not own:
+                own.copy_(dense)
         return tensor
 
     def gather(self, value: Value) -> list[Value]:

@@ -56,8 +56,7 @@ class OrderedSum(Strategy):
         self._names, self._tensors = list(trained), list(trained.values())
         for tensor in chain(self._parameters, stored_buffers(loss.model).values()) if world.size > 1 else ():
             if tensor.layout == torch.strided:  # as DDP does, for a model() that seeds by the rank
-                world.broadcast((dense := tensor.detach().contiguous()).view(-1).view(torch.uint8))
-                tensor.detach().copy_(dense)
+                world.broadcast(tensor)
         tail = torch.empty(SIZE + len(self._tensors), dtype=dtype, device=world.device)
         self._gradients = FlatGradients([*self._tensors, tail], world.size)
         size = max(bucket.total.nbytes for bucket in self._gradients.buckets)

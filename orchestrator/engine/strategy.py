@@ -139,7 +139,7 @@ class Strategy(ABC):
         # Loading may have resized a buffer, and extra state is no tensor at all.
         state, parameters = model.state_dict(), dict(model.named_parameters(remove_duplicate=False))
         for name in filter(parameters.__contains__, state):
-            state[name].copy_(self.world.broadcast(state[name].contiguous()))
+            self.world.broadcast(state[name])
         rest = {name: compat.on_cpu(value) for name, value in state.items() if name not in parameters}
         if rest := self.world.broadcast_object(rest):
             put_weights(model, state | rest, source)

@@ -68,6 +68,19 @@ def test_a_buffer_that_cannot_be_written_or_made_dense_trains(ranks, tmp_path, k
     assert (last_weights(tmp_path)["last.weight"] - expected).abs().max() < 1e-6
 
 
+@pytest.mark.parametrize("is_reproducible", [False, True])
+@pytest.mark.parametrize("dtype", ["int16", "uint32", "float8_e4m3fn", "complex64"])
+def test_constants_of_any_type_are_shared_and_resumed(ranks, tmp_path, dtype, is_reproducible):
+    config = recipe(tmp_path, "Tabled", {"precision": "float32", "reproducible": is_reproducible}, dtype=dtype)
+    ranks.train(config, 2, stop_after=2)
+    ranks.train(config, 2)
+    saved = last_weights(tmp_path)
+    assert (saved["last.weight"] - plain.train_recipe(Recipe())["last.weight"]).abs().max() < 1e-6
+    assert saved["table"].tolist() == saved["codes"].tolist() == [[1, 3], [2, 4]]
+    assert saved["corner"].tolist() == [2]
+    assert ranks.warnings == ""
+
+
 def test_a_buffer_that_grows_unevenly_takes_rank_0s_value_with_a_warning(ranks, tmp_path):
     ranks.train(recipe(tmp_path, "Remembers", {"micro_batch_size": 4}, kind="bank"), 2)
     assert "writes the buffer bank" in ranks.warnings

@@ -437,6 +437,22 @@ class Terms(Recipe):
         return model.parameters()
 
 
+class Tabled(Recipe):
+    """Has buffers and a frozen parameter of a type that quantised models use, which only rank 0 has filled."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = getattr(torch, dtype)
+
+    def model(self):
+        model, is_filled = super().model(), not (dist.is_initialized() and dist.get_rank())
+        values = (torch.tensor([[1, 2], [3, 4]]) * is_filled).to(self.dtype)
+        model.register_buffer("table", values.clone().T)
+        model.register_buffer("corner", values.clone()[:1, 1])
+        model.codes = nn.Parameter(values.T, requires_grad=False)
+        return model
+
+
 class Remembers(Recipe):
     """Keeps state on itself, of the kind that `kind` names."""
 
