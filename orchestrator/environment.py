@@ -56,6 +56,10 @@ _SELDOM = dict.fromkeys(
 ) | {"RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0"}  # it then looks for new log files twice a second
 
 
+def on_private_ray() -> bool:
+    return USERS_HOME in os.environ
+
+
 def in_ray_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 

@@ -2,14 +2,14 @@
 
 import os
 import platform
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 
 import numpy as np
 import psutil
+
+from orchestrator.machine import processor_name
 
 HEADER = "| what | ours | theirs | ratio | quartiles | target | verdict |\n" + "| --- " * 7 + "|"
 
@@ -54,9 +54,8 @@ def _line(*cells, is_met):
 
 
 def machine(device):
-    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     hardware = [
-        f"{len(os.sched_getaffinity(0))} cores of {named[1] if named else platform.machine()}",
+        f"{len(os.sched_getaffinity(0))} cores of {processor_name()}",
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
     ]
     if device == "cuda":

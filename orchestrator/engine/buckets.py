@@ -1,6 +1,5 @@
 """A model's gradients in flat memory, cut into buckets that the ranks share in equal slices."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from orchestrator.maths.batching import ceil_divide
 
 _ALIGNMENT = 64  # numbers. A kernel then takes the same path as for a tensor with memory of its own
 # Four buckets are held beside the gradients, so a model has many. Smaller ones would cost more in latency.
-_MIN_BUCKETS, MIN_BUCKET_BYTES, _MAX_BUCKET_BYTES = 16, 4 << 20, 25 << 20
+_MIN_BUCKETS, _MIN_BUCKET_BYTES, _MAX_BUCKET_BYTES = 16, 4 << 20, 25 << 20
 
 
 class Piece(NamedTuple):
@@ -60,7 +59,7 @@ class FlatGradients:
     def __init__(self, tensors: Sequence[Tensor], workers: int) -> None:
         self._tensors, self._workers = tensors, workers
         wanted = sum(tensor.nbytes for tensor in tensors) // _MIN_BUCKETS
-        self._bucket_bytes = min(max(wanted, MIN_BUCKET_BYTES), _MAX_BUCKET_BYTES)
+        self._bucket_bytes = min(max(wanted, _MIN_BUCKET_BYTES), _MAX_BUCKET_BYTES)
         sizes = dict.fromkeys(reversed(dict.fromkeys(tensor.dtype for tensor in reversed(tensors))), 0)
         for tensor in tensors:
             sizes[tensor.dtype] += _aligned(tensor.numel())
@@ -90,7 +89,7 @@ class FlatGradients:
         like = torch.empty_like(self._tensors[index], device="meta")
         stop = start + like.numel()
         dimensions = None if like.is_contiguous() else sorted(range(like.ndim), key=like.stride, reverse=True)
-        numbers = range(start // size, max(math.ceil(stop / size), start // size + 1))
+        numbers = range(start // size, max(ceil_divide(stop, size), start // size + 1))
         for number in numbers:
             offset = number * size
             low, high = max(start, offset), min(stop, offset + size)

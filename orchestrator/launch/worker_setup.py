@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from orchestrator.environment import USERS_HOME, USERS_THREADS
+from orchestrator.environment import USERS_HOME, USERS_THREADS, on_private_ray
 from orchestrator.launch.consistency import check_fingerprint, check_same_examples
 from orchestrator.launch.job import Job
 from orchestrator.machine import core_count
@@ -29,7 +29,7 @@ def set_up_process(job: Job, sharing: int) -> None:
         _keep_freed_memory()
     if job.working_folder.is_dir():
         os.chdir(job.working_folder)
-    if USERS_HOME in os.environ:  # a private Ray, whose workers have the machine to themselves
+    if on_private_ray():  # whose workers have the machine to themselves
         os.environ["HOME"] = os.environ[USERS_HOME]
         if not os.environ[USERS_THREADS]:
             torch.set_num_threads(max(core_count() // sharing, 1))

@@ -68,11 +68,11 @@ def _load(plan: Plan) -> int:
 def workers_worth_using(config: Config, size: int, timings: Mapping[int, Timing]) -> int | None:
     """At this batch size. A micro-batch size that the config sets limits them too."""
     workers = useful_workers(size, [one.load for one in timings.values()], [one.seconds for one in timings.values()])
-    if config.training.reproducible and config.training.micro_batch_size == "auto":
-        return min(workers or size, ceil_divide(size, auto_micro_batch_size(size, REPRODUCIBLE_WORKERS)))
-    if (micro_batch_size := config.training.micro_batch_size) != "auto":
-        return min(workers or size, ceil_divide(size, micro_batch_size))
-    return workers
+    if config.training.fits_micro_batch:
+        return workers
+    if (micro_batch_size := config.training.micro_batch_size) == "auto":
+        micro_batch_size = auto_micro_batch_size(size, REPRODUCIBLE_WORKERS)
+    return min(workers or size, ceil_divide(size, micro_batch_size))
 
 
 def workers_advice(plan: Plan, workers: int | None) -> list[str]:

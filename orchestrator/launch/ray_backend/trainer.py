@@ -1,6 +1,5 @@
 """Our use of Ray Train's `TorchTrainer`: where its workers go, and what its failures mean."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from torch.distributed import DistError
 
 from orchestrator.config.resources import ResourcesConfig
-from orchestrator.environment import USERS_HOME
+from orchestrator.environment import on_private_ray
 from orchestrator.errors import TrainingError
 from orchestrator.launch.failures import is_lost_peer
 from orchestrator.launch.ray_backend import compat
@@ -84,7 +83,7 @@ def torch_trainer(
             failure_config=FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0),
         ),
     )
-    if USERS_HOME in os.environ:  # a Ray of our own, which has no dashboard
+    if on_private_ray():  # which has no dashboard
         compat.leave_out_cleaner(trainer)
     return trainer
 
