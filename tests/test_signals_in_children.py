@@ -71,7 +71,8 @@ def exit_code(target, *numbers):
 
 def sleep(ready):
     ready.set()
-    time.sleep(40)
+    while True:  # Python runs a handler only after a sleep that began just as the signal came
+        time.sleep(0.01)
 
 def compute(ready):
     ready.set()

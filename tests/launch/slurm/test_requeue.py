@@ -40,7 +40,7 @@ def test_only_the_warned_task_of_an_array_is_requeued_and_it_resumes_despite_res
 
 
 def test_a_job_that_is_warned_before_its_first_step_is_not_requeued(slurm, tmp_path):
-    (tmp_path / "task.py").write_text("import time\nopen('preparing', 'w').close()\ntime.sleep(600)\n")
+    (tmp_path / "task.py").write_text("import time\nopen('preparing', 'w').close()\nwhile True: time.sleep(0.1)\n")
     job = submit(slurm, tmp_path, toy("Sentences", "run") | {"task": {"name": "task.py:Task"}})
     wait_until((tmp_path / "preparing").exists)
     slurm.run(tmp_path, "scancel", "--signal=USR1", job)
