@@ -46,6 +46,7 @@ class RunFolder:
         self.data_state = self.path / "task.json"
         self.code = self.path / "code"
         self.metrics = self.path / "metrics.jsonl"
+        self.media = self.path / "orchestrator-media"  # not "media", which an output folder may have of the user's
         self.result = self.path / "result.json"
         self.restarts = self.path / "restarts.json"
         self.usage = self.path / "usage.json"
@@ -154,7 +155,7 @@ class RunFolder:
 
     def remove_failed_starts(self, log: Log) -> None:
         """Remove what an earlier start that never took a step has left."""
-        for path in (self.restarts, self.usage, self.environment, self.tracking):
+        for path in (self.restarts, self.usage, self.environment, self.tracking, self.media):
             retry_io(f"remove {path}", path.remove, log)
 
     def write_code(self, code: Mapping[Path, Path]) -> None:
@@ -190,7 +191,7 @@ class RunFolder:
     def _entries(self) -> list[StoragePath]:
         files = [self.plan, self.config, self.data_state, self.metrics, self.result, self.model, self.log]
         records = [self.restarts, self.usage, self.environment, self.tracking, self.trace, self.ray_log]
-        return [*files, *records, self.code, self.checkpoints]
+        return [*files, *records, self.media, self.code, self.checkpoints]
 
 
 class WriteFence:
