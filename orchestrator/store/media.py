@@ -72,7 +72,7 @@ def _is_instance(value: object, module: str, class_name: str) -> bool:
 
 def _from_pil(image: Any) -> NDArray[Any]:
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to 8
-        return np.asarray(image) / 65535
+        return np.asarray(image, np.float32) / np.float32(65535)
     if image.mode in ("1", "L", "F"):
         return np.asarray(image)
     has_alpha = image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info
