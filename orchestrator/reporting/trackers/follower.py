@@ -6,12 +6,14 @@ It answers with lines of `[kind, text]`. Following a live run and catching up wi
 
 import importlib
 import json
+import math
 import os
 import queue
 import secrets
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
@@ -22,9 +24,19 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from orchestrator.config.tracking import TrackerName, TrackingConfig
 from orchestrator.reporting.trackers.source import FolderReader, MetricsTail
-from orchestrator.reporting.trackers.tracker import Ending, Subject, Target, TrackedRun, destination_of, position_of
+from orchestrator.reporting.trackers.tracker import (
+    Ending,
+    Row,
+    Subject,
+    Target,
+    TrackedRun,
+    destination_of,
+    position_of,
+)
 from orchestrator.storage.buckets import is_uri
 from orchestrator.store.formats import DamagedFile, read_versioned, write_versioned
+from orchestrator.store.media import MediaReader, StoredMedia
+from orchestrator.store.run_folder import RunFolder
 
 Answer = Literal["where", "progress", "problem", "up to date", "done"]
 
@@ -50,6 +62,11 @@ class Sent:
     """The position of the last row that was sent. See `position_of`."""
     ending: str | None = None
     """The ending that the tracker has been told of."""
+    media: dict[str, int] = field(default_factory=dict)
+    """For each name, the step of the last image or text that was sent."""
+
+    def forget_media_after(self, position: int) -> None:
+        self.media = {name: min(step, position // 2) for name, step in self.media.items()}
 
 
 @dataclass
@@ -82,6 +99,9 @@ class TrackerSync:
         self._target = Target(destination, self._source.folder, self._ledger.id, config.tags)
         self._open: dict[str, TrackedRun] = {}
         self._tails: dict[str, MetricsTail] = {}
+        self._media_readers: dict[str, MediaReader] = {}
+        self._media_problem: str | None = None
+        self._lacks_media = False
         self._checkpoint: int | None = None
         self.where: str | None = None
 
@@ -96,6 +116,7 @@ class TrackerSync:
     def update(self, last_status: str | None = None) -> None:
         """Send what is new. A `last_status` says that the command is ending, and closes what is still open."""
         self._save_ledger()  # the id first, or a kill could leave a run that is never found again
+        self._media_problem = None
         for subject in self._source.subjects():
             if not (subject.ending or subject.has_begun):
                 continue
@@ -103,33 +124,76 @@ class TrackerSync:
                 subject = replace(subject, ending=Ending(last_status))
             if subject.key in self._open or not self._is_closed(subject):
                 self._update(subject)
+        if self._media_problem:
+            raise RuntimeError(self._media_problem)
+        self._lacks_media = False
 
     def _update(self, subject: Subject) -> None:
         sent = self._ledger.sent.setdefault(subject.key, Sent())
         if subject.key not in self._open:
             self._open[subject.key] = _run_class(self._tracker)(self._target, subject, sent.position)
             sent.ending, self.where = None, self.where or self._open[subject.key].where
+            sent.forget_media_after(self._open[subject.key].position())
         run = self._open[subject.key]
         if self._checkpoint is not None:
             if run.position() > (position := 2 * self._checkpoint + 1):
                 run.go_back_to(position)
+                sent.forget_media_after(run.position())
                 self._tails.clear()
             self._checkpoint = None
         tail = subject.metrics and self._tails.setdefault(subject.key, MetricsTail(subject.metrics))
+        media = None
         for rows in tail.batches() if tail else [subject.curve]:
-            position = run.position()
-            if new := [row for row in rows if position_of(row) > position]:
-                run.log(new)
-            self._report_progress()
-            if time.monotonic() > self._saved_at + _LEDGER_SECONDS:
-                self._record_position(run, sent)
+            media = self._unsent_media(subject, sent) if media is None else media
+            # W&B takes no step after a later one, so an image or a text waits until the rows have reached its step.
+            while rows and media and media[0].step <= rows[-1]["step"]:
+                self._send_rows(run, sent, [row for row in rows if position_of(row) <= 2 * media[0].step])
+                self._send_media(run, sent, media.popleft())
+            self._send_rows(run, sent, rows)
+        if subject.ending or self._lacks_media:
+            # One past the last row would close its step to the rows that a resume logs.
+            sends_all = subject.ending and (subject.ending.outcome == "finished" or not run.closes_steps)
+            last_step = math.inf if sends_all else run.position() // 2
+            for item in self._unsent_media(subject, sent):
+                if item.step <= last_step:
+                    self._send_media(run, sent, item)
         self._record_position(run, sent)
         if subject.ending:
             run.close(subject.ending, self._source.facts())
-            sent.ending = str(subject.ending)
+            sent.ending = None if self._media_problem and self._unsent_media(subject, sent) else str(subject.ending)
             del self._open[subject.key]
             self._save_ledger()
             self._report_progress()
+
+    def _unsent_media(self, subject: Subject, sent: Sent) -> deque[StoredMedia]:
+        if subject.metrics is None:
+            return deque()
+        reader = self._media_readers.setdefault(subject.key, MediaReader(RunFolder(subject.metrics.parent)))
+        return deque(item for item in reader.items() if item.step > sent.media.get(item.name, -1))
+
+    def _send_rows(self, run: TrackedRun, sent: Sent, rows: list[Row]) -> None:
+        position = run.position()
+        if new := [row for row in rows if position_of(row) > position]:
+            run.log(new)
+        self._note_progress(run, sent)
+
+    def _send_media(self, run: TrackedRun, sent: Sent, item: StoredMedia) -> None:
+        """Send one, unless one has failed in this update. The rows go on, since MLflow keeps the two apart."""
+        if self._media_problem or (media := self._source.read_media(item)) is None:
+            return
+        try:
+            run.log_media(item.step, media)
+        except Exception as error:
+            self._media_problem = f"the {item.kind} {item.name} of step {item.step}: {error}"
+            self._lacks_media = True
+            return
+        sent.media[item.name] = item.step
+        self._note_progress(run, sent)
+
+    def _note_progress(self, run: TrackedRun, sent: Sent) -> None:
+        self._report_progress()
+        if time.monotonic() > self._saved_at + _LEDGER_SECONDS:
+            self._record_position(run, sent)
 
     def _report_progress(self) -> None:
         if self._on_progress:

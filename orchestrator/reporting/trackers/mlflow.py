@@ -2,6 +2,8 @@
 
 import functools
 import getpass
+import hashlib
+import io
 import json
 import re
 import time
@@ -11,8 +13,11 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
+from PIL import Image
 
+from orchestrator.reporting.trackers.source import media_key
 from orchestrator.reporting.trackers.tracker import Ending, Row, Subject, Target, TrackedRun, metrics_of, position_of
+from orchestrator.store.media import Media
 
 _ID, _POSITION = "orchestrator.id", "orchestrator.position"
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
@@ -35,6 +40,8 @@ class MlflowRun(TrackedRun):
         run = self._find(experiment, tags[_ID]) or self._client.create_run(experiment, None, tags, subject.name)
         self._id, self._position = run.info.run_id, int(run.data.tags.get(_POSITION, 0))
         self._is_position_known = True
+        self._metric_names: dict[str, str] = {}
+        self._images: set[str] | None = None
         page = f"{re.sub('//.*@', '//', server).rstrip('/')}/#/experiments/{experiment}/runs/{self._id}"
         self.where = page if server.startswith("http") else f"run {self._id}"
 
@@ -59,18 +66,40 @@ class MlflowRun(TrackedRun):
     def log(self, rows: list[Row]) -> None:
         size = max(_MAX_METRICS // max(map(len, rows)), 1)
         for part in (rows[start : start + size] for start in range(0, len(rows), size)):
-            metrics = [metric for row in part for metric in _metrics(row["step"], metrics_of(row))]
+            metrics = [metric for row in part for metric in self._metrics(row["step"], metrics_of(row))]
             self._is_position_known, position = False, position_of(part[-1])
             self._client.log_batch(self._id, metrics, tags=[RunTag(_POSITION, str(position))], synchronous=True)
             self._is_position_known, self._position = True, position
+
+    def log_media(self, step: int, item: Media) -> None:
+        key = media_key(item.name)
+        if item.kind == "text":
+            self._client.log_text(self._id, item.content.decode(), f"text/{key}/{step:09d}.txt")
+            return
+        # Each upload gets a random name, so the server is asked what it has: at first, and after a failure.
+        images, self._images = self._images, None
+        if images is None:
+            images = {one.path.partition("+timestamp+")[0] for one in self._client.list_artifacts(self._id, "images")}
+        if f"images/{key}+step+{step}" not in images:
+            image = Image.open(io.BytesIO(item.content))
+            self._client.log_image(self._id, image, key=key, step=step, synchronous=True)
+        self._images = images
 
     def close(self, ending: Ending, facts: dict[str, str]) -> None:
         tags = {"status": ending.status, **facts}
         if "git.commit" in facts:
             tags["mlflow.source.git.commit"] = facts["git.commit"]
-        metrics = _metrics(ending.step, ending.metrics)
+        metrics = self._metrics(ending.step, ending.metrics)
         self._client.log_batch(self._id, metrics, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
         self._client.set_terminated(self._id, _STATUSES[ending.outcome])
+
+    def _metrics(self, step: int, values: dict[str, float]) -> list[Metric]:
+        now, names = int(time.time() * 1000), self._metric_names
+        # Names that differ only in what MLflow refuses must not share a curve. One that it takes as it is goes first.
+        for name in sorted(values.keys() - names.keys(), key=lambda name: (_name(name) != name, name)):
+            is_taken = _name(name) in names.values()
+            names[name] = _name(name) + (f"-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}" if is_taken else "")
+        return [Metric(names[name], float(value), now, step) for name, value in values.items()]
 
     def _find(self, experiment: str, our_id: str) -> Any:
         return next(iter(self._client.search_runs([experiment], f"tags.`{_ID}` = '{our_id}'", max_results=1)), None)
@@ -86,14 +115,10 @@ def _experiment(client: MlflowClient, name: str) -> str:
     return str(found.experiment_id)
 
 
-def _metrics(step: int, values: dict[str, float]) -> list[Metric]:
-    now = int(time.time() * 1000)
-    return [Metric(_name(name), float(value), now, step) for name, value in values.items()]
-
-
 def _name(text: str) -> str:
     # MLflow refuses a whole batch for one name such as `val_recall@5`, or one that could be a path's `..`.
-    return re.sub(r"[^\w .-]|^\.", "_", text)[:_MAX_NAME_LENGTH]
+    # A server may make a file's name of it, whose limit is in bytes.
+    return re.sub(r"[^\w .-]|^\.", "_", text).encode()[:_MAX_NAME_LENGTH].decode(errors="ignore")
 
 
 def _text(value: Any) -> str:

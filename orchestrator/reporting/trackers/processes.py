@@ -136,8 +136,8 @@ class _FollowerProcess:
             self._has_warned = self.is_down = True
             problem = textwrap.shorten(Secrets().redact(text), _MAX_PROBLEM_LENGTH, placeholder=" ...")
             self._log(
-                f"Warning: {self._title} is not taking this run's metrics: {problem}\n"
-                "Nothing is lost: they are sent once it does, or by the same command later."
+                f"Warning: {self._title} is not taking all of this run: {problem}\n"
+                "Nothing is lost: the rest is sent once it does, or by the same command later."
             )
         elif kind in ("up to date", "done"):
             if self.is_down:

@@ -1,10 +1,15 @@
 """Reading a run's or a search's folder for a tracker, while the command still writes to it."""
 
+import io
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
+
+from PIL import Image
 
 from orchestrator.config.loading import flatten
 from orchestrator.config.schema import Config
@@ -12,6 +17,7 @@ from orchestrator.config.secrets import Secrets
 from orchestrator.reporting.environment import read_starts
 from orchestrator.reporting.trackers.tracker import Ending, Row, Subject
 from orchestrator.storage.paths import StoragePath
+from orchestrator.store.media import Media, StoredMedia, folder_name
 from orchestrator.store.records import Result
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.search_folder import SearchFolder, SearchState, goal_of
@@ -50,6 +56,19 @@ class FolderReader:
         facts = {f"version.{name}": version for name, version in starts[-1].versions.items()}
         return facts | ({"git.commit": git.commit, "git.is_dirty": str(git.is_dirty).lower()} if git else {})
 
+    def read_media(self, item: StoredMedia) -> Media | None:
+        """An image, or a text without its secrets. None if it is damaged, or a resume has just dropped it."""
+        try:
+            content = item.file.read_bytes()
+        except FileNotFoundError:
+            return None
+        if item.kind == "text":
+            return Media(item.name, "text", self._secrets.redact(content.decode(errors="replace")).encode())
+        with suppress(OSError, SyntaxError):  # the latter is Pillow's for a wrong checksum
+            Image.open(io.BytesIO(content)).verify()
+            return Media(item.name, "image", content)
+        return None
+
     def _trial(self, search: SearchFolder, trial: TrialRecord, is_a_run: bool) -> Subject:
         key, monitor = f"trial-{trial.number:03d}", self._config.evaluation.monitor
         varied = self._without_secrets(trial.settings)
@@ -69,6 +88,11 @@ class FolderReader:
 
     def _without_secrets(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         return flatten(self._secrets.redact(settings))
+
+
+def media_key(name: str) -> str:
+    """The name of an image or a text, for a tracker that makes a file's name of it."""
+    return name if re.fullmatch(r"\w[\w-]{0,99}", name, re.ASCII) else folder_name(name)
 
 
 def _default_name(output: StoragePath) -> str:
@@ -108,7 +132,10 @@ class MetricsTail:
         self._read_as_of: object = None
 
     def batches(self) -> Iterator[list[Row]]:
-        """Yield the new rows, or all if the file was replaced. A batch counts as read once the next is asked for."""
+        """Yield the new rows, or all if the file was replaced. A batch counts as read once the next is asked for.
+
+        All were written before the first batch is yielded, so one listing then finds the images and text of them all.
+        """
         with suppress(FileNotFoundError):
             if (version := (self._file.size(), self._file.modified())) == self._read_as_of:
                 return
@@ -116,7 +143,8 @@ class MetricsTail:
                 file.seek(self._offset - len(self._last_line))
                 if file.read(len(self._last_line)) != self._last_line:
                     self._offset, self._last_line = file.seek(0), b""
-                lines = _whole_lines(file)
+                size = os.fstat(file.fileno()).st_size
+                lines = takewhile(lambda _: file.tell() <= size, _whole_lines(file))
                 while batch := list(islice(lines, _ROWS_AT_ONCE)):
                     yield [row for row, _ in batch]
                     self._offset += sum(len(line) for _, line in batch)

@@ -1,11 +1,13 @@
 """The TensorBoard tracker, which writes a new event file each time that a run is opened."""
 
+import io
 import json
+import re
 import shlex
-import textwrap
 import time
 from typing import Any
 
+from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -14,6 +16,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from orchestrator.reporting.trackers.tracker import Ending, Row, Subject, Target, TrackedRun, metrics_of, position_of
 from orchestrator.storage.logs import Mirror
+from orchestrator.store.media import Media
 
 
 class TensorBoardRun(TrackedRun):
@@ -43,6 +46,16 @@ class TensorBoardRun(TrackedRun):
             self._write_metrics(row["step"], metrics_of(row))
             self._position = position_of(row)
 
+    def log_media(self, step: int, item: Media) -> None:
+        tag = f"{item.name}/{item.kind}"  # a tag keeps the kind of its first value, which may be a number
+        if item.kind == "text":
+            summary = text_pb(tag, _verbatim(item.content.decode()))
+        else:
+            width, height = Image.open(io.BytesIO(item.content)).size
+            image = Summary.Image(width=width, height=height, encoded_image_string=item.content)
+            summary = Summary(value=[Summary.Value(tag=tag, image=image)])
+        self._write(step=step, summary=summary)
+
     def flush(self) -> None:
         self._file.flush()
         self._mirror.sync()
@@ -63,8 +76,12 @@ class TensorBoardRun(TrackedRun):
 
 
 def _as_code(values: dict[str, Any]) -> str:
+    return _verbatim("\n".join(f"{key}: {json.dumps(value)}" for key, value in values.items()))
+
+
+def _verbatim(text: str) -> str:
     # TensorBoard reads text as Markdown, except for lines that are indented.
-    return textwrap.indent("\n".join(f"{key}: {json.dumps(value)}" for key, value in values.items()), "    ")
+    return "\n".join(f"    {line}" for line in re.split(r"\r\n?|\n", text))
 
 
 def _simple(value: Any) -> Any:

@@ -5,13 +5,16 @@ import math
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from orchestrator.config.tracking import TrackerName, TrackingConfig
 from orchestrator.errors import InputError
 from orchestrator.installation import require
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.run_folder import RunFolder
+
+if TYPE_CHECKING:  # it imports NumPy, and `doctor` must be able to report a broken one
+    from orchestrator.store.media import Media
 
 Row = dict[str, Any]
 Outcome = Literal["finished", "interrupted", "failed"]
@@ -95,6 +98,8 @@ class TrackedRun(ABC):
 
     where: str
     """A URL or a command that shows the run."""
+    closes_steps = False
+    """Whether a step takes no more values once a later one was logged, or the run was closed."""
 
     @abstractmethod
     def position(self) -> int:
@@ -102,6 +107,10 @@ class TrackedRun(ABC):
 
     @abstractmethod
     def log(self, rows: list[Row]) -> None: ...
+
+    @abstractmethod
+    def log_media(self, step: int, item: "Media") -> None:
+        """Send an image or a text. It usually comes after its step's training row, and before the evaluation's."""
 
     @abstractmethod
     def close(self, ending: Ending, facts: dict[str, str]) -> None: ...

@@ -29,6 +29,15 @@ def test_a_file_that_was_cut_and_has_grown_past_its_old_end_is_read_from_the_sta
     assert steps(tail) == list(range(9))
 
 
+def test_rows_that_come_during_a_reading_wait_for_the_next(tmp_path):
+    tail = MetricsTail(StoragePath.of(file := tmp_path / "metrics.jsonl"))
+    file.write_text(lines(range(201)))
+    next(batches := tail.batches())
+    with file.open("a") as growing:
+        growing.write(lines([201]))
+    assert ([row["step"] for batch in batches for row in batch], steps(tail)) == ([200], [201])
+
+
 def test_a_batch_that_could_not_be_sent_comes_again(tmp_path):
     tail = MetricsTail(StoragePath.of(file := tmp_path / "metrics.jsonl"))
     file.write_text(lines(range(3)))

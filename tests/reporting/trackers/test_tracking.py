@@ -1,5 +1,6 @@
 """Real runs, read back with each tracker's own reader."""
 
+import io
 import json
 import math
 import socket
@@ -10,11 +11,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from secrets import token_hex
 
+import numpy as np
 import psutil
 import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
 
 import orchestrator
 from orchestrator import InputError, TrainingError
+from orchestrator.reporting.trackers.follower import Assignment, TrackerSync
+from orchestrator.store.media import MediaWriter, as_media
+from orchestrator.store.run_folder import RunFolder
 from tests.support.command import wait_until
 from tests.support.events import in_tensorboard, near
 from tests.support.runs import rows, toy
@@ -46,6 +54,48 @@ def of_kind(pieces, kind):
     return [record for piece in pieces for found, record in piece if found == kind]
 
 
+def shade(png):
+    return Image.open(io.BytesIO(png)).getpixel((0, 0))
+
+
+def artifacts(there):
+    return Path(there["artifact_uri"].removeprefix("file://"))
+
+
+def images_in_mlflow(there, key):
+    files = artifacts(there).glob(f"images/{key}+step+*.png")
+    return sorted((int(file.name.split("+")[2]), shade(file.read_bytes())) for file in files)
+
+
+def check_media(output, there, history):
+    """The first command reached step 6, and the second went back to 4 and added 100 to each shade."""
+
+    def shades(first_until):
+        return [(step, step + 100 * (step > first_until)) for step in range(1, 9)]
+
+    events = EventAccumulator(
+        str(output / "tracking/tensorboard"), tensor_size_guidance={"images": 0, "text": 0}
+    ).Reload()
+    images = events.Tensors("train_image/image")
+    assert [(one.step, shade(one.tensor_proto.string_val[2])) for one in images] == shades(4)
+    texts = events.Tensors(f"train_../é@{'x' * 300}/text")
+    assert [(one.step, markdown_to_safe_html(one.tensor_proto.string_val[0])) for one in texts] == [
+        (step, f"<pre><code># {value}\n&lt;b&gt;(hidden)&lt;/b&gt;\n</code></pre>") for step, value in shades(4)
+    ]
+
+    assert (images_in_mlflow(there, "train_image"), images_in_mlflow(there, "test_late")) == (shades(6), [(2, 255)])
+    texts = {int(file.stem): file.read_bytes() for file in artifacts(there).glob("text/*/*.txt")}
+    assert (sorted(texts), texts[8]) == ([*range(1, 9)], b"# 108\r<b>(hidden)</b>")
+
+    def in_history(prefix):
+        paths = [(row["_step"], row[key]) for row in history for key in row if key.startswith(prefix) and "path" in key]
+        return [(step, next(output.glob(f"tracking/wandb/*/files/{path}")).read_bytes()) for step, path in paths]
+
+    assert [(step, shade(png)) for step, png in in_history("train_image")] == shades(5)  # its last row
+    assert in_history("train_-")[-1][1].endswith(b"># 108\r&lt;b&gt;(hidden)&lt;/b&gt;</pre>")
+    assert [row["test_late.caption"] for row in history if "test_late.caption" in row] == ["step 2"]
+
+
 def followers():
     # As process 1 of a container, pytest inherits other tests' zombies, which have no command line.
     commands = [one.as_dict(["cmdline"])["cmdline"] or [] for one in psutil.Process().children()]
@@ -57,7 +107,8 @@ def test_a_run_that_fails_goes_back_and_is_extended_is_one_run_with_each_step_on
 ):
     monkeypatch.setenv("WANDB_API_KEY", wandb_key := token_hex(20))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow.uri.replace("//", f"//me:{(password := token_hex(8))}@"))
-    output, config = tmp_path / "line", tracked(ALL, {"api_key": "open-sesame"}, checkpoints={"every": "2 steps"})
+    output = tmp_path / "line"
+    config = tracked(ALL, {"api_key": "open-sesame", "media_in": str(output)}, checkpoints={"every": "2 steps"})
     (tmp_path / "at-6").write_text("raise")
     with pytest.raises(TrainingError):
         run(config)
@@ -80,6 +131,11 @@ def test_a_run_that_fails_goes_back_and_is_extended_is_one_run_with_each_step_on
     assert (there["params"]["training.duration"], there["tags"]["now.training.duration"]) == ("6 steps", "8 steps")
     assert there["metrics"]["best_val_loss"] == result.best["val_loss"]
     assert there["metrics"]["val_recall_5"] == 0.5 and math.isnan(float(there["metrics"]["val_undefined"]))
+    assert {name[:8]: value for name, value in there["metrics"].items() if name.startswith(("val_a_b", "val_猫"))} == {
+        "val_a_b": 2,
+        "val_a_b-": 1,
+        "val_猫猫猫猫": 3,
+    }
 
     pieces = in_wandb(output)
     history = [record["item"] for record in of_kind(pieces, "history")]
@@ -87,6 +143,7 @@ def test_a_run_that_fails_goes_back_and_is_extended_is_one_run_with_each_step_on
     assert [(row["_step"], row["val_loss"]) for row in history if "val_loss" in row] == logged(output, "val_loss")
     assert len({(one["run_id"], one["project"]) for one in of_kind(pieces, "run")}) == 1
     assert [one["exit_code"] for one in of_kind(pieces, "exit")] == [1, 0]
+    check_media(output, there, history)
 
     said = capsys.readouterr().out
     stored = b"".join(file.read_bytes() for file in output.rglob("*") if file.is_file())
@@ -119,6 +176,34 @@ def test_an_outage_is_told_once_and_made_up_for_while_the_run_goes_on(tmp_path, 
     assert running.result().is_finished and mlflow.gate == "open" and log().count("Warning") == 1
     (there,) = mlflow.runs(tmp_path.name)
     assert mlflow.curve(there, "train_loss") == logged(output, "train_loss")
+
+
+def test_artifacts_that_mlflow_cannot_store_hold_up_no_metrics_and_come_once_later(
+    tmp_path, tracked, mlflow, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    folder = RunFolder(run((config := tracked("mlflow")) | {"tracking": {}}).output)
+    assignment = Assignment(tracker="mlflow", config=config["tracking"], output=str(folder.path), is_search=False)
+    for step in (1, 2, 3):
+        MediaWriter(folder, step).write(step, [as_media("a", np.full((1, 1), step, np.uint8))])
+    MediaWriter(folder, 3).write(1, [as_media("b", "text")])
+    from mlflow import MlflowClient  # only now, with its telemetry off
+
+    location = tmp_path / "artifacts"
+    MlflowClient().create_experiment(tmp_path.name, location.as_uri())
+    location.touch()
+    with pytest.raises(RuntimeError, match="image a of step 1"):
+        TrackerSync(assignment).update("completed")
+    (there,) = mlflow.runs(tmp_path.name)
+    assert (there["status"], mlflow.curve(there, "train_loss")) == ("FINISHED", logged(tmp_path / "line", "train_loss"))
+    assert not TrackerSync(assignment).is_complete
+
+    location.unlink()
+    ledger = (folder.tracking / "mlflow.json").read_text()
+    for _ in range(2):  # as if killed before the ledger was written
+        (folder.tracking / "mlflow.json").write_text(ledger)
+        TrackerSync(assignment).update("completed")
+    assert images_in_mlflow(there, "a") == [(1, 1), (2, 2), (3, 3)] and TrackerSync(assignment).is_complete
 
 
 def test_a_server_that_never_answers_holds_nothing_up_and_the_next_command_sends_the_run(
