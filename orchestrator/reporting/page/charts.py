@@ -15,7 +15,7 @@ from orchestrator.storage.paths import StoragePath
 
 Numbers = NDArray[np.float64]
 Indices = NDArray[np.intp]
-Style = Literal["plain", "noisy", "dotted", "stairs", "points"]
+Style = Literal["plain", "noisy", "dotted", "stairs", "points", "faint"]
 
 AXES = ("step", "examples", "seconds")
 

@@ -13,8 +13,9 @@ import numpy as np
 from markupsafe import Markup
 
 from orchestrator.config.secrets import Secrets
-from orchestrator.formatting import counted, measured
-from orchestrator.reporting.page.charts import AXES, Chart, Line, Series, Style, as_data, rounded
+from orchestrator.formatting import abbreviated_list, counted, measured
+from orchestrator.reporting.page.charts import AXES, Chart, Line, Series, Style, as_data, rounded, thinned
+from orchestrator.reporting.page.gallery import read_gallery
 from orchestrator.reporting.page.runs import UNKNOWN, RunView, duration, environment_of, number, setting, status, whole
 from orchestrator.reporting.page.searches import SearchView
 
@@ -26,11 +27,14 @@ _INTERVALS = 1000
 _TRAINING_CHARTS: dict[str, tuple[Chart, Style]] = {
     "lr": (Chart("Learning rate", [], from_zero=True), "plain"),
     "global_batch_size": (Chart("Global batch", [], "examples in a step", from_zero=True), "stairs"),
+    "grad_norm": (Chart("Gradient norm", [], "before clipping", from_zero=True), "noisy"),
     "examples_per_second": (Chart("Throughput", [], "examples/s, with pauses", from_zero=True), "noisy"),
     "tokens_per_second": (Chart("Tokens a second", [], "without pauses", from_zero=True), "noisy"),
     "noise_scale": (Chart("Gradient noise scale", [], "in examples"), "plain"),
 }
 _NOT_CHARTED = ("noise_scale_tokens",)
+_WITH_PARTS = ("lr", "grad_norm")  # `lr_GROUP` and `grad_norm_PHASE` are drawn in the same chart
+_MAX_LEGEND, _FAINT_POINTS = 6, 300
 
 
 def render(runs: Sequence[RunView], searches: Sequence[SearchView]) -> str:
@@ -50,6 +54,7 @@ def render(runs: Sequence[RunView], searches: Sequence[SearchView]) -> str:
     return page.render(
         runs=runs,
         curves=of_runs,
+        gallery=read_gallery(runs, secrets.redact),
         searches=[*zip(searches, of_searches, strict=True)],
         settings=_rows(_differing_settings(runs) if len(runs) > 1 else _keys(settings), settings),
         environment={key: _merge_if_equal(cells) for key, cells in _rows(_keys(environments), environments).items()},
@@ -82,13 +87,52 @@ def _run_charts(runs: Sequence[RunView]) -> list[Chart]:
     else:
         charts = [Chart("Training loss", training, is_wide=True), Chart("Validation loss", validation, is_wide=True)]
     monitors = [run.monitor for run in runs]
-    for name in dict.fromkeys([*monitors, *(name for own in series for name in own)]):
-        if name not in ("train_loss", "val_loss", *_TRAINING_CHARTS, *_NOT_CHARTED):
-            drawn = lines(name, "dotted" if name.startswith("val_") else "noisy")
-            drawn = [replace(line, colour=1) for line in drawn] if len(runs) == 1 else drawn
+    logged = sorted(_keys(series), key=lambda name: (not name.startswith("train_loss_"), not name.startswith("val_")))
+    parts = tuple(f"{name}_" for name in _WITH_PARTS)
+    for name in dict.fromkeys([*monitors, *logged]):
+        if name not in ("train_loss", "val_loss", *_TRAINING_CHARTS, *_NOT_CHARTED) and not name.startswith(parts):
+            is_validation = name.startswith("val_")
+            drawn = lines(name, "dotted" if is_validation else "noisy")
+            drawn = [replace(line, colour=1) for line in drawn] if len(runs) == 1 and is_validation else drawn
             charts.append(Chart(name, drawn, "monitored" if name in monitors else ""))
-    charts += [replace(chart, lines=lines(name, style)) for name, (chart, style) in _TRAINING_CHARTS.items()]
+    for name, (chart, style) in _TRAINING_CHARTS.items():
+        chart = replace(chart, lines=lines(name, style))
+        charts.append(_with_parts(chart, name, style, runs) if name in _WITH_PARTS else chart)
     return [chart for chart in charts if chart.lines]
+
+
+def _with_parts(chart: Chart, whole: str, style: Style, runs: Sequence[RunView]) -> Chart:
+    """Add a line for each parameter group or phase. Where a legend cannot hold them, they are faint."""
+    parts = [_distinct_parts(run, whole) for run in runs]
+    if not any(parts):
+        return chart
+    if len(runs) == 1 and len(parts[0]) <= _MAX_LEGEND:
+        own = runs[0].series.get(whole)
+        is_repeated = own is None or _identity(own) in map(_identity, parts[0].values())
+        named = [*([(whole, own)] if own and not is_repeated else []), *parts[0].items()]
+        lines = [Line(name, colour, one, style, 0, group=name) for colour, (name, one) in enumerate(named)]
+        return replace(chart, lines=lines)
+    faint = []
+    for index, (run, own_parts) in enumerate(zip(runs, parts, strict=True)):
+        for name, one in own_parts.items():
+            kept = thinned(one.values, _FAINT_POINTS)  # or they would use up the page's points
+            label = name if len(runs) == 1 else f"{run.name}: {name}"
+            faint.append(Line(label, index, Series(one.at[kept], one.values[kept]), "faint", index))
+    note = ", ".join(filter(None, [chart.note, f"faint: each {'group' if whole == 'lr' else 'phase'}"]))
+    return replace(chart, lines=[*faint, *chart.lines], note=note)
+
+
+def _distinct_parts(run: RunView, whole: str) -> dict[str, Series]:
+    """The series whose names are `WHOLE_PART`, by part. Those that are equal stand once."""
+    equal: dict[bytes, list[str]] = {}
+    for name, one in run.series.items():
+        if name.startswith(f"{whole}_"):
+            equal.setdefault(_identity(one), []).append(name.removeprefix(f"{whole}_"))
+    return {abbreviated_list(names, 2): run.series[f"{whole}_{names[0]}"] for names in equal.values()}
+
+
+def _identity(series: Series) -> bytes:
+    return hashlib.sha256(series.steps.tobytes() + series.values.tobytes()).digest()
 
 
 def _derived(run: RunView) -> dict[str, Series]:

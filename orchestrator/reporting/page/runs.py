@@ -17,6 +17,7 @@ from orchestrator.formatting import abbreviated_list, counted
 from orchestrator.reporting.environment import StartRecord, read_starts
 from orchestrator.reporting.page.charts import Numbers, Series, read_series
 from orchestrator.storage.locks import is_locked
+from orchestrator.store.media import MediaReader, StoredMedia
 from orchestrator.store.records import Metrics, Plan, Restart, Result, Usage
 from orchestrator.store.run_folder import RunFolder
 
@@ -40,6 +41,7 @@ class RunView:
     restarts: list[Restart]
     usage: Usage | None
     starts: list[StartRecord]
+    media: list[StoredMedia]
 
     @property
     def status(self) -> str:
@@ -54,6 +56,10 @@ class RunView:
     @property
     def monitor(self) -> str:
         return self.config.evaluation.monitor
+
+    @property
+    def keeps_last(self) -> bool:
+        return self.config.evaluation.keep == "last"
 
     @property
     def warnings(self) -> list[str]:
@@ -89,8 +95,8 @@ class RunView:
     @property
     def evaluations(self) -> dict[str, Metrics]:
         """The best, latest and test metrics, as far as there are any, with their prefixes removed."""
-        monitored = self.series.get(self.monitor)
-        latest = self._evaluation(monitored.steps[-1]) if monitored else None
+        steps = [one.steps[-1] for name, one in self.series.items() if name.startswith("val_")]
+        latest = self._evaluation(max(steps)) if steps else None
         found = {"Best": self.best, "Latest": latest, "Test": self.result.test if self.result else None}
         return {
             label: {name.removeprefix("test_" if label == "Test" else "val_"): metrics[name] for name in metrics}
@@ -132,7 +138,8 @@ def read_run(folder: RunFolder, name: str) -> RunView:
     series, damaged_lines = read_series(folder.metrics)
     restarts = _with_resumes(folder.read_restarts() or (result.restarts if result else []), starts, plan)
     usage = (result and result.usage) or folder.read_usage()
-    return RunView(name, folder.read_config(), plan, result, is_live, series, damaged_lines, restarts, usage, starts)
+    config, media = folder.read_config(), MediaReader(folder).items()
+    return RunView(name, config, plan, result, is_live, series, damaged_lines, restarts, usage, starts, media)
 
 
 def _with_resumes(restarts: list[Restart], starts: list[StartRecord], plan: Plan) -> list[Restart]:

@@ -1,21 +1,26 @@
 """The page in a real browser. Each one that is opened must fetch nothing and log no error."""
 
+import io
 import json
 import math
 import re
 import shutil
+from base64 import b64decode
 from dataclasses import replace
 from importlib.metadata import version
 
 import numpy as np
 import pytest
+from PIL import Image
 from selenium.webdriver import ActionChains, Keys
 
 import orchestrator
 from orchestrator import TrainingError
 from orchestrator.commands.report import report
+from orchestrator.reporting.page import gallery
 from orchestrator.storage.locks import lock_folder
 from orchestrator.storage.paths import StoragePath
+from orchestrator.store.media import MediaWriter, as_media
 from orchestrator.store.records import Restart, Usage
 from orchestrator.store.run_folder import RunFolder
 from tests.support.browser import Browser
@@ -206,6 +211,75 @@ def test_odd_values_are_drawn_on_either_scale(show, tmp_path, values):
         button.click()
     assert page.point_at(page.one(chart("Loss")))[1].startswith("training")
     assert not re.search("NaN|Infinity|undefined", page.one("#curves").get_attribute("innerHTML"))
+
+
+def test_groups_and_phases_share_a_chart_and_only_a_few_get_a_legend(show, tmp_path):
+    def row(step):
+        rates = {"lr": 1.0} | {f"lr_layer{n}": n / 50 for n in range(1, 51)}
+        norms = {"grad_norm": 5, "grad_norm_critic": 3, "grad_norm_a": 4, "grad_norm_b": 4}
+        return {"step": step, "examples": step, "train_own": 1, "train_loss": 3, "train_loss_kl": 2} | rates | norms
+
+    evaluations = [{"step": 1, "examples": 1, "val_loss": 0.5}, {"step": 2, "examples": 2, "val_far_loss": 0.75}]
+    page = show(run := with_rows(tmp_path / "run", [*map(row, range(1, 21)), *evaluations]))
+    own, usual = ["train_loss_kl", "val_far_loss", "train_own"], ["Learning rate", "Global batch", "Gradient norm"]
+    assert page.texts(".chart h3") == ["Loss", *own, *usual]
+    assert page.texts(".chart .key") == ["training", "validation", "grad_norm", "critic", "a, b"]
+    assert page.point_at(page.one(chart("Gradient norm")))[1:] == ["grad_norm 5", "critic 3", "a, b 4"]
+    rates = page.all(f"{chart('Learning rate')} .faint")
+    assert (len(rates), page.point_at(rates[19])[1:]) == (50, ["layer20 0.4", "run 1"])
+    assert page.rows("#evaluations")[1:] == [["Best", "1", "0.5", "–"], ["Latest", "2", "–", "0.75"]]
+    assert "kept" not in page.one("main").text
+
+    last = scripted(tmp_path / "last", [1, 2], evaluation={"every": "1 step", "keep": "last"})
+    assert show(last).texts(".tile dd")[0] == "1at step 1; the last weights are kept"
+    assert show(run, last).texts("#evaluations .note") == [
+        "The last weights are kept and tested, not the best, in last."
+    ]
+
+
+def test_images_and_text_show_the_newest_step_and_evenly_spaced_earlier_ones(show, tmp_path):
+    writer = MediaWriter(RunFolder(run := with_rows(tmp_path / "run", [])), 0)
+    for step in range(1, 16):
+        writer.write(step, [as_media("val_samples", np.full((2, 3), step, np.uint8))])
+    text, key = f"\n{HOSTILE}\n  ".ljust(4990, "x") + " ", "hf_" + "a" * 30
+    writer.write(3, [as_media(HOSTILE, f"{text}{key} and so on"), as_media("val_torn", np.ones((2, 2)))])
+    next(run.glob("orchestrator-media/val_torn*/*.png")).write_bytes(b"\x89PNG")
+    page = show(run, width=360)
+
+    def shown():
+        (image,) = [one for one in page.all(".frame img") if one.is_displayed()]
+        assert image.get_property("naturalWidth") == 3
+        content = b64decode(image.get_attribute("src").partition(",")[2])
+        return page.texts("output")[1], Image.open(io.BytesIO(content)).getpixel((0, 0))
+
+    assert page.texts(".media h3") == [HOSTILE, "val_samples", "val_torn"]
+    assert page.one(".frame pre").get_property("textContent") == f"{text}(hidden) "
+    assert page.texts(".media .note") == [
+        "The first 5,000 of 5,009 characters.",
+        "8 of 15 steps",
+        "Its file is damaged.",
+    ]
+    assert [one.get_attribute("alt") for one in page.all("img")] == [
+        f"val_samples at step {n}" for n in range(1, 16, 2)
+    ]
+    assert shown() == ("step 15", 15)
+    page.one(".media input").send_keys(Keys.ARROW_LEFT)
+    assert shown() == ("step 13", 13)
+    assert page.execute_script("return document.documentElement.scrollWidth") <= 360
+
+
+def test_many_large_images_share_the_pages_size(show, tmp_path, monkeypatch):
+    monkeypatch.setattr(gallery, "_IMAGE_BYTES_ON_A_PAGE", 60_000)
+    monkeypatch.setattr(gallery, "_MAX_CARDS", 3)
+    noise = np.random.default_rng(0).random((3, 200, 400))
+    runs = [with_rows(tmp_path / name, []) for name in ("a", "b")]
+    for run in runs:
+        MediaWriter(RunFolder(run), 0).write(1, [as_media("one", noise), as_media("two", noise)])
+    page = show(*runs)
+    assert page.texts(".media h3, .media .key") == ["one", "a", "one", "b", "two", "a"]
+    assert page.texts("#media > .note")[0].startswith("1 more")
+    assert 20_000 < sum(len(image.get_attribute("src")) * 3 / 4 for image in page.all("img")) < 60_100
+    assert all(100 < image.get_property("naturalWidth") < 400 for image in page.all("img"))
 
 
 def test_users_text_stays_text_and_secrets_stay_out(show, tmp_path):

@@ -85,6 +85,14 @@ for (const box of every("[data-run]")) {
 }
 for (const box of every("#smooth")) box.onchange = () => update({ isSmoothed: box.checked });
 for (const button of every("#unzoom")) button.onclick = () => update({ zoom: null });
+for (const slider of every(".media input")) {
+  const card = slider.closest(".media");
+  slider.oninput = () => {
+    const frames = [...card.querySelectorAll(".frame")];
+    frames.forEach((frame, place) => frame.classList.toggle("current", place === slider.valueAsNumber));
+    slider.ariaValueText = card.querySelector("output").textContent = `step ${frames[slider.valueAsNumber].dataset.step}`;
+  };
+}
 addEventListener("scroll", () => (tip.hidden = true));
 charts.forEach(offerLogScale);
 charts.forEach(followPointer);

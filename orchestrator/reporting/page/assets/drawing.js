@@ -77,7 +77,8 @@ function drawLines(svg, { lines, box, x, y, fits, isWithin }, smooths) {
     const raw = points.map((point) => at(point.x, point.y));
     if (isSmoothed) coloured(add(behind, "path", { class: "line raw", d: pathThrough(raw) }), line.colour);
     const main = isSmoothed ? points.map((point) => at(point.x, line.trend[point.place])) : raw;
-    add(group, "path", { class: line.trend && !isSmoothed ? "line thin" : "line", d: pathThrough(main, line.style) });
+    const weight = line.style === "faint" ? " faint" : line.trend && !isSmoothed ? " thin" : "";
+    add(group, "path", { class: `line${weight}`, d: pathThrough(main, line.style) });
     const hasDots = line.style === "dotted" && points.filter((point) => isWithin(point.x)).length < (box.right - box.left) / 14;
     points.forEach((point, place) => {
       if (point.y === null) add(group, "path", { class: "gap", d: `M${near(x(point.x))} ${box.top + 4}${SHAPES.gap}` });

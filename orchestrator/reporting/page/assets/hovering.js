@@ -45,15 +45,15 @@ function nearest(chart, across, down) {
   const { lines, box, x, y, fits, isWithin } = chart.drawn;
   const all = lines.flatMap(({ line, points }) => points.filter((point) => isWithin(point.x)).map((point) => ({ line, point })));
   const heightOf = (value) => (fits(value) ? y(value) : value === null ? box.top : box.bottom);
-  const weight = chart.ownAxis ? 1 : 1 / 20;
+  const weight = chart.ownAxis || lines.some(({ line }) => line.style === "faint") ? 1 : 1 / 20;
   return all.length ? least(all, ({ point }) => Math.hypot(x(point.x) - across, (heightOf(point.y) - down) * weight)) : null;
 }
 
-// With it, the nearest point of each other line that has not ended by then.
+// With it, the nearest point of each other line that has not ended by then. Faint ones are too many to list.
 function alongside(lead, { lines, x }) {
   return lines.flatMap(({ line, points }) => {
     if (line === lead.line) return [lead];
-    if (!points.length || x(points.at(-1).x) + REACH < x(lead.point.x)) return [];
+    if (line.style === "faint" || !points.length || x(points.at(-1).x) + REACH < x(lead.point.x)) return [];
     return [{ line, point: least(points, (point) => Math.abs(point.x - lead.point.x)) }];
   });
 }
