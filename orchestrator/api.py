@@ -79,7 +79,7 @@ def tune(
 
 
 def load_model(run: str | os.PathLike[str]) -> nn.Module:
-    """Return a run's best model, on the CPU and in evaluation mode.
+    """Return the model that a run has kept, on the CPU and in evaluation mode.
 
     This runs the task code that is stored in the folder, so load only folders that you trust.
     """

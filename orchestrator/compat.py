@@ -75,6 +75,10 @@ def on_cpu(tree: Any) -> Any:
     return tree_map_only(Tensor, Tensor.cpu, tree)
 
 
+def cloned(tree: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.clone, tree)
+
+
 def placed_like(loaded: Any, live: Any, device: torch.device) -> Any:
     """Put loaded host tensors where `live` has its own. Those that only training makes go to `device`."""
     places = {path: tensor.device for path, tensor in tensors_by_path(live).items()}

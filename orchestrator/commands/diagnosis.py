@@ -1,6 +1,7 @@
 """Why a task fails `verify`, found by running parts of it in this process."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,8 @@ from orchestrator.data.sampler import make_sampler
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine.losses import loss_terms
 from orchestrator.engine.precision import Precision
+from orchestrator.planning.schedule import context_at
+from orchestrator.run_context import Scope, context
 from orchestrator.store.records import Plan
 from orchestrator.tasks.loading import LoadedTask
 
@@ -26,7 +29,8 @@ _UNSEEDED = (
 
 def likely_cause(config: Config, plan: Plan, data_state: dict[str, Any] | None) -> str:
     """Why the result depends on the worker count, found by doing each thing twice."""
-    first, second = _Replay(config, plan, data_state), _Replay(config, plan, data_state)
+    with Scope(context_at(1, config, plan)):
+        first, second = _Replay(config, plan, data_state), _Replay(config, plan, data_state)
     if not _same(first.weights, second.weights):
         return f"model() gives other initial weights each time, so it draws from {_UNSEEDED}."
     if not _same(first.batches[0], second.batches[0]):
@@ -49,13 +53,14 @@ def likely_cause(config: Config, plan: Plan, data_state: dict[str, Any] | None) 
     )
 
 
-def returns_a_mean(config: Config, data_state: dict[str, Any] | None) -> bool:
+def returns_a_mean(config: Config, plan: Plan, data_state: dict[str, Any] | None) -> bool:
     """Whether the loss is a mean, which equal micro-batches would hide. A sum doubles with each example twice."""
     loaded = LoadedTask(config, source_folders(config), data_state)
-    examples, model = loaded.examples("train"), loaded.model().eval()
+    with (scope := Scope(context_at(1, config, plan))):
+        examples, model = loaded.examples("train"), loaded.model().eval()
     assert examples is not None
     precision, indices = Precision(config.training.precision, torch.device("cpu")), np.arange(min(len(examples), 2))
-    with torch.no_grad(), precision.autocast(), suppress(Exception):  # its `collate` may need more examples
+    with scope, torch.no_grad(), precision.autocast(), suppress(Exception):  # its `collate` may need more examples
         once, twice = (
             loss_terms(loaded.task, model, precision.place(examples.batch(np.tile(indices, times), epoch=0)))
             for times in (1, 2)
@@ -78,11 +83,12 @@ class _Replay:
         indices = make_sampler(len(examples), training.seed, training.shuffle).indices(0, 0, size)
         self.weights = [parameter.detach() for parameter in model.parameters()]
         self.batches = [examples.batch(indices, epoch=0) for _ in range(2)]
-        self.losses = []
+        self.losses, optimizers = [], loaded.task.optimizer(model, plan.lr)
+        now = context()._replace(phase=next(iter(optimizers)) if isinstance(optimizers, Mapping) else None)
         for _ in range(2):
             batch = precision.place(examples.batch(indices, epoch=0))
             seed_from(training.seed, "probe")
-            with precision.autocast():
+            with precision.autocast(), Scope(now):
                 self.losses.append([term.total.detach() for term in loss_terms(loaded.task, model, batch).values()])
 
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from glob import glob, iglob
 from itertools import islice
 from pathlib import Path
@@ -29,7 +29,7 @@ from orchestrator.config.loading import (
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.config.schema import Config
 from orchestrator.data.cache import Progress, log
-from orchestrator.data.examples import GIVEN, Examples
+from orchestrator.data.examples import GIVEN, Examples, NamedExamples
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.seeding import preserve_rng_state, seed_from, seed_generators
 from orchestrator.engine.distributed import World
@@ -43,8 +43,10 @@ from orchestrator.launch.sites import local_devices
 from orchestrator.launch.stalls import current_monitor
 from orchestrator.maths.batching import ceil_divide
 from orchestrator.planning.devices import Devices, choose_local
+from orchestrator.planning.schedule import context_at
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.reporter import describe_metrics
+from orchestrator.run_context import Context, Scope
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.checkpoints import load_weights
 from orchestrator.store.predictions import check_destination, write_rows
@@ -74,12 +76,15 @@ class SavedRun:
     model: torch.nn.Module
     batch_size: int
     devices: Devices
+    joint_batch_size: int | None
+    context: Context
+    """That of the step which the model is from."""
 
     @contextmanager
     def on_device(self, doing: str) -> Iterator[tuple[World, Precision]]:
         """The context in which to use the model, on the device that it was opened for."""
         world = world_of_one(self.devices)
-        with user_code_errors(doing), torch.no_grad():
+        with user_code_errors(doing), torch.no_grad(), Scope(self.context):
             yield world, Precision(self.config.training.precision, world.device)
 
 
@@ -107,7 +112,8 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = (), for_a_devic
     copy = folder.code.local or unpack_code(folder.read_code())
     try:
         loaded = LoadedTask(config, [*originals, copy], folder.read_data_state())
-        model = _build_model(loaded)
+        with Scope(context_at(0, config, plan)):
+            model = _build_model(loaded)
     except InputError as error:
         if not isinstance(error.__cause__, FileNotFoundError):
             raise
@@ -115,9 +121,10 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = (), for_a_devic
     if for_a_device:
         with user_code_errors("Moving the model to its device"):
             model.to(torch_device(devices))  # first, so that its extra state is loaded there too
-    load_weights(model, folder.model)
-    size = config.evaluation.batch_size
-    return SavedRun(config, loaded, model.eval(), plan.evaluation_batch_size if size == "auto" else size, devices)
+            loaded.move_companions(torch_device(devices))
+    now = context_at(load_weights(model, folder.model) or plan.total_steps, config, plan)
+    size = plan.evaluation_batch_size if config.evaluation.batch_size == "auto" else config.evaluation.batch_size
+    return SavedRun(config, loaded, model.eval(), size, devices, plan.joint_batch_size, now)
 
 
 def _local_config(folder: RunFolder, overrides: Overrides) -> Config:
@@ -166,7 +173,9 @@ def evaluate(run: SavedRun, location: str | None, split: str | None, console: Co
         if not examples:
             raise InputError(f"{name} has no examples.")
         loader = loader_for(task, training, world)
-        metrics = Evaluator(task, run.model, run.batch_size, training.seed, precision, loader, world).evaluate(examples)
+        evaluator = Evaluator(task, run.model, run.batch_size, training.seed, precision, loader, world)
+        costly_sets = tuple(run.config.evaluation.intervals)
+        metrics = replace(evaluator, joint_batch_size=run.joint_batch_size, costly_sets=costly_sets).evaluate(examples)
     console.log(f"On {name}, {counted(len(examples), 'example')}: {describe_metrics(metrics)}")
     return {"examples": len(examples)} | metrics
 
@@ -225,7 +234,10 @@ def _inputs(run: SavedRun, location: str) -> Iterator[tuple[Examples, pa.Table |
     examples = run.loaded.examples(location) if is_split else run.loaded.examples_at(location)
     if examples and examples.is_endless:
         raise InputError(f"The {location} split is a stream with no end. Choose another.")
-    if examples:
+    if isinstance(examples, NamedExamples):
+        for name, one in examples.sets.items():
+            yield one, pa.table({"dataset": pa.repeat(name, len(one))})
+    elif examples:
         yield examples, None
 
 
@@ -236,7 +248,7 @@ def _predictions(run: SavedRun, examples: Examples, loader: BatchLoader, precisi
     for start, batch in zip(starts, loader.batches(examples, requests), strict=True):
         heartbeat.beat()
         seed_from(run.config.training.seed, "prediction", start, device=precision.device)
-        with precision.autocast():
+        with precision.autocast(), Scope(examples.context()):
             returned = task.predict(run.model, precision.place(batch))
         named = returned if isinstance(returned, Mapping) else {"prediction": returned}
         columns = {name: _column(rows) for name, rows in named.items()}

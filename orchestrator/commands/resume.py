@@ -137,6 +137,12 @@ def extend(config: Config, console: Console) -> None:
             console.log(f"The finished run's model and result are kept in {aside}")
         folder.remove_result(console.log)
         account = _describe_extension(Schedule(shorter, before), Schedule(config, plan), plan, state.step)
+        if info.has_scheduler or config.optimizer.schedule == "plateau":
+            account = (
+                f"Extending the run from {before.total_steps:,} steps to {plan.total_steps:,}. A plateau scheduler "
+                "goes on from where it was, and any other as in a run of the new length. The weights may differ from "
+                "those of a run that was so long from the start."
+            )
         # The code and the samples stay as they were, so that the resume warns of what has changed.
         doing = f"record the extension in {folder.path}"
         retry_io(doing, lambda: folder.write_plan(replace(plan, explanation=[account])), console.log)

@@ -10,7 +10,7 @@ import torch
 
 from orchestrator.commands.diagnosis import likely_cause, returns_a_mean
 from orchestrator.config.loading import replace_settings, source_folders
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import CONSTANT_SCHEDULE, Config
 from orchestrator.engine.losses import MEAN_FOR_A_SUM
 from orchestrator.engine.notices import SET_THE_MICRO_BATCH, micro_batch_causes, random_numbers
 from orchestrator.engine.probe import probe_task
@@ -91,7 +91,7 @@ def verify(config: Config, workers: Sequence[int], steps: int, as_configured: bo
 
     if not cause:
         with suppress_stdout(), user_code_errors("Examining the task"):
-            cause = MEAN_FOR_A_SUM if returns_a_mean(short, info.data_state) else None
+            cause = MEAN_FOR_A_SUM if returns_a_mean(short, runs.plan, info.data_state) else None
     for warning in runs.warnings:
         console.log(warning)
     found = f"the largest difference in a parameter is {checks.largest:.1e}, and {checks.tolerance:.0e} is allowed"
@@ -139,10 +139,13 @@ class _Runs:
         self, workers: int, evaluates_midway: bool = False, resumes: bool = False, micro_batch_size: int | None = None
     ) -> _Trained:
         steps, folder = self.plan.total_steps, RunFolder(str(self._scratch / str(self._count)))
+        # A scheduler or a callback may go by the evaluations, so then every run has the same.
+        evaluates_midway |= self.info.has_scheduler or self.info.has_callbacks
+        size = "auto" if self.plan.micro_batch_tokens else micro_batch_size or self.plan.micro_batch_size
         changes = {
             "output": str(folder.path),
             "evaluation.every": f"{max(steps // 2, 1) if evaluates_midway else steps} steps",
-            "training.micro_batch_size": micro_batch_size or self.plan.micro_batch_size,
+            "training.micro_batch_size": size,
         }
         config, info = replace_settings(self.config, changes), self.info
         plan = replace(
@@ -298,9 +301,9 @@ def _short_config(config: Config, max_workers: int, steps: int, as_configured: b
         "training.noise_scale": None,
         # At the peak rate from the first step, since a warm-up would shrink a fault below the tolerance.
         "optimizer.warmup": None,
-        "optimizer.decay": None,
-        "optimizer.schedule": "constant",
-        "evaluation": {"batch_size": config.evaluation.batch_size},
+        **CONSTANT_SCHEDULE,
+        "task.unfreeze": [{"after": f"{max(steps // 3, 1)} steps", "parts": one.parts} for one in config.task.unfreeze],
+        "evaluation": config.evaluation.model_dump(include={"batch_size", "global_batch_size", "monitor", "mode"}),
         "checkpoints": {},
         "resources.workers": max_workers,
         "resources.address": None,
@@ -318,7 +321,7 @@ def _with_fixed_batches(short: Config, info: TaskInfo, config: Config, max_worke
     # A stage may end at a percentage of the real run's length, which the short run does not have.
     own = resolve(config if config.training.stages else short, info, Devices(own_workers, "cpu"))
     sizes = _batch_sizes(own)
-    micro_size = own.micro_batch_size
+    micro_size: int | str = "auto" if own.micro_batch_tokens else own.micro_batch_size
     if short.training.fits_micro_batch:
         micro_size = auto_micro_batch_size(min(*sizes, info.sizes["train"]), max_workers)
     stages = _squeezed_stages(sizes, int(short.training.duration.amount), info.sizes["train"])

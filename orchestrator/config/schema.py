@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -35,8 +35,13 @@ from orchestrator.maths.schedules import Shape
 from orchestrator.registry import BUILT_IN_TASKS, task_spec
 from orchestrator.storage.buckets import is_uri, parse_uri
 
-OPTIMIZERS = {"sgd": "torch.optim:SGD", "adam": "torch.optim:Adam", "adamw": "torch.optim:AdamW"}
+OPTIMIZERS = {name.lower(): f"torch.optim:{name}" for name in ("SGD", "Adam", "AdamW", "Muon")}
 DEFAULT_GLOBAL_BATCH_SIZE = 64
+DEFAULT_FACTOR, DEFAULT_PATIENCE = 0.1, 10  # torch's
+CONSTANT_SCHEDULE = {"optimizer.schedule": "constant"} | {
+    f"optimizer.{name}": None for name in ("decay", "milestones", "factor", "patience")
+}
+"""The settings that take any schedule away."""
 
 _MAX_LOADER_PROCESSES = 256
 _CLASS_NAME = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
@@ -49,6 +54,7 @@ _MODES: dict[str, Literal["min", "max"]] = {
     "val_f1": "max",
     "val_auroc": "max",
 }
+_SCHEDULES_OF = {"milestones": ("step",), "factor": ("step", "plateau"), "patience": ("plateau",)}
 _SHORT_PRECISIONS = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 Precision = Literal["float64", "float32", "bfloat16", "float16"]
@@ -75,6 +81,15 @@ def _check_uri(text: str) -> str:
     return text
 
 
+def _listed(given: Any) -> Any:
+    return given if isinstance(given, list) else [given]
+
+
+class UnfreezeConfig(Section):
+    after: WorkOrPercent = Field(description="how long they stay frozen")
+    parts: Texts = Field(default=["*"], description="names or patterns, among what `task.freeze` has frozen")
+
+
 class TaskConfig(Section):
     name: Annotated[Text, _built_in_or_class([*BUILT_IN_TASKS], "file.py:Class or package.module:Class")] = Field(
         description="[`tabular`](tabular.md), [`images`](images.md), [`language-model`](language-model.md), "
@@ -95,10 +110,21 @@ class TaskConfig(Section):
     freeze: Texts = Field(
         default=[], description="names or patterns of the parameters and modules that are not trained"
     )
+    unfreeze: Annotated[list[UnfreezeConfig], BeforeValidator(_listed, list[UnfreezeConfig] | UnfreezeConfig)] = Field(
+        default=[],
+        description="when frozen parts [begin to train](recipes.md#unfreezing): `{after: 1 epoch}`, or a list of such",
+    )
 
     @property
     def is_built_in(self) -> bool:
         return self.name in BUILT_IN_TASKS
+
+    @field_validator("unfreeze")
+    @classmethod
+    def _something_is_frozen(cls, unfreeze: list[UnfreezeConfig], info: ValidationInfo) -> list[UnfreezeConfig]:
+        if unfreeze and info.data.get("freeze") == []:
+            raise ValueError("this ends what task.freeze does, and that names nothing. Name the frozen parts there.")
+        return unfreeze
 
     @field_validator("options")
     @classmethod
@@ -138,7 +164,13 @@ class TrainingConfig(Section):
         "On GPUs it is then [cut to what fits](faults.md#out-of-memory). With `reproducible` it is always that of 8 "
         "workers",
     )
+    micro_batch_tokens: Count | None = Field(
+        default=None,
+        description="in place of `micro_batch_size`, [the padded tokens](recipes.md#micro-batches-by-tokens) of a "
+        "forward pass, for a task that gives its examples' lengths",
+    )
     shuffle: bool = Field(default=True, description="a new order in each epoch")
+    drop_last: bool = Field(default=False, description="leaves out an epoch's last batch, if that is short")
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = Field(
         default=0, description="seeds the initial weights, the split, the order, dropout and augmentation"
     )
@@ -211,7 +243,7 @@ class TrainingConfig(Section):
     @property
     def fits_micro_batch(self) -> bool:
         """Whether the micro-batch size follows the workers and their memory."""
-        return self.micro_batch_size == "auto" and not self.reproducible
+        return self.micro_batch_size == "auto" and not self.reproducible and not self.micro_batch_tokens
 
     @model_validator(mode="before")
     @classmethod
@@ -241,6 +273,20 @@ class TrainingConfig(Section):
         if size is not None and info.data.get("global_batch_size") is not None:
             raise ValueError("give this or training.global_batch_size, not both. Set the other to null.")
         return size
+
+    @field_validator("micro_batch_tokens")
+    @classmethod
+    def _one_micro_batch_size(cls, tokens: int | None, info: ValidationInfo) -> int | None:
+        if tokens and info.data.get("micro_batch_size", "auto") != "auto":
+            raise ValueError("give this or training.micro_batch_size, not both. Set that to auto.")
+        return tokens
+
+    @field_validator("drop_last")
+    @classmethod
+    def _batch_has_one_size(cls, drops: bool, info: ValidationInfo) -> bool:
+        if drops and isinstance(stages := info.data.get("global_batch_size"), list) and len(stages) > 1:
+            raise ValueError("this needs one global batch size, and that has stages. Leave one out.")
+        return drops
 
     @field_validator("reproducible")
     @classmethod
@@ -284,7 +330,8 @@ class ScaleLrConfig(Section):
 class OptimizerConfig(Section):
     name: Annotated[Text, _built_in_or_class([*OPTIMIZERS], "package.module:Class")] = Field(
         default="adamw",
-        description="`sgd`, `adam`, `adamw`, or any optimizer as `package.module:Class` or `file.py:Class`",
+        description="`sgd`, `adam`, `adamw`, [`muon` with AdamW](recipes.md#muon), or any optimizer as "
+        "`package.module:Class` or `file.py:Class`",
     )
     lr: Annotated[Real, Field(ge=0)] = Field(default=1e-3, description="the peak rate")
     options: dict[str, Any] = Field(
@@ -295,16 +342,33 @@ class OptimizerConfig(Section):
         default=None, description="rescales the rate to the global batch. Without it, `lr` is used as given"
     )
     warmup: WorkOrZero | None = Field(default=None, description="over W steps, step k (from 1) has the rate lr × k / W")
-    schedule: Annotated[Shape, one_of("constant", "linear", "cosine", "wsd")] = Field(
+    schedule: Annotated[Shape, one_of(*get_args(Shape))] = Field(
         default="constant",
         description="`constant`; `linear` or `cosine` decay from the end of the warm-up; `wsd` holds the peak and "
-        "then decays linearly",
+        "then decays linearly; [`step`, `plateau` and `onecycle`](recipes.md#schedules) are torch's",
     )
     decay: WorkOrPercent | None = Field(
         default=None, description="how long the decay of `wsd` lasts", json_schema_extra={"default": "20%"}
     )
     final_lr_ratio: Annotated[Real, Field(ge=0, le=1)] = Field(
         default=0.0, description="where the decay ends, as a share of the peak"
+    )
+    milestones: Annotated[list[WorkOrPercent], BeforeValidator(_listed, list[WorkOrPercent] | WorkOrPercent)] | None = (
+        Field(
+            default=None,
+            description="after how long `step` lowers the rate, each counted from the start",
+            json_schema_extra={"default": ["50%", "75%"]},
+        )
+    )
+    factor: Annotated[Real, Field(gt=0, lt=1)] | None = Field(
+        default=None,
+        description="what `step` and `plateau` multiply the rate by",
+        json_schema_extra={"default": DEFAULT_FACTOR},
+    )
+    patience: Annotated[Whole, Field(ge=0)] | None = Field(
+        default=None,
+        description="`plateau` lowers the rate after more than so many evaluations in a row that are no better",
+        json_schema_extra={"default": DEFAULT_PATIENCE},
     )
 
     @property
@@ -324,6 +388,14 @@ class OptimizerConfig(Section):
         if decay is not None and info.data.get("schedule", "wsd") != "wsd":
             raise ValueError("this is the last phase of `schedule: wsd`. Choose that schedule, or remove this.")
         return decay
+
+    @field_validator(*_SCHEDULES_OF)
+    @classmethod
+    def _schedule_reads_it(cls, value: Any, info: ValidationInfo) -> Any:
+        schedules = _SCHEDULES_OF[str(info.field_name)]
+        if value is not None and info.data.get("schedule", schedules[0]) not in schedules:
+            raise ValueError(f"only the schedule {' or '.join(schedules)} reads this. Choose that, or remove this.")
+        return value
 
 
 class EarlyStoppingConfig(Section):
@@ -346,14 +418,30 @@ class EarlyStoppingConfig(Section):
         return self
 
 
+def _without_set(monitor: str) -> str:
+    return f"val_{monitor.rpartition('_')[2]}"
+
+
 class EvaluationConfig(Section):
     every: WorkOrPercent = Field(
         default=parse_duration("1 epoch", ("epochs",)),
         description="how often the validation data is evaluated. The last step always is",
     )
+    intervals: dict[str, WorkOrPercent] = Field(
+        default_factory=dict,
+        description="for [costly validation sets](recipes.md#costly-evaluations), by name, an interval of their own",
+    )
     batch_size: Annotated[int | Literal["auto"], auto_or_count] = Field(
         default="auto",
         description="examples per forward pass; `auto` is the micro-batch size. It does not change the figures",
+    )
+    global_batch_size: Count | None = Field(
+        default=None,
+        description="the examples that a [`GlobalBatchTask`](recipes.md#a-loss-over-the-global-batch)'s `joint_loss` "
+        "takes at once. `null` is as many as in training",
+    )
+    keep: Annotated[Literal["best", "last"], one_of("best", "last")] = Field(
+        default="best", description="`best` or `last`: which weights become `model.safetensors`, and are tested"
     )
     monitor: Text = Field(
         default="val_loss", description="picks the best model, the earliest among equals, and drives early stopping"
@@ -361,7 +449,7 @@ class EvaluationConfig(Section):
     mode: Annotated[Literal["auto", "min", "max"], one_of("auto", "min", "max")] = Field(
         default="auto",
         description="`min` or `max`. `auto` knows `val_loss`, `val_perplexity`, `val_rmse`, `val_mae`, "
-        "`val_accuracy`, `val_f1` and `val_auroc`",
+        "`val_accuracy`, `val_f1` and `val_auroc`, also of a named set, as in `val_clean_loss`",
     )
     early_stopping: EarlyStoppingConfig | None = Field(
         default=None, description="ends the run before its duration, by `patience`, `target` or `time_limit`"
@@ -369,7 +457,12 @@ class EvaluationConfig(Section):
 
     @property
     def maximises(self) -> bool:
-        return (_MODES[self.monitor] if self.mode == "auto" else self.mode) == "max"
+        return (_MODES[_without_set(self.monitor)] if self.mode == "auto" else self.mode) == "max"
+
+    @property
+    def assumed_set(self) -> str | None:
+        """The validation set that `mode: auto` takes the middle of the monitor's name for."""
+        return self.monitor.removeprefix("val_").rpartition("_")[0] or None if self.mode == "auto" else None
 
     @property
     def sign(self) -> int:
@@ -388,7 +481,7 @@ class EvaluationConfig(Section):
     @classmethod
     def _direction_is_known(cls, mode: str, info: ValidationInfo) -> str:
         monitor = info.data.get("monitor", "val_loss")
-        if mode == "auto" and monitor not in _MODES:
+        if mode == "auto" and _without_set(monitor) not in _MODES:
             raise ValueError(f"say whether {monitor} is better lower (min) or higher (max).")
         return mode
 

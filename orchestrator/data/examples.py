@@ -3,7 +3,7 @@
 import copy
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from orchestrator.data.forking import in_loader_process
 from orchestrator.data.sampler import Indices
 from orchestrator.data.seeding import RngState, preserve_rng_state, rng_positions, seed_from
 from orchestrator.errors import InputError
-from orchestrator.task import Task, defines
+from orchestrator.run_context import FOR_A_SAMPLE, Context, Scope
+from orchestrator.task import Task, defines, hook
 
 ENDLESS = sys.maxsize
 """The size of a training stream that has no length. It starts again whenever it runs out."""
@@ -46,15 +48,17 @@ class Examples:
         global_batch_size: int = 0,
         forks: bool = False,
         reopen: Callable[[], Any] | None = None,
+        name: str | None = None,
     ) -> None:
         """With `forks`, each batch is fetched by a process of its own. `reopen` replaces a stream that is used up."""
         call = f"{type(task).__name__}.dataset({split!r})" if split != GIVEN else f"{type(task).__name__}.dataset_at"
+        call += f"[{name!r}]" if name else ""
         collates = defines(task, "collate") or "collate" in vars(task)
         is_stream = isinstance(dataset, IterableDataset)
         if not is_stream:
             _check_indexable(dataset, call, collates)
         self._stream = StreamReader(dataset, call, split, seed, reopen) if is_stream else None
-        self._task, self._split, self._seed = task, split, seed
+        self._task, self._split, self._seed, self._name = task, split, seed, name
         self._global_batch_size, self._forks = global_batch_size, forks
         self._size = self._stream.size if self._stream else len(dataset)
         self._rows: Indices | None = None
@@ -93,10 +97,40 @@ class Examples:
             )
         return lengths
 
+    @cached_property
+    def weights(self) -> NDArray[np.float64] | None:
+        """The task's weights for drawing these examples."""
+        if (example_weights := hook(self._task, "example_weights")) is None:
+            return None
+        seed_from(self._seed, "weights")
+        with Scope(None):
+            given = example_weights(self.dataset)
+        if given is None:
+            return None
+        call = f"{type(self._task).__name__}.example_weights"
+        if self._stream:
+            raise InputError(f"{call} cannot draw from a stream. Return a dataset with __getitem__, or no weights.")
+        weights = np.asarray(given.detach().double().cpu() if torch.is_tensor(given) else given)
+        if weights.shape != (self._size,) or weights.dtype.kind not in "biuf":
+            raise InputError(
+                f"{call} must return one number for each of the {self._size:,} examples, not {weights.dtype} of shape "
+                f"{list(weights.shape)}."
+            )
+        if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))) or not weights.any():
+            found = f"that of example {bad[0]:,} is {weights[bad[0]]}" if len(bad) else "all are 0"
+            raise InputError(f"{call} must return finite weights of 0 or more, with one above 0, but {found}.")
+        return weights.astype(np.float64)
+
+    def context(self, now: Context | None = None) -> Context:
+        """What `orchestrator.context()` gives for these examples, at this point of the run or else at the present."""
+        now = now or Scope.active.context or FOR_A_SAMPLE
+        return now._replace(split="test" if self._split == GIVEN else self._split, dataset=self._name)
+
     def augments_lists(self) -> bool:
         """Whether the dataset's `__getitems__` draws random numbers."""
         if self._fetches_whole:
-            self._fetch(np.arange(1), epoch=0)
+            with Scope(self.context()):
+                self._fetch(np.arange(1), epoch=0)
         return self._takes_lists and not self._fetches_whole
 
     def subset(self, size: int) -> "Examples":
@@ -106,18 +140,20 @@ class Examples:
         cut._rows = rows if self._rows is None else self._rows[rows]
         return cut
 
-    def batch(self, indices: Indices, epoch: int) -> Any:
+    def batch(self, indices: Indices, epoch: int, now: Context | None = None, draws: Indices | None = None) -> Any:
+        """`draws` number the examples for their seeds, where an epoch may have one several times."""
         if self._is_plain_tensors:
             chosen = torch.from_numpy(indices if self._rows is None else self._rows[indices])
             return [
                 tensor.index_select(0, chosen) if tensor.is_cpu else tensor[chosen] for tensor in self._source.tensors
             ]
-        if self._forks:
-            return in_loader_process(partial(self._collated, indices, epoch))
-        return self._collated(indices, epoch)
+        with Scope(self.context(now), Scope.active.recorder):
+            if self._forks:
+                return in_loader_process(partial(self._collated, indices, epoch, draws))
+            return self._collated(indices, epoch, draws)
 
-    def _collated(self, indices: Indices, epoch: int) -> Any:
-        examples = self._fetch(indices, epoch)
+    def _collated(self, indices: Indices, epoch: int, draws: Indices | None) -> Any:
+        examples = self._fetch(indices, epoch, draws)
         try:
             return self._task.collate(examples)
         except Exception as error:
@@ -141,15 +177,17 @@ class Examples:
             return True
         return False
 
-    def _fetch(self, indices: Indices, epoch: int) -> Any:
+    def _fetch(self, indices: Indices, epoch: int, draws: Indices | None = None) -> Any:
         """What `collate` is given. The generators are left as the last example leaves them."""
         if self._stream:
-            streamed = self._stream.examples(indices, epoch)
+            with Scope(None):  # in which step an example is read depends on the workers
+                streamed = self._stream.examples(indices, epoch)
             seed_from(self._seed, self._split, epoch, int(indices[-1]))
             return streamed
         rows = indices if self._rows is None else self._rows[indices]
+        draws = indices if draws is None else draws
         if self._fetches_whole:
-            seed_from(self._seed, self._split, epoch, int(indices[-1]))
+            seed_from(self._seed, self._split, epoch, int(draws[-1]))
             before = rng_positions()
             fetched = self._source.__getitems__(rows.tolist())
             is_rows = isinstance(fetched, list) and len(fetched) == len(rows)
@@ -158,8 +196,8 @@ class Examples:
                 return fetched
             self._fetches_whole = False  # it augments, so each example needs its own seed
         examples: list[Any] = []
-        for index, row in zip(indices.tolist(), rows.tolist(), strict=True):
-            seed_from(self._seed, self._split, epoch, index)
+        for draw, row in zip(draws.tolist(), rows.tolist(), strict=True):
+            seed_from(self._seed, self._split, epoch, draw)
             examples += self._source.__getitems__([row]) if self._takes_lists else [self._source[row]]
         return examples
 
@@ -167,6 +205,50 @@ class Examples:
         with preserve_rng_state(), suppress(Exception):
             return len(self._source.__getitems__([row])) == 1
         return False
+
+
+class NamedExamples(Examples):
+    """A split of several named datasets. They are evaluated apart, and elsewhere pass for one after another."""
+
+    def __init__(self, sets: Mapping[str, Examples]) -> None:
+        self.sets, self.dataset = sets, {name: one.dataset for name, one in sets.items()}
+        self._size = sum(map(len, sets.values()))
+
+    @property
+    def is_stream(self) -> bool:
+        return any(one.is_stream for one in self.sets.values())
+
+    def context(self, now: Context | None = None) -> Context:
+        return next(iter(self.sets.values())).context(now)
+
+    def augments_lists(self) -> bool:
+        return any(one.augments_lists() for one in self.sets.values())
+
+    def subset(self, size: int) -> "NamedExamples":
+        """Each set gives its share, but at least one example, so the whole may have a few more."""
+        sizes = {name: max(size * len(one) // self._size, 1) for name, one in self.sets.items()}
+        cut = NamedExamples({name: one.subset(sizes[name]) for name, one in self.sets.items()})
+        cut._size = size
+        return cut
+
+    def batch(self, indices: Indices, epoch: int, now: Context | None = None, draws: Indices | None = None) -> Any:
+        """Those that are in the first one's set, since two sets' examples may not collate."""
+        for one in self.sets.values():
+            if indices[0] < len(one):
+                return one.batch(indices[indices < len(one)], epoch, now)
+            indices = indices - len(one)
+        raise IndexError(indices)
+
+
+def are_named_sets(dataset: Any) -> bool:
+    """Whether this is a dict of datasets, and neither a dataset itself nor one's columns."""
+    if not (isinstance(dataset, dict) and type(dataset).__getitem__ is dict.__getitem__ and dataset):
+        return False
+    return all(isinstance(name, str) for name in dataset) and not all(map(_is_an_array, dataset.values()))
+
+
+def _is_an_array(part: Any) -> bool:
+    return isinstance(part, torch.Tensor | np.ndarray)
 
 
 def _whole_numbers(keys: Any) -> Indices | None:
@@ -203,8 +285,8 @@ def _check_indexable(dataset: Any, call: str, collates: bool) -> None:
     is_sequence = type(dataset) in (list, tuple) and len(dataset) > 0
     if is_by_name or (is_sequence and not collates and all(isinstance(part, Dataset | DataLoader) for part in dataset)):
         raise InputError(
-            f"{call} returned a {type(dataset).__name__} of datasets, but a split is one dataset with one set of "
-            "metrics. Return one of them, or join them with torch.utils.data.ConcatDataset."
+            f"{call} returned a {type(dataset).__name__} of datasets. Join them with torch.utils.data.ConcatDataset. "
+            "To evaluate each by itself, return {name: dataset} for validation or test."
         )
     is_tensors = is_sequence and isinstance(dataset, tuple) and all(torch.is_tensor(part) for part in dataset)
     if is_tensors and len(dataset) <= _MAX_COLUMNS and _are_columns(dataset) and len(dataset[0]) > len(dataset):

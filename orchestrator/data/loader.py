@@ -8,7 +8,7 @@ import signal
 import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -19,9 +19,10 @@ from orchestrator.data.shielding import heed_only_the_parent
 from orchestrator.data.sketches import Contents
 from orchestrator.environment import folder_for_sockets
 from orchestrator.errors import InputError
+from orchestrator.run_context import Context, Scope, log
 
-Request = tuple[Indices, int]
-"""The examples of one batch, and the epoch."""
+Request = tuple[Indices, int] | tuple[Indices, int, Context, Indices | None]
+"""The arguments of `Examples.batch`."""
 
 _BATCHES_AHEAD = 4  # for each process
 
@@ -51,7 +52,16 @@ class BatchLoader:
         for batch in _started(loader):  # in no variable, through which a traceback would keep its processes
             if isinstance(batch, InputError):
                 raise batch
-            yield batch
+            for call in batch.calls if isinstance(batch, _Logged) else ():
+                log(*call)
+            yield batch.batch if isinstance(batch, _Logged) else batch
+
+
+class _Logged(NamedTuple):
+    """A batch with the calls of `log` that fetching it made, which count only in the worker's own process."""
+
+    batch: Any
+    calls: list[tuple[Any, ...]]
 
 
 class _Fetcher(Dataset[Any]):
@@ -59,8 +69,11 @@ class _Fetcher(Dataset[Any]):
         self._examples = examples
 
     def __getitem__(self, request: Request) -> Any:
+        calls: list[tuple[Any, ...]] = []
         try:
-            return _shared(self._examples.batch(*request))
+            with Scope(Scope.active.context, lambda *call: calls.append(call)):
+                batch = self._examples.batch(*request)
+            return _shared(_Logged(batch, calls) if calls else batch)
         except InputError as error:  # raised here, it would arrive wrapped in a traceback
             return error
 

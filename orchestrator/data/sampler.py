@@ -51,7 +51,9 @@ class Sampler(ABC):
         return self.indices_at(epoch, np.arange(start, stop, dtype=np.int64))
 
 
-def make_sampler(examples: int, seed: int, shuffle: bool) -> Sampler:
+def make_sampler(examples: int, seed: int, shuffle: bool, weights: NDArray[np.float64] | None = None) -> Sampler:
+    if weights is not None:
+        return WeightedSampler(weights, seed)
     return RandomSampler(examples, seed) if shuffle else SequentialSampler(examples)
 
 
@@ -60,6 +62,21 @@ class SequentialSampler(Sampler):
 
     def indices_at(self, epoch: int, positions: Indices) -> Indices:
         return positions
+
+
+class WeightedSampler(Sampler):
+    """Draws each position's example by the weights, with replacement."""
+
+    def __init__(self, weights: NDArray[np.float64], seed: int) -> None:
+        super().__init__(len(weights))
+        edges = np.cumsum(weights / weights.max())
+        self._edges, self._seed = edges / edges[-1], seed
+
+    def indices_at(self, epoch: int, positions: Indices) -> Indices:
+        bits = scramble(positions, derive_seed(self._seed, "draws", epoch)) >> np.uint64(
+            11
+        )  # the 53 that a float holds
+        return np.searchsorted(self._edges, bits / 2.0**53, side="right").astype(np.int64)
 
 
 class RandomSampler(Sampler):
@@ -120,13 +137,40 @@ def assign_by_length(lengths: Indices, micro_batch_size: int, rank: int, workers
     the worker that has least so far.
     """
     order = np.argsort(lengths, kind="stable")
-    costs = padded_sizes(lengths[order], micro_batch_size).tolist()
+    return _deal(lengths, np.split(order, range(micro_batch_size, len(order), micro_batch_size)), rank, workers)
+
+
+def assign_by_tokens(lengths: Indices, tokens: int, rank: int, workers: int, sorts: bool = True) -> dict[int, Indices]:
+    """As `assign_by_length`, with as many examples in a micro-batch as fit in `tokens` when they are padded."""
+    order = np.argsort(lengths, kind="stable") if sorts else np.arange(len(lengths))
+    return _deal(lengths, np.split(order, _cuts(lengths[order], tokens)), rank, workers)
+
+
+def typical_micro_batch_size(lengths: Indices, global_batch_size: int, tokens: int) -> int:
+    """The mean size of the micro-batches of `tokens`, in global batches of these examples."""
+    batches = np.resize(lengths, (max(len(lengths) // global_batch_size, 1), global_batch_size))
+    return max(round(batches.size / sum(len(_cuts(np.sort(batch), tokens)) + 1 for batch in batches)), 1)
+
+
+def _cuts(lengths: Indices, tokens: int) -> list[int]:
+    """Where each micro-batch but the first begins. An example that is longer than `tokens` has one to itself."""
+    cuts, start, longest = [], 0, 0
+    for place, length in enumerate(lengths.tolist()):
+        longest = max(longest, length)
+        if place > start and (place - start + 1) * longest > tokens:
+            cuts.append(start := place)
+            longest = length
+    return cuts
+
+
+def _deal(lengths: Indices, parts: list[Indices], rank: int, workers: int) -> dict[int, Indices]:
+    costs = [len(part) * max(lengths[part].tolist()) for part in parts]
     loads, own = [(0, worker) for worker in range(workers)], {}
     for number in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
         load, worker = loads[0]
         heapq.heapreplace(loads, (load + max(costs[number], 1), worker))
         if worker == rank:
-            own[number] = order[number * micro_batch_size : (number + 1) * micro_batch_size]
+            own[number] = parts[number]
     return own
 
 

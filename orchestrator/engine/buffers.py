@@ -4,7 +4,7 @@ So a checkpoint holds what every rank has, and when a run saves or evaluates has
 """
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import chain
 
@@ -52,10 +52,12 @@ class Snapshot:
     def changed(self) -> list[str]:
         return [name for name, tensor in self._current().items() if not are_equal(tensor, self.copies[name])]
 
-    def restore(self, only_if: Tensor | None = None) -> None:
+    def restore(self, only_if: Tensor | None = None, names: Container[str] | None = None) -> None:
         """The device reads `only_if`, so the host need not wait for it."""
         for name, tensor in self._current().items():
             copy = self.copies[name]
+            if names is not None and name not in names:
+                continue
             if only_if is None:
                 put(self._model, name, tensor, copy)
             elif tensor.shape == copy.shape and tensor.layout == torch.strided:
@@ -74,7 +76,13 @@ def put(model: nn.Module, name: str, tensor: Tensor, value: Tensor) -> None:
         tensor.copy_(value)
     else:
         owner, _, own_name = name.rpartition(".")
-        setattr(model.get_submodule(owner), own_name, value.clone())
+        setattr(model.get_submodule(owner), own_name, value.to(tensor.device, copy=True))
+
+
+def put_all(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    tensors = dict(chain(model.named_parameters(), model.named_buffers())) if values else {}
+    for name, value in values.items():
+        put(model, name, tensors[name], value)
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from orchestrator.config.schema import Config, EvaluationConfig
@@ -24,6 +25,7 @@ from orchestrator.storage.paths import StoragePath
 from orchestrator.storage.retry import retry_io
 from orchestrator.store.checkpoint_writer import BackgroundWriter, CheckpointWriter
 from orchestrator.store.checkpoints import Checkpoint, rewind
+from orchestrator.store.media import MediaWriter
 from orchestrator.store.records import Metrics, Plan, Result, State, Status, Usage, result_of
 from orchestrator.store.run_folder import MetricsFile, RunFolder, WriteFence
 
@@ -31,8 +33,8 @@ _PROGRESS_SECONDS = 0.5
 _STEPS_TO_FIRST_USAGE = 100  # a bottleneck should not have to wait for a checkpoint
 
 
-class Callback:
-    """Hooks into the loop. Each is called on every rank, at the same steps, in the order of the run's callbacks."""
+class LoopCallback:
+    """The engine's own hooks into the loop. Every rank calls each, at the same steps, in the callbacks' order."""
 
     def setup(self, run: "TrainingRun") -> None:
         """Called before a checkpoint is loaded. A run that ran out of memory begins again here."""
@@ -77,7 +79,7 @@ class TrainingRun:
     world: World
     module: TrainModule
     driver: DriverLink
-    callbacks: Sequence[Callback]
+    callbacks: Sequence[LoopCallback]
     stack: ExitStack
     """Closed when the run ends, in whichever way."""
     state: State = field(default_factory=State)
@@ -100,6 +102,7 @@ class TrainingRun:
                     callback.load_state_dict(state)
         else:
             self.module.load_initial_weights()
+        self.module.start(self.state.step)
         self.workers = self.world.gather(self.world.worker)  # so nothing is written until all have loaded
         for callback in self.callbacks:
             callback.on_train_start(self)
@@ -120,7 +123,8 @@ class TrainingRun:
                 self.driver.report(notice)
 
     def result(self, status: Status, reason: str) -> Result:
-        return result_of(status, reason, self.state, self.plan, self.config.output)
+        result = result_of(status, reason, self.state, self.plan, self.config.output)
+        return replace(result, kept=self.config.evaluation.keep)
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -136,7 +140,7 @@ class TrainingRun:
         self.module.stopwatch.lap("saving")
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(LoopCallback):
     """Keeps track of the best evaluation, and stops the run at its target or when its patience has run out."""
 
     def on_evaluation_end(self, run: TrainingRun, metrics: dict[str, float]) -> None:
@@ -149,6 +153,8 @@ def with_step(step: int, metrics: dict[str, float]) -> Metrics:
 
 def after_evaluation(state: State, metrics: dict[str, float], config: EvaluationConfig) -> State:
     """The state that follows an evaluation. A value that is not finite only counts as no better."""
+    if config.monitor not in metrics:  # its set has an interval of its own
+        return replace(state, latest=with_step(state.step, metrics))
     value, sign = metrics[config.monitor], 1 if config.maximises else -1
 
     def beats(other: float | None, margin: float = 0.0) -> bool:
@@ -173,7 +179,7 @@ def after_evaluation(state: State, metrics: dict[str, float], config: Evaluation
     return state
 
 
-class SpeedMonitor(Callback):
+class SpeedMonitor(LoopCallback):
     """Reports where the time and memory of all ranks went, and puts that in rank 0's state."""
 
     def on_train_start(self, run: TrainingRun) -> None:
@@ -199,7 +205,7 @@ class SpeedMonitor(Callback):
         return usage
 
 
-class NoiseScaleMonitor(Callback):
+class NoiseScaleMonitor(LoopCallback):
     """Keeps the moving averages of the gradient noise scale in the state."""
 
     def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
@@ -208,7 +214,7 @@ class NoiseScaleMonitor(Callback):
             run.update(noise_variance=noise.variance, noise_signal=noise.signal)
 
 
-class PlatformRecord(Callback):
+class PlatformRecord(LoopCallback):
     """In a reproducible run, keeps in the state which torch and devices have computed it."""
 
     def on_train_start(self, run: TrainingRun) -> None:
@@ -228,7 +234,7 @@ class PlatformRecord(Callback):
         run.update(platform=now)
 
 
-class UnsavedState(Callback):
+class UnsavedState(LoopCallback):
     """Warns on a resume of what the task had changed by the checkpoint, and that no checkpoint holds."""
 
     def setup(self, run: TrainingRun) -> None:
@@ -244,7 +250,7 @@ class UnsavedState(Callback):
             run.module.notices.warn(
                 f"A checkpoint does not hold {names}, which had changed by step "
                 f"{run.state.step:,}, and now starts afresh. If training reads it, this resume is not exact. Keep it "
-                "in a buffer of the model."
+                "in a buffer of the model, or in a callback's state_dict()."
             )
             if run.state.platform:
                 run.update(
@@ -265,12 +271,12 @@ class UnsavedState(Callback):
         self._when_saved = state
 
     def _now(self) -> task_state.Fingerprints:
-        run = self._run
+        run, module = self._run, self._run.module
         is_needed = run.world.is_rank_zero and not run.config.task.is_built_in
-        return task_state.fingerprints(run.module.task, run.module.model) if is_needed else {}
+        return task_state.fingerprints(module.task, module.model, module.hooks.callbacks) if is_needed else {}
 
 
-class Checkpointer(Callback):
+class Checkpointer(LoopCallback):
     """Resumes from the newest whole checkpoint, and saves checkpoints and the best model. Only rank 0 writes."""
 
     def __init__(self, output: StoragePath) -> None:
@@ -302,14 +308,14 @@ class Checkpointer(Callback):
         self._background = run.stack.enter_context(BackgroundWriter(run.log))
         self._writer = writer = CheckpointWriter(folder, run.config.checkpoints.keep, self._background, metrics_file)
         if checkpoint:
-            retry_io(doing, lambda: writer.resume_from(checkpoint), run.log)
+            retry_io(doing, lambda: writer.resume_from(checkpoint, run.config.evaluation.keep == "best"), run.log)
 
     def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
         if self._writer:
             self._background.raise_any_fault()
 
     def on_evaluation_end(self, run: TrainingRun, metrics: dict[str, float]) -> None:
-        if run.state.is_best:
+        if run.state.is_best and run.config.evaluation.keep == "best":
             weights = run.module.weights()
             if self._writer:
                 self._writer.keep_best(weights, run.state.step)
@@ -330,8 +336,8 @@ class Checkpointer(Callback):
             run.module.load_weights(best.weights if best else None, RunFolder(self._output).model)
 
 
-class MetricsLogger(Callback):
-    """Writes `metrics.jsonl`, and tells the driver how training goes. Only rank 0 does anything."""
+class MetricsLogger(LoopCallback):
+    """On rank 0, writes `metrics.jsonl` and the logged images and text, and tells the driver how training goes."""
 
     def on_train_start(self, run: TrainingRun) -> None:
         if run.world.is_rank_zero:
@@ -341,11 +347,14 @@ class MetricsLogger(Callback):
         self._last_report: float | None = None
         self._tokens_per_second: float | None = None
         self._noise_scale: float | None = None
+        if (folder := run.folder) is not None:
+            self._media = retry_io(f"resume in {folder.path}", lambda: MediaWriter(folder, run.state.step), run.log)
 
     def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
         if run.metrics_file is None:
             return
         self._throughput.note_step()
+        self._write_media(run)
         step, now = result.step, time.monotonic()
         is_logged = run.schedule.logs_at(step) or result.noise is not None
         if not is_logged and self._last_report is not None and now - self._last_report <= _PROGRESS_SECONDS:
@@ -364,17 +373,27 @@ class MetricsLogger(Callback):
                 row["noise_scale"] = self._noise_scale = Noise(run.state.noise_variance, run.state.noise_signal).scale
                 if tokens:
                     row["noise_scale_tokens"] = self._noise_scale * tokens
-            run.metrics_file.append(row)
+            run.metrics_file.append(row | dict(sorted(result.metrics.items())))
         run.driver.report(Stepped(step, lr, result.loss, is_logged, self._tokens_per_second, size, self._noise_scale))
 
     def on_evaluation_end(self, run: TrainingRun, metrics: dict[str, float]) -> None:
+        self._write_media(run)
         if run.metrics_file is not None:
             run.metrics_file.append(self._position(run, run.state.step) | metrics)
             run.driver.report(Evaluated(run.state, metrics))
         self._throughput.note_pause()
 
     def on_checkpoint(self, run: TrainingRun) -> None:
+        self._write_media(run)
         self._throughput.note_pause()
+
+    def on_train_end(self, run: TrainingRun) -> None:
+        self._write_media(run)
+
+    def _write_media(self, run: TrainingRun) -> None:
+        while run.module.media and run.folder:
+            write = partial(self._media.write, *run.module.media.pop(0))
+            retry_io(f"write images and text to {run.folder.path}", write, run.log)
 
     def _position(self, run: TrainingRun, step: int) -> dict[str, float]:
         examples, tokens = run.schedule.batching.examples_after(step), run.plan.tokens_per_example
@@ -382,7 +401,7 @@ class MetricsLogger(Callback):
         return position | {"seconds": round(time.monotonic() - self._start, 3)}
 
 
-class Profiler(Callback):
+class Profiler(LoopCallback):
     """Traces a few of rank 0's steps with torch's profiler, for `run --profile`."""
 
     def on_train_start(self, run: TrainingRun) -> None:

@@ -1,7 +1,7 @@
 """The strategy for several workers: each holds the whole model, and torch's DDP all-reduces the gradients."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
@@ -54,7 +54,8 @@ class DDP(Strategy):
         for index, node in enumerate(self._nodes):
             self._hooks.enter_context(node.register_hook(partial(self._on_gradient, index)))
         self._arrived: set[int] = set()
-        self._is_sharing, self._steps = False, 0
+        self._is_in_step = self._is_sharing = False
+        self._steps = 0
         # `BufferSync` combines the ranks' buffers, where DDP would keep only rank 0's.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
@@ -70,7 +71,7 @@ class DDP(Strategy):
 
     def begin_step(self, micro_batches: int) -> None:
         super().begin_step(micro_batches)
-        self._carrier.grad, self._steps = None, self._steps + 1
+        self._carrier.grad, self._steps, self._is_in_step = None, self._steps + 1, True
         if self._steps == 2:  # at whose first forward pass DDP makes new buckets, in the order that it has seen
             with self._finding_views(), self._ddp.no_sync():
                 self._ddp()
@@ -79,8 +80,8 @@ class DDP(Strategy):
         self._is_sharing = is_last and not self._shares_afterwards
         return nullcontext() if self._is_sharing else self._ddp.no_sync()
 
-    def forward(self, batch: Any, weights: Mapping[str, Tensor] | None, is_usual: bool) -> tuple[Tensor, Count]:
-        total, count = self._ddp(batch, weights, is_usual)
+    def forward(self, batch: Any, extra: Any, is_usual: bool) -> tuple[Tensor, Count]:
+        total, count = self._ddp(batch, extra, is_usual)
         return total, count
 
     def backward(self, total: Tensor, scale: Tensor, stats: Tensor | None) -> None:
@@ -88,11 +89,13 @@ class DDP(Strategy):
         roots = {total: scale} if total.requires_grad else {}
         if stats is not None and not self._has_flags:
             roots[self._carrier] = stats
-        torch.autograd.backward(list(roots), list(roots.values()))
+        inputs = None if (own := self._inputs()) is None else [*own, self._carrier]
+        torch.autograd.backward(list(roots), list(roots.values()), inputs=inputs)
 
     def reduce(self, stats: Tensor) -> Tensor:
         if self._has_flags:
             self._share_the_rest(stats)
+        self._is_in_step = False
         for parameter in self._trained:
             if (gradient := parameter.grad) is not None:
                 parameter.grad = gradient.detach()  # not DDP's own object, since an optimizer may rebind its `.data`
@@ -129,6 +132,8 @@ class DDP(Strategy):
                     parameter.grad = None
 
     def _on_gradient(self, index: int, *_: object) -> None:
+        if not self._is_in_step:  # it is another phase's
+            return
         parameter, view = self._trained[index], self._views[index]
         if self._is_sharing:
             self._arrived.add(index)

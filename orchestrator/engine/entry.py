@@ -7,9 +7,9 @@ import torch
 
 from orchestrator.config.schema import Config
 from orchestrator.engine.callbacks import (
-    Callback,
     Checkpointer,
     EarlyStopping,
+    LoopCallback,
     MetricsLogger,
     NoiseScaleMonitor,
     PlatformRecord,
@@ -48,7 +48,9 @@ def choose_strategy(config: Config, world: World) -> type[Strategy]:
     return DDP if world.size > 1 else SingleDevice
 
 
-def default_callbacks(output: StoragePath, profile: bool = False, extra: Sequence[Callback] = ()) -> list[Callback]:
+def default_callbacks(
+    output: StoragePath, profile: bool = False, extra: Sequence[LoopCallback] = ()
+) -> list[LoopCallback]:
     """The callbacks of a run with a folder. Those that change the state come before those that write it."""
     writing = [SpeedMonitor(), NoiseScaleMonitor(), UnsavedState(), Checkpointer(output), MetricsLogger()]
     profiling = [Profiler()] if profile else []
@@ -61,7 +63,7 @@ def train(
     plan: Plan,
     world: World,
     driver: DriverLink,
-    callbacks: Sequence[Callback],
+    callbacks: Sequence[LoopCallback],
     make_schedule: Callable[[Config, Plan], Schedule] = Schedule,
     is_restartable: bool = False,
 ) -> Result:
@@ -95,11 +97,11 @@ def _train_once(
     plan: Plan,
     world: World,
     driver: DriverLink,
-    callbacks: Sequence[Callback],
+    callbacks: Sequence[LoopCallback],
     schedule: Schedule,
 ) -> Result:
     with deterministic() if config.training.reproducible else nullcontext():
-        module = TrainModule(task, config, plan, world, choose_strategy(config, world))
+        module = TrainModule(task, config, plan, world, choose_strategy(config, world), schedule.follows_scheduler)
         with closing(module), ExitStack() as stack, world.heartbeat.training(), allowing_tf32(config.training.tf32):
             run = TrainingRun(config, plan, schedule, world, module, driver, callbacks, stack)
             run.start()

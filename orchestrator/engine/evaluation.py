@@ -5,29 +5,33 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from orchestrator import compat
-from orchestrator.data.examples import Examples
+from orchestrator.data.examples import Examples, NamedExamples
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.sampler import Indices
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine import task_state
 from orchestrator.engine.buffers import Snapshot, stored_buffers
 from orchestrator.engine.distributed import World
-from orchestrator.engine.losses import ONLY_TERM, as_scalar, loss_terms
+from orchestrator.engine.global_batch import checked_embeddings, joint_loss, unequal_rows
+from orchestrator.engine.logged_values import LoggedValues, NumberedMedia, SumRow, add_rows, first_of_each, means_of
+from orchestrator.engine.losses import ONLY_TERM, as_scalar, has_terms, loss_terms
 from orchestrator.engine.model_init import evaluating
 from orchestrator.engine.precision import Precision
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.maths.batching import ceil_divide
-from orchestrator.task import Task
+from orchestrator.run_context import Scope
+from orchestrator.store.media import Media
+from orchestrator.task import GlobalBatchTask, Loss, Task
 from orchestrator.tasks.builtin import traits_of
 
 _MAX_HELD_BYTES, _MAX_HELD_PIECES = 1 << 18, 1024  # before they are added to the totals
@@ -48,13 +52,12 @@ class Outputs:
 
     def add(self, batch_number: int, outputs: Mapping[str, Any]) -> None:
         for name, given in outputs.items():
-            try:
-                rows = torch.atleast_1d(torch.as_tensor(given).detach()).cpu()
-            except (TypeError, ValueError, RuntimeError):  # text, or rows of differing lengths
+            # Whether a list's rows have one length shows only over the whole split.
+            is_nested = isinstance(given, list | tuple) and bool(given) and _has_dimensions(given[0])
+            if is_nested or (rows := _as_tensor(given)) is None:
                 is_rows = isinstance(given, list | tuple | np.ndarray)
                 self._lists.append((batch_number, name, compat.on_cpu(list(given) if is_rows else [given])))
                 continue
-            rows = rows.float() if rows.dtype in (torch.bfloat16, torch.float16) else rows  # NumPy may lack these
             self._buffer += bytes(-len(self._buffer) % 16)  # aligned for any type
             start = len(self._buffer)
             self._buffer += rows.numpy(force=True).tobytes()
@@ -66,19 +69,19 @@ class Outputs:
     def metrics(task: Task, of_all_ranks: Sequence["Outputs"]) -> Mapping[str, float]:
         first, *others = of_all_ranks
         if first._totals is None:
-            return task.metrics(Outputs._in_order(of_all_ranks))
+            return task.metrics(Outputs.in_order(of_all_ranks))
         for outputs in of_all_ranks:
             outputs._add_to_totals()
         return first._totals.metrics([outputs._totals for outputs in others])
 
     def _add_to_totals(self) -> None:
         if self._totals is not None and self._places:
-            self._totals.add(Outputs._in_order([self]))
+            self._totals.add(Outputs.in_order([self]))
             self._buffer, self._places = bytearray(), []
 
     @staticmethod
-    def _in_order(of_ranks: Sequence["Outputs"]) -> dict[str, Any]:
-        """Each output's rows: a tensor, or a list if any batch's were not one."""
+    def in_order(of_ranks: Sequence["Outputs"]) -> dict[str, Any]:
+        """Each output's rows: a tensor, or a list if they are text or differ in shape."""
         batches: list[tuple[int, str, Any]] = []
         for outputs in of_ranks:
             batches += outputs._lists
@@ -89,26 +92,52 @@ class Outputs:
         pieces = defaultdict(list)
         for _, name, rows in sorted(batches, key=lambda batch: batch[0]):
             pieces[name].append(rows)
-        return {name: _joined(name, rows_of_batches) for name, rows_of_batches in pieces.items()}
+        return {name: _joined(rows_of_batches) for name, rows_of_batches in pieces.items()}
 
 
-def _joined(name: str, rows_of_batches: list[Any]) -> torch.Tensor | list[Any]:
-    if any(isinstance(rows, list) for rows in rows_of_batches):
-        return [row for rows in rows_of_batches for row in rows]
-    if len({rows.shape[1:] for rows in rows_of_batches}) > 1:
-        raise InputError(f"The output {name!r} has rows of differing shapes. Flatten it, or pad it to one shape.")
-    return torch.cat(rows_of_batches)
+def _has_dimensions(row: Any) -> bool:
+    return isinstance(row, list | tuple) or getattr(row, "ndim", 0) > 0
+
+
+def _as_tensor(given: Any) -> torch.Tensor | None:
+    try:
+        rows: torch.Tensor = torch.atleast_1d(torch.as_tensor(given).detach()).cpu()
+    except (TypeError, ValueError, RuntimeError):  # text, or rows of differing lengths
+        return None
+    return rows.float() if rows.dtype in (torch.bfloat16, torch.float16) else rows  # NumPy may lack these
+
+
+def _joined(rows_of_batches: list[Any]) -> torch.Tensor | list[Any]:
+    tensors = [rows for rows in map(_as_tensor, rows_of_batches) if rows is not None]
+    if len(tensors) == len(rows_of_batches) and len({rows.shape[1:] for rows in tensors}) == 1:
+        return torch.cat(tensors)
+    return [row for rows in rows_of_batches for row in rows]
 
 
 @dataclass(frozen=True)
 class _RankResult:
     """What one rank found in its part of a split."""
 
-    sums: list[tuple[int, str, list[float]]]
-    """For each term of each batch: the batch's number, the term's name, and its total and count."""
+    sums: list[SumRow]
+    """Those of each term of each batch."""
     outputs: Outputs
+    logged: list[SumRow]
+    media: list[NumberedMedia]
     changed: Sequence[str] = ()
     """The task's attributes that its batches changed, unless it is rank 0."""
+
+
+@dataclass
+class _SetResult:
+    metrics: dict[str, float] = field(default_factory=dict)
+    sums: dict[str, list[float]] = field(default_factory=dict)
+    """The total and count of each term of the loss."""
+
+
+def _losses(sums: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    means = means_of(sums)
+    metrics = {"loss": sum(means.values()) if means else math.nan}
+    return metrics | {f"loss_{name}": mean for name, mean in means.items() if name != ONLY_TERM}
 
 
 Alone = Callable[[], AbstractContextManager[object]]
@@ -143,34 +172,57 @@ class Evaluator:
     """If given, the state that a task keeps for or from `metrics`, which rank 0 runs alone, is watched."""
     guards_buffers: bool = False
     """Whether to put back any buffer that the batches write. Rank 0 then takes them all, so that each sees the same."""
+    joint_batch_size: int | None = None
+    costly_sets: Sequence[str] = ()
+    """The named sets that are not in every evaluation, and so not in the whole split's loss."""
 
-    def evaluate(self, examples: Examples) -> dict[str, float]:
-        """The loss and the task's metrics. Rank 0 works them out for all, so that no two ranks can disagree."""
+    def evaluate(
+        self,
+        examples: Examples,
+        prefix: str = "",
+        left_out: Sequence[str] = (),
+        keep: Callable[[list[Media]], None] = lambda _: None,
+    ) -> dict[str, float]:
+        """The loss and the task's metrics, with `prefix` in their names. Rank 0 gives `keep` the images and text."""
+        if not isinstance(examples, NamedExamples):
+            found = self._evaluate_set(examples, prefix, keep)
+            return {prefix + name: value for name, value in found.metrics.items()}
+        due = {name: one for name, one in examples.sets.items() if name not in left_out}
+        sets = {name: self._evaluate_set(one, f"{prefix}{name}_", keep) for name, one in due.items()}
+        usual = [one.sums for name, one in sets.items() if name not in self.costly_sets]
+        metrics = _losses(add_rows((0, term, pair) for sums in usual for term, pair in sums.items()))
+        metrics |= {f"{name}_{key}": value for name, one in sets.items() for key, value in one.metrics.items()}
+        return {prefix + name: value for name, value in metrics.items()}
+
+    def _evaluate_set(self, examples: Examples, prefix: str, keep: Callable[[list[Media]], None]) -> _SetResult:
+        """Rank 0 works the metrics out for all, so that no two ranks can disagree."""
         world, numbers = self.world, range(ceil_divide(len(examples), self.batch_size))
         sharing = world.size if self.is_shared else 1
         own_numbers = [number for number in numbers if number % sharing == world.rank]
-        with evaluating(self.model), torch.no_grad():  # not inference mode, under which a loss could not take gradients
+        # Not in inference mode, under which a loss could not take gradients.
+        with evaluating(self.model), torch.no_grad(), Scope(examples.context()):
             world.heartbeat.is_evaluating, before = True, self._state()
             buffers = Snapshot(self.model, stored_buffers(self.model) if self.guards_buffers else ())
             with nullcontext() if self.is_shared else self.alone():
-                own = self._evaluate_batches(examples, own_numbers)
+                own = self._evaluate_batches(examples, own_numbers, prefix)
             if buffers.copies and world.any(bool(buffers.changed())):
                 buffers.restore()
                 if sharing > 1:
-                    return replace(self, is_shared=False).evaluate(examples)
+                    return replace(self, is_shared=False)._evaluate_set(examples, prefix, keep)
             if not world.is_rank_zero:
                 changed = task_state.changed_or_new(before, self._state())
                 own = replace(own, changed=[path for path in changed if path.startswith("self.")])
-            parts = world.gather(own)
+            parts, found = world.gather(own), _SetResult()
             with self.alone():
                 elsewhere = [path for part in parts for path in part.changed] if world.is_rank_zero else []
                 if elsewhere and task_state.named_in(self.task, ["metrics"], elsewhere):
                     # The probe missed what `loss` adds up for `metrics`, so this rank's must see the other batches too.
-                    self._evaluate_batches(examples, [number for number in numbers if number % world.size])
+                    self._evaluate_batches(examples, [number for number in numbers if number % world.size], prefix)
                 world.heartbeat.is_evaluating = False
                 with world.heartbeat.phase("working out the metrics"):
-                    metrics = self._watched_metrics(parts, before) if world.is_rank_zero else {}
-            return world.broadcast_object(metrics)
+                    if world.is_rank_zero:
+                        found = self._watched_metrics(self._with_joint_loss(parts, prefix), before, prefix, keep)
+            return world.broadcast_object(found)
 
     def evaluate_parts(self, examples: Examples, count: int, name: str) -> list[float]:
         """One metric on each of `count` interleaved parts of the split, or NaN where it cannot be had there.
@@ -178,13 +230,15 @@ class Evaluator:
         Rank 0 does all of it, since `metrics` may refuse a part, such as one with a single class.
         """
         values = []
-        with evaluating(self.model), torch.no_grad(), self.alone():
+        with evaluating(self.model), torch.no_grad(), self.alone(), Scope(examples.context()):
             for part in range(count if self.world.is_rank_zero else 0):
                 rows = np.arange(part, len(examples), count)
                 try:
                     with warnings.catch_warnings(action="ignore"):
-                        found = self._evaluate_batches(examples, range(ceil_divide(len(rows), self.batch_size)), rows)
-                        values.append((self._losses if name == "loss" else self._metrics)([found])[name])
+                        numbers = range(ceil_divide(len(rows), self.batch_size))
+                        found = self._with_joint_loss([self._evaluate_batches(examples, numbers, "", rows)], "")
+                        metrics = _losses(add_rows(found[0].sums)) if name == "loss" else self._metrics(found).metrics
+                        values.append(metrics[name])
                 except Exception:  # the whole split has been evaluated, so the fault is the part's
                     values.append(math.nan)
         return self.world.broadcast_object(values)
@@ -199,31 +253,83 @@ class Evaluator:
         with evaluating(self.model), torch.no_grad(), self.precision.autocast():
             return list(filter(is_bad, indices))
 
-    def _evaluate_batches(self, examples: Examples, numbers: Sequence[int], rows: Indices | None = None) -> _RankResult:
-        device, count = self.world.device, len(examples if rows is None else rows)
-        sums: dict[str, torch.Tensor] = defaultdict(partial(torch.empty, len(numbers), 2, dtype=float, device=device))
-        seen: list[tuple[int, str, int]] = []
-        size, outputs = self.batch_size, Outputs(self.task, count)
+    def _evaluate_batches(
+        self, examples: Examples, numbers: Sequence[int], prefix: str, rows: Indices | None = None
+    ) -> _RankResult:
+        """A `GlobalBatchTask` is only embedded, and its embeddings stand in for the outputs."""
+        task, size, count = self.task, self.batch_size, len(examples if rows is None else rows)
         places = (np.arange(number * size, min((number + 1) * size, count)) for number in numbers)
         requests = ((indices if rows is None else rows[indices], 0) for indices in places)
-        batches = map(self.precision.place, self.loader.batches(examples, requests))
-        for row, (number, batch) in enumerate(zip(numbers, batches, strict=True)):
+        batches, outputs = map(self.precision.place, self.loader.batches(examples, requests)), Outputs(task, count)
+
+        def terms_of(number: int) -> Mapping[str, Loss]:
+            batch = next(batches)
             self.world.heartbeat.beat()
-            seed_from(self.seed, "evaluation", number, device=device)
+            seed_from(self.seed, "evaluation", number, device=self.world.device)
             with self.precision.autocast():
-                terms = loss_terms(self.task, self.model, batch)
+                if not isinstance(task, GlobalBatchTask):
+                    return loss_terms(task, self.model, batch)
+                embeddings = checked_embeddings(task, task.embed(self.model, batch), min(size, count - number * size))
+            outputs.add(number, embeddings)
+            return {}
+
+        found = self._add_up(numbers, terms_of, outputs, prefix)
+        next(batches, None)  # which ends the loader's processes
+        return found
+
+    def _with_joint_loss(self, parts: list[_RankResult], prefix: str) -> list[_RankResult]:
+        """Take a `GlobalBatchTask`'s loss over the embeddings, in batches that no worker count or micro-batch moves."""
+        if not isinstance(task := self.task, GlobalBatchTask):
+            return parts
+        whole, size = Outputs.in_order([part.outputs for part in parts]), cast(int, self.joint_batch_size)
+        if len(set(map(len, whole.values()))) > 1 or not all(map(torch.is_tensor, whole.values())):
+            raise unequal_rows(task)
+        count = len(next(iter(whole.values())))
+
+        def terms_of(number: int) -> Mapping[str, Loss]:
+            batch = self.precision.place({name: rows[number * size :][:size] for name, rows in whole.items()})
+            seed_from(self.seed, "joint loss in evaluation", number, device=self.world.device)
+            with self.precision.autocast():
+                return {ONLY_TERM: joint_loss(task, self.model, batch)}
+
+        found = self._add_up(range(ceil_divide(count, size)), terms_of, Outputs(task, count), prefix)
+        for part in parts:
+            found.logged.extend(part.logged)
+            found.media.extend(part.media)
+        return [found]
+
+    def _add_up(
+        self, numbers: Sequence[int], terms_of: Callable[[int], Mapping[str, Loss]], outputs: Outputs, prefix: str
+    ) -> _RankResult:
+        device, logged = self.world.device, self._logged_values(prefix)
+        sums: dict[str, torch.Tensor] = defaultdict(partial(torch.empty, len(numbers), 2, dtype=float, device=device))
+        seen: list[tuple[int, str, int]] = []
+        for row, number in enumerate(numbers):
+            logged.number = number
+            with Scope(Scope.active.context, logged):
+                terms = terms_of(number)
             for name, term in terms.items():
                 sums[name][row] = torch.stack([as_scalar(n, torch.float64, device) for n in (term.total, term.count)])
                 seen.append((number, name, row))
             outputs.add(number, {key: rows for term in terms.values() for key, rows in term.outputs.items()})
         pairs = {name: table.tolist() for name, table in sums.items()}
-        return _RankResult([(number, name, pairs[name][row]) for number, name, row in seen], outputs)
+        rows = [(number, name, pairs[name][row]) for number, name, row in seen]
+        return _RankResult(rows, outputs, logged.rows(), list(logged.media.values()))
+
+    def _logged_values(self, prefix: str) -> LoggedValues:
+        return LoggedValues(self.world.device, prefix, has_terms=has_terms(self.task))
 
     def _state(self) -> task_state.Fingerprints:
         return task_state.fingerprints(self.task, self.model) if self.warn else {}
 
-    def _watched_metrics(self, parts: list[_RankResult], before: task_state.Fingerprints) -> dict[str, float]:
-        given, metrics, after = self._state(), self._metrics(parts), self._state()
+    def _watched_metrics(
+        self,
+        parts: list[_RankResult],
+        before: task_state.Fingerprints,
+        prefix: str,
+        keep: Callable[[list[Media]], None],
+    ) -> _SetResult:
+        given, metrics, after = self._state(), self._metrics(parts, prefix, keep), self._state()
         kept = set(task_state.changed_or_new(before, after))  # a running total that was reset is as before
         paths = [path for path in task_state.changed_or_new(given, after) if path in kept]
         if self.warn and (names := task_state.named_in(self.task, _TRAINING_HOOKS, paths)):
@@ -233,24 +339,21 @@ class Evaluator:
             )
         return metrics
 
-    def _losses(self, parts: list[_RankResult]) -> dict[str, float]:
-        sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        # In the batches' order, so that no bit depends on which rank had which.
-        for _, name, (total, count) in sorted((row for part in parts for row in part.sums), key=lambda row: row[0]):
-            sums[name][0] += total
-            sums[name][1] += count
-        means = {name: total / count for name, (total, count) in sums.items() if count}
-        metrics = {"loss": sum(means.values()) if means else math.nan}
-        return metrics | {f"loss_{name}": mean for name, mean in means.items() if name != ONLY_TERM}
-
-    def _metrics(self, parts: list[_RankResult]) -> dict[str, float]:
-        metrics = self._losses(parts)
+    def _metrics(
+        self, parts: list[_RankResult], prefix: str = "", keep: Callable[[list[Media]], None] = lambda _: None
+    ) -> _SetResult:
+        sums, logged = add_rows(row for part in parts for row in part.sums), self._logged_values(prefix)
+        metrics = _losses(sums)
         seed_from(self.seed, "metrics")
-        for name, value in Outputs.metrics(self.task, [part.outputs for part in parts]).items():
+        with Scope(Scope.active.context, logged):
+            returned = Outputs.metrics(self.task, [part.outputs for part in parts])
+        for name, value in returned.items():
             if name in metrics:
                 raise InputError(f"metrics() returned {name!r}, which is the loss's own name. Choose another.")
             try:
                 metrics[name] = float(value)
             except (TypeError, ValueError, RuntimeError):
                 raise InputError(f"metrics() must return one number for each name, and {name!r} is not.") from None
-        return metrics
+        keep(first_of_each([*(one for part in parts for one in part.media), *logged.media.values()]))
+        means = means_of(add_rows(row for part in parts for row in part.logged) | add_rows(logged.rows()))
+        return _SetResult(metrics | {name: means[name] for name in sorted(means.keys() - metrics.keys())}, sums)

@@ -1,34 +1,47 @@
-"""Setting each step's learning rates, and noticing when something else sets them."""
+"""Setting each step's learning rates, by the config and any schedulers, and noticing when something else sets them."""
 
 import math
-from typing import Any
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, cast
 
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from orchestrator import compat
+from orchestrator.config.schema import DEFAULT_FACTOR, DEFAULT_PATIENCE, Config
 from orchestrator.engine.distributed import World
 from orchestrator.engine.notices import Notices
 from orchestrator.engine.optimizer import OptimizerContainer
+from orchestrator.engine.task_hooks import listed
 from orchestrator.errors import InputError
 from orchestrator.store.records import Plan
-from orchestrator.task import Task
+from orchestrator.task import Task, hook
 
 _WAY_OUT = (
-    "Remove it, and set optimizer.warmup and optimizer.schedule in the config: they set the learning rate before "
-    "every step, and continue on a resume."
+    "Return a scheduler from the task's scheduler(self, optimizer, total_steps), which is stepped and saved for you, "
+    "or set optimizer.warmup and optimizer.schedule in the config."
 )
+_WITHOUT_DECAY_STEPS = ("step", "plateau", "onecycle")
 
 
 class LearningRates:
-    """Each group's learning rate is its peak times the schedule's factor. A group with none chooses its own."""
+    """Each group's learning rate is its peak times the config's factor. A group with none chooses its own.
 
-    def __init__(self, optimizers: OptimizerContainer, task: Task, plan: Plan, notices: Notices) -> None:
-        self._optimizers, self._notices = optimizers, notices
+    Schedulers change the peaks, and never see the factor. So a warm-up in the config goes with any of them.
+    """
+
+    def __init__(
+        self, optimizers: OptimizerContainer, task: Task, config: Config, plan: Plan, notices: Notices
+    ) -> None:
+        self._optimizers, self._task, self._config, self._plan, self._notices = optimizers, task, config, plan, notices
         self._peaks = self._last = self._read()
         for group, peak in zip(optimizers.groups, self._peaks, strict=True):
             if peak is not None and float(group.get("initial_lr", peak)) != peak:
                 raise InputError(f"A torch scheduler has set the optimizer's learning rate to {peak:g}. {_WAY_OUT}")
-        if None in self._peaks and (plan.warmup_steps or plan.decay_steps or (plan.stages and plan.scaling_rule)):
+        is_scheduled = plan.warmup_steps or plan.decay_steps or config.optimizer.schedule in _WITHOUT_DECAY_STEPS
+        if None in self._peaks and (is_scheduled or (plan.stages and plan.scaling_rule)):
             raise InputError(
                 "The task's optimizer has no learning rate for the warm-up, schedule or stages to scale. Give it the "
                 "lr that optimizer() is given, or remove those settings. Adafactor also needs relative_step=False.",
@@ -41,21 +54,104 @@ class LearningRates:
         if plan.lr and not given:
             own = "none, and chooses its own" if self._peaks[0] is None else f"{self._peaks[0]:.4g}, which is logged"
             notices.note(f"No parameter group has the plan's learning rate of {plan.lr:.4g}. The first has {own}.")
-        # One that lowers the learning rate only after hours is noticed as soon as it is stepped.
-        attributes = compat.leaves_by_path(vars(task)).values()
-        self._schedulers = [(one, one.last_epoch) for one in attributes if isinstance(one, LRScheduler)]
+        self._schedulers: list[LRScheduler] = []
         self._set: list[float | None] = []
+
+    def start_schedulers(self, total_steps: int, follows_the_tasks: bool) -> None:
+        self._total_steps, make = total_steps, hook(self._task, "scheduler") if follows_the_tasks else None
+        for optimizer in self._optimizers.optimizers:
+            if make:
+                self._schedulers += [self._checked(one, optimizer) for one in listed(make(optimizer, total_steps))]
+            elif self._config.optimizer.schedule == "plateau":
+                self._schedulers.append(self._plateau(optimizer))
+        self._peaks = self._read()
+        # One that lowers the learning rate only after hours is noticed as soon as it is stepped.
+        attributes = compat.leaves_by_path(vars(self._task)).values()
+        self._watched = [*self._schedulers, *(one for one in attributes if isinstance(one, LRScheduler))]
+        self.accept_current()
+
+    def _plateau(self, optimizer: Optimizer) -> ReduceLROnPlateau:
+        settings, mode = self._config.optimizer, self._mode
+        patience = DEFAULT_PATIENCE if settings.patience is None else settings.patience
+        floors = [float(group["lr"]) * settings.final_lr_ratio for group in optimizer.param_groups]
+        return ReduceLROnPlateau(optimizer, mode, settings.factor or DEFAULT_FACTOR, patience, min_lr=floors)
+
+    @property
+    def _mode(self) -> Literal["min", "max"]:
+        return "max" if self._config.evaluation.maximises else "min"
+
+    def _checked(self, scheduler: object, optimizer: Optimizer) -> LRScheduler:
+        call, monitor = f"{type(self._task).__name__}.scheduler", self._config.evaluation.monitor
+        if not isinstance(scheduler, LRScheduler):
+            raise InputError(
+                f"{call} must return a torch.optim.lr_scheduler.LRScheduler, a list of them or None, not a "
+                f"{type(scheduler).__name__}. LambdaLR takes any function of the step."
+            )
+        if scheduler.optimizer is not optimizer:
+            raise InputError(f"{call} is called for each optimizer. Return a scheduler of the one that it is given.")
+        if isinstance(scheduler, ReduceLROnPlateau) and not self._plan.validation_examples:
+            raise InputError(f"{call}'s ReduceLROnPlateau is given {monitor}, but the task has no validation data.")
+        if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != self._mode:
+            raise InputError(
+                f"{call}'s ReduceLROnPlateau is given {monitor}, so it needs mode={self._mode!r}. Pass that, or set "
+                "evaluation.monitor to what it should watch."
+            )
+        return scheduler
+
+    def step_schedulers(self, monitored: float | None = None) -> None:
+        """After a step, or with the monitored value after an evaluation."""
+        due = [one for one in self._schedulers if isinstance(one, ReduceLROnPlateau) == (monitored is not None)]
+        if not due:
+            return
+        self._write(self._peaks)
+        with warnings.catch_warnings():  # a step that is skipped counts too
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for scheduler in due:
+                cast(Any, scheduler).step(*([] if monitored is None else [monitored]))
+        self._peaks = self._read()
+        self.accept_current()
+
+    def state_dict(self) -> dict[str, Any]:
+        states = [scheduler.state_dict() for scheduler in self._schedulers]
+        return {"states": states, "peaks": self._peaks, "total_steps": self._total_steps} if states else {}
+
+    @contextmanager
+    def resuming(self, state: dict[str, Any] | None, step: int) -> Iterator[None]:
+        """The context in which the optimizers load their state.
+
+        Schedulers that were made for another length, or that the checkpoint lacks, are stepped up to here instead.
+        """
+        saved = state["states"] if state and len(state["states"]) == len(self._schedulers) else None
+        has_history = any(isinstance(one, ReduceLROnPlateau) for one in self._schedulers)
+        if state and saved and (has_history or state["total_steps"] == self._total_steps):
+            yield
+            for scheduler, own in zip(self._schedulers, saved, strict=True):
+                scheduler.load_state_dict(own)
+            self._peaks = state["peaks"]
+        elif self._schedulers:
+            for _ in range(step):
+                self.step_schedulers()
+            settings = [{key: group[key] for key in group.keys() - {"params"}} for group in self._optimizers.groups]
+            yield
+            for group, own in zip(self._optimizers.groups, settings, strict=True):
+                group.update(own)
+        else:
+            yield
+        self.accept_current()
 
     def set(self, factor: float) -> None:
         self.check_untouched()
         self._set = [None if peak is None else peak * factor for peak in self._peaks]
-        for group, lr in zip(self._optimizers.groups, self._set, strict=True):
+        self._write(self._set)
+
+    def _write(self, learning_rates: list[float | None]) -> None:
+        for group, lr in zip(self._optimizers.groups, learning_rates, strict=True):
             if lr is not None:
                 group["lr"] = lr
 
     def used(self) -> float:
         """The learning rate to log for the step that the optimizers have just taken, or NaN where there is none."""
-        self.accept_current()
+        self._last = self._read()
         if any(ours is not None and ours != now for ours, now in zip(self._set, self._last, strict=True)):
             self._notices.warn(
                 "The optimizer, or a hook on it, changes the learning rate within a step. That one is used and "
@@ -63,8 +159,22 @@ class LearningRates:
             )
         return math.nan if (lr := self._last[self._logged]) is None else lr
 
+    def of_groups(self, phases: Mapping[str | None, list[Optimizer]]) -> dict[str, float]:
+        """The learning rate that each group has just used, by its "name", or else its phase and its number."""
+        if len(self._last) == 1 or (self._config.task.is_built_in and len(set(self._last)) == 1):
+            return {}
+        names = []
+        for optimizer in self._optimizers.optimizers:
+            phase, own = next((name, own) for name, own in phases.items() if optimizer in own)
+            groups = [group for one in own for group in one.param_groups]
+            for group in optimizer.param_groups:
+                number = next(number for number, other in enumerate(groups) if other is group)
+                names.append(group.get("name") or "_".join(filter(None, [phase, str(number) * (len(groups) > 1)])))
+        names = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names)]
+        return {f"lr_{name}": lr for name, lr in zip(names, self._last, strict=True) if lr is not None}
+
     def accept_current(self) -> None:
-        self._last = self._read()
+        self._last, self._epochs = self._read(), [getattr(one, "last_epoch", None) for one in self._watched]
 
     def check_untouched(self, world: World | None = None) -> None:
         """Given the `world`, all ranks refuse what rank 0 has done."""
@@ -72,9 +182,9 @@ class LearningRates:
             raise InputError(problem)
 
     def _problem(self) -> str | None:
-        for scheduler, last_epoch in self._schedulers:
-            if scheduler.last_epoch != last_epoch:
-                return f"The task steps a {type(scheduler).__name__}, which would have no effect. {_WAY_OUT}"
+        for scheduler, last_epoch in zip(self._watched, self._epochs, strict=True):
+            if getattr(scheduler, "last_epoch", None) != last_epoch:
+                return f"The task steps a {type(scheduler).__name__} itself. Remove that call. {_WAY_OUT}"
         if len(now := self._read()) != len(self._last):
             return "A parameter group was added during training. Return all groups from optimizer()."
         for peak, before, after in zip(self._peaks, self._last, now, strict=True):

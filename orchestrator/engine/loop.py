@@ -24,7 +24,8 @@ def fit(run: TrainingRun) -> Result:
     for step in range(run.state.step + 1, plan.total_steps + 1):
         if run.state.stopped_because:
             break
-        results.add(step, *module.step(schedule.batching.step(step), schedule.lr.factor(step), monitor.flags))
+        factor, is_logged = schedule.lr.factor(step), schedule.logs_at(step)
+        results.add(step, module.step(schedule.batching.step(step), factor, monitor.flags, is_logged))
         run.report_notices()
         evaluates, saves, flags = schedule.evaluates_at(step), schedule.saves_at(step), ControlFlags()
         for result in results.take(wait=evaluates or saves):
@@ -47,7 +48,7 @@ def fit(run: TrainingRun) -> Result:
         if failure := guard.check_weights(step):
             return run.result("failed", failure)
         if evaluates or (reason and plan.validation_examples):
-            _evaluate(run)
+            _evaluate(run, [] if reason else schedule.sets_left_out(step))
         if saves or flags.save or flags.interrupt or run.state.stopped_because:
             _checkpoint(run)
             monitor.note_save()
@@ -56,9 +57,10 @@ def fit(run: TrainingRun) -> Result:
     return _finish(run)
 
 
-def _evaluate(run: TrainingRun) -> None:
-    metrics = run.module.evaluate("validation")
-    check_monitor(run.config.evaluation.monitor, list(metrics))
+def _evaluate(run: TrainingRun, left_out: list[str]) -> None:
+    metrics, monitor = run.module.evaluate("validation", left_out), run.config.evaluation.monitor
+    if not any(monitor.startswith(f"val_{name}_") for name in left_out):
+        check_monitor(monitor, list(metrics))
     run.update(stopped_because=run.state.stopped_because or run.module.stop_reason())
     with run.saving():
         for callback in run.callbacks:
@@ -67,17 +69,23 @@ def _evaluate(run: TrainingRun) -> None:
 
 def _checkpoint(run: TrainingRun) -> None:
     with run.saving():
+        run.module.call_hook("on_checkpoint")
         for callback in run.callbacks:
             callback.on_checkpoint(run)
 
 
 def _finish(run: TrainingRun) -> Result:
     test = None
+    if run.module.hooks.callbacks:
+        with run.saving():
+            run.module.call_hook("on_train_end")
     if run.plan.test_examples:
         with run.module.as_evaluated():
             for callback in run.callbacks:
                 callback.on_test_start(run)
-            test = with_step(int((run.state.best or {}).get("step") or run.state.step), run.module.evaluate("test"))
+            best = run.state.best if run.config.evaluation.keep == "best" else None
+            step = int((best or {}).get("step") or run.state.step)
+            test = with_step(step, run.module.evaluate("test", of_step=step))
     # With no finite validation value to go by, the last weights are the run's model.
     latest = run.state.latest or {"step": run.state.step}
     run.update(latest=latest, best=run.state.best or latest)

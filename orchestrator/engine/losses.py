@@ -36,13 +36,17 @@ class LossModule(torch.nn.Module):
         super().__init__()
         self.model, self.precision, self._task = model, precision, task
         # The loss rather than the model, which so stays the user's own, whichever of its methods are called.
-        self._compiled = torch.compile(task.loss) if compiles else None
-        if self._compiled and is_random:
-            # Each graph draws its dropout seeds in one call. On a GPU, two calls give other seeds than one does, so
-            # graphs that only several workers cut would make the masks depend on the workers.
-            self._compiled = compat.keeping_graphs_whole(self._compiled)
+        self._compiled = self.compile_hook(task.loss, is_random) if compiles else None
+        self.terms: dict[str, tuple[Tensor, Count]] = {}
+        """The total and count of each of the last micro-batch's terms, if the loss has several."""
         self.returns_a_mean: bool | None = None
         """What the first micro-batch's loss looked like."""
+
+    @staticmethod
+    def compile_hook(function: Callable[..., Any], is_random: bool) -> Callable[..., Any]:
+        # Each graph draws its dropout seeds in one call. On a GPU, two calls give other seeds than one does, so graphs
+        # that only several workers cut would make the masks depend on the workers.
+        return compat.keeping_graphs_whole(torch.compile(function)) if is_random else torch.compile(function)
 
     def forward(self, batch: Any, weights: Mapping[str, Tensor] | None, is_usual: bool) -> tuple[Tensor, Count]:
         """The summed loss and its count. Several terms are added with `weights`, and have a count of 0."""
@@ -55,6 +59,7 @@ class LossModule(torch.nn.Module):
             return terms[ONLY_TERM].total, terms[ONLY_TERM].count
         if terms.keys() - weights.keys():
             raise InputError(f"loss() has the terms {sorted(terms)}, but counts() has {sorted(weights)}.")
+        self.terms = {name: (term.total.detach(), term.count) for name, term in terms.items()}
         weighted = [terms[name].total.reshape(()) * weights[name] for name in weights if name in terms]
         return torch.stack(weighted or [as_scalar(0, self.precision.weights_dtype, self.precision.device)]).sum(), 0
 
@@ -110,6 +115,11 @@ def has_terms(task: Task) -> bool:
     return defines(task, "counts")
 
 
+def term_name(phase: str | None, term: str) -> str:
+    """What a term of the training loss is logged as."""
+    return "_".join(filter(None, ["loss", phase, term]))
+
+
 def loss_terms(task: Task, model: torch.nn.Module, batch: Any, loss: LossFunction | None = None) -> Mapping[str, Loss]:
     """Run the task's loss, or this compiled form of it. A single `Loss` comes back as the term `ONLY_TERM`."""
     returned = (loss or task.loss)(model, batch)
@@ -117,14 +127,17 @@ def loss_terms(task: Task, model: torch.nn.Module, batch: Any, loss: LossFunctio
     if is_several != has_terms(task):
         raise InputError(f"{call} must return a dict of Loss terms when the task defines counts(batch), and only then.")
     terms: Any = returned if is_several else {ONLY_TERM: returned}
-    for term in terms.values():
-        if not isinstance(term, Loss):
-            raise InputError(f"{call} must return Loss(total=the summed loss, count=...), not a {type(term).__name__}.")
-        if not isinstance(term.total, Tensor) or term.total.numel() != 1:
-            raise InputError(f"{call} must give Loss.total as a tensor of one number: the sum over the batch.")
-        if isinstance(term.count, Tensor) and term.count.numel() != 1:
-            raise InputError(f"{call} must give Loss.count as one number: how many things the total sums over.")
-    return dict(terms)
+    return {name: checked_loss(term, call) for name, term in terms.items()}
+
+
+def checked_loss(term: object, call: str) -> Loss:
+    if not isinstance(term, Loss):
+        raise InputError(f"{call} must return Loss(total=the summed loss, count=...), not a {type(term).__name__}.")
+    if not isinstance(term.total, Tensor) or term.total.numel() != 1:
+        raise InputError(f"{call} must give Loss.total as a tensor of one number: the sum over the batch.")
+    if isinstance(term.count, Tensor) and term.count.numel() != 1:
+        raise InputError(f"{call} must give Loss.count as one number: how many things the total sums over.")
+    return term
 
 
 def looks_like_a_mean(loss: Loss) -> bool:
@@ -132,6 +145,10 @@ def looks_like_a_mean(loss: Loss) -> bool:
     operation = loss.total.grad_fn
     averages = type(operation).__name__.startswith("MeanBackward") or compat.reduces_by_mean(operation)
     return averages and bool(loss.count > 1)
+
+
+def filled(like: Tensor, value: float | Tensor) -> Tensor:
+    return value.to(like.dtype).expand_as(like) if isinstance(value, Tensor) else torch.full_like(like, value)
 
 
 def as_scalar(number: Count, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,6 +1,7 @@
 """Fitting `micro_batch_size: auto` to the memory: by a probe before training, and by halving after running out."""
 
 import gc
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,12 +13,15 @@ import torch
 from orchestrator.config.schema import Config
 from orchestrator.engine.distributed import Heartbeat, World
 from orchestrator.engine.losses import loss_terms
-from orchestrator.engine.model_init import freeze, start_training
+from orchestrator.engine.model_init import start_training
 from orchestrator.engine.optimizer import build_optimizers
 from orchestrator.engine.precision import Precision
+from orchestrator.engine.unfreezing import FrozenParts
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import ceil_divide, largest_even_part
 from orchestrator.planning.plan import resize_plan
+from orchestrator.planning.schedule import context_at
+from orchestrator.run_context import Scope, context
 from orchestrator.store.checkpoints import check_tensors
 from orchestrator.store.records import Plan
 from orchestrator.tasks.loading import LoadedTask
@@ -52,8 +56,8 @@ def fit_to_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World) 
 
 def probe_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World, headroom_bytes: int) -> Plan:
     try:
-        with loaded.scratch() as scratch:
-            fits = _memory_test(scratch, config, world)
+        with loaded.scratch() as scratch, Scope(context_at(1, config, plan)):
+            fits = _memory_test(scratch, config, plan, world)
             size = largest_even_part(plan.micro_batch_size, partial(fits, headroom_bytes))
             if size == 1:  # the model itself may leave less than the headroom
                 size = largest_even_part(plan.micro_batch_size, partial(fits, 0))
@@ -72,7 +76,7 @@ def smaller_plan(config: Config, plan: Plan, heartbeat: Heartbeat) -> Plan | Non
     if heartbeat.is_evaluating:
         size, is_free = plan.evaluation_batch_size, config.evaluation.batch_size == "auto"
         return replace(plan, evaluation_batch_size=ceil_divide(size, 2)) if is_free and size > 1 else None
-    if config.training.micro_batch_size != "auto" or plan.micro_batch_size == 1:
+    if not config.training.fits_micro_batch or plan.micro_batch_size == 1:
         return None
     return resize_plan(config, plan, micro_batch_size=ceil_divide(plan.micro_batch_size, 2))
 
@@ -82,14 +86,15 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _memory_test(loaded: LoadedTask, config: Config, world: World) -> Callable[[int, int], bool]:
+def _memory_test(loaded: LoadedTask, config: Config, plan: Plan, world: World) -> Callable[[int, int], bool]:
     """A test of whether some headroom and a size fit, on a model and an optimizer that are then thrown away."""
     examples, model = loaded.examples("train"), loaded.model()
     assert examples is not None
     check_tensors(model)
     start_training(model.to(world.device))
-    freeze(model, config.task.freeze)
-    optimizers = build_optimizers(loaded, model, config, lr=1e-12)  # at which nothing diverges
+    loaded.move_companions(world.device)
+    FrozenParts(model, config, plan).unfreeze(math.inf)
+    built = build_optimizers(loaded, model, config, lr=1e-12)  # at which nothing diverges
     precision = Precision(config.training.precision, world.device)
     # A compiled backward pass may make all its gradients before DDP moves the first into its buckets.
     is_held_twice = world.size > 1 and config.training.compile
@@ -97,9 +102,9 @@ def _memory_test(loaded: LoadedTask, config: Config, world: World) -> Callable[[
 
     def train(headroom_bytes: int, size: int) -> None:
         ballast = torch.empty(headroom_bytes + buckets, dtype=torch.uint8, device=world.device)
-        for _ in range(2):  # the second time, beside the gradients and the optimizer's state
+        for phase, optimizers in [*built.by_phase.items()] * 2:  # the second time, beside gradients and their state
             batch = precision.place(examples.batch(np.arange(min(size, len(examples))), epoch=0))
-            with precision.autocast():
+            with precision.autocast(), Scope(context()._replace(phase=phase)):
                 totals = [term.total for term in loss_terms(loaded.task, model, batch).values()]
             if roots := [total for total in totals if total.requires_grad]:
                 torch.autograd.backward(roots)
@@ -119,7 +124,7 @@ def _memory_test(loaded: LoadedTask, config: Config, world: World) -> Callable[[
                 return True  # training never takes this batch, and reports a fault that its own have too
         else:
             return True
-        for optimizer in optimizers:
+        for optimizer in built.distinct:
             optimizer.state.clear()  # it may be half made
         release_memory()
         return False

@@ -3,24 +3,24 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from orchestrator.config.schema import Config, TrainingConfig
 from orchestrator.data.examples import Examples
 from orchestrator.data.loader import BatchLoader, Request
-from orchestrator.data.sampler import Indices, make_sampler
+from orchestrator.data.sampler import Indices, assign_by_length, assign_by_tokens, make_sampler
 from orchestrator.data.sketches import exact_digest
 from orchestrator.engine.distributed import World
-from orchestrator.engine.strategy import Parts, Strategy, assign_to_rank
+from orchestrator.engine.strategy import Assigner, Parts, Strategy
 from orchestrator.errors import InputError
 from orchestrator.machine import core_count
-from orchestrator.maths.batching import Step, ceil_divide
-from orchestrator.planning.schedule import NoiseSteps
+from orchestrator.maths.batching import Step, assign_micro_batches, ceil_divide
+from orchestrator.planning.schedule import NoiseSteps, context_at
+from orchestrator.run_context import Context
 from orchestrator.store.records import Plan
 from orchestrator.task import Task
 from orchestrator.tasks.builtin import traits_of
@@ -30,17 +30,25 @@ _MAX_LOADERS = 8
 _LARGE_BATCH = 4096  # from which a rank is quicker to work out only its own part of the order
 
 
-@dataclass(frozen=True)
-class RankBatches:
+class RankBatches(NamedTuple):
     """One rank's micro-batches of one step, and their numbers within the global batch."""
 
+    parts: Parts
     numbers: list[int]
     sizes: list[int]
+    are_usual: list[bool]
+    """Whether each has a size that is worth compiling for."""
     batches: Iterator[Any]
     in_step: int
     """How many micro-batches the step has over all ranks."""
+    examples_in_step: int
+    order: Callable[[], list[int]]
+    """The numbers of all of those, as a single worker would take them."""
     is_idle: bool
     """DDP expects a backward pass from every rank, so an idle one gets micro-batch 0 to replay at weight 0."""
+
+    def positions(self) -> list[Indices]:
+        return [np.arange(self.examples_in_step)[part] for part in self.parts.values()]
 
 
 class MicroBatches:
@@ -56,12 +64,15 @@ class MicroBatches:
         needs_pairs: bool = False,
     ) -> None:
         """With `needs_pairs`, a single example that is left over joins the micro-batch before it."""
-        self._needs_pairs = needs_pairs
+        self._needs_pairs = needs_pairs and not plan.micro_batch_tokens
         self._examples, self._plan, self._loader, self._strategy = examples, plan, loader, strategy
         self._lengths = examples.lengths if plan.groups_by_length else None
         training, self._noise_steps = config.training, NoiseSteps(config, plan)
+        self._total_steps = context_at(0, config, plan).total_steps
         self.taken = 0
-        self._sampler = make_sampler(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
+        shuffles = training.shuffle and not examples.is_stream
+        self._sampler = make_sampler(plan.train_examples, training.seed, shuffles, examples.weights)
+        self._usual_sizes = {plan.micro_batch_size, *(size % plan.micro_batch_size for size in plan.full_batch_sizes)}
         self._batches: Generator[Any] | None = None
 
     def of(self, step: Step) -> RankBatches:
@@ -69,17 +80,23 @@ class MicroBatches:
             self._batches = self._loader.batches(self._examples, self._requests(step.number))
             if not self._examples.is_stream:  # which must first be read up to this step, however long that takes
                 self._strategy.world.heartbeat.beat()
-        own = self._assigned(step, self._strategy.assign)
+        assigner, size, by_tokens = self._assigner(step), step.stop - step.start, bool(self._plan.micro_batch_tokens)
+        own = self._strategy.assign(assigner)
         self.taken += len(own)
-        parts = own or self._replay(step)
+        parts = own or self._replay(assigner, size)
         sizes = [part.stop - part.start if isinstance(part, slice) else len(part) for part in parts.values()]
-        size = step.stop - step.start
-        in_step = ceil_divide(size, self._plan.micro_batch_size) - self._joins_last(size)
-        return RankBatches(list(parts), sizes, islice(self._batches, len(parts)), in_step, is_idle=not own)
-
-    def order(self, step: Step) -> list[int]:
-        """The numbers of all of a step's micro-batches, as a single worker would take them."""
-        return list(self._assigned(step, partial(assign_to_rank, self._plan.micro_batch_size, 0, 1)))
+        by_size = ceil_divide(size, self._plan.micro_batch_size) - self._joins_last(size)
+        return RankBatches(
+            parts,
+            list(parts),
+            sizes,
+            [by_tokens or one in self._usual_sizes for one in sizes],
+            islice(self._batches, len(parts)),
+            len(assigner(0, 1)) if by_tokens else by_size,
+            size,
+            lambda: list(assigner(0, 1)),
+            not own,
+        )
 
     def indices_of(self, step: Step) -> Indices:
         """The examples of a step's whole global batch."""
@@ -89,29 +106,42 @@ class MicroBatches:
         if self._batches is not None:
             self._batches.close()
 
-    def _assigned(self, step: Step, assign: Callable[[int, Indices | None], Parts]) -> Parts:
-        size, micro_batch_size = step.stop - step.start, self._plan.micro_batch_size
+    def _assigner(self, step: Step) -> Assigner:
+        size, plan = step.stop - step.start, self._plan
+        if self._lengths is None:
+            return partial(self._assign, size, None)
         # The noise scale compares micro-batches that are random samples.
-        is_grouped = size > micro_batch_size and self._lengths is not None and not self._noise_steps.is_due(step.number)
-        lengths = cast(Indices, self._lengths)[self.indices_of(step)] if is_grouped else None
-        if not self._joins_last(size):
-            return assign(size, lengths)
-        parts = dict(assign(size - 1, None if lengths is None else lengths[:-1]))
-        if (last := parts.get(number := size // micro_batch_size - 1)) is not None:
+        lengths, sorts = self._lengths[self.indices_of(step)], not self._noise_steps.is_due(step.number)
+        if plan.micro_batch_tokens:
+            return partial(assign_by_tokens, lengths, plan.micro_batch_tokens, sorts=sorts)
+        return partial(self._assign, size, lengths if sorts and size > plan.micro_batch_size else None)
+
+    def _assign(self, size: int, lengths: Indices | None, rank: int, workers: int) -> Parts:
+        micro_batch_size, left_over = self._plan.micro_batch_size, self._joins_last(size)
+        parts: dict[int, Any] = (
+            assign_micro_batches(size - left_over, micro_batch_size, rank, workers)
+            if lengths is None
+            else assign_by_length(lengths[: size - left_over], micro_batch_size, rank, workers)
+        )
+        if left_over and (last := parts.get(number := size // micro_batch_size - 1)) is not None:
             parts[number] = slice(last.start, size) if isinstance(last, slice) else np.append(last, size - 1)
         return parts
 
     def _joins_last(self, size: int) -> bool:
         return self._needs_pairs and size > 1 and size % self._plan.micro_batch_size == 1
 
-    def _replay(self, step: Step) -> Parts:
-        return {0: slice(0, min(self._plan.micro_batch_size, step.stop - step.start))}
+    def _replay(self, assigner: Assigner, size: int) -> Parts:
+        if self._plan.micro_batch_tokens:
+            return {0: assigner(0, 1)[0]}
+        return {0: slice(0, min(self._plan.micro_batch_size, size))}
 
     def _requests(self, first: int) -> Iterator[Request]:
+        is_weighted = self._examples.weights is not None
         for step in map(self._plan.batching.step, range(first, self._plan.total_steps + 1)):
-            parts = (self._assigned(step, self._strategy.assign) or self._replay(step)).values()
-            for indices in self._indices_in(step, parts):
-                yield indices, step.epoch
+            assigner, now = self._assigner(step), Context(step.number, step.epoch, self._total_steps)
+            parts = (self._strategy.assign(assigner) or self._replay(assigner, step.stop - step.start)).values()
+            for part, indices in zip(parts, self._indices_in(step, parts), strict=True):
+                yield indices, step.epoch, now, np.arange(step.start, step.stop)[part] if is_weighted else None
 
     def _indices_in(self, step: Step, parts: Iterable[slice | Indices]) -> list[Indices]:
         if step.stop - step.start < _LARGE_BATCH or self._lengths is not None:

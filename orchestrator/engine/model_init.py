@@ -91,7 +91,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
         return []
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:
-        names = [name for name in parameters if _is_named(name, pattern)]
+        names = [name for name in parameters if is_named(name, pattern)]
         if not names:
             message = f"task.freeze: {pattern!r} matches no parameter. The model has {abbreviated_list(parameters)}."
             raise InputError(message, key="task.freeze")
@@ -99,7 +99,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
             parameters[name].requires_grad_(False)
     for name, module in model.named_modules():
         # Its running statistics would otherwise go on changing the frozen part.
-        if getattr(module, "track_running_stats", False) and any(_is_named(f"{name}.weight", p) for p in patterns):
+        if getattr(module, "track_running_stats", False) and any(is_named(f"{name}.weight", p) for p in patterns):
             module.eval()
     total = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
@@ -108,7 +108,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     return [f"With task.freeze, {trained:,} of the model's {counted(total, 'parameter')} are trained."]
 
 
-def _is_named(name: str, pattern: str) -> bool:
+def is_named(name: str, pattern: str) -> bool:
     return any(
         fnmatchcase(form, glob) for form in (name, _WRAPPERS.sub("", name)) for glob in (pattern, f"{pattern}.*")
     )

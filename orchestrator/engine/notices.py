@@ -16,7 +16,7 @@ def micro_batch_causes(behaviour: Behaviour) -> list[str]:
     if behaviour.mixes_rows:
         causes.append(
             "An example's loss depends on the other examples in its micro-batch, as with in-batch negatives or "
-            "unmasked padding. It sees only those, never the whole global batch."
+            "unmasked padding. It sees only those; a GlobalBatchTask would see the whole global batch."
         )
     if names := behaviour.batch_norms:
         causes.append(f"BatchNorm (the layer {abbreviated_list(names, 3)}) normalises each micro-batch by itself.")
@@ -75,9 +75,11 @@ class Notices:
             )
         if behaviour.needs_pairs and 1 in plan.batching.step_sizes(plan.total_steps):
             self.warn(
-                "An epoch's last batch has one example, on which BatchNorm will fail. Change "
-                "training.global_batch_size, or leave one example out."
+                "An epoch's last batch has one example, on which BatchNorm will fail. Set training.drop_last to true, "
+                "or change training.global_batch_size."
             )
+        if behaviour.callbacks_error:
+            self.warn(f"The task's callbacks() fails, so the run has no callbacks. {behaviour.callbacks_error}")
         if behaviour.evaluation_state and plan.workers > 1:
             self.note(
                 f"Rank 0 evaluates alone, since each batch changes {abbreviated_list(behaviour.evaluation_state)}. For "

@@ -6,6 +6,8 @@ A step is skipped where the count is 0 or a number is not finite.
 import math
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,16 +17,19 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from orchestrator import compat
 from orchestrator.config.schema import Config
+from orchestrator.engine.muon import hidden_matrices, muon_with_adamw
 from orchestrator.engine.precision import LossScale
 from orchestrator.engine.step_stats import COUNT, TOTAL
 from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
 from orchestrator.planning.task_info import check_needs_no_closure
 from orchestrator.store.checkpoint_writer import write_optimizer
+from orchestrator.task import defines
 from orchestrator.tasks.loading import LoadedTask
 
 StatePart = tuple[int, str, Any]
 """An optimizer's number, a key of its `state_dict`, and within "state" a parameter's number."""
+Norm = Tensor | float
 
 _FUSABLE = (SGD, Adam, AdamW, Adagrad)
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")
@@ -32,37 +37,87 @@ _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 _CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
 
-def build_optimizers(loaded: LoadedTask, model: torch.nn.Module, config: Config, lr: float) -> list[Optimizer]:
-    """The task's own optimizers, or the config's: fused where torch has it, and safe to skip a step with."""
-    returned: Any = loaded.task.optimizer(model, lr)
-    given = list(returned) if isinstance(returned, Iterable) and not isinstance(returned, Tensor) else [returned]
-    if not given:
-        raise InputError("The task's model has no parameters to train.")
-    if all(isinstance(one, Optimizer) for one in given):
-        optimizers: list[Optimizer] = given
+@dataclass(frozen=True)
+class Optimizers:
+    """A task's optimizers."""
+
+    by_phase: dict[str | None, list[Optimizer]]
+    """A step with only one phase has it under None."""
+    takes_unfrozen: bool
+    """Whether the task leaves their parameters to us, so that we add those that it unfreezes."""
+
+    @property
+    def distinct(self) -> list[Optimizer]:
+        return list(dict.fromkeys(chain(*self.by_phase.values())))
+
+    def start_training(self, model: torch.nn.Module, unfrozen: Mapping[str, Tensor]) -> None:
+        """Get ready for parameters that have been frozen until now."""
+        optimizers, known = self.distinct, set().union(*map(parameters_of, self.distinct))
+        hidden = hidden_matrices(model) if type(optimizers[0]).__name__ == "Muon" else set()
+        for name, parameter in unfrozen.items():
+            if parameter in known:
+                continue
+            optimizer = optimizers[0 if parameter in hidden else -1]
+            if not self.takes_unfrozen or (takes_grad_scale(optimizer) and not _is_plain(parameter)):
+                raise InputError(
+                    f"{name} was unfrozen during training, but no optimizer has it. Have optimizer() include the "
+                    "frozen parameters, as model.parameters() does: they stay as they are until they have a gradient."
+                )
+            optimizer.param_groups[0]["params"].append(parameter)
         for optimizer in optimizers:
+            _start_momentum_at_zero(optimizer)
+
+
+def parameters_of(optimizer: Optimizer) -> set[Tensor]:
+    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def build_optimizers(loaded: LoadedTask, model: torch.nn.Module, config: Config, lr: float) -> Optimizers:
+    """The task's own optimizers, or the config's: fused where torch has it, and safe to skip a step with."""
+    returned, call = loaded.task.optimizer(model, lr), f"{type(loaded.task).__name__}.optimizer"
+    has_phases = isinstance(returned, Mapping)
+    phases: dict[Any, Any] = dict(cast(Any, returned)) if has_phases else {None: returned}
+    for name, one in phases.items():
+        phases[name] = list(one) if isinstance(one, Iterable) and not isinstance(one, Tensor) else [one]
+    if not (phases and all(phases.values())):
+        raise InputError("The task's model has no parameters to train.")
+    are_named = all(isinstance(name, str) and name for name in phases)
+    if has_phases == are_named and all(isinstance(one, Optimizer) for one in chain(*phases.values())):
+        for optimizer in chain(*phases.values()):
             _check_own(optimizer, config, loaded.optimizer_class())
-    elif all(map(_is_for_a_group, given)):
-        optimizer_class, options = loaded.optimizer_class(), {"lr": lr, **config.optimizer.options}
-        if _can_fuse(optimizer_class, model, [options, *(group for group in given if isinstance(group, dict))]):
-            options["fused"] = True
-        optimizers = [optimizer_class(given, **options)]
+    elif not has_phases and all(map(_is_for_a_group, phases[None])):
+        phases = {None: _configured(loaded, model, config, phases[None], {"lr": lr, **config.optimizer.options})}
     else:
         raise InputError(
-            f"{type(loaded.task).__name__}.optimizer must return parameters, parameter groups, an optimizer, or a "
-            "list of optimizers that step together. For a schedule, set optimizer.schedule in the config."
+            f"{call} must return parameters, parameter groups, an optimizer, a list of optimizers that step together, "
+            "or {name: optimizer} for phases. Return a scheduler from scheduler(self, optimizer, total_steps)."
         )
-    trained = [{p for group in optimizer.param_groups for p in group["params"]} for optimizer in optimizers]
-    if set().union(*trained) - set(model.parameters()):
-        raise InputError("The optimizer has parameters outside the model, which would be neither shared nor saved.")
-    if len(set().union(*trained)) < sum(map(len, trained)):
-        raise InputError("Two of the task's optimizers have the same parameter. Give each parameter to one of them.")
-    for optimizer in optimizers:
-        if type(optimizer) is SGD and takes_grad_scale(optimizer):
-            _start_momentum_at_zero(optimizer)
+    for optimizers in phases.values():
+        trained = list(map(parameters_of, optimizers))
+        if set().union(*trained) - set(model.parameters()):
+            raise InputError("The optimizer has parameters outside the model, which would be neither shared nor saved.")
+        if len(set().union(*trained)) < sum(map(len, trained)):
+            raise InputError(
+                "Two of the task's optimizers have the same parameter. Give each parameter to one of them."
+            )
+    built = Optimizers(phases, takes_unfrozen=not defines(loaded.task, "optimizer"))
+    for optimizer in built.distinct:
+        _start_momentum_at_zero(optimizer)
         if _has_modes(optimizer):
             cast(Any, optimizer).train()
-    return optimizers
+    return built
+
+
+def _configured(
+    loaded: LoadedTask, model: torch.nn.Module, config: Config, given: list[Any], options: dict[str, Any]
+) -> list[Optimizer]:
+    def build(optimizer_class: type[Optimizer], groups: list[Any], settings: dict[str, Any]) -> Optimizer:
+        fuses = _can_fuse(optimizer_class, model, [settings, *(group for group in groups if isinstance(group, dict))])
+        return optimizer_class(groups, **(settings | {"fused": True} if fuses else settings))
+
+    if config.optimizer.name == "muon":
+        return muon_with_adamw(model, given, options, build)
+    return [build(loaded.optimizer_class(), given, options)]
 
 
 def _is_for_a_group(given: object) -> bool:
@@ -99,35 +154,36 @@ def _can_fuse(optimizer_class: type, model: torch.nn.Module, settings: list[dict
     is_damped = any(given.get("dampening") for given in settings)
     is_sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    # The CPU kernels silently misplace the update of a parameter that is a slice with gaps.
-    is_plain = all(
-        p.is_floating_point() and p.stride() == torch.empty_like(p, device="meta").stride() for p in trainable
-    )
     has_kernel = optimizer_class in _FUSABLE and (optimizer_class is not Adagrad or all(p.is_cpu for p in trainable))
-    return has_kernel and is_plain and not (is_chosen or is_damped or is_sparse)
+    return has_kernel and all(map(_is_plain, trainable)) and not (is_chosen or is_damped or is_sparse)
 
 
-def _start_momentum_at_zero(optimizer: SGD) -> None:
+def _is_plain(parameter: Tensor) -> bool:
+    # The fused CPU kernels silently misplace the update of a parameter that is a slice with gaps.
+    return parameter.is_floating_point() and parameter.stride() == torch.empty_like(parameter, device="meta").stride()
+
+
+def _start_momentum_at_zero(optimizer: Optimizer) -> None:
     """Make the momentum buffers, which without dampening is the same as SGD's own start.
 
     Fused SGD would leave its momentum uninitialised after a skipped first step, and fails on a parameter
     whose first gradient comes later than the others'.
     """
-    for group in optimizer.param_groups:
+    for group in optimizer.param_groups if type(optimizer) is SGD and takes_grad_scale(optimizer) else ():
         for parameter in group["params"]:
             if group["momentum"] and parameter.requires_grad:
                 optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
 class OptimizerContainer:
-    """Optimizers of disjoint parameters behind one step, which share one gradient norm and skip a step together."""
+    """Optimizers behind one `state_dict` and one `step`, in which they share a gradient norm, and skip together."""
 
     def __init__(
         self, optimizers: Sequence[Optimizer], max_norm: float | None, loss_scale: LossScale | None, strategy: Strategy
     ) -> None:
-        self._optimizers: list[Any] = list(optimizers)
+        self.optimizers: list[Any] = list(optimizers)
         self._max_norm, self.loss_scale, self._strategy = max_norm, loss_scale, strategy
-        self.parameters = [parameter for group in self.groups for parameter in group["params"]]
+        self.find_parameters()
         self.has_modes = any(map(_has_modes, optimizers))
         self.is_fused = all(map(takes_grad_scale, optimizers))
         # Clipping within the division by the count saves a pass over the gradients, but rounds otherwise than a loop.
@@ -137,43 +193,47 @@ class OptimizerContainer:
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def find_parameters(self) -> None:
+        self.parameters = [parameter for group in self.groups for parameter in group["params"]]
 
     def set_mode(self, is_training: bool) -> None:
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             if _has_modes(optimizer):
                 (optimizer.train if is_training else optimizer.eval)()
 
-    def step(self, stats: Tensor, scale: float | Tensor) -> Tensor | bool:
-        """Step on the gradients of the summed loss times `scale`. Return whether they were unusable."""
+    def step(self, stats: Tensor, scale: float | Tensor, wants_norm: bool = False) -> tuple[Tensor | bool, Norm | None]:
+        """Step on the gradients of the summed loss times `scale`. Return whether they were unusable, and their norm."""
         gradients = [_dense_values(parameter) for parameter in self.parameters if parameter.grad is not None]
         if not gradients:
-            return False
-        overflowed = self._decide(gradients, stats, scale)
+            return False, 0.0 if wants_norm else None
+        overflowed, norm = self._decide(gradients, stats, scale, wants_norm)
         # Overflows are how float16 finds its scale, until no scale is left to try. A bad loss is not the scale's doing.
-        return self.loss_scale.update(stats[TOTAL].isfinite() & overflowed) if self.loss_scale else overflowed
+        is_unusable = self.loss_scale.update(stats[TOTAL].isfinite() & overflowed) if self.loss_scale else overflowed
+        return is_unusable, norm if wants_norm else None
 
     def state_dict(self) -> dict[str, Any]:
-        first, *others = (optimizer.state_dict() for optimizer in self._optimizers)
+        first, *others = (optimizer.state_dict() for optimizer in self.optimizers)
         state = {"optimizer": first, "loss_scale": self.loss_scale.state_dict() if self.loss_scale else None}
         return state | {"other_optimizers": others} if others else state
 
     def state_parts(self) -> dict[StatePart, Any]:
         parts: dict[StatePart, Any] = {}
-        for number, optimizer in enumerate(self._optimizers):
+        for number, optimizer in enumerate(self.optimizers):
             for key, value in optimizer.state_dict().items():
                 members = value if key == "state" and isinstance(value, dict) else {None: value}
                 parts |= {(number, key, parameter): member for parameter, member in members.items()}
         return parts
 
-    def check_storable(self) -> None:
-        """Refuse now a state that the first checkpoint would fail on."""
+    def check_storable(self, beside: object = None) -> None:
+        """Refuse now a state that the first checkpoint would fail on, of the optimizers or `beside` them."""
         try:
             state = compat.without_values(self.state_dict())
         except Exception as error:
             raise InputError(f"The optimizer gives no state_dict() to save. Use another. It says: {error}") from None
         with tempfile.TemporaryDirectory() as folder:
-            write_optimizer(state, Path(folder, "optimizer.pt"))
+            write_optimizer([state, compat.without_values(beside)], Path(folder, "optimizer.pt"))
 
     def load_state_dict(self, state: dict[str, Any], own_parts: Mapping[StatePart, Any] | None = None) -> None:
         """`own_parts` replace those of `state`, which is rank 0's. One that is None is left out."""
@@ -183,7 +243,7 @@ class OptimizerContainer:
             owner[name] = part
             if part is None:
                 del owner[name]
-        for optimizer, own in zip(self._optimizers, states, strict=True):
+        for optimizer, own in zip(self.optimizers, states, strict=True):
             # Which kernels there are depends on the device, and the checkpoint may come from another.
             for saved, built in zip(own.get("param_groups", ()), optimizer.param_groups, strict=False):
                 saved.update({key: built[key] for key in _KERNEL_CHOICES if key in built and key in saved})
@@ -191,33 +251,37 @@ class OptimizerContainer:
         if self.loss_scale:
             self.loss_scale.load_state_dict(state["loss_scale"])
 
-    def _decide_on_host(self, gradients: list[Tensor], stats: Tensor, scale: float | Tensor) -> bool:
-        numbers = stats.tolist()
-        if self._max_norm is None and stats.is_cpu:
+    def _decide_on_host(
+        self, gradients: list[Tensor], stats: Tensor, scale: float | Tensor, wants_norm: bool
+    ) -> tuple[bool, Norm]:
+        numbers, needs_norm = stats.tolist(), self._max_norm is not None or not stats.is_cpu
+        norm = measured = self._strategy.grad_norm(gradients).item() if needs_norm or wants_norm else math.inf
+        if not (needs_norm or math.isfinite(norm)):  # finite gradients may have no finite norm, logged or not
             norm = 0.0 if self._strategy.are_finite(gradients) else math.inf
-        else:
-            norm = self._strategy.grad_norm(gradients).item()
         divisor = numbers[COUNT] * float(scale)
+        mean_norm = measured / divisor if divisor else math.nan
         if divisor and math.isfinite(norm + numbers[TOTAL] + divisor):
             if self._max_norm is not None and self._clips_as_torch:
-                self._clip(self._max_norm, stats.new_full((), norm / divisor))
+                self._clip(self._max_norm, stats.new_full((), mean_norm))
             elif self._max_norm is not None:
-                divisor *= max((norm / divisor + _CLIP_EPSILON) / self._max_norm, 1)
+                divisor *= max((mean_norm + _CLIP_EPSILON) / self._max_norm, 1)
             self._step_all(gradients, None if divisor == 1 else stats.new_full((), divisor))
-        return not math.isfinite(norm)
+        return not math.isfinite(norm), mean_norm
 
-    def _decide_on_device(self, gradients: list[Tensor], stats: Tensor, scale: float | Tensor) -> Tensor:
+    def _decide_on_device(
+        self, gradients: list[Tensor], stats: Tensor, scale: float | Tensor, wants_norm: bool
+    ) -> tuple[Tensor, Norm]:
         norm, divisor = self._strategy.grad_norm(gradients), stats[COUNT] * scale
         mean_norm = norm / divisor  # a count of 0 makes this infinite or NaN
         found_inf = (~(mean_norm + stats[TOTAL] + divisor).isfinite()).float()
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             optimizer.found_inf = found_inf
         if self._max_norm is not None and self._clips_as_torch:
             self._clip(self._max_norm, mean_norm)
         elif self._max_norm is not None:
             divisor = divisor * ((mean_norm + _CLIP_EPSILON) / self._max_norm).clamp(min=1)
         self._step_all(gradients, divisor)
-        return ~norm.isfinite()
+        return ~norm.isfinite(), mean_norm
 
     def _clip(self, max_norm: float, mean_norm: Tensor) -> None:
         torch.nn.utils.clip_grads_with_norm_(self.parameters, max_norm, mean_norm)
@@ -226,7 +290,7 @@ class OptimizerContainer:
         in_kernel = self.is_fused and divisor is not None and divisor.dtype == torch.float32  # it takes no other
         if divisor is not None and not in_kernel:
             compat.divide_all(gradients, divisor)
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             optimizer.grad_scale = divisor if in_kernel else None
             optimizer.step()
 

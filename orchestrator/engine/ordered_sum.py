@@ -6,7 +6,8 @@ So each number is ((g0 + g1) + g2) + …, as in a loop that accumulates on one d
 """
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial, reduce
 from itertools import chain, islice
 from typing import NamedTuple
@@ -16,14 +17,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from orchestrator import compat
-from orchestrator.data.sampler import Indices
 from orchestrator.engine.buckets import Bucket, FlatGradients
 from orchestrator.engine.buffers import stored_buffers
 from orchestrator.engine.distributed import start_swap
 from orchestrator.engine.losses import Count, LossModule
 from orchestrator.engine.reproducibility import ForwardGuard
 from orchestrator.engine.step_stats import SIZE
-from orchestrator.engine.strategy import Parts, Strategy, UseFlags, assign_to_rank
+from orchestrator.engine.strategy import Assigner, Parts, Strategy, UseFlags
 from orchestrator.errors import not_reproducible
 from orchestrator.maths.batching import ceil_divide
 
@@ -70,12 +70,9 @@ class OrderedSum(Strategy):
         for index, parameter in enumerate(() if nests_backward else self._tensors):
             self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index)))
 
-    def assign(self, size: int, lengths: Indices | None) -> Parts:
+    def assign(self, assigner: Assigner) -> Parts:
         # Grouped by length, one worker takes the costliest first, so a round's micro-batches cost about the same.
-        if lengths is None:
-            return super().assign(size, None)
-        in_order = assign_to_rank(self.plan.micro_batch_size, 0, 1, size, lengths)
-        return dict(islice(in_order.items(), self.world.rank, None, self.world.size))
+        return dict(islice(assigner(0, 1).items(), self.world.rank, None, self.world.size))
 
     def begin_step(self, micro_batches: int) -> None:
         super().begin_step(micro_batches)
@@ -89,9 +86,12 @@ class OrderedSum(Strategy):
         self._swaps = micro_batches == self.world.size == 2
         self._used = [False] * len(self._tensors)
 
-    def forward(self, batch: object, weights: Mapping[str, Tensor] | None, is_usual: bool) -> tuple[Tensor, Count]:
-        with self._guard.watching():
-            return super().forward(batch, weights, is_usual)
+    def watching(self) -> AbstractContextManager[object]:
+        return self._guard.watching()
+
+    def forward(self, batch: object, extra: object, is_usual: bool) -> tuple[Tensor, Count]:
+        with self.watching():
+            return super().forward(batch, extra, is_usual)
 
     def backward(self, total: Tensor, scale: Tensor, stats: Tensor | None) -> None:
         assert stats is not None

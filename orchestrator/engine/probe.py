@@ -7,6 +7,7 @@ import io
 import math
 import re
 import warnings
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,13 +28,18 @@ from orchestrator.engine import task_state
 from orchestrator.engine.buffers import BATCH_NORMS, Snapshot, other_buffers, stored_buffers
 from orchestrator.engine.distributed import World
 from orchestrator.engine.evaluation import Alone
-from orchestrator.engine.losses import loss_terms
+from orchestrator.engine.logged_values import LoggedValues
+from orchestrator.engine.losses import ONLY_TERM, loss_terms, term_name
 from orchestrator.engine.memory import release_memory
 from orchestrator.engine.model_init import evaluating, freeze, start_training
 from orchestrator.engine.precision import Precision, allowing_tf32
 from orchestrator.engine.replicas import checksum
+from orchestrator.engine.task_hooks import callbacks_of
+from orchestrator.errors import InputError
+from orchestrator.planning.schedule import context_at
+from orchestrator.run_context import Scope
 from orchestrator.store.records import Plan
-from orchestrator.task import Loss, defines
+from orchestrator.task import GlobalBatchTask, Loss, defines, hook
 from orchestrator.tasks.loading import LoadedTask
 from orchestrator.tasks.traces import diverting_writes
 from orchestrator.tasks.user_code import UserCode
@@ -73,6 +79,11 @@ class Behaviour:
     """The parameters and buffers that a forward pass writes in evaluation mode."""
     evaluation_state: list[str] = field(default_factory=list)
     """What one batch of an evaluation leaves for the next, or for `metrics`."""
+    logged_names: list[str] = field(default_factory=list)
+    """The sums that training logs, the loss's terms among them."""
+    may_have_callbacks: bool = True
+    """False where the task has a `callbacks()` for some use of its own."""
+    callbacks_error: str | None = None
 
 
 _KNOWN: WeakKeyDictionary[UserCode, dict[object, Behaviour]] = WeakKeyDictionary()
@@ -115,6 +126,7 @@ def probe_task(loaded: LoadedTask, config: Config, plan: Plan, device: torch.dev
         stack.enter_context(preserve_rng_state())
         stack.enter_context(redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(Scope(context_at(1, config, plan)))
         probe = _Probe(scratch, config, plan, device)
         found = probe.found
         stack.callback(probe.reset)  # `model()` may return the same model again, as from a notebook's cell
@@ -122,7 +134,7 @@ def probe_task(loaded: LoadedTask, config: Config, plan: Plan, device: torch.dev
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(allowing_tf32(False))
         tests = [probe.lone_example, probe.randomness, probe.state, probe.rows, probe.backward, probe.evaluation]
-        for test in [probe.memory] * config.training.reproducible + tests:
+        for test in [probe.phases, *[probe.memory] * config.training.reproducible, *tests, probe.callbacks]:
             with suppress(Exception):
                 test()
     return found
@@ -143,10 +155,38 @@ class _Probe:
 
         model = self._model
         start_training(model.to(device))
+        loaded.move_companions(device)
         freeze(model, config.task.freeze)
+        self._phases: list[str | None] = [None]
+        self._logged = LoggedValues(device, "")
         self._attributes = [(owner, dict(vars(owner))) for owner in (self._task, *model.modules())]
         self._buffers = Snapshot(model, dict(model.named_buffers()))
         self.found = read_layers(model)
+
+    def phases(self) -> None:
+        if defines(self._task, "optimizer"):
+            requires_grad = [(parameter, parameter.requires_grad) for parameter in self._model.parameters()]
+            try:
+                returned = self._task.optimizer(self._model, self._plan.lr)
+            finally:
+                for parameter, was in requires_grad:
+                    parameter.requires_grad_(was)
+                self.reset()
+            self._phases = list(returned) if isinstance(returned, Mapping) else [None]
+
+    def callbacks(self) -> None:
+        """A method with no parameters shows only by what it returns whether it is meant for us."""
+        if hook(self._task, "callbacks") is None:
+            return
+        self.reset()
+        with suppress(Exception):  # it may read what that has set
+            self._task.optimizer(self._model, self._plan.lr)
+        try:
+            self.found.may_have_callbacks = bool(callbacks_of(self._task))
+        except InputError:
+            raise  # and again in training
+        except Exception as error:
+            self.found.may_have_callbacks, self.found.callbacks_error = False, f"{type(error).__name__}: {error}"
 
     def lone_example(self) -> None:
         def is_refused(place: int) -> bool:
@@ -249,7 +289,7 @@ class _Probe:
     def rows(self) -> None:
         """A sum over examples is the sum of its two halves, once nothing is random."""
         found, layers = self.found, dict(self._model.named_modules())
-        if "collate()" in found.random_parts or len(self._indices) < 2:
+        if "collate()" in found.random_parts or len(self._indices) < 2 or isinstance(self._task, GlobalBatchTask):
             return
         names = ["" if name == "the model" else name for name in found.batch_norms + found.random_parts]
         calmed = [layers[name] for name in names if name in layers]
@@ -290,7 +330,9 @@ class _Probe:
             for parameter in self._model.parameters():
                 if parameter.requires_grad:
                     hooks.enter_context(parameter.register_hook(lambda _: passes.add(compat.backward_pass_id())))
-            found.injects_gradient = bool((norms(0) > 0).any())
+            with Scope(Scope.active.context, self._logged):
+                found.injects_gradient = bool((norms(0) > 0).any())
+            found.logged_names = sorted(self._logged.names())
             found.nests_backward = len(passes) > 1
         if not (found.injects_gradient or found.carried_state):
             small, large = norms(1 / _LARGE_SCALE) * _LARGE_SCALE, norms(_LARGE_SCALE) / _LARGE_SCALE
@@ -305,7 +347,7 @@ class _Probe:
         model, found, size = self._model, self.found, min(len(examples), self._plan.evaluation_batch_size, 2)
         batches = [self._batch(np.arange(size), examples) for _ in range(2)]
         self.reset()
-        with evaluating(model):
+        with evaluating(model), Scope(examples.context()):
             untouched = self._fingerprints()
             buffers, checksums = Snapshot(model, stored_buffers(model)), self._checksums()
             versions = {name: compat.version_of(parameter) for name, parameter in model.named_parameters()}
@@ -331,8 +373,14 @@ class _Probe:
     def _loss(self, batch: Any, loss: Any = None, with_gradients: bool = False, seed: int = 0) -> dict[str, Loss]:
         def attempt(gradients: bool, autocast: AbstractContextManager[Any]) -> dict[str, Loss]:
             seed_from("probe", seed, device=self._precision.device)
-            with torch.set_grad_enabled(gradients), autocast:
-                return dict(loss_terms(self._task, self._model, batch, loss))
+            terms, (now, recorder) = {}, (cast(Any, Scope.active.context), Scope.active.recorder)
+            for phase in self._phases if now.split == "train" else [None]:
+                with torch.set_grad_enabled(gradients), autocast, Scope(now._replace(phase=phase), recorder):
+                    for name, term in loss_terms(self._task, self._model, batch, loss).items():
+                        terms[term_name(phase, name)] = term
+                        if recorder and name != ONLY_TERM:
+                            self._logged.add(term_name(phase, name), 0, 0)
+            return terms
 
         if not self._needs_autocast:
             with suppress(RuntimeError):  # the loss may take gradients itself, or have kernels for 16 bits only

@@ -38,7 +38,7 @@ def checksum(tensor: Tensor) -> int:
         return 0
 
 
-def _checksums(tree: Any) -> dict[str, object]:
+def checksums_in(tree: Any) -> dict[str, object]:
     leaves = compat.leaves_by_path(tree).items()
     plain = {path: repr(leaf) for path, leaf in leaves if isinstance(leaf, int | float)}
     return plain | {path: checksum(leaf) for path, leaf in leaves if isinstance(leaf, Tensor)}
@@ -72,7 +72,7 @@ class ReplicaCheck:
             {number: str(group.get("lr")) for number, group in enumerate(self._optimizers.groups)},
             {name: checksum(parameter) for name, parameter in model.named_parameters()},
             {name: checksum(buffer) for name, buffer in stored_buffers(model).items()},
-            {key: _checksums(part) for key, part in parts.items()},
+            {key: checksums_in(part) for key, part in parts.items()},
         )
         if learning_rates:
             group = self._optimizers.groups[learning_rates[0]]

@@ -6,7 +6,8 @@ They are added up over the ranks, so a signal or a clock on one rank becomes a d
 import math
 import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,12 @@ from torch import Tensor
 
 from orchestrator.config.schema import Config
 from orchestrator.engine.distributed import DriverLink
+from orchestrator.engine.logged_values import StepLog
 from orchestrator.engine.noise_scale import GradientSums, Noise, estimate_noise
 from orchestrator.task import Task, stop_reason
 
-TOTAL, COUNT, FIRST_FLAG = 0, 1, 2
+TOTAL, COUNT, NEWS, FIRST_FLAG = range(4)
+"""`NEWS` says that a rank has logged something which the others do not expect."""
 
 
 class ControlFlags(NamedTuple):
@@ -69,7 +72,7 @@ class StepStats:
     """One rank's sums for a step. Numbers on the host are added there; those on a GPU stay there, so nothing waits."""
 
     def __init__(self) -> None:
-        self._on_host = [0.0, 0.0]
+        self._on_host = [0.0] * FIRST_FLAG
         self._on_device: list[tuple[int, Tensor]] = []
 
     def add(self, place: int, number: int | float | Tensor) -> None:
@@ -104,6 +107,17 @@ class StepResult:
     """The learning rate that was used. NaN for an optimizer that has none."""
     noise: Noise | None = None
     """This step's own estimate, where it made one."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """In a step that is logged, the rest of its row."""
+
+
+class StepOutput(NamedTuple):
+    """What a step returns, with its tensors still on the device."""
+
+    stats: Tensor
+    is_unusable: Tensor | bool
+    lr: float
+    log: StepLog | None
 
 
 class StepResultQueue:
@@ -111,20 +125,22 @@ class StepResultQueue:
 
     def __init__(self, may_wait: bool) -> None:
         self.lag = 0 if may_wait else 1
-        self._pending: deque[tuple[int, Tensor, Tensor | bool, float, torch.cuda.Event | None]] = deque()
+        self._pending: deque[tuple[int, StepOutput, Callable[[], dict[str, float]], torch.cuda.Event | None]] = deque()
 
-    def add(self, step: int, stats: Tensor, is_unusable: Tensor | bool, lr: float) -> None:
+    def add(self, step: int, output: StepOutput) -> None:
+        stats, is_unusable, lr, log = output
         copied = torch.cuda.Event() if stats.is_cuda else None
         if self.lag:
             stats = stats.to("cpu", non_blocking=True, copy=True)  # DDP is about to reuse its memory
         if isinstance(is_unusable, Tensor):
             is_unusable = is_unusable.to("cpu", non_blocking=True)
+        read_log = log.start_copy() if log else dict
         if copied is not None:
             copied.record()
-        self._pending.append((step, stats, is_unusable, lr, copied))
+        self._pending.append((step, StepOutput(stats, is_unusable, lr, log), read_log, copied))
 
     def take(self, wait: bool) -> list[StepResult]:
-        """The results that are due, and all of them if `wait` is set or one calls for action."""
+        """The results that are due, and all of them if `wait` is set or one calls for action. Every rank calls this."""
         results = []
         while len(self._pending) > (0 if wait else self.lag):
             result = _read(*self._pending.popleft())
@@ -134,13 +150,14 @@ class StepResultQueue:
 
 
 def _read(
-    step: int, stats: Tensor, is_unusable: Tensor | bool, lr: float, copied: torch.cuda.Event | None
+    step: int, output: StepOutput, read_log: Callable[[], dict[str, float]], copied: torch.cuda.Event | None
 ) -> StepResult:
     if copied is not None:
         copied.synchronize()
-    numbers = stats.tolist()
+    numbers = output.stats.tolist()
     total, count = numbers[TOTAL], numbers[COUNT]
-    not_finite = "loss" if not math.isfinite(total + count) else "gradient" if is_unusable else None
+    not_finite = "loss" if not math.isfinite(total + count) else "gradient" if output.is_unusable else None
     flags = ControlFlags(*(total > 0 for total in numbers[FIRST_FLAG:SIZE]))
     noise = estimate_noise(GradientSums(*numbers[SIZE:])) if numbers[SIZE:] else None
-    return StepResult(step, total / count if count else math.nan, flags, not_finite, lr, noise)
+    metrics = (output.log.rest() if output.log and numbers[NEWS] > 0 else {}) | read_log()
+    return StepResult(step, total / count if count else math.nan, flags, not_finite, output.lr, noise, metrics)

@@ -2,7 +2,7 @@
 
 import cmath
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import reduce
 from typing import Any
@@ -12,23 +12,18 @@ from torch import Tensor, nn
 
 from orchestrator import compat
 from orchestrator.config.schema import TrainingConfig
-from orchestrator.data.sampler import Indices, assign_by_length
+from orchestrator.data.sampler import Indices
 from orchestrator.engine.distributed import World
 from orchestrator.engine.losses import Count, LossModule
 from orchestrator.engine.profiling import Stopwatch
-from orchestrator.maths.batching import assign_micro_batches
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.checkpoints import Weights, distinct_weights, put_weights
 from orchestrator.store.records import Plan
 
 Parts = Mapping[int, slice | Indices]
 """The positions within the global batch of some micro-batches, by their numbers."""
-
-
-def assign_to_rank(micro_batch_size: int, rank: int, workers: int, size: int, lengths: Indices | None) -> Parts:
-    if lengths is None:
-        return assign_micro_batches(size, micro_batch_size, rank, workers)
-    return assign_by_length(lengths, micro_batch_size, rank, workers)
+Assigner = Callable[[int, int], Parts]
+"""Cuts one global batch into micro-batches, and returns those of a rank, given it and the number of workers."""
 
 
 class UseFlags:
@@ -66,6 +61,8 @@ class Strategy(ABC):
     """What `reduce` leaves the summed gradients and statistics divided by."""
     is_ordered = False
     """Whether it adds in micro-batch order. `backward` is then given each micro-batch's own statistics."""
+    only: list[Tensor] | None = None
+    """In one of several phases, the parameters that need a gradient. The backward pass leaves out the rest."""
 
     def __init__(self, training: TrainingConfig, plan: Plan, world: World, stopwatch: Stopwatch) -> None:
         self.training, self.plan, self.world, self.stopwatch = training, plan, world, stopwatch
@@ -76,12 +73,12 @@ class Strategy(ABC):
         model.to(self.world.device)
 
     def wrap(self, loss: LossModule, nests_backward: bool = False) -> None:
-        """Take the module that `forward` is to run. Which parameters train is settled by now."""
+        """Take the module that `forward` is to run. For other parameters that train, `close` and call this again."""
         self.loss, self._parameters = loss, list(loss.parameters())
 
-    def assign(self, size: int, lengths: Indices | None) -> Parts:
-        """This rank's micro-batches of a global batch. Given `lengths`, like go with like."""
-        return assign_to_rank(self.plan.micro_batch_size, self.world.rank, self.world.size, size, lengths)
+    def assign(self, assigner: Assigner) -> Parts:
+        """This rank's micro-batches of a global batch."""
+        return assigner(self.world.rank, self.world.size)
 
     def begin_step(self, micro_batches: int) -> None:
         """Drop the last step's gradients. This one has so many micro-batches over all ranks."""
@@ -92,13 +89,20 @@ class Strategy(ABC):
         """The context of one forward and backward pass. `number` does not depend on the worker count."""
         return nullcontext()
 
-    def forward(self, batch: Any, weights: Mapping[str, Tensor] | None, is_usual: bool) -> tuple[Tensor, Count]:
-        return self.loss.forward(batch, weights, is_usual)
+    def watching(self) -> AbstractContextManager[object]:
+        """The context of a forward pass outside `forward`."""
+        return nullcontext()
+
+    def forward(self, batch: Any, extra: Any, is_usual: bool) -> tuple[Tensor, Count]:
+        return self.loss.forward(batch, extra, is_usual)
 
     def backward(self, total: Tensor, scale: Tensor, stats: Tensor | None) -> None:
         """Add the gradient of `scale * total`. `stats` are this rank's `StepStats`, if they are due."""
-        if total.requires_grad:
-            torch.autograd.backward(total, scale)
+        if total.requires_grad and (inputs := self._inputs()) != []:
+            torch.autograd.backward(total, scale, inputs=inputs)
+
+    def _inputs(self) -> list[Tensor] | None:
+        return None if self.only is None else [parameter for parameter in self.only if parameter.requires_grad]
 
     @abstractmethod
     def reduce(self, stats: Tensor) -> Tensor:

@@ -27,8 +27,8 @@ _SKIPPED = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
 
-def fingerprints(task: Task, model: nn.Module) -> Fingerprints:
-    """Those of the numbers, tensors and random generators that can be reached from the task and the model."""
+def fingerprints(task: Task, model: nn.Module, callbacks: Mapping[str, object] | None = None) -> Fingerprints:
+    """Those of the numbers, tensors and random generators that the task, the model and the callbacks reach."""
     walk = _Walk(stored={id(tensor) for tensor in chain(model.parameters(), stored_buffers(model).values())})
     walk.visit("model", model, _MAX_DEPTH)
     of_classes = {name: value for kind in reversed(type(task).__mro__) for name, value in vars(kind).items()}
@@ -37,6 +37,8 @@ def fingerprints(task: Task, model: nn.Module) -> Fingerprints:
             walk.visit(f"self.{name}", value, _MAX_DEPTH)
             if isinstance(value, dict | set):  # deeper down, one that grows is likely a cache
                 walk.found[f"self.{name}"] = _length(value)
+    for name, callback in (callbacks or {}).items():
+        walk.visit(name, callback, _MAX_DEPTH)
     return walk.found
 
 

@@ -1,44 +1,51 @@
-"""One rank's model and optimizer: a forward and backward pass for each micro-batch, and then the optimizer's step."""
+"""One rank's model, and all that trains and evaluates it: the phases of a step, and the state that a resume needs."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from itertools import repeat
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from orchestrator import compat
+from orchestrator.callback import Run
 from orchestrator.config.schema import Config
-from orchestrator.data.examples import Examples
-from orchestrator.data.seeding import seed_from
-from orchestrator.engine.buffers import BufferSync, OrderedBufferSync, Snapshot, average_buffers, stored_buffers
+from orchestrator.data.examples import Examples, NamedExamples
+from orchestrator.engine.buffers import Snapshot, average_buffers, put_all
 from orchestrator.engine.distributed import World
 from orchestrator.engine.evaluation import Evaluator, as_only_rank
+from orchestrator.engine.global_batch import EmbeddingLoss
 from orchestrator.engine.learning_rates import LearningRates
+from orchestrator.engine.logged_values import LoggedValues, SharedLog, StepLog
 from orchestrator.engine.losses import MEAN_FOR_A_SUM, LossModule, TermWeights, has_terms
 from orchestrator.engine.micro_batches import MicroBatches, RankBatches, check_same_stream, loader_for
-from orchestrator.engine.model_init import freeze, load_matching, start_training
+from orchestrator.engine.model_init import load_matching, start_training
 from orchestrator.engine.noise_scale import NoiseMeter
 from orchestrator.engine.notices import Notices
-from orchestrator.engine.optimizer import OptimizerContainer, build_optimizers
+from orchestrator.engine.optimizer import OptimizerContainer, build_optimizers, parameters_of
+from orchestrator.engine.phases import Phase, PhaseResult, StepWork, combined
 from orchestrator.engine.precision import LossScale, Precision
-from orchestrator.engine.probe import behaviour_of, read_layers
+from orchestrator.engine.probe import Behaviour, behaviour_of, read_layers
 from orchestrator.engine.profiling import stopwatch_for
 from orchestrator.engine.replicas import ReplicaCheck
-from orchestrator.engine.step_stats import COUNT, TOTAL, ControlFlags, StepStats
+from orchestrator.engine.step_stats import COUNT, TOTAL, ControlFlags, StepOutput
 from orchestrator.engine.strategy import Strategy
+from orchestrator.engine.task_hooks import TaskHooks, callbacks_of
+from orchestrator.engine.unfreezing import FrozenParts, TrainedParameters, requiring_grad
 from orchestrator.errors import InputError, not_reproducible
 from orchestrator.formatting import abbreviated_list
 from orchestrator.maths.batching import Step
 from orchestrator.planning.init_from import origin_file, origin_weights
 from orchestrator.planning.plan import resize_plan
-from orchestrator.planning.schedule import NoiseSteps
+from orchestrator.planning.schedule import NoiseSteps, context_at
+from orchestrator.run_context import Context, Scope
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.checkpoints import Checkpoint, Weights, check_storable, put_weights
+from orchestrator.store.media import Media
 from orchestrator.store.records import Plan
-from orchestrator.task import defines, stop_reason
+from orchestrator.task import GlobalBatchTask, defines, stop_reason
 from orchestrator.tasks.builtin import traits_of
 from orchestrator.tasks.loading import LoadedTask
 from orchestrator.tasks.pretrained import pick_hub_kernels
@@ -47,13 +54,36 @@ from orchestrator.tasks.pretrained import pick_hub_kernels
 class TrainModule:
     """One rank's copy of the model, with all that trains and evaluates it."""
 
-    def __init__(self, loaded: LoadedTask, config: Config, plan: Plan, world: World, strategy: type[Strategy]) -> None:
-        training, is_own = config.training, not config.task.is_built_in
-        alone = as_only_rank(world) if is_own else nullcontext
-        # First, so that the probe's model and data are gone before the real ones come.
-        behaviour = behaviour_of(loaded, config, plan, world, alone) if is_own else None
-        self.task = task = loaded.task
+    def __init__(
+        self,
+        loaded: LoadedTask,
+        config: Config,
+        plan: Plan,
+        world: World,
+        strategy: type[Strategy],
+        follows_scheduler: bool = True,
+    ) -> None:
         self._loaded, self._config, self._plan, self._world = loaded, config, plan, world
+        self._alone = nullcontext if config.task.is_built_in else as_only_rank(world)
+        self._now = context_at(0, config, plan)
+        self.media: list[tuple[int, list[Media]]] = []
+        """On rank 0, the images and text that are yet to be written, with their steps."""
+        with Scope(self._now):
+            examples = self._build_model()
+            self._build_training(examples, strategy, follows_scheduler)
+        self._batching, self._noise_steps = plan.batching, NoiseSteps(config, self._plan)
+        self._keys = self.model.state_dict().keys() - dict(self.model.named_buffers()).keys()
+        self._step_number = self._compared_at = 0
+        self._training_weights: Snapshot | None = None
+        self._swapped: list[str] = []
+
+    def _build_model(self) -> Examples:
+        """Build the model, and find out how it behaves. Return the training examples."""
+        loaded, config, plan, world = self._loaded, self._config, self._plan, self._world
+        probed: Callable[[], Behaviour] = partial(behaviour_of, loaded, config, plan, world, self._alone)
+        # First, so that the probe's model and data are gone before the real ones come.
+        behaviour = None if config.task.is_built_in else probed()
+        self.task = loaded.task
         examples = self._examples("train", plan.train_examples)
         if examples.is_stream and world.size > 1:
             check_same_stream(loaded, world)
@@ -67,148 +97,248 @@ class TrainModule:
         self.notices = notices = Notices(config, plan)
         if parts := start_training(model):
             notices.note(f"These parts stay in evaluation mode, as the task left them: {abbreviated_list(parts)}")
-        notices.note(*freeze(model, config.task.freeze))
+        self._frozen = FrozenParts(model, config, plan)
+        notices.note(*self._frozen.notes)
         if behaviour is None:
             behaviour = read_layers(model)
             if behaviour.batch_norms and _leaves_one_example(plan):
-                behaviour = replace(behaviour, needs_pairs=behaviour_of(loaded, config, plan, world, alone).needs_pairs)
-        if behaviour.needs_pairs and plan.micro_batch_size == 1 and training.micro_batch_size == "auto":
-            self._plan = plan = resize_plan(config, plan, micro_batch_size=2)
+                behaviour = replace(behaviour, needs_pairs=probed().needs_pairs)
+        if behaviour.needs_pairs and plan.micro_batch_size == 1 and config.training.micro_batch_size == "auto":
+            self._plan = resize_plan(config, plan, micro_batch_size=2)
             notices.note("A micro-batch has 2 examples, since BatchNorm cannot take one.")
         if carried := behaviour.remembered_state:
             cause = f"a micro-batch leaves state to the next one, in {abbreviated_list(carried)}"
             raise not_reproducible(cause, "Keep such state in a buffer of the model")
         notices.tell_of(behaviour)
         self._behaviour = behaviour
+        return examples
 
+    def _build_training(self, examples: Examples, strategy: type[Strategy], follows_scheduler: bool) -> None:
+        task, model, config, plan, world = self.task, self.model, self._config, self._plan, self._world
+        training, behaviour, notices = config.training, self._behaviour, self.notices
         self.stopwatch = stopwatch_for(world.device)
         self.strategy = strategy(training, plan, world, self.stopwatch)
         self.strategy.prepare_model(model)
+        self._loaded.move_companions(world.device)
         pick_hub_kernels(model)
-        optimizers = build_optimizers(loaded, model, config, plan.lr)  # this may unfreeze parameters
-        self._trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        with requiring_grad(self._frozen.to_be_unfrozen):
+            self._built = build_optimizers(self._loaded, model, config, plan.lr)  # this may unfreeze parameters
+        self._trained = TrainedParameters(model)
         self._precision = precision = Precision(training.precision, world.device)
         loader = loader_for(task, training, world)
         self.micro_batches = MicroBatches(examples, config, plan, loader, self.strategy, behaviour.needs_pairs)
         self.flops_per_example = traits_of(task).flops_per_example(model)
         self.stopwatch.restart()
-        self._loss = LossModule(task, model, precision, training.compile, bool(behaviour.random_parts))
-        self.strategy.wrap(self._loss, behaviour.nests_backward)
+
+        kind: Any = EmbeddingLoss if isinstance(task, GlobalBatchTask) else LossModule
+        self._loss: LossModule = kind(task, model, precision, training.compile, bool(behaviour.random_parts))
+        dtype, is_ordered = precision.weights_dtype, training.reproducible
+        self._terms = TermWeights(task, dtype, world, is_ordered) if has_terms(task) else None
         loss_scale = LossScale(world.device) if precision.needs_loss_scale else None
-        self.optimizers = OptimizerContainer(optimizers, training.clip_grad_norm, loss_scale, self.strategy)
-        self._learning_rates = LearningRates(self.optimizers, task, plan, notices)
-        buffer_sync = OrderedBufferSync if training.reproducible else BufferSync
-        self._buffers = buffer_sync(model, self.strategy, notices.tell_of_written_buffers)
-        self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn, training.reproducible)
-        size, is_shared = plan.evaluation_batch_size, not behaviour.evaluation_state
-        warn = notices.warn if is_own and world.size > 1 and defines(task, "metrics") else None
+        self.optimizers = OptimizerContainer(self._built.distinct, training.clip_grad_norm, loss_scale, self.strategy)
+        self._phases = self._build_phases(loss_scale)
+        self._wrap()
+        self._learning_rates = LearningRates(self.optimizers, task, config, plan, notices)
+        self._learning_rates.start_schedulers(self._now.total_steps, follows_scheduler)
+
+        self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn, is_ordered)
+        self._shared_log = SharedLog(world, behaviour.logged_names, self._keep_media)
+        run = Run(model, self._built.distinct, config.output, world.is_rank_zero, task.request_stop)
+        callbacks = callbacks_of(task) if behaviour.may_have_callbacks else []
+        self.hooks = TaskHooks(task, callbacks, run, training.seed, world, self._keep_media, notices.warn)
+        is_watched = not config.task.is_built_in and world.size > 1 and defines(task, "metrics")
         self._evaluator = Evaluator(
-            task, model, size, training.seed, precision, loader, world, alone, is_shared, warn, training.reproducible
+            *(task, model, plan.evaluation_batch_size, training.seed, precision, loader, world, self._alone),
+            is_shared=not behaviour.evaluation_state,
+            warn=notices.warn if is_watched else None,
+            guards_buffers=is_ordered,
+            joint_batch_size=plan.joint_batch_size,
+            costly_sets=tuple(config.evaluation.intervals),
         )
 
-        self._batching, self._noise_steps = plan.batching, NoiseSteps(config, plan)
-        self._terms = (
-            TermWeights(task, precision.weights_dtype, world, training.reproducible) if has_terms(task) else None
-        )
-        self._has_after_step = defines(task, "after_step")
-        self._usual_sizes = {plan.micro_batch_size, *(size % plan.micro_batch_size for size in plan.full_batch_sizes)}
-        # A step that is skipped has still been through BatchNorm.
-        self._guarded_buffers = list(stored_buffers(model)) if training.on_non_finite == "skip" else []
-        self._keys = model.state_dict().keys() - dict(model.named_buffers()).keys()
-        self._step_number = self._compared_at = 0
-        self._training_weights: Snapshot | None = None
+    def _build_phases(self, loss_scale: LossScale | None) -> list[Phase]:
+        """Each set of optimizers has a strategy of its own, which shares only their gradients."""
+        training, by_phase = self._config.training, self._built.by_phase
+        if None not in by_phase and training.noise_scale:
+            message = "training.noise_scale cannot be measured for optimizers that take turns. Set it to null."
+            raise InputError(message, key="training.noise_scale")
+        phases, strategies = [], {tuple(next(iter(by_phase.values()))): self.strategy}
+        for name, own in by_phase.items():
+            if tuple(own) not in strategies:
+                strategies[tuple(own)] = type(self.strategy)(training, self._plan, self._world, self.stopwatch)
+            strategy, on_written = strategies[tuple(own)], self.notices.tell_of_written_buffers
+            container = OptimizerContainer(own, training.clip_grad_norm, loss_scale, strategy)
+            phases.append(Phase(name, self._config, self._loss, self._terms, strategy, container, on_written))
+        return phases
+
+    def _wrap(self) -> None:
+        """Have each phase's strategy share the gradients of those of its parameters that train, or have trained."""
+        wrapped, nests = set(), self._behaviour.nests_backward
+        self.optimizers.find_parameters()
+        for phase in self._phases:
+            phase.optimizers.find_parameters()
+            own = set().union(*map(parameters_of, phase.optimizers.optimizers))
+            phase.trained = {name: p for name, p in self._trained.named.items() if phase.name is None or p in own}
+            if phase.strategy not in wrapped:
+                wrapped.add(phase.strategy)
+                phase.strategy.close()
+                with requiring_grad(self.model.parameters(), False), requiring_grad(phase.trained.values()):
+                    phase.strategy.wrap(self._loss, nests)
+                # A nested backward pass cannot be told to leave parameters out.
+                phase.strategy.only = None if phase.name is None or nests else list(phase.trained.values())
 
     def step(
-        self, step: Step, lr_factor: float, flags: Callable[[], ControlFlags]
-    ) -> tuple[Tensor, Tensor | bool, float]:
-        """Take one optimizer step. Return its reduced `StepStats`, whether its gradient was unusable, and its lr.
-
-        Where the step measures the noise scale, the statistics are followed by the sums for that.
-        """
+        self, step: Step, lr_factor: float, flags: Callable[[], ControlFlags], is_logged: bool = False
+    ) -> StepOutput:
+        """Take one step: each phase, the schedulers, and the task's hooks."""
         is_first, self._step_number = not self._step_number, step.number
-        self._world.heartbeat.step, loss_scale = step.number, self.optimizers.loss_scale
-        scale = self._towards_mean(step) * (loss_scale.scale if loss_scale else 1)
+        self._world.heartbeat.step = step.number
+        self._now = now = Context(step.number, step.epoch, self._now.total_steps)
         meter = self._noise_meter(step) if self._noise_steps.is_due(step.number) else None
-        before = Snapshot(self.model, self._guarded_buffers) if self._guarded_buffers else None
-
+        has_terms = bool(self._terms) or len(self._phases) > 1
+        logged = LoggedValues(self._world.device, "train_", has_terms=has_terms) if is_logged or meter else None
         own = self.micro_batches.of(step)
-        self.strategy.begin_step(own.in_step)
-        self._buffers.begin_step()
-        if own.is_idle:
-            with self._leaving_no_trace():
-                stats = self._forward_backward(step, own, 0.0, flags, None)
-        else:
-            stats = self._forward_backward(step, own, scale, flags, meter)
-        self._buffers.end_step([] if own.is_idle else own.numbers, lambda: self.micro_batches.order(step))
-        if not self._plan.find_unused_parameters:
-            self._check_all_used()
-        if meter:
-            stats = torch.cat([stats, meter.sums(scale).to(stats.dtype)])
+        work = StepWork(step, own, self._placed(own, logged), logged, partial(self._shared_log.has_news, logged), meter)
 
         self._learning_rates.set(lr_factor)
-        if self._config.training.reproducible and not self.optimizers.is_fused:  # it may round at random
-            seed_from(self._config.training.seed, "optimizer", step.number, device=self._world.device)
-        is_unusable = self.optimizers.step(stats, scale)
+        results = self._run_phases(work, flags)
+        result = results[0] if len(results) == 1 else combined(results)
         lr = self._learning_rates.used()
-        if before:
-            before.restore(only_if=~(stats[TOTAL] + stats[COUNT]).isfinite() | is_unusable)
-        if self._has_after_step:
-            seed_from(self._config.training.seed, "after step", step.number, device=self._world.device)
-            with torch.no_grad():
-                self.task.after_step(self.model, step.number)
+        log = self._log(work, results, result) if logged else None
+        if self._trained.newly_unfrozen():
+            self._trained.check_none_is_new()
+        self._learning_rates.step_schedulers()
+        if self._frozen.unfreeze(step.number) | self.hooks.follow_each_step:
+            of_hooks = self.hooks.end_step(now, log is not None)
+            self._train_unfrozen()
+            if log:
+                log.tensors |= of_hooks
         if is_first:
             self._check_first_step()
             self.stopwatch.lap("starting")
             self.stopwatch.is_starting = False
-        return stats, is_unusable, lr
+        return StepOutput(result.stats, result.is_unusable, lr, log)
 
-    def evaluate(self, split: str) -> dict[str, float]:
-        """The metrics of the validation or test split, named with its prefix. Training goes on as if without this."""
+    def _placed(self, own: RankBatches, logged: LoggedValues | None) -> Iterator[Any]:
+        for number in own.numbers:
+            if logged:  # for what the dataset and `collate` log
+                logged.number = None if own.is_idle else number
+            yield self._precision.place(next(own.batches))
+
+    def _run_phases(self, work: StepWork, flags: Callable[[], ControlFlags]) -> list[PhaseResult]:
+        results, loss_scale = [], self.optimizers.loss_scale
+        towards_mean = self._towards_mean(work.step)
+        for phase in self._phases:
+            with Scope(self._now if phase.name is None else self._now._replace(phase=phase.name), work.logged):
+                if len(self._phases) > 1:
+                    self.stopwatch.lap("compute")
+                    work.batches = list(work.batches)
+                    self.stopwatch.lap("data")
+                scale = towards_mean * (loss_scale.scale if loss_scale else 1)
+                result = phase.run(work, scale, flags if phase is self._phases[-1] else ControlFlags)
+            # A later phase may have the same strategy, which uses the memory again.
+            results.append(result if phase.name is None else result._replace(stats=result.stats.clone()))
+        return results
+
+    def _log(self, work: StepWork, of_phases: Sequence[PhaseResult], whole: PhaseResult) -> StepLog:
+        own = work.own
+        assert work.logged is not None
+        log = self._shared_log.add_up(work.step.number, work.logged, [] if own.is_idle else own.numbers, self.strategy)
+        norms = {"grad_norm": whole.grad_norm}
+        for phase, result in zip(self._phases, of_phases, strict=True):
+            if phase.name is not None:
+                norms[f"grad_norm_{phase.name}"] = result.grad_norm
+                log.tensors[f"train_loss_{phase.name}"] = result.stats[TOTAL : COUNT + 1]
+        log.tensors |= {name: norm for name, norm in norms.items() if isinstance(norm, Tensor)}
+        log.numbers = {name: norm for name, norm in norms.items() if isinstance(norm, float)}
+        log.numbers |= self._learning_rates.of_groups(self._built.by_phase)
+        return log
+
+    def _train_unfrozen(self, unfrozen: dict[str, torch.nn.Parameter] | None = None) -> None:
+        """Take in the parameters that a hook has just unfrozen, or these. Every rank calls this."""
+        if unfrozen := self._trained.newly_unfrozen() if unfrozen is None else unfrozen:
+            self._built.start_training(self.model, unfrozen)
+            self._trained.add(unfrozen)
+            self._wrap()
+
+    def _keep_media(self, step: int, media: list[Media]) -> None:
+        if media and self._world.is_rank_zero:
+            self.media.append((step, media))
+
+    def start(self, step: int) -> None:
+        """Get ready to go on after this step, with the weights loaded."""
+        self._now = context_at(step, self._config, self._plan)
+        self._frozen.unfreeze(step)
+        self._train_unfrozen()
+        self.call_hook("on_train_start")
+
+    def call_hook(self, name: str) -> None:
+        if self.hooks.callbacks:
+            self.hooks.call(name, self._now)
+            self._train_unfrozen()
+
+    def evaluate(self, split: str, left_out: Sequence[str] = (), of_step: int | None = None) -> dict[str, float]:
+        """The metrics of the validation or test split, named with its prefix. Training goes on as if without this.
+
+        `left_out` names sets to pass over. `of_step` says which step the weights are from, if not from the last.
+        """
         self.stopwatch.lap("compute")
         self.check_replicas()
         plan = self._plan
         # What the last evaluation changes has no effect on training.
         is_watched = split != "test" and self._step_number < plan.total_steps and not self._config.task.is_built_in
-        size, prefix = (plan.test_examples, "test") if split == "test" else (plan.validation_examples, "val")
+        size, prefix = (plan.test_examples, "test_") if split == "test" else (plan.validation_examples, "val_")
         with self._world.heartbeat.phase("opening the data"):
             examples = self._examples(split, size)
         with self._replicas.watching_evaluation() if is_watched else nullcontext(), self.as_evaluated():
             written = Snapshot(self.model, self._behaviour.evaluation_writes)
-            metrics = self._evaluator.evaluate(examples)
+            keep = partial(self._keep_media, self._now.step)
+            with Scope(context_at(of_step, self._config, plan) if of_step else self._now):
+                found = self._evaluator.evaluate(examples, prefix, left_out, keep)
             written.restore()
+            if split != "test" and self.hooks.callbacks:
+                with self._world.heartbeat.phase("running the callbacks"):
+                    logged = self.hooks.end_evaluation(self._now, found)
+                found |= {name: value for name, value in logged.items() if name not in found}
+        self._train_unfrozen()
         if is_watched:
             self._learning_rates.check_untouched(self._world)
             self._replicas.compare(f"after the evaluation at step {self._step_number:,}")
+        if split != "test" and self._config.evaluation.monitor in found:
+            self._learning_rates.step_schedulers(found[self._config.evaluation.monitor])
         self.stopwatch.lap("evaluation")
-        return {f"{prefix}_{name}": value for name, value in metrics.items()}
+        return found
 
     def evaluate_parts(self, count: int) -> list[float]:
-        """The monitored value on each of `count` parts of the validation split. A stream or a tiny split has none."""
+        """The monitored value on each of `count` parts of the validation split. Only a plain split has them."""
         examples = self._examples("validation", self._plan.validation_examples)
-        if examples.is_stream or len(examples) < 2 * count:
+        if examples.is_stream or isinstance(examples, NamedExamples) or len(examples) < 2 * count:
             return []
-        return self._evaluator.evaluate_parts(examples, count, self._config.evaluation.monitor.removeprefix("val_"))
+        with Scope(self._now):
+            return self._evaluator.evaluate_parts(examples, count, self._config.evaluation.monitor.removeprefix("val_"))
 
     def check_replicas(self) -> None:
         """Refuse a model that is not the same on every rank, before it is evaluated or saved."""
         if self._compared_at == self._step_number:
             return
         self._compared_at = self._step_number
-        for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad and name not in self._trainable:
-                raise InputError(f"{name} was unfrozen during training, so workers cannot share its gradient.")
+        self._trained.check_none_is_new()
         self._replicas.compare(f"after step {self._step_number:,}")
 
     @contextmanager
     def as_evaluated(self) -> Iterator[None]:
         """In here the model is the one to evaluate and save. Afterwards it is the one to train again, to the bit."""
         drifted, has_modes = self._replicas.drifted_buffers, self.optimizers.has_modes
-        if self._training_weights or not (drifted or has_modes):
+        with Scope(self._now):
+            of_callbacks = {} if self._training_weights else self.hooks.evaluation_weights()
+        if self._training_weights or not (drifted or has_modes or of_callbacks):
             yield
             return
-        self._training_weights = Snapshot(self.model, [*drifted, *(self._trainable if has_modes else ())])
+        self._swapped = list(dict.fromkeys([*(self._trained.named if has_modes else ()), *of_callbacks]))
+        self._training_weights = Snapshot(self.model, [*drifted, *self._swapped])
         self.optimizers.set_mode(is_training=False)
         average_buffers(self.model, drifted, 1 / self._world.size, self._world)
+        put_all(self.model, of_callbacks)
         yield
         self.optimizers.set_mode(is_training=True)
         self._training_weights.restore()
@@ -224,7 +354,8 @@ class TrainModule:
     def examples_with_bad_loss(self, indices: list[int], epoch: int) -> list[int]:
         """Those of these training examples whose loss is not finite. A stream cannot go back to tell."""
         examples = self._examples("train", self._plan.train_examples)
-        return [] if examples.is_stream else self._evaluator.examples_with_bad_loss(examples, indices, epoch)
+        with Scope(self._now._replace(phase=self._phases[0].name)):
+            return [] if examples.is_stream else self._evaluator.examples_with_bad_loss(examples, indices, epoch)
 
     def weights(self) -> Weights:
         if keys := self._keys ^ self.model.state_dict().keys() - dict(self.model.named_buffers()).keys():
@@ -237,12 +368,22 @@ class TrainModule:
     def optimizer_state(self) -> dict[str, Any]:
         """All that a resume needs beside the weights. Every rank calls this, inside `as_evaluated`."""
         state = self.strategy.optimizer_state(self.optimizers.state_dict())
-        if self._training_weights and self.optimizers.has_modes:
-            state["training_weights"] = {name: self._training_weights.copies[name] for name in self._trainable}
+        if self._training_weights and self._swapped:
+            state["training_weights"] = {name: self._training_weights.copies[name] for name in self._swapped}
+        state |= self._recipe_state()
         if keys := self._replicas.rank_state:
             parts = self.optimizers.state_parts()
             state["rank_state"] = self._world.gather({key: compat.on_cpu(parts.get(key)) for key in keys})
         return state
+
+    def _recipe_state(self) -> dict[str, Any]:
+        with Scope(self._now):
+            parts = {
+                "schedulers": self._learning_rates.state_dict(),
+                "trained": self._trained.state_dict(),
+                "task_callbacks": self.hooks.state_dict(),
+            }
+        return {name: state for name, state in parts.items() if state}
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Load the weights and the optimizers' state, and return all that was stored with that state."""
@@ -253,10 +394,14 @@ class TrainModule:
                 f"be resumed on {world.size}. Set resources.workers to {len(of_ranks)}.",
                 key="resources.workers",
             )
-        self.optimizers.load_state_dict(stored, of_ranks[world.rank])
+        if "trained" in stored:
+            self._train_unfrozen(self._trained.load_state_dict(stored["trained"]))
+        with Scope(context_at(checkpoint.state.step, self._config, self._plan)):
+            with self._learning_rates.resuming(stored.get("schedulers"), checkpoint.state.step):
+                self.optimizers.load_state_dict(stored, of_ranks[world.rank])
+            self.hooks.load_state_dict(stored.get("task_callbacks", {}))
         self.optimizers.set_mode(is_training=True)
-        for name, value in stored.get("training_weights", {}).items():
-            self.model.get_parameter(name).detach().copy_(value)
+        put_all(self.model, stored.get("training_weights", {}))
         self._learning_rates.accept_current()
         return stored
 
@@ -279,67 +424,13 @@ class TrainModule:
 
     def close(self) -> None:
         self.micro_batches.close()
-        self.strategy.close()
-
-    def _forward_backward(
-        self,
-        step: Step,
-        own: RankBatches,
-        scale: float | Tensor,
-        flags: Callable[[], ControlFlags],
-        meter: NoiseMeter | None,
-    ) -> Tensor:
-        """Leave the gradient of the summed loss, times `scale`, in the model, and return the reduced statistics."""
-        strategy, lap, world = self.strategy, self.stopwatch.lap, self._world
-        lap("compute")
-        batches: Iterable[Any] = map(self._precision.place, own.batches)
-        term_weights: Iterable[dict[str, Tensor] | None] = repeat(None, len(own.numbers))
-        stats, packed = StepStats(), None
-        if self._terms:
-            batches = list(batches)
-            lap("data")
-            term_weights, counts_anything = self._terms.of(batches, own.is_idle, own.in_step)
-            if world.is_rank_zero:  # the terms add up to a mean, so the step's count is 1
-                stats.add(COUNT, counts_anything)
-            lap("waiting" if world.size > 1 else "compute")
-        for number, size, batch, weights in zip(own.numbers, own.sizes, batches, term_weights, strict=True):
-            lap("data")
-            is_last = number == own.numbers[-1]
-            world.heartbeat.beat()
-            seed_from(self._config.training.seed, "dropout", step.number, number, device=world.device)
-            with strategy.micro_batch(number, is_last):
-                total, count = strategy.forward(batch, weights, size in self._usual_sizes)
-                if not own.is_idle:
-                    stats.add(TOTAL, total)
-                    stats.add(COUNT, count)
-                if is_last or strategy.is_ordered:
-                    # Only now, so that a stop which this step's loss asked for is heard in this step.
-                    asked = flags() if is_last else ControlFlags()
-                    packed, stats = stats.as_tensor(asked, self._precision.weights_dtype, world.device), StepStats()
-                with meter.watching(size, count) if meter else nullcontext():
-                    strategy.backward(total, _filled(total, scale), packed)
-            self._buffers.end_micro_batch()
-            if not is_last:
-                lap("compute")
-        assert packed is not None
-        reduced = strategy.reduce(packed)
-        lap("waiting" if world.size > 1 else "compute")
-        return reduced
-
-    @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
-        """For an idle rank's replay, whose backward pass may add a gradient of its own, even at weight 0."""
-        before = Snapshot(self.model, stored_buffers(self.model))
-        with ExitStack() as hooks:
-            for parameter in filter(lambda parameter: parameter.requires_grad, self._trainable.values()):
-                hooks.enter_context(parameter.register_hook(lambda grad: grad if grad is None else grad * 0))
-            yield
-        before.restore()
+        for phase in self._phases:
+            phase.strategy.close()
 
     def _check_first_step(self) -> None:
         """Find now what would otherwise show only at the first save."""
         self._learning_rates.check_untouched()
-        self.optimizers.check_storable()
+        self.optimizers.check_storable(beside=self._recipe_state())
         self.check_replicas()
         if self._loss.returns_a_mean:
             self.notices.warn(MEAN_FOR_A_SUM)
@@ -368,17 +459,6 @@ class TrainModule:
             )
         return examples
 
-    def _check_all_used(self) -> None:
-        # DDP itself would notice only at the next step, after an update from unshared gradients.
-        unused = [name for name, parameter in self._trainable.items() if parameter.grad is None]
-        if unused or not self.strategy.has_reduced_all():
-            named = ", ".join(unused[:5]) or "every parameter in every micro-batch"
-            raise InputError(
-                f"training.find_unused_parameters is false, but the loss did not use {named}. "
-                "Set it to true, or freeze those parameters.",
-                key="training.find_unused_parameters",
-            )
-
 
 def _leaves_one_example(plan: Plan) -> bool:
     return any((size - 1) % plan.micro_batch_size == 0 for size in plan.batching.step_sizes(plan.total_steps))
@@ -387,7 +467,3 @@ def _leaves_one_example(plan: Plan) -> bool:
 def _power_of_two(number: int) -> int:
     """The smallest one that is no less than the number."""
     return 1 << (number - 1).bit_length()
-
-
-def _filled(like: Tensor, value: float | Tensor) -> Tensor:
-    return value.to(like.dtype).expand_as(like) if isinstance(value, Tensor) else torch.full_like(like, value)

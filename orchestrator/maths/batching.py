@@ -66,6 +66,7 @@ class Batching:
     """The map between steps and examples. Each epoch uses every example once, so its last batch may be short."""
 
     train_examples: int
+    """Those of an epoch, so without any that `drop_last` leaves out."""
     global_batch_size: int
     ramp: tuple[Stage, ...] = ()
     """The stages before the last, whose size is `global_batch_size`."""

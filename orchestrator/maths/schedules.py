@@ -1,20 +1,22 @@
 """Learning rate schedules, scaling rules and intervals. Each is a function of the step, with no state to restore."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Literal
 
 from orchestrator.maths.batching import Batching
 
 ScalingRule = Literal["linear", "sqrt"]
-Shape = Literal["constant", "linear", "cosine", "wsd"]
+Shape = Literal["constant", "linear", "cosine", "wsd", "step", "plateau", "onecycle"]
 
 EXPONENTS: dict[ScalingRule, float] = {"linear": 1.0, "sqrt": 0.5}
 
 # Goyal et al. 2017 kept ImageNet's accuracy from a batch of 256 up to 8,192, and lost it beyond.
 LARGEST_TESTED_BATCH = 8192
 LARGEST_TESTED_RATIO = 32
+
+ONE_CYCLE_RISE, ONE_CYCLE_START, ONE_CYCLE_END = 0.3, 1 / 25, 1 / 25e4  # the defaults of torch's OneCycleLR
 
 
 def scaled_lr(lr: float, rule: ScalingRule, batch_size: int, from_batch_size: int) -> float:
@@ -36,30 +38,48 @@ def stage_factor(size: int, batching: Batching, rule: ScalingRule | None) -> flo
 
 @dataclass(frozen=True)
 class LrSchedule:
-    """A linear warm-up, a plateau, and a decay over the last `decay_steps`."""
+    """A linear warm-up, the peak, and then a decay over the last `decay_steps` or a drop after each milestone."""
 
     shape: Shape
     total_steps: int
     warmup_steps: int
     decay_steps: int
     final_ratio: float
+    milestones: tuple[int, ...] = field(default=(), kw_only=True)
+    drop: float = field(default=1.0, kw_only=True)
 
     def factor(self, step: int) -> float:
         """The fraction of the peak learning rate that a step, counted from 1, uses."""
+        if self.shape == "onecycle":
+            return self._one_cycle(step)
+        dropped = max(self.drop ** sum(step > one for one in self.milestones), self.final_ratio)
         if step <= self.warmup_steps:
-            return self._work(step) / self._work(self.warmup_steps)
+            return dropped * self._work(step) / self._work(self.warmup_steps)
         # The decay reaches its end as the last step finishes, so no step is wasted at rate 0.
         decay_start = self._work(self.total_steps - self.decay_steps)
         decayed = self._work(step - 1) - decay_start
         if decayed <= 0:
-            return 1.0
+            return dropped
         progress = decayed / (self._work(self.total_steps) - decay_start)
-        left = (1 + math.cos(math.pi * progress)) / 2 if self.shape == "cosine" else 1 - progress
+        left = _cosine(progress) if self.shape == "cosine" else 1 - progress
         return self.final_ratio + (1 - self.final_ratio) * left
+
+    def _one_cycle(self, step: int) -> float:
+        first, now, last = self._work(1), self._work(step), self._work(self.total_steps)
+        peak = self._work(self.warmup_steps) if self.warmup_steps else ONE_CYCLE_RISE * last
+        if now <= peak:
+            return 1 - (1 - ONE_CYCLE_START) * _cosine((now - first) / (peak - first) if peak > first else 1)
+        end = self.final_ratio or ONE_CYCLE_END
+        return end + (1 - end) * _cosine((now - peak) / (last - peak))
 
     def _work(self, steps: int) -> int:
         """The schedule's progress after so many steps, in its own unit."""
         return steps
+
+
+def _cosine(progress: float) -> float:
+    """From 1 down to 0."""
+    return (1 + math.cos(math.pi * progress)) / 2
 
 
 @dataclass(frozen=True)

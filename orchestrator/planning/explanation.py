@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import DEFAULT_FACTOR, DEFAULT_PATIENCE, Config
 from orchestrator.data.examples import ENDLESS
 from orchestrator.data.sampler import fraction_saved
 from orchestrator.formatting import counted, labelled
 from orchestrator.maths.batching import REPRODUCIBLE_WORKERS, accumulation_steps, ceil_divide, idle_workers
-from orchestrator.maths.schedules import LARGEST_TESTED_BATCH, LARGEST_TESTED_RATIO, is_beyond_evidence
+from orchestrator.maths.schedules import LARGEST_TESTED_BATCH, LARGEST_TESTED_RATIO, ONE_CYCLE_RISE, is_beyond_evidence
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve, tuned_batch_size
-from orchestrator.planning.schedule import Units
+from orchestrator.planning.schedule import Schedule, Units, milestones_of, unfreezing_steps
 from orchestrator.planning.task_info import TaskInfo
 from orchestrator.store.records import Plan
 
@@ -22,14 +22,14 @@ def explain_plan(config: Config, info: TaskInfo, devices: Devices, earlier: Plan
     other = resolve(config, info, Devices(other_workers, devices.kind), earlier)
     topics = {
         "Data": _data(plan, info),
-        "Start": _start(config),
+        "Start": _start(config, plan),
         "Workers": [_workers(config, plan)],
         "Batch": _batch(config, plan, earlier),
         **_stages(plan),
         "Reproducible": _reproducible(config, plan),
         "Padding": _padding(config, plan, info),
         "Learning rate": _learning_rate(config, plan, info),
-        "Warm-up": [_length(plan, plan.warmup_steps) if plan.warmup_steps else "None."],
+        "Warm-up": [_warmup(config, plan, info)],
         "Total": [_length(plan, plan.total_steps)],
         "Evaluation": _evaluation(config, plan),
         "Noise scale": _noise_scale(config, plan),
@@ -42,6 +42,10 @@ def explain_plan(config: Config, info: TaskInfo, devices: Devices, earlier: Plan
 def _data(plan: Plan, info: TaskInfo) -> list[str]:
     sizes = {"training": plan.train_examples, "validation": plan.validation_examples, "test": plan.test_examples}
     sentences = [f"Examples: {', '.join(f'{size:,} {split}' for split, size in sizes.items() if size)}."]
+    if sets := info.validation_sets:
+        sentences.append(f"Validation sets: {', '.join(f'{name} ({size:,})' for name, size in sets.items())}.")
+    if info.is_weighted:
+        sentences.append("An epoch draws as many as there are by the task's weights, with replacement.")
     if info.is_stream:
         sentences.append(
             "Training reads a stream in its own order. Every worker reads all of it, and a resume reads it again."
@@ -51,9 +55,12 @@ def _data(plan: Plan, info: TaskInfo) -> list[str]:
     return sentences + info.description
 
 
-def _start(config: Config) -> list[str]:
+def _start(config: Config, plan: Plan) -> list[str]:
     sentences = [f"From the weights of {config.task.init_from}."] if config.task.init_from else []
-    return sentences + ([f"Frozen: {', '.join(config.task.freeze)}."] if config.task.freeze else [])
+    sentences += [f"Frozen: {', '.join(config.task.freeze)}."] if config.task.freeze else []
+    for entry, step in zip(config.task.unfreeze, unfreezing_steps(config, plan), strict=True):
+        sentences.append(f"Unfrozen after step {step:,}: {', '.join(entry.parts)}.")
+    return sentences
 
 
 def _workers(config: Config, plan: Plan) -> str:
@@ -69,6 +76,10 @@ def _batch(config: Config, plan: Plan, earlier: Plan | None) -> list[str]:
     if plan.stages:
         return [f"The global batch changes in {len(plan.stages)} stages. Every epoch still uses each example once."]
     sentences = [f"Global batch {_split(plan, plan.full_batch_size)}."]
+    if plan.micro_batch_tokens:
+        sentences.append(f"That is a typical step: a micro-batch has up to {plan.micro_batch_tokens:,} padded tokens.")
+    if plan.joint_batch_size:
+        sentences.append("The loss sees the whole global batch at once.")
     if plan.tokens_per_example:
         sentences.append(f"That is {counted(plan.full_batch_size * plan.tokens_per_example, 'token')}.")
     if size := config.training.per_worker_batch_size:
@@ -76,6 +87,7 @@ def _batch(config: Config, plan: Plan, earlier: Plan | None) -> list[str]:
         sentences.append(f"It follows from per_worker_batch_size {size} {when}.")
     last = plan.train_examples % plan.global_batch_size
     short = f", the last with {counted(last, 'example')}" if last and plan.steps_per_epoch > 1 else ""
+    short = f", and leaves out {counted(last, 'example')}" if plan.dropped_examples else short
     return [*sentences, f"An epoch is {counted(plan.steps_per_epoch, 'step')}{short}."]
 
 
@@ -116,7 +128,7 @@ def _reproducible(config: Config, plan: Plan) -> list[str]:
         "The same bits on any number of workers, with the same torch and kind of device.",
         f"A step{where} has {counted(count, 'micro-batch')}, which can keep up to {counted(count, 'worker')} busy.",
     ]
-    if config.training.micro_batch_size == "auto" and count > plan.workers:
+    if config.training.micro_batch_size == "auto" and not plan.micro_batch_tokens and count > plan.workers:
         sentences.append(
             f"That size is chosen for {REPRODUCIBLE_WORKERS} workers; if you will never use so many, a larger "
             "training.micro_batch_size is quicker."
@@ -155,9 +167,31 @@ def _learning_rate(config: Config, plan: Plan, info: TaskInfo) -> list[str]:
         final = next((one.lr for one in reversed(plan.stages) if one.steps), plan.lr) * optimizer.final_lr_ratio
         then = f"A {shape} decay takes it to {final:.4g} over the last {counted(plan.decay_steps, 'step')}."
     else:
-        then = "It does not decay."
+        then = "The task's scheduler() changes it from there." if info.has_scheduler else _other_schedule(config, plan)
     own = ["The task's optimizer() is given this rate."] if info.has_own_optimizer else []
     return [why, *_lr_through_stages(config, plan), then, *own]
+
+
+def _other_schedule(config: Config, plan: Plan) -> str:
+    optimizer, lr = config.optimizer, Schedule(config, plan).lr
+    multiplied = f"It is multiplied by {optimizer.factor or DEFAULT_FACTOR:g} after"
+    if milestones := milestones_of(config, plan):
+        return f"{multiplied} step {' and '.join(f'{step:,}' for step in milestones)}."
+    if optimizer.schedule == "plateau":
+        count = 1 + (DEFAULT_PATIENCE if optimizer.patience is None else optimizer.patience)
+        return f"{multiplied} {counted(count, 'evaluation')} in a row with no better {config.evaluation.monitor}."
+    if optimizer.schedule == "onecycle":
+        first, last = (plan.lr * lr.factor(step) for step in (1, plan.total_steps))
+        return f"One cycle takes it from {first:.4g} to that peak, and down to {last:.4g}."
+    return "It does not decay."
+
+
+def _warmup(config: Config, plan: Plan, info: TaskInfo) -> str:
+    if plan.warmup_steps:
+        return _length(plan, plan.warmup_steps)
+    if config.optimizer.schedule == "onecycle":
+        return f"The first {ONE_CYCLE_RISE:.0%} of the run."
+    return "None, but for any in the task's scheduler()." if info.has_scheduler else "None."
 
 
 def _lr_through_stages(config: Config, plan: Plan) -> list[str]:
@@ -179,7 +213,8 @@ def _lr_through_stages(config: Config, plan: Plan) -> list[str]:
 
 def _length(plan: Plan, steps: int) -> str:
     examples = plan.batching.examples_after(steps)
-    amounts = [counted(steps, "step"), counted(examples, "example"), counted(examples / plan.train_examples, "epoch")]
+    epochs = examples / plan.batching.train_examples
+    amounts = [counted(steps, "step"), counted(examples, "example"), counted(epochs, "epoch")]
     if plan.tokens_per_example:
         amounts.append(counted(examples * plan.tokens_per_example, "token"))
     return " = ".join(amounts) + "."
@@ -189,7 +224,11 @@ def _evaluation(config: Config, plan: Plan) -> list[str]:
     evaluation, stopping = config.evaluation, config.evaluation.early_stopping
     if plan.validation_examples:
         best = "highest" if evaluation.maximises else "lowest"
-        sentences = [f"Every {evaluation.every:,}; the model with the {best} {evaluation.monitor} is kept."]
+        kept = "the last model" if evaluation.keep == "last" else f"the model with the {best} {evaluation.monitor}"
+        sentences = [f"Every {evaluation.every:,}; {kept} is kept."]
+        sentences += [f"The set {name} is evaluated every {every:,}." for name, every in evaluation.intervals.items()]
+        if plan.joint_batch_size:
+            sentences.append(f"The loss takes {counted(plan.joint_batch_size, 'example')} at once.")
     else:
         sentences = ["None, as there is no validation data; the last model is kept."]
     if stopping and stopping.patience:
@@ -263,6 +302,15 @@ def _warnings(config: Config, plan: Plan, info: TaskInfo, earlier: Plan | None) 
             warnings.append(f"Only {plan.decay_steps:,} of the decay's {wanted:,} steps fit after the warm-up.")
     if info.sizes["train"] == ENDLESS and plan.validation_examples and config.evaluation.every.unit == "epochs":
         warnings.append("The whole run is one epoch of the stream. To evaluate sooner, give evaluation.every in steps.")
+    if plan.micro_batch_tokens and info.longest > plan.micro_batch_tokens:
+        warnings.append(
+            f"The longest example has {info.longest:,} tokens, more than training.micro_batch_tokens. Each such "
+            "example is a micro-batch by itself."
+        )
+    timed = {"optimizer.milestones": milestones_of(config, plan), "task.unfreeze": unfreezing_steps(config, plan)}
+    for key, steps in timed.items():
+        if (step := max(steps, default=0)) >= plan.total_steps:
+            warnings.append(f"{key} has no effect after step {step:,}, since the run ends at {plan.total_steps:,}.")
     if plan.warmup_steps > plan.total_steps:
         warnings.append("The warm-up is longer than the run, so the rate never reaches its peak.")
     warnings += _unreached_stages(plan) + _unmeasured_noise(config, plan)

@@ -7,6 +7,7 @@ from fractions import Fraction
 from orchestrator.config.durations import PERCENT, Duration
 from orchestrator.config.schema import Config, TrainingConfig
 from orchestrator.data.examples import ENDLESS
+from orchestrator.data.sampler import typical_micro_batch_size
 from orchestrator.errors import InputError
 from orchestrator.formatting import counted
 from orchestrator.maths.batching import (
@@ -19,7 +20,7 @@ from orchestrator.maths.batching import (
 )
 from orchestrator.maths.schedules import ScalingRule, scaled_lr, stage_factor
 from orchestrator.planning.devices import Devices
-from orchestrator.planning.schedule import NoiseSteps, Schedule, Units
+from orchestrator.planning.schedule import NoiseSteps, Schedule, Units, unfreezing_steps
 from orchestrator.planning.task_info import TaskInfo
 from orchestrator.store.records import Plan, PlannedStage
 
@@ -31,12 +32,18 @@ def resolve(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | No
     """Decide each `auto` and turn each duration into steps. A resume keeps the global batch of its `earlier` plan."""
     training, optimizer, workers = config.training, config.optimizer, devices.workers
     batching = _batching(config, info, workers, earlier)
+    dropped = _dropped_examples(config, info, batching)
+    batching = replace(batching, train_examples=batching.train_examples - dropped)
     if earlier is not None:
         is_endless = info.sizes["train"] == ENDLESS  # its one epoch is as long as the run, which may be extended
         _check_same_data(earlier, info.sizes | ({"train": earlier.train_examples} if is_endless else {}))
     last_batch = min(batching.global_batch_size, batching.train_examples)
     smallest_batch = min([last_batch, *(stage.size for stage in batching.ramp)])
-    micro_batch_size = _micro_batch_size(config, smallest_batch, workers, earlier)
+    micro_batch_size = evaluation_limit = _micro_batch_size(config, smallest_batch, workers, earlier)
+    if tokens := training.micro_batch_tokens:
+        assert info.some_lengths is not None
+        micro_batch_size = typical_micro_batch_size(info.some_lengths, smallest_batch, tokens)
+        evaluation_limit = max(tokens // max(info.longest, 1), 1)
 
     total_steps = Units(batching, info.tokens_per_example).steps(training.duration, "training.duration")
     units = Units(batching, info.tokens_per_example, total_steps)
@@ -47,7 +54,7 @@ def resolve(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | No
 
     evaluation_size = config.evaluation.batch_size
     if evaluation_size == "auto":  # an earlier one may have shrunk for want of memory
-        evaluation_size = min(micro_batch_size, earlier.evaluation_batch_size) if earlier else micro_batch_size
+        evaluation_size = min(evaluation_limit, earlier.evaluation_batch_size) if earlier else evaluation_limit
     plan = Plan(
         workers=workers,
         device=devices.kind,
@@ -64,17 +71,21 @@ def resolve(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | No
         total_steps=total_steps,
         total_examples=batching.examples_after(total_steps),
         steps_per_epoch=batching.steps_per_epoch,
-        train_examples=batching.train_examples,
+        train_examples=batching.train_examples + dropped,
         validation_examples=info.sizes["validation"],
         test_examples=info.sizes["test"],
         tokens_per_example=info.tokens_per_example,
         find_unused_parameters=training.find_unused_parameters and not info.uses_all_parameters,
         stages=_stages(batching, total_steps, lr, rule) if batching.ramp else [],
         groups_by_length=info.groups_by_length,
+        dropped_examples=dropped,
+        micro_batch_tokens=tokens,
+        joint_batch_size=(config.evaluation.global_batch_size or last_batch) if info.has_joint_loss else None,
     )
     # These refuse an interval in a unit that the task lacks.
     Schedule(config, plan)
     NoiseSteps(config, plan)
+    unfreezing_steps(config, plan)
     return plan
 
 
@@ -170,6 +181,18 @@ def _epoch_size(config: Config, info: TaskInfo, batching: Batching) -> int:
     return batching.examples_after(Units(batching, info.tokens_per_example).steps(duration, "training.duration"))
 
 
+def _dropped_examples(config: Config, info: TaskInfo, batching: Batching) -> int:
+    if not config.training.drop_last or info.sizes["train"] == ENDLESS:
+        return 0
+    if batching.global_batch_size > batching.train_examples:
+        raise InputError(
+            f"training.drop_last would leave out all {batching.train_examples:,} training examples, since the global "
+            f"batch is {batching.global_batch_size:,}. Make that smaller, or set this to false.",
+            key="training.drop_last",
+        )
+    return batching.train_examples % batching.global_batch_size
+
+
 def _stages(batching: Batching, total_steps: int, lr: float, rule: ScalingRule | None) -> list[PlannedStage]:
     bounds = [*(min(span.steps_before, total_steps) for span in batching.spans), total_steps]
     untils = [*(stage.until for stage in batching.ramp), None]
@@ -199,7 +222,7 @@ def _scaling_rule(config: Config, info: TaskInfo) -> ScalingRule | None:
 def _decay_steps(schedule: str, decay: Duration | None, units: Units, warmup_steps: int) -> int:
     after_warmup = max(units.total_steps - warmup_steps, 0)
     if schedule != "wsd":
-        return 0 if schedule == "constant" else after_warmup
+        return after_warmup if schedule in ("linear", "cosine") else 0
     return min(units.last_steps(decay or _WSD_DECAY, "optimizer.decay"), after_warmup)
 
 

@@ -1,6 +1,7 @@
 """What the driver learns from a task before any worker starts. It builds no model."""
 
 import inspect
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,15 +13,16 @@ import torch
 
 from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
-from orchestrator.data.examples import NeedsLargerBatch
+from orchestrator.data.examples import Examples, NamedExamples, NeedsLargerBatch
 from orchestrator.data.sampler import Indices
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.planning.data_checks import cast_warnings, same_input_warnings, state_warnings, stream_warnings
 from orchestrator.planning.init_from import check_same_heads, origin_data_state
 from orchestrator.planning.samples import check_samples
-from orchestrator.task import Task, defines
+from orchestrator.task import HOOKS, GlobalBatchTask, Task, defines, hook
 from orchestrator.tasks.builtin import BuiltInTask
 from orchestrator.tasks.loading import SPLITS, LoadedTask, check_options
+from orchestrator.tasks.traces import names_in
 from orchestrator.tasks.user_code import import_root_of, user_code_errors
 
 _FIRST_EXAMPLES, _SPREAD_EXAMPLES, _SOME_LENGTHS = 2, 8, 1 << 14
@@ -30,6 +32,9 @@ _NEAR_MISSES = {
     "compute_metrics": "metrics",
     "configure_optimizers": "optimizer",
 }
+_CALLS_LOG = re.compile(
+    rb"orchestrator\.log\b|import orchestrator as|from orchestrator import (\([^)]*|.*)(\blog\b|\*)"
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,14 @@ class TaskInfo:
     groups_by_length: bool = False
     state_warnings: list[str] = field(default_factory=list)
     """Those that apply only on several workers or after a resume. With loader processes they are in `warnings`."""
+    longest: int = 0
+    """The length of the longest training example, if the task knows it."""
+    has_joint_loss: bool = False
+    has_scheduler: bool = False
+    has_callbacks: bool = False
+    is_weighted: bool = False
+    validation_sets: dict[str, int] = field(default_factory=dict)
+    """The examples in each, where they have names."""
 
 
 def load_new_task(config: Config, estimate: bool = False) -> LoadedTask:
@@ -78,13 +91,15 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
     data_warnings, of_state = loaded.where_examples_are_fetched(partial(_sample, loaded, config))
     if not (train := loaded.examples("train")):
         raise InputError(f"{type(task).__name__}.dataset('train') has no examples.")
-    _check_monitor(task, config, has_validation=sizes["validation"] > 0)
     optimizer_class = loaded.optimizer_class()
     _check_optimizer(optimizer_class, config)
 
     names = [config.task.name, config.optimizer.name]
     roots = [root for root in map(import_root_of, names) if root is not None]
     code = loaded.code.files(names)
+    sets = _validation_sets(loaded.examples("validation"), config)
+    _check_monitor(task, config, sizes["validation"] > 0, code, sets)
+    _check_recipe(task, config, sizes["validation"] > 0)
     if isinstance(task, BuiltInTask):
         data_state, warnings = loaded.data_state, task.warnings()
     else:
@@ -92,6 +107,8 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
         warnings += [*data_warnings, *_own_task_warnings(task, config)]
     with user_code_errors(f"{type(task).__name__}.example_lengths"):
         lengths = train.lengths
+    with user_code_errors(f"{type(task).__name__}.example_weights"):
+        weights = train.weights
     return TaskInfo(
         sizes=sizes,
         is_stream=train.is_stream,
@@ -107,6 +124,12 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
         some_lengths=None if lengths is None else np.random.default_rng(0).choice(lengths, _SOME_LENGTHS),
         groups_by_length=_groups_by_length(task, config, has_lengths=lengths is not None),
         state_warnings=of_state,
+        longest=0 if lengths is None else int(lengths.max()),
+        has_joint_loss=isinstance(task, GlobalBatchTask),
+        has_scheduler=hook(task, "scheduler") is not None,
+        has_callbacks=hook(task, "callbacks") is not None,
+        is_weighted=weights is not None,
+        validation_sets=sets,
     )
 
 
@@ -135,14 +158,18 @@ def _sample(loaded: LoadedTask, config: Config) -> tuple[list[str], list[str]]:
 
 
 def _groups_by_length(task: Task, config: Config, has_lengths: bool) -> bool:
-    asked = config.training.group_by_length
+    asked, key = config.training.group_by_length, "training.group_by_length"
+    if config.training.micro_batch_tokens:
+        if not asked:
+            raise InputError(f"{key}: training.micro_batch_tokens groups by length. Set this to auto.", key=key)
+        asked, key = True, "training.micro_batch_tokens"
     if asked == "auto":
         return has_lengths and not (isinstance(task, BuiltInTask) and task.has_dropout())
     if asked and not has_lengths:
         raise InputError(
-            "training.group_by_length needs the huggingface task, or a task with example_lengths(dataset) whose "
-            "training set is no stream. Set it to auto.",
-            key="training.group_by_length",
+            f"{key} needs the huggingface task, or a task with example_lengths(dataset) whose training set is no "
+            "stream. Leave it out.",
+            key=key,
         )
     return asked
 
@@ -152,12 +179,55 @@ def _own_task_warnings(task: Task, config: Config) -> list[str]:
     for given, meant in _NEAR_MISSES.items():
         if hasattr(task, given) and not defines(task, meant):
             warnings.append(f"{type(task).__name__}.{given} is never called for you. Did you mean {meant}?")
+    methods = [one for kind in type(task).__mro__ for one in vars(kind).values() if inspect.isfunction(one)]
+    named = {name for method in methods for name in names_in(method.__code__)}
+    for name, parameters in HOOKS.items():
+        if inspect.isfunction(inspect.getattr_static(task, name, None)) and not (hook(task, name) or name in named):
+            wanted = ", ".join(["self", *parameters])
+            warnings.append(f"{type(task).__name__}.{name} is never called for you. Did you mean {name}({wanted})?")
     if config.data.train:
         warnings.append("Only built-in tasks read the data section. Give your task its paths in task.options.")
     return warnings
 
 
-def _check_monitor(task: Task, config: Config, has_validation: bool) -> None:
+def _validation_sets(examples: Examples | None, config: Config) -> dict[str, int]:
+    """The size of each named one, after a check of the settings that name them."""
+    sets = {name: len(one) for name, one in examples.sets.items()} if isinstance(examples, NamedExamples) else {}
+    evaluation, key = config.evaluation, "evaluation.intervals"
+    for name in evaluation.intervals:
+        if name not in sets:
+            offered = f"It has {', '.join(sets)}." if sets else "Return {name: dataset} from dataset('validation')."
+            raise InputError(f"{key}: the task has no validation set called {name}. {offered}", key=f"{key}.{name}")
+    if sets and evaluation.intervals.keys() == sets.keys():
+        raise InputError(f"{key} names every validation set. Leave one to evaluation.every.", key=key)
+    if (assumed := evaluation.assumed_set) and assumed not in sets:
+        raise InputError(
+            f"evaluation.mode: say whether {evaluation.monitor} is better lower (min) or higher (max), since there is "
+            f"no validation set called {assumed}.{did_you_mean(assumed, sets)}",
+            key="evaluation.monitor",
+        )
+    return sets
+
+
+def _check_recipe(task: Task, config: Config, has_validation: bool) -> None:
+    """Refuse settings that this task would leave without effect."""
+    schedule, is_joint = config.optimizer.schedule, isinstance(task, GlobalBatchTask)
+    if schedule != "constant" and hook(task, "scheduler"):
+        key, problem = "optimizer.schedule", f"{schedule} and the task's scheduler() would both act. Set it to constant"
+    elif schedule == "plateau" and not has_validation:
+        key, problem = "optimizer.schedule", "plateau watches the validation data. Add some, or choose another"
+    elif is_joint and config.training.noise_scale:
+        key, problem = "training.noise_scale", "it cannot be measured for a loss over the global batch. Set it to null"
+    elif config.evaluation.global_batch_size and not is_joint:
+        key, problem = "evaluation.global_batch_size", "only a GlobalBatchTask reads it. Use evaluation.batch_size"
+    else:
+        return
+    raise InputError(f"{key}: {problem}.", key=key)
+
+
+def _check_monitor(
+    task: Task, config: Config, has_validation: bool, code: dict[Path, Path], sets: dict[str, int]
+) -> None:
     monitor, stopping = config.evaluation.monitor, config.evaluation.early_stopping
     if not has_validation:
         if stopping and (stopping.patience or stopping.target is not None):
@@ -169,11 +239,15 @@ def _check_monitor(task: Task, config: Config, has_validation: bool) -> None:
         return
     if isinstance(task, BuiltInTask):
         offered = ["val_loss", *(f"val_{name}" for name in task.metric_names())]
-    elif not (defines(task, "metrics") or defines(task, "counts")):
-        offered = ["val_loss"]
-    else:
+    elif defines(task, "metrics") or defines(task, "counts") or any(map(_calls_log, code.values())):
         return  # the task's own metrics are known only once it has evaluated
+    else:
+        offered = ["val_loss", *(f"val_{name}_loss" for name in sets)]
     check_monitor(monitor, offered)
+
+
+def _calls_log(file: Path) -> bool:
+    return bool(_CALLS_LOG.search(file.read_bytes()))
 
 
 def check_monitor(monitor: str, offered: list[str]) -> None:
@@ -198,6 +272,9 @@ def check_needs_no_closure(optimizer_class: type[torch.optim.Optimizer], source:
 def _check_optimizer(optimizer_class: type[torch.optim.Optimizer], config: Config) -> None:
     check_needs_no_closure(optimizer_class, "optimizer.name", key="optimizer.name")
     options = {"lr": config.optimizer.lr, **config.optimizer.options}
+    if config.optimizer.name == "muon" and "betas" in options:
+        with user_code_errors("optimizer.options: creating AdamW", "optimizer.options"):
+            torch.optim.AdamW([torch.nn.Parameter(torch.zeros(2))], betas=options.pop("betas"))
     check_options(optimizer_class, options, "optimizer.options", supplied=1)
     if config.optimizer.options:  # otherwise spare the seconds that torch's first optimizer takes to import
         with user_code_errors(f"optimizer.options: creating {optimizer_class.__name__}", "optimizer.options"):

@@ -1,8 +1,10 @@
 """The configs that a search makes from the user's: those of its whole runs, and the one that it recommends."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.config.durations import Duration, parse_duration
 from orchestrator.config.loading import flatten, replace_settings, source_folders
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
@@ -21,7 +23,7 @@ Settings = dict[str, Any]
 SIZE, LR = "training.global_batch_size", "optimizer.lr"
 
 _VALIDATION_EXAMPLES, _VALIDATION_TOKENS = 2048, 32_768  # the least that a large split is cut to
-_LENGTHS = ("training.duration", "optimizer.warmup", "optimizer.decay", "evaluation.every")
+_LENGTHS = ("training.duration", "optimizer.warmup", "optimizer.decay", "evaluation.every", "evaluation.intervals.")
 _NOT_VARIED = ("output", "resources", "checkpoints", "tune", "tracking", "evaluation.monitor", "evaluation.mode")
 
 
@@ -54,10 +56,30 @@ def with_settings(config: Config, settings: Settings) -> Config:
 
 
 def lengths_in_examples(config: Config, plan: Plan) -> Settings:
-    """The durations that are given in steps, as the examples that they mean at the config's own batch size."""
+    """The settings whose meaning follows the batch size, as the examples that they mean at the config's own."""
+
+    def converted(length: Duration) -> str:
+        is_in_steps = length.unit == "steps"
+        return f"{plan.batching.examples_after(int(length.amount))} examples" if is_in_steps else str(length)
+
     given = flatten(config.model_dump())
-    steps = {key: given[key].split()[0] for key in _LENGTHS if "step" in str(given[key])}
-    return {key: f"{plan.batching.examples_after(int(count))} examples" for key, count in steps.items()}
+    steps = [key for key in given if key.startswith(_LENGTHS) and "step" in str(given[key])]
+    settings: Settings = {key: converted(parse_duration(given[key], ("steps",), allow_zero=True)) for key in steps}
+    return settings | timed_settings(config, converted) | same_validation_loss(plan)
+
+
+def timed_settings(config: Config, convert: Callable[[Duration], str]) -> Settings:
+    """The lists of durations that the config has, with each one converted."""
+    lists = {
+        "optimizer.milestones": list(map(convert, config.optimizer.milestones or ())),
+        "task.unfreeze": [{"after": convert(one.after), "parts": one.parts} for one in config.task.unfreeze],
+    }
+    return {key: value for key, value in lists.items() if value}
+
+
+def same_validation_loss(plan: Plan) -> Settings:
+    """A loss over the global batch has other values at another size, so all trials are evaluated at the config's."""
+    return {"evaluation.global_batch_size": plan.joint_batch_size} if plan.joint_batch_size else {}
 
 
 def listed_sizes(config: Config, info: TaskInfo) -> list[int] | None:

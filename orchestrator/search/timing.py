@@ -68,7 +68,7 @@ def _load(plan: Plan) -> int:
 def workers_worth_using(config: Config, size: int, timings: Mapping[int, Timing]) -> int | None:
     """At this batch size. A micro-batch size that the config sets limits them too."""
     workers = useful_workers(size, [one.load for one in timings.values()], [one.seconds for one in timings.values()])
-    if config.training.fits_micro_batch:
+    if config.training.fits_micro_batch or config.training.micro_batch_tokens:
         return workers
     if (micro_batch_size := config.training.micro_batch_size) == "auto":
         micro_batch_size = auto_micro_batch_size(size, REPRODUCIBLE_WORKERS)

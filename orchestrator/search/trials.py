@@ -9,7 +9,7 @@ from itertools import pairwise
 from statistics import median
 
 from orchestrator.config.schema import Config
-from orchestrator.engine.callbacks import Callback, Checkpointer, TrainingRun
+from orchestrator.engine.callbacks import Checkpointer, LoopCallback, TrainingRun
 from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.engine.memory import release_memory
@@ -98,10 +98,11 @@ def _run_whole(task: LoadedTask, trial: Trial, pruner: Pruner | None, world: Wor
         training_seconds=result.seconds,
         curve=[(row["step"], row[monitor]) for row in rows if monitor in row],
         parts=parts.values,
+        keeps_last=job.config.evaluation.keep == "last",
     )
 
 
-class _ValidationParts(Callback):
+class _ValidationParts(LoopCallback):
     """Scores the model that a run keeps on parts of the validation split, whose scatter tells that split's noise."""
 
     def __init__(self, count: int) -> None:
@@ -116,7 +117,7 @@ class _ValidationParts(Callback):
             self.values = [value if math.isfinite(value) else None for value in values]
 
 
-class _Pruning(Callback):
+class _Pruning(LoopCallback):
     """Stops a trial at an evaluation, if the search's pruner says so."""
 
     def __init__(self, number: int, pruner: Pruner | None) -> None:
@@ -126,7 +127,7 @@ class _Pruning(Callback):
         self.has_pruned = run.state.stopped_because == _PRUNED  # a stored checkpoint has only the reason's text
 
     def on_evaluation_end(self, run: TrainingRun, metrics: dict[str, float]) -> None:
-        if self._pruner is None:
+        if self._pruner is None or run.config.evaluation.monitor not in metrics:
             return
         fraction_done, value = run.state.step / run.plan.total_steps, metrics[run.config.evaluation.monitor]
         prunes = run.world.is_rank_zero and self._pruner(self._number, fraction_done, value)
@@ -154,15 +155,23 @@ def _run_probe(task: LoadedTask, job: Job, probe: Probe, world: World, driver: _
 
 
 class _ProbeSchedule(Schedule):
+    follows_scheduler = False  # as the config's schedule is constant in a probe
+
     def __init__(self, probe: Probe, config: Config, plan: Plan) -> None:
         super().__init__(config, plan)
-        self._probe = probe
+        self._probe, evaluation = probe, config.evaluation
+        self._not_monitored = [
+            name for name in evaluation.intervals if not evaluation.monitor.startswith(f"val_{name}_")
+        ]
 
     def evaluates_at(self, step: int) -> bool:
         return step - self._probe.first_step in self._probe.evaluations
 
+    def sets_left_out(self, step: int) -> list[str]:
+        return self._not_monitored
 
-class _Recorder(Callback):
+
+class _Recorder(LoopCallback):
     """A probe's only callback: records its curve or the times of its steps, and stops it at its verdict."""
 
     def __init__(self, probe: Probe) -> None:

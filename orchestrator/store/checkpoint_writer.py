@@ -203,12 +203,13 @@ class CheckpointWriter:
         self.best: WeightsCopy | None = None
         """It stays in memory, so that no failed write and no moved file can lose it."""
 
-    def resume_from(self, checkpoint: Checkpoint) -> None:
+    def resume_from(self, checkpoint: Checkpoint, keeps_best: bool = True) -> None:
         """Put the run's model back to what it was then."""
         self._newest, state, memory = checkpoint, checkpoint.state, HostCopy()
-        step = int(state.best["step"] or 0) if state.best else state.step
+        best = state.best if keeps_best else None
+        step = int(best["step"] or 0) if best else state.step
         model = WeightsCopy(memory.take(read_weights(checkpoint.best_weights)), step, memory)
-        self.best = model if state.best else None
+        self.best = model if best else None
         self._start_publishing(model)
 
     def keep_best(self, weights: Weights, step: int) -> None:
@@ -291,8 +292,8 @@ def write_optimizer(optimizer_state: object, path: Path) -> None:
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):  # a resume would find out too late
         raise InputError(
-            f"The optimizer's state holds {', '.join(unsafe)}, which cannot be loaded without running code. "
-            "Keep it to tensors, numbers, text, lists and dicts."
+            f"The state of an optimizer, a scheduler or a callback holds {', '.join(unsafe)}, which cannot be loaded "
+            "without running code. Keep it to tensors, numbers, text, lists and dicts."
         )
 
 

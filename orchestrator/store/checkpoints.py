@@ -18,7 +18,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, load_file, save, save_file
 
 from orchestrator.compat import placed_like
@@ -82,15 +82,22 @@ def _sort_metadata(path: Path) -> None:
 
 
 def read_weights(path: StoragePath) -> Weights:
+    return _read_weights_and_step(path)[0]
+
+
+def _read_weights_and_step(path: StoragePath) -> tuple[Weights, int]:
     try:
-        with path.local_copy() as file:
-            return unpack(load_file(file), path)
+        with path.local_copy() as file, safe_open(file, "pt") as opened:
+            return unpack(load_file(file), path), int((opened.metadata() or {}).get("step", 0))
     except SafetensorError:
         raise InputError(f"{path} is cut short or damaged. Restore it, or copy it from checkpoints/.") from None
 
 
-def load_weights(model: torch.nn.Module, path: StoragePath) -> None:
-    put_weights(model, read_weights(path), path)
+def load_weights(model: torch.nn.Module, path: StoragePath) -> int:
+    """Return the step that they are from, or 0 if the file does not say."""
+    weights, step = _read_weights_and_step(path)
+    put_weights(model, weights, path)
+    return step
 
 
 def put_weights(model: torch.nn.Module, weights: Weights, source: StoragePath) -> None:

@@ -54,11 +54,17 @@ class Plan:
     stages: list[PlannedStage] = field(default_factory=list)
     """Empty where the global batch has one size."""
     groups_by_length: bool = False
+    dropped_examples: int = 0
+    """Those that each epoch leaves out, with `drop_last`."""
+    micro_batch_tokens: int | None = None
+    """Where this is set, `micro_batch_size` and `accumulation` are those of a typical step."""
+    joint_batch_size: int | None = None
+    """For a `GlobalBatchTask`, the examples that its loss takes at once in an evaluation."""
 
     @property
     def batching(self) -> Batching:
         ramp = tuple(Stage(one.global_batch_size, one.until_examples) for one in self.stages if one.until_examples)
-        return Batching(self.train_examples, self.global_batch_size, ramp)
+        return Batching(self.train_examples - self.dropped_examples, self.global_batch_size, ramp)
 
     @property
     def full_batch_size(self) -> int:
@@ -129,6 +135,8 @@ class Result:
     """The torch and the kind of device for which that holds."""
     caveat: str | None = None
     """A sentence, where a resume may have changed the checksum."""
+    kept: Literal["best", "last"] = "best"
+    """Whether `model.safetensors` is the model of `best`, or that of the last step."""
 
     @property
     def is_finished(self) -> bool:

@@ -32,6 +32,8 @@ class TrialOutcome:
     warnings: list[str] = field(default_factory=list)
     parts: list[float | None] = field(default_factory=list)
     """The monitored value of the model that the run kept, on each of a few parts of the validation split."""
+    keeps_last: bool = False
+    """Whether that is the last model, and not the best."""
 
     @classmethod
     def of_failure(cls, failure: BaseException) -> "TrialOutcome":
@@ -48,6 +50,8 @@ class TrialRecord:
 
     def best_value(self, maximises: bool) -> float | None:
         """The monitored value of the model that the trial's run keeps."""
+        if self.ending and self.ending.keeps_last and self.ending.curve:
+            return self.ending.curve[-1][1]
         values = [value for _, value in (self.ending.curve if self.ending else ()) if value is not None]
         return (max if maximises else min)(values, default=None)
 

@@ -3,9 +3,10 @@
 import copy
 import gc
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, ValuesView
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 from weakref import WeakValueDictionary
@@ -13,7 +14,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from orchestrator.config.schema import Config
-from orchestrator.data.examples import GIVEN, Examples
+from orchestrator.data.examples import GIVEN, Examples, NamedExamples, are_named_sets
 from orchestrator.data.forking import in_loader_process
 from orchestrator.data.object_state import snapshot
 from orchestrator.data.sampler import derive_seed
@@ -22,7 +23,8 @@ from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list
 from orchestrator.installation import require
 from orchestrator.registry import task_spec
-from orchestrator.task import Task, defines, forget_stop_request
+from orchestrator.run_context import Scope
+from orchestrator.task import GlobalBatchTask, Task, defines, forget_stop_request, is_companion
 from orchestrator.tasks.builtin import BuiltInTask, DataState
 from orchestrator.tasks.casting import cast_weights
 from orchestrator.tasks.data_changes import check_unchanged, take_inventories
@@ -34,6 +36,8 @@ from orchestrator.tasks.user_code import UserCode, user_code_errors
 Value = TypeVar("Value")
 
 SPLITS = ("train", "validation", "test")
+_OF_A_GLOBAL_BATCH_TASK = (GlobalBatchTask.loss, GlobalBatchTask.counts)
+_FEW = 256
 _BYTES_FOR_A_CHECK, _BYTES_FOR_A_RUN = 1 << 29, 1 << 26  # of the global arrays that are copied to be put back
 
 
@@ -84,7 +88,7 @@ class LoadedTask:
                 self._made.clear()
             if self._purpose != "scratch":
                 self._start_from_first_globals()
-            with preserve_rng_state():
+            with preserve_rng_state(), Scope(None):
                 self._after_import.restore()
                 self._task = _construct(self._task_class, copy.deepcopy(self._config.task.options))
             self._made[id(self._task)] = self._task
@@ -198,6 +202,19 @@ class LoadedTask:
         if self._config.task.is_built_in:
             return Examples(self.task, dataset, split, self._seed)
         self._watch(split, dataset)
+        if split == "train" or not are_named_sets(dataset):
+            return self._own_examples(dataset, split, open_with)
+        sets = {
+            name: self._own_examples(one, split, partial(_open_named, open_with, name), name)
+            for name, one in dataset.items()
+        }
+        if empty := [name for name, one in sets.items() if not (name and one)]:
+            raise InputError(f"The {split} set {empty[0]!r} is empty, or has no name. Leave it out of the dict.")
+        return NamedExamples(sets)
+
+    def _own_examples(
+        self, dataset: Any, split: str, open_with: Callable[[Task], Any], name: str | None = None
+    ) -> Examples:
         unused = self._blank_copy()  # through which the examples do not refer back to this copy
         with suppress(TypeError):  # a list has no weak references
             self._made[id(dataset)] = dataset
@@ -210,6 +227,7 @@ class LoadedTask:
             forks=self._purpose == "scratch" and self.has_loader_processes,
             # Counting a held-out stream reads it, and so does each evaluation.
             reopen=None if split == "train" else partial(unused._reopen, split, open_with),
+            name=name,
         )
 
     def _reopen(self, split: str, open_with: Callable[[Task], Any]) -> Any:
@@ -229,7 +247,8 @@ class LoadedTask:
     def _dataset(self, open_with: Callable[[Task], Any]) -> Any:
         # One seed for all splits, so that `random_split` inside `dataset` parts the data one way.
         seed_before_building(derive_seed(self._seed, "dataset"))
-        return open_with(self.task)
+        with Scope(None):
+            return open_with(self.task)
 
     def model(self, blank: bool = False) -> torch.nn.Module:
         """The model that a plain script gets after `torch.manual_seed(seed)`, with weights cast.
@@ -247,7 +266,24 @@ class LoadedTask:
         self._model_states.restore(model)
         if self._purpose != "run" and not self._config.task.is_built_in:
             self._model_states.remember(model, will_train=self._purpose == "trial")
+        if inside := [name or "the model" for name, module in model.named_modules() if is_companion(module)]:
+            raise InputError(
+                f"The companion {inside[0]} is a part of the model, with which it would be saved. Keep it on the task "
+                "alone, as in self.teacher = orchestrator.companion(teacher)."
+            )
+        for companion in self._companions():
+            cast_weights(companion, self._config.training.precision)
         return cast_weights(model, self._config.training.precision)
+
+    def move_companions(self, device: torch.device) -> None:
+        for companion in self._companions():
+            companion.to(device)
+
+    def _companions(self) -> list[torch.nn.Module]:
+        """Those that are attributes of the task, or among the first members of a list or dict that is."""
+        held = [one.values() if isinstance(one, dict) else one for one in vars(self.task).values()]
+        members = [islice(one, _FEW) if isinstance(one, list | tuple | ValuesView) else [one] for one in held]
+        return list(filter(is_companion, chain(*members)))
 
     def optimizer_class(self) -> type[torch.optim.Optimizer]:
         found = self.code.find(self._config.optimizer.class_name, "optimizer.name")
@@ -257,8 +293,12 @@ class LoadedTask:
         return found
 
 
+def _open_named(open_with: Callable[[Task], Any], name: str, task: Task) -> Any:
+    return open_with(task)[name]
+
+
 def task_identity(config: Config) -> object:
-    return config.task, config.data, config.training.seed, config.optimizer.name
+    return config.task.model_copy(update={"unfreeze": []}), config.data, config.training.seed, config.optimizer.name
 
 
 def check_options(function: Callable[..., Any], options: dict[str, Any], key: str, supplied: int = 0) -> None:
@@ -289,6 +329,12 @@ def _construct(task_class: Any, options: dict[str, Any]) -> Task:
         raise InputError(f"task.name: {name} must be a subclass of orchestrator.Task.", key="task.name")
     if missing := sorted(task_class.__abstractmethods__):
         raise InputError(f"task.name: {task_class.__name__} must define {' and '.join(missing)}.", key="task.name")
+    if issubclass(task_class, GlobalBatchTask) and (task_class.loss, task_class.counts) != _OF_A_GLOBAL_BATCH_TASK:
+        raise InputError(
+            f"task.name: {task_class.__name__} is a GlobalBatchTask, which trains by embed() and joint_loss() alone. "
+            "Remove its loss() and counts(), or list GlobalBatchTask before the base class that has them.",
+            key="task.name",
+        )
     check_options(task_class, options, "task.options")
     with user_code_errors(f"Creating {task_class.__name__}"):
         try:

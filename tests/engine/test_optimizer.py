@@ -36,7 +36,7 @@ def test_an_optimizer_with_its_own_options_matches_torchs(ranks, tmp_path, name,
 def test_torchs_fused_kernels_are_used(tmp_path, name):
     config, _ = load_config(toy("Points", tmp_path, optimizer={"name": name}))
     task = LoadedTask(config, source_folders(config))
-    assert build_optimizers(task, task.model(), config, 0.1)[0].defaults["fused"] is True
+    assert build_optimizers(task, task.model(), config, 0.1).distinct[0].defaults["fused"] is True
 
 
 @pytest.mark.parametrize("task", ["Grouped", "OwnOptimizer"])
@@ -91,7 +91,9 @@ def test_two_optimizers_step_on_one_clipped_mean_gradient_skip_together_and_resu
         for rows in (batch * torch.nan, batch):
             model.zero_grad()
             (total := model(rows).square().sum()).backward()
-            assert bool(container.step(torch.stack([total.detach(), total.new_tensor(5)]), 1.0)) == (rows is not batch)
+            assert bool(container.step(torch.stack([total.detach(), total.new_tensor(5)]), 1.0)[0]) == (
+                rows is not batch
+            )
         if number == 1:
             state, weights_then = container.state_dict(), model.state_dict()
             model, optimizers = build()
@@ -104,8 +106,8 @@ def test_two_optimizers_step_on_one_clipped_mean_gradient_skip_together_and_resu
     ("kind", "words"),
     [
         ("closure", "LBFGS evaluates the loss again"),
-        ("by name", "must return"),
-        ("with a scheduler", r"optimizer\.schedule"),
+        ("by number", "must return"),
+        ("with a scheduler", r"scheduler\(self, optimizer, total_steps\)"),
         ("nothing", "must return"),
         ("overlapping", "the same parameter"),
         ("unsafe state", "SimpleNamespace"),

@@ -40,7 +40,7 @@ def test_only_what_a_task_does_is_found(tmp_path, parts, expected, precision):
     ("task", "expected"),
     [
         ("Sentences", {}),
-        ("TwoTerms", {}),
+        ("TwoTerms", {"logged_names": ["loss_slope", "loss_value"]}),
         ("Routed", {}),
         ("Streamed", {}),
         ("Averaging", {"returns_a_mean": True}),

@@ -58,7 +58,7 @@ def test_a_step_never_makes_the_host_wait(tmp_path, precision, task, is_reproduc
     module.step(Step(1, 0, 0, 8), 1.0, ControlFlags)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        results.add(2, *module.step(Step(2, 0, 8, 16), 1.0, ControlFlags))
+        results.add(2, module.step(Step(2, 0, 8, 16), 1.0, ControlFlags, is_logged=True))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert results.take(wait=True)[0].loss > 0

@@ -24,6 +24,11 @@ FORMATS = Path(__file__).with_name("formats")
 STORED_BESIDE_A_RUN = ("restarts", "usage", "environment", "tracking/tensorboard")
 
 
+def released_rows(run):
+    """Without the speed, and the figures that format 1's release did not log."""
+    return [{key: row[key] for key in row if key not in ("tokens_per_second", "grad_norm")} for row in rows(run)]
+
+
 def unbroken_rows(file):
     return [pytest.approx(json.loads(line), abs=1e-10) for line in file.read_text().splitlines()]
 
@@ -35,8 +40,7 @@ def test_a_stored_run_opens_and_resumes_to_the_same_figures(tmp_path, capsys, ve
     orchestrator.load_model(project / name)
     orchestrator.run(project / f"{name}.yaml", in_process=True)
     assert resumed_at(capsys.readouterr().out) == [5]
-    found = [{key: row[key] for key in row if key != "tokens_per_second"} for row in rows(project / name)]
-    assert found == unbroken_rows(project / f"{name}-unbroken.jsonl")
+    assert released_rows(project / name) == unbroken_rows(project / f"{name}-unbroken.jsonl")
 
 
 @pytest.mark.parametrize("name", ["sizes", "space"])
@@ -47,7 +51,9 @@ def test_a_stored_search_goes_on_with_its_trials_kept(tmp_path, version, name):
     result = orchestrator.tune(project / f"{name}.yaml", ["tune.budget=6 trials"], in_process=True)
     assert (len(stored), result.trials) == (4, 6)
     kept = json.loads((project / name / "search/search.json").read_text())["trials"][:4]
-    assert kept == [trial | {"ending": {"warnings": [], "parts": []} | trial["ending"]} for trial in stored]
+    assert kept == [
+        trial | {"ending": {"warnings": [], "parts": [], "keeps_last": False} | trial["ending"]} for trial in stored
+    ]
     assert orchestrator.run(result.best_config, in_process=True).is_finished
 
 
@@ -66,7 +72,7 @@ def test_a_stored_run_keeps_its_restarts_usage_environment_and_tracker_across_a_
     result = orchestrator.run(project / "config.yaml", in_process=True)
 
     now = {name: json.loads((project / f"run/{name}.json").read_text()) for name in STORED_BESIDE_A_RUN}
-    assert rows(project / "run") == unbroken_rows(project / "unbroken.jsonl")
+    assert released_rows(project / "run") == unbroken_rows(project / "unbroken.jsonl")
     assert [asdict(restart) for restart in result.restarts] == stored["restarts"]["restarts"] != []
     assert result.skipped_steps == 4  # one example is bad, in each of 4 epochs
     assert result.usage.seconds["starting"] > stored["usage"]["seconds"]["starting"] > 0
@@ -84,7 +90,7 @@ def test_a_notebooks_stored_class_opens_and_resumes_without_the_notebook(tmp_pat
     assert largest_difference(orchestrator.load_model(run).state_dict(), saved) == 0
 
     orchestrator.run(run / "config.yaml", {"output": run, "task.import_from": run / "code"}, in_process=True)
-    assert rows(run) == unbroken_rows(FORMATS / "1/notebook/unbroken.jsonl")
+    assert released_rows(run) == unbroken_rows(FORMATS / "1/notebook/unbroken.jsonl")
 
 
 @pytest.mark.parametrize("name", ["tabular", "images", "language-model", "huggingface"])

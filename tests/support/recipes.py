@@ -281,7 +281,7 @@ class OddOptimizer(Recipe):
             return Adafactor(model.parameters())
         return {
             "closure": torch.optim.LBFGS(model.parameters(), lr),
-            "by name": {"all": sgd},
+            "by number": {0: sgd},
             "with a scheduler": ([sgd], [torch.optim.lr_scheduler.StepLR(sgd, 1)]),
             "overlapping": [sgd, torch.optim.SGD([model.last.bias], lr)],
             "nothing": None,

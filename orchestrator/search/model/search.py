@@ -5,10 +5,12 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from orchestrator.config.durations import Duration
 from orchestrator.config.loading import replace_settings
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.launch.job import Job
+from orchestrator.planning.schedule import Units
 from orchestrator.search.configs import (
     LR,
     SIZE,
@@ -18,6 +20,7 @@ from orchestrator.search.configs import (
     lr_exponent,
     recommended_config,
     size_and_lr,
+    timed_settings,
     validation_sample,
 )
 from orchestrator.search.driver import Budget, SearchDriver, examples_of_a_short_run, usual_examples
@@ -126,7 +129,12 @@ class _ModelSearch:
     def _shortened_schedule(self, examples: int) -> Settings:
         plan, after = self._plan, self._plan.batching.examples_after
         decay = examples * (1 - after(plan.total_steps - plan.decay_steps) / plan.total_examples)
-        return {
+
+        def in_proportion(length: Duration) -> str:
+            fraction = after(Units.of(plan).steps(length, "tune")) / plan.total_examples
+            return f"{max(round(fraction * examples), 1)} examples"
+
+        return timed_settings(self._config, in_proportion) | {
             "optimizer.warmup": f"{min(after(plan.warmup_steps), int(_MAX_WARMUP * examples))} examples",
             "optimizer.decay": f"{max(round(decay), 1)} examples" if self._config.optimizer.schedule == "wsd" else None,
             "evaluation.every": "100%",

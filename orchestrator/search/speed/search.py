@@ -3,13 +3,14 @@
 from dataclasses import asdict, replace
 
 from orchestrator.config.differences import differences
+from orchestrator.config.loading import replace_settings
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.formatting import wrapped
 from orchestrator.launch.job import Job
 from orchestrator.planning.plan import resolve
 from orchestrator.planning.task_info import TaskInfo
-from orchestrator.search.configs import LR, SIZE, inspect_with, recommended_config
+from orchestrator.search.configs import LR, SIZE, inspect_with, lengths_in_examples, recommended_config
 from orchestrator.search.driver import Budget, SearchDriver, usual_examples
 from orchestrator.search.speed.summary import answer_of, conclusions, introduction, results_table
 from orchestrator.search.speed.sweep import (
@@ -87,7 +88,9 @@ class _Probes:
 
     def _work(self, attempt: Attempt, workers: int) -> tuple[Job, Probe]:
         driver, design, probe = self._driver, self._sweep.design, attempt.probe
-        config = probe_config(driver.config, design, attempt.size, attempt.lr, attempt.steps)
+        lengths = lengths_in_examples(driver.config, self._plan)
+        kept = {key: one for key, one in lengths.items() if key in ("task.unfreeze", "evaluation.global_batch_size")}
+        config = probe_config(replace_settings(driver.config, kept), design, attempt.size, attempt.lr, attempt.steps)
         if design.start_examples:
             probe = replace(probe, checkpoint=driver.folder.checkpoint, first_step=first_step(design, attempt.size))
         job, plan = driver.job(config, self._info, workers), self._plan

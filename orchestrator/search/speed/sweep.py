@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from orchestrator.config.loading import replace_settings
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import CONSTANT_SCHEDULE, Config
+from orchestrator.data.examples import ENDLESS
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import Batching
 from orchestrator.planning.task_info import TaskInfo
@@ -52,9 +53,10 @@ class Design:
     epoch_examples: int
     start_examples: int
     """What the checkpoint to start from has seen."""
+    drops_last: bool = False
 
     def batching(self, size: int) -> Batching:
-        return Batching(self.epoch_examples, size)
+        return Batching(self.epoch_examples - self.epoch_examples % size * self.drops_last, size)
 
     @property
     def pilot_steps(self) -> int:
@@ -98,6 +100,7 @@ def design_search(config: Config, info: TaskInfo, plan: Plan, budget: Budget, st
         validation_examples=validation_sample(plan, typical),
         epoch_examples=info.sizes["train"],
         start_examples=start_examples,
+        drops_last=config.training.drop_last and info.sizes["train"] != ENDLESS,
     )
 
 
@@ -268,8 +271,7 @@ def probe_config(config: Config, design: Design, size: int, lr: float, steps: in
         "optimizer.lr": lr,
         "optimizer.scale_lr": None,
         "optimizer.warmup": f"{design.warmup_examples} examples",
-        "optimizer.schedule": "constant",
-        "optimizer.decay": None,
+        **CONSTANT_SCHEDULE,
         "evaluation.early_stopping": None,
         "checkpoints.every": "100%",
         "output": str(SearchFolder(config.output).path),
