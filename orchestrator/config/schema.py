@@ -433,7 +433,8 @@ class EvaluationConfig(Section):
     )
     batch_size: Annotated[int | Literal["auto"], auto_or_count] = Field(
         default="auto",
-        description="examples per forward pass; `auto` is the micro-batch size. It does not change the figures",
+        description="examples per forward pass; `auto` is the micro-batch size. It changes the figures only of a "
+        "loss that draws random numbers, as another seed would",
     )
     global_batch_size: Count | None = Field(
         default=None,

@@ -4,7 +4,7 @@ So a checkpoint holds what every rank has, and when a run saves or evaluates has
 """
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import chain
 
@@ -52,12 +52,15 @@ class Snapshot:
     def changed(self) -> list[str]:
         return [name for name, tensor in self._current().items() if not are_equal(tensor, self.copies[name])]
 
-    def restore(self, only_if: Tensor | None = None, names: Container[str] | None = None) -> None:
+    def forget(self, names: Iterable[str]) -> None:
+        for name in self.copies.keys() & names:
+            del self.copies[name]
+        self._names = list(self.copies)
+
+    def restore(self, only_if: Tensor | None = None) -> None:
         """The device reads `only_if`, so the host need not wait for it."""
         for name, tensor in self._current().items():
             copy = self.copies[name]
-            if names is not None and name not in names:
-                continue
             if only_if is None:
                 put(self._model, name, tensor, copy)
             elif tensor.shape == copy.shape and tensor.layout == torch.strided:
@@ -129,6 +132,11 @@ class BufferSync:
         if self._statistics:
             self._statistics.end_micro_batch()
 
+    def leave_out(self, names: Iterable[str]) -> None:
+        """Within the first step, name buffers that every rank writes alike."""
+        if self._before_first_step is not None:
+            self._before_first_step.forget(names)
+
     def end_step(self, own: Sequence[int], order: Callable[[], list[int]]) -> None:
         """`own` has this rank's micro-batches as it took them, and `order` gives all, as one worker would take them."""
         if self._before_first_step is not None:
@@ -189,6 +197,9 @@ class OrderedBufferSync:
         self._left.append({name: self._model.get_buffer(name).detach().to("cpu", copy=True) for name in changed})
         if changed:
             self._at_start.restore()
+
+    def leave_out(self, names: Iterable[str]) -> None:
+        """Only changed values count here, and these have been put back."""
 
     def end_step(self, own: Sequence[int], order: Callable[[], list[int]]) -> None:
         if not (self._statistics or self._names):

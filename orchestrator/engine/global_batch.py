@@ -22,6 +22,7 @@ from orchestrator.engine.micro_batches import RankBatches
 from orchestrator.engine.precision import Precision
 from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
+from orchestrator.formatting import abbreviated_list
 from orchestrator.task import GlobalBatchTask, Loss
 
 Embeddings = Mapping[str, Tensor]
@@ -123,7 +124,9 @@ class GradientCache:
         self._loss, self._world, self._rewinds = loss, world, rewinds_buffers
         self._buffer_names = list(stored_buffers(loss.model))
         self._rows: dict[str, tuple[torch.dtype, torch.Size]] | None = None
-        self._joint_writes: list[str] | None = None
+        self._is_first, self._embed_writes = True, set[str]()
+        self.joint_writes = self._buffer_names
+        """The buffers that `joint_loss` writes, as far as the first step shows."""
         self._after_joint: Snapshot | None = None
 
     def embed_all(
@@ -136,7 +139,7 @@ class GradientCache:
     ) -> list[Share]:
         """The first pass. `begin` seeds a micro-batch. A rank's only one keeps its graph, and needs no second pass."""
         shares, is_only = [], len(batches) == 1
-        before = Snapshot(self._loss.model, () if is_only else self._buffer_names)
+        before = Snapshot(self._loss.model, () if is_only and not self._is_first else self._buffer_names)
         for number, size, is_usual, batch in zip(own.numbers, own.sizes, own.are_usual, batches, strict=True):
             begin(number)
             if logged and not is_only:
@@ -147,7 +150,9 @@ class GradientCache:
             with_gradient = {name for name, one in rows.items() if one.requires_grad}
             rows = rows if is_only else {name: one.detach().clone() for name, one in rows.items()}
             shares.append(Share(size, rows, is_only, with_gradient))
-            if self._rewinds or number == own.numbers[-1]:
+            if self._is_first:
+                self._embed_writes.update(before.changed())
+            if not is_only and (self._rewinds or number == own.numbers[-1]):
                 before.restore()
         return shares
 
@@ -178,7 +183,7 @@ class GradientCache:
         """Call this once the ranks have combined the buffers that `embed` writes."""
         if self._after_joint:
             self._after_joint.restore()
-        self._loss.compares = False
+        self._is_first = self._loss.compares = False
 
     def _copy_of(self, batch: Any) -> Any:
         """`embed` may change its batch, which the second pass needs as it was."""
@@ -204,9 +209,15 @@ class GradientCache:
     def _writing_buffers_later(self) -> Iterator[None]:
         """Hold back what `joint_loss` writes, such as a queue of negatives. Every rank has it, and has it once."""
         model = self._loss.model
-        before = Snapshot(model, self._buffer_names if self._joint_writes is None else self._joint_writes)
+        before = Snapshot(model, self.joint_writes)
         yield
-        if self._joint_writes is None:
-            self._joint_writes = before.written()
-        self._after_joint = Snapshot(model, self._joint_writes)
-        before.restore(names=self._joint_writes)
+        if self._is_first:
+            self.joint_writes = before.written()
+            before.forget(before.copies.keys() - self.joint_writes)
+            if both := sorted(self._embed_writes.intersection(self.joint_writes)):
+                raise InputError(
+                    f"Both embed and joint_loss write the buffer {abbreviated_list(both, 3)}, whose value would then "
+                    "be the latter's alone. Give each a layer of its own."
+                )
+        self._after_joint = Snapshot(model, self.joint_writes)
+        before.restore()

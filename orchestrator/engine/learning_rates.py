@@ -36,10 +36,7 @@ class LearningRates:
         self, optimizers: OptimizerContainer, task: Task, config: Config, plan: Plan, notices: Notices
     ) -> None:
         self._optimizers, self._task, self._config, self._plan, self._notices = optimizers, task, config, plan, notices
-        self._peaks = self._last = self._read()
-        for group, peak in zip(optimizers.groups, self._peaks, strict=True):
-            if peak is not None and float(group.get("initial_lr", peak)) != peak:
-                raise InputError(f"A torch scheduler has set the optimizer's learning rate to {peak:g}. {_WAY_OUT}")
+        self._peaks = self._last = [_number(group.get("initial_lr", group.get("lr"))) for group in optimizers.groups]
         is_scheduled = plan.warmup_steps or plan.decay_steps or config.optimizer.schedule in _WITHOUT_DECAY_STEPS
         if None in self._peaks and (is_scheduled or (plan.stages and plan.scaling_rule)):
             raise InputError(
@@ -58,11 +55,16 @@ class LearningRates:
         self._set: list[float | None] = []
 
     def start_schedulers(self, total_steps: int, follows_the_tasks: bool) -> None:
-        self._total_steps, make = total_steps, hook(self._task, "scheduler") if follows_the_tasks else None
+        self._total_steps, make = total_steps, hook(self._task, "scheduler")
+        if make and not follows_the_tasks:
+            make = None
+            self._write(self._peaks)  # which undoes a scheduler that optimizer() has built
         for optimizer in self._optimizers.optimizers:
             if make:
                 self._schedulers += [self._checked(one, optimizer) for one in listed(make(optimizer, total_steps))]
-            elif self._config.optimizer.schedule == "plateau":
+            if not any(one.optimizer is optimizer for one in self._schedulers):
+                _check_has_no_scheduler(optimizer)
+            if self._config.optimizer.schedule == "plateau":
                 self._schedulers.append(self._plateau(optimizer))
         self._peaks = self._read()
         # One that lowers the learning rate only after hours is noticed as soon as it is stepped.
@@ -195,6 +197,12 @@ class LearningRates:
 
     def _read(self) -> list[float | None]:
         return [_number(group.get("lr")) for group in self._optimizers.groups]
+
+
+def _check_has_no_scheduler(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        if (lr := _number(group.get("lr"))) is not None and float(group.get("initial_lr", lr)) != lr:
+            raise InputError(f"A torch scheduler has set the optimizer's learning rate to {lr:g}. {_WAY_OUT}")
 
 
 def _number(lr: Any) -> float | None:

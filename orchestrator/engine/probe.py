@@ -134,7 +134,13 @@ def probe_task(loaded: LoadedTask, config: Config, plan: Plan, device: torch.dev
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(allowing_tf32(False))
         tests = [probe.lone_example, probe.randomness, probe.state, probe.rows, probe.backward, probe.evaluation]
-        for test in [probe.phases, *[probe.memory] * config.training.reproducible, *tests, probe.callbacks]:
+        for test in [
+            probe.phases,
+            probe.embedding_layers,
+            *[probe.memory] * config.training.reproducible,
+            *tests,
+            probe.callbacks,
+        ]:
             with suppress(Exception):
                 test()
     return found
@@ -173,6 +179,25 @@ class _Probe:
                     parameter.requires_grad_(was)
                 self.reset()
             self._phases = list(returned) if isinstance(returned, Mapping) else [None]
+
+    def embedding_layers(self) -> None:
+        """BatchNorm in a `joint_loss` sees the whole global batch."""
+        if not isinstance(self._task, GlobalBatchTask):
+            return
+        called: set[nn.Module] = set()
+        layers = {name: self._model.get_submodule(name) for name in self.found.batch_norms}
+        with ExitStack() as hooks:
+            for layer in layers.values():
+                hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: called.add(layer)))
+            self._totals(self._indices)
+        self.found.batch_norms = [name for name, layer in layers.items() if layer in called]
+
+    def _training_loss(self, model: nn.Module, batch: Any) -> Any:
+        """Of a `GlobalBatchTask`, only `embed` is run for each micro-batch. Any sum over its rows can stand for it."""
+        if not isinstance(self._task, GlobalBatchTask):
+            return self._task.loss(model, batch)
+        floats = [rows for rows in self._task.embed(model, batch).values() if rows.is_floating_point()]
+        return Loss(torch.stack([rows.sigmoid().sum() for rows in floats]).sum(), len(floats[0]))
 
     def callbacks(self) -> None:
         """A method with no parameters shows only by what it returns whether it is meant for us."""
@@ -232,7 +257,7 @@ class _Probe:
                 if not isinstance(layer, torch.jit.ScriptModule):
                     hooks.enter_context(layer.register_forward_pre_hook(begin))
                     hooks.enter_context(layer.register_forward_hook(partial(end, name or "the model")))
-            self._loss(self._precision.place(batch), partial(watched, "loss()", self._task.loss))
+            self._loss(self._precision.place(batch), partial(watched, "loss()", self._training_loss))
         self.found.random_parts = list(dict.fromkeys(drawing))
 
     def state(self) -> None:
@@ -289,7 +314,7 @@ class _Probe:
     def rows(self) -> None:
         """A sum over examples is the sum of its two halves, once nothing is random."""
         found, layers = self.found, dict(self._model.named_modules())
-        if "collate()" in found.random_parts or len(self._indices) < 2 or isinstance(self._task, GlobalBatchTask):
+        if "collate()" in found.random_parts or len(self._indices) < 2:
             return
         names = ["" if name == "the model" else name for name in found.batch_norms + found.random_parts]
         calmed = [layers[name] for name in names if name in layers]
@@ -374,9 +399,10 @@ class _Probe:
         def attempt(gradients: bool, autocast: AbstractContextManager[Any]) -> dict[str, Loss]:
             seed_from("probe", seed, device=self._precision.device)
             terms, (now, recorder) = {}, (cast(Any, Scope.active.context), Scope.active.recorder)
+            function = loss or (self._training_loss if now.split == "train" else None)
             for phase in self._phases if now.split == "train" else [None]:
                 with torch.set_grad_enabled(gradients), autocast, Scope(now._replace(phase=phase), recorder):
-                    for name, term in loss_terms(self._task, self._model, batch, loss).items():
+                    for name, term in loss_terms(self._task, self._model, batch, function).items():
                         terms[term_name(phase, name)] = term
                         if recorder and name != ONLY_TERM:
                             self._logged.add(term_name(phase, name), 0, 0)

@@ -1,51 +1,43 @@
-"""One rank's model, and all that trains and evaluates it: the phases of a step, and the state that a resume needs."""
+"""One rank's model and all that trains and evaluates it, with the state that a resume needs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from orchestrator import compat
 from orchestrator.callback import Run
 from orchestrator.config.schema import Config
-from orchestrator.data.examples import Examples, NamedExamples
+from orchestrator.data.examples import NamedExamples
 from orchestrator.engine.buffers import Snapshot, average_buffers, put_all
 from orchestrator.engine.distributed import World
 from orchestrator.engine.evaluation import Evaluator, as_only_rank
-from orchestrator.engine.global_batch import EmbeddingLoss
 from orchestrator.engine.learning_rates import LearningRates
-from orchestrator.engine.logged_values import LoggedValues, SharedLog, StepLog
-from orchestrator.engine.losses import MEAN_FOR_A_SUM, LossModule, TermWeights, has_terms
-from orchestrator.engine.micro_batches import MicroBatches, RankBatches, check_same_stream, loader_for
-from orchestrator.engine.model_init import load_matching, start_training
-from orchestrator.engine.noise_scale import NoiseMeter
-from orchestrator.engine.notices import Notices
-from orchestrator.engine.optimizer import OptimizerContainer, build_optimizers, parameters_of
-from orchestrator.engine.phases import Phase, PhaseResult, StepWork, combined
-from orchestrator.engine.precision import LossScale, Precision
-from orchestrator.engine.probe import Behaviour, behaviour_of, read_layers
+from orchestrator.engine.losses import MEAN_FOR_A_SUM
+from orchestrator.engine.micro_batches import MicroBatches, loader_for
+from orchestrator.engine.model_init import load_matching
+from orchestrator.engine.model_setup import ModelSetup, set_up_model, whole_split
+from orchestrator.engine.optimizer import OptimizerContainer, build_optimizers
 from orchestrator.engine.profiling import stopwatch_for
 from orchestrator.engine.replicas import ReplicaCheck
-from orchestrator.engine.step_stats import COUNT, TOTAL, ControlFlags, StepOutput
+from orchestrator.engine.step import Stepper
+from orchestrator.engine.step_stats import ControlFlags, StepOutput
 from orchestrator.engine.strategy import Strategy
 from orchestrator.engine.task_hooks import TaskHooks, callbacks_of
-from orchestrator.engine.unfreezing import FrozenParts, TrainedParameters, requiring_grad
-from orchestrator.errors import InputError, not_reproducible
+from orchestrator.engine.unfreezing import TrainedParameters, requiring_grad
+from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.maths.batching import Step
 from orchestrator.planning.init_from import origin_file, origin_weights
-from orchestrator.planning.plan import resize_plan
-from orchestrator.planning.schedule import NoiseSteps, context_at
+from orchestrator.planning.schedule import context_at
 from orchestrator.run_context import Context, Scope
 from orchestrator.storage.paths import StoragePath
-from orchestrator.store.checkpoints import Checkpoint, Weights, check_storable, put_weights
+from orchestrator.store.checkpoints import Checkpoint, Weights, put_weights
 from orchestrator.store.media import Media
 from orchestrator.store.records import Plan
-from orchestrator.task import GlobalBatchTask, defines, stop_reason
+from orchestrator.task import defines, stop_reason
 from orchestrator.tasks.builtin import traits_of
 from orchestrator.tasks.loading import LoadedTask
 from orchestrator.tasks.pretrained import pick_hub_kernels
@@ -63,57 +55,22 @@ class TrainModule:
         strategy: type[Strategy],
         follows_scheduler: bool = True,
     ) -> None:
-        self._loaded, self._config, self._plan, self._world = loaded, config, plan, world
+        self._loaded, self._config, self._world = loaded, config, world
         self._alone = nullcontext if config.task.is_built_in else as_only_rank(world)
         self._now = context_at(0, config, plan)
         self.media: list[tuple[int, list[Media]]] = []
         """On rank 0, the images and text that are yet to be written, with their steps."""
         with Scope(self._now):
-            examples = self._build_model()
-            self._build_training(examples, strategy, follows_scheduler)
-        self._batching, self._noise_steps = plan.batching, NoiseSteps(config, self._plan)
+            setup = set_up_model(loaded, config, plan, world, self._alone)
+            self.task, self.model, self.notices = loaded.task, setup.model, setup.notices
+            self._plan, self._behaviour, self._frozen = setup.plan, setup.behaviour, setup.frozen
+            self._assemble(setup, strategy, follows_scheduler)
         self._keys = self.model.state_dict().keys() - dict(self.model.named_buffers()).keys()
         self._step_number = self._compared_at = 0
         self._training_weights: Snapshot | None = None
         self._swapped: list[str] = []
 
-    def _build_model(self) -> Examples:
-        """Build the model, and find out how it behaves. Return the training examples."""
-        loaded, config, plan, world = self._loaded, self._config, self._plan, self._world
-        probed: Callable[[], Behaviour] = partial(behaviour_of, loaded, config, plan, world, self._alone)
-        # First, so that the probe's model and data are gone before the real ones come.
-        behaviour = None if config.task.is_built_in else probed()
-        self.task = loaded.task
-        examples = self._examples("train", plan.train_examples)
-        if examples.is_stream and world.size > 1:
-            check_same_stream(loaded, world)
-        self.model = model = loaded.model()
-        check_storable(model)
-        if any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules()):
-            raise InputError(
-                "The model has SyncBatchNorm, which hangs when workers have unequal numbers of micro-batches. "
-                "Use BatchNorm, and set training.micro_batch_size to the batch that it should see."
-            )
-        self.notices = notices = Notices(config, plan)
-        if parts := start_training(model):
-            notices.note(f"These parts stay in evaluation mode, as the task left them: {abbreviated_list(parts)}")
-        self._frozen = FrozenParts(model, config, plan)
-        notices.note(*self._frozen.notes)
-        if behaviour is None:
-            behaviour = read_layers(model)
-            if behaviour.batch_norms and _leaves_one_example(plan):
-                behaviour = replace(behaviour, needs_pairs=probed().needs_pairs)
-        if behaviour.needs_pairs and plan.micro_batch_size == 1 and config.training.micro_batch_size == "auto":
-            self._plan = resize_plan(config, plan, micro_batch_size=2)
-            notices.note("A micro-batch has 2 examples, since BatchNorm cannot take one.")
-        if carried := behaviour.remembered_state:
-            cause = f"a micro-batch leaves state to the next one, in {abbreviated_list(carried)}"
-            raise not_reproducible(cause, "Keep such state in a buffer of the model")
-        notices.tell_of(behaviour)
-        self._behaviour = behaviour
-        return examples
-
-    def _build_training(self, examples: Examples, strategy: type[Strategy], follows_scheduler: bool) -> None:
+    def _assemble(self, setup: ModelSetup, strategy: type[Strategy], follows_scheduler: bool) -> None:
         task, model, config, plan, world = self.task, self.model, self._config, self._plan, self._world
         training, behaviour, notices = config.training, self._behaviour, self.notices
         self.stopwatch = stopwatch_for(world.device)
@@ -122,89 +79,44 @@ class TrainModule:
         self._loaded.move_companions(world.device)
         pick_hub_kernels(model)
         with requiring_grad(self._frozen.to_be_unfrozen):
-            self._built = build_optimizers(self._loaded, model, config, plan.lr)  # this may unfreeze parameters
+            self._built = built = build_optimizers(self._loaded, model, config, plan.lr)  # this may unfreeze parameters
         self._trained = TrainedParameters(model)
-        self._precision = precision = Precision(training.precision, world.device)
         loader = loader_for(task, training, world)
-        self.micro_batches = MicroBatches(examples, config, plan, loader, self.strategy, behaviour.needs_pairs)
+        self.micro_batches = MicroBatches(setup.examples, config, plan, loader, self.strategy, behaviour.needs_pairs)
         self.flops_per_example = traits_of(task).flops_per_example(model)
         self.stopwatch.restart()
 
-        kind: Any = EmbeddingLoss if isinstance(task, GlobalBatchTask) else LossModule
-        self._loss: LossModule = kind(task, model, precision, training.compile, bool(behaviour.random_parts))
-        dtype, is_ordered = precision.weights_dtype, training.reproducible
-        self._terms = TermWeights(task, dtype, world, is_ordered) if has_terms(task) else None
-        loss_scale = LossScale(world.device) if precision.needs_loss_scale else None
-        self.optimizers = OptimizerContainer(self._built.distinct, training.clip_grad_norm, loss_scale, self.strategy)
-        self._phases = self._build_phases(loss_scale)
-        self._wrap()
+        self._stepper = stepper = Stepper(task, setup, config, built, self.strategy, self._keep_media)
+        stepper.share_gradients_of(self._trained.named)
+        self.optimizers = OptimizerContainer(built.distinct, training.clip_grad_norm, stepper.loss_scale, self.strategy)
         self._learning_rates = LearningRates(self.optimizers, task, config, plan, notices)
         self._learning_rates.start_schedulers(self._now.total_steps, follows_scheduler)
-
-        self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn, is_ordered)
-        self._shared_log = SharedLog(world, behaviour.logged_names, self._keep_media)
-        run = Run(model, self._built.distinct, config.output, world.is_rank_zero, task.request_stop)
+        self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn, training.reproducible)
+        run = Run(model, built.distinct, config.output, world.is_rank_zero, task.request_stop)
         callbacks = callbacks_of(task) if behaviour.may_have_callbacks else []
         self.hooks = TaskHooks(task, callbacks, run, training.seed, world, self._keep_media, notices.warn)
         is_watched = not config.task.is_built_in and world.size > 1 and defines(task, "metrics")
         self._evaluator = Evaluator(
-            *(task, model, plan.evaluation_batch_size, training.seed, precision, loader, world, self._alone),
+            *(task, model, plan.evaluation_batch_size, training.seed, stepper.precision, loader, world, self._alone),
             is_shared=not behaviour.evaluation_state,
             warn=notices.warn if is_watched else None,
-            guards_buffers=is_ordered,
+            guards_buffers=training.reproducible,
             joint_batch_size=plan.joint_batch_size,
             costly_sets=tuple(config.evaluation.intervals),
         )
 
-    def _build_phases(self, loss_scale: LossScale | None) -> list[Phase]:
-        """Each set of optimizers has a strategy of its own, which shares only their gradients."""
-        training, by_phase = self._config.training, self._built.by_phase
-        if None not in by_phase and training.noise_scale:
-            message = "training.noise_scale cannot be measured for optimizers that take turns. Set it to null."
-            raise InputError(message, key="training.noise_scale")
-        phases, strategies = [], {tuple(next(iter(by_phase.values()))): self.strategy}
-        for name, own in by_phase.items():
-            if tuple(own) not in strategies:
-                strategies[tuple(own)] = type(self.strategy)(training, self._plan, self._world, self.stopwatch)
-            strategy, on_written = strategies[tuple(own)], self.notices.tell_of_written_buffers
-            container = OptimizerContainer(own, training.clip_grad_norm, loss_scale, strategy)
-            phases.append(Phase(name, self._config, self._loss, self._terms, strategy, container, on_written))
-        return phases
-
-    def _wrap(self) -> None:
-        """Have each phase's strategy share the gradients of those of its parameters that train, or have trained."""
-        wrapped, nests = set(), self._behaviour.nests_backward
-        self.optimizers.find_parameters()
-        for phase in self._phases:
-            phase.optimizers.find_parameters()
-            own = set().union(*map(parameters_of, phase.optimizers.optimizers))
-            phase.trained = {name: p for name, p in self._trained.named.items() if phase.name is None or p in own}
-            if phase.strategy not in wrapped:
-                wrapped.add(phase.strategy)
-                phase.strategy.close()
-                with requiring_grad(self.model.parameters(), False), requiring_grad(phase.trained.values()):
-                    phase.strategy.wrap(self._loss, nests)
-                # A nested backward pass cannot be told to leave parameters out.
-                phase.strategy.only = None if phase.name is None or nests else list(phase.trained.values())
-
     def step(
         self, step: Step, lr_factor: float, flags: Callable[[], ControlFlags], is_logged: bool = False
     ) -> StepOutput:
-        """Take one step: each phase, the schedulers, and the task's hooks."""
+        """Take one step, and then step the schedulers and call the task's hooks."""
         is_first, self._step_number = not self._step_number, step.number
         self._world.heartbeat.step = step.number
         self._now = now = Context(step.number, step.epoch, self._now.total_steps)
-        meter = self._noise_meter(step) if self._noise_steps.is_due(step.number) else None
-        has_terms = bool(self._terms) or len(self._phases) > 1
-        logged = LoggedValues(self._world.device, "train_", has_terms=has_terms) if is_logged or meter else None
-        own = self.micro_batches.of(step)
-        work = StepWork(step, own, self._placed(own, logged), logged, partial(self._shared_log.has_news, logged), meter)
-
         self._learning_rates.set(lr_factor)
-        results = self._run_phases(work, flags)
-        result = results[0] if len(results) == 1 else combined(results)
+        result, log = self._stepper.step(step, now, self.micro_batches.of(step), flags, is_logged)
         lr = self._learning_rates.used()
-        log = self._log(work, results, result) if logged else None
+        if log:
+            log.numbers |= self._learning_rates.of_groups(self._built.by_phase)
         if self._trained.newly_unfrozen():
             self._trained.check_none_is_new()
         self._learning_rates.step_schedulers()
@@ -219,47 +131,13 @@ class TrainModule:
             self.stopwatch.is_starting = False
         return StepOutput(result.stats, result.is_unusable, lr, log)
 
-    def _placed(self, own: RankBatches, logged: LoggedValues | None) -> Iterator[Any]:
-        for number in own.numbers:
-            if logged:  # for what the dataset and `collate` log
-                logged.number = None if own.is_idle else number
-            yield self._precision.place(next(own.batches))
-
-    def _run_phases(self, work: StepWork, flags: Callable[[], ControlFlags]) -> list[PhaseResult]:
-        results, loss_scale = [], self.optimizers.loss_scale
-        towards_mean = self._towards_mean(work.step)
-        for phase in self._phases:
-            with Scope(self._now if phase.name is None else self._now._replace(phase=phase.name), work.logged):
-                if len(self._phases) > 1:
-                    self.stopwatch.lap("compute")
-                    work.batches = list(work.batches)
-                    self.stopwatch.lap("data")
-                scale = towards_mean * (loss_scale.scale if loss_scale else 1)
-                result = phase.run(work, scale, flags if phase is self._phases[-1] else ControlFlags)
-            # A later phase may have the same strategy, which uses the memory again.
-            results.append(result if phase.name is None else result._replace(stats=result.stats.clone()))
-        return results
-
-    def _log(self, work: StepWork, of_phases: Sequence[PhaseResult], whole: PhaseResult) -> StepLog:
-        own = work.own
-        assert work.logged is not None
-        log = self._shared_log.add_up(work.step.number, work.logged, [] if own.is_idle else own.numbers, self.strategy)
-        norms = {"grad_norm": whole.grad_norm}
-        for phase, result in zip(self._phases, of_phases, strict=True):
-            if phase.name is not None:
-                norms[f"grad_norm_{phase.name}"] = result.grad_norm
-                log.tensors[f"train_loss_{phase.name}"] = result.stats[TOTAL : COUNT + 1]
-        log.tensors |= {name: norm for name, norm in norms.items() if isinstance(norm, Tensor)}
-        log.numbers = {name: norm for name, norm in norms.items() if isinstance(norm, float)}
-        log.numbers |= self._learning_rates.of_groups(self._built.by_phase)
-        return log
-
     def _train_unfrozen(self, unfrozen: dict[str, torch.nn.Parameter] | None = None) -> None:
         """Take in the parameters that a hook has just unfrozen, or these. Every rank calls this."""
         if unfrozen := self._trained.newly_unfrozen() if unfrozen is None else unfrozen:
             self._built.start_training(self.model, unfrozen)
             self._trained.add(unfrozen)
-            self._wrap()
+            self.optimizers.find_parameters()
+            self._stepper.share_gradients_of(self._trained.named)
 
     def _keep_media(self, step: int, media: list[Media]) -> None:
         if media and self._world.is_rank_zero:
@@ -289,7 +167,7 @@ class TrainModule:
         is_watched = split != "test" and self._step_number < plan.total_steps and not self._config.task.is_built_in
         size, prefix = (plan.test_examples, "test_") if split == "test" else (plan.validation_examples, "val_")
         with self._world.heartbeat.phase("opening the data"):
-            examples = self._examples(split, size)
+            examples = whole_split(self._loaded, split, size)
         with self._replicas.watching_evaluation() if is_watched else nullcontext(), self.as_evaluated():
             written = Snapshot(self.model, self._behaviour.evaluation_writes)
             keep = partial(self._keep_media, self._now.step)
@@ -311,7 +189,7 @@ class TrainModule:
 
     def evaluate_parts(self, count: int) -> list[float]:
         """The monitored value on each of `count` parts of the validation split. Only a plain split has them."""
-        examples = self._examples("validation", self._plan.validation_examples)
+        examples = whole_split(self._loaded, "validation", self._plan.validation_examples)
         if examples.is_stream or isinstance(examples, NamedExamples) or len(examples) < 2 * count:
             return []
         with Scope(self._now):
@@ -353,8 +231,8 @@ class TrainModule:
 
     def examples_with_bad_loss(self, indices: list[int], epoch: int) -> list[int]:
         """Those of these training examples whose loss is not finite. A stream cannot go back to tell."""
-        examples = self._examples("train", self._plan.train_examples)
-        with Scope(self._now._replace(phase=self._phases[0].name)):
+        examples = whole_split(self._loaded, "train", self._plan.train_examples)
+        with Scope(self._now._replace(phase=self._stepper.phases[0].name)):
             return [] if examples.is_stream else self._evaluator.examples_with_bad_loss(examples, indices, epoch)
 
     def weights(self) -> Weights:
@@ -424,46 +302,12 @@ class TrainModule:
 
     def close(self) -> None:
         self.micro_batches.close()
-        for phase in self._phases:
-            phase.strategy.close()
+        self._stepper.close()
 
     def _check_first_step(self) -> None:
         """Find now what would otherwise show only at the first save."""
         self._learning_rates.check_untouched()
         self.optimizers.check_storable(beside=self._recipe_state())
         self.check_replicas()
-        if self._loss.returns_a_mean:
+        if self._stepper.loss.returns_a_mean:
             self.notices.warn(MEAN_FOR_A_SUM)
-
-    def _towards_mean(self, step: Step) -> float:
-        """The factor that brings sums near their mean before backward, or they would overflow in float16.
-
-        Only a power of two leaves all rounding as it was. It follows the stage, so that the loss scale that suited one
-        stage suits the next. It never follows the workers.
-        """
-        expected_count = self._batching.size_at(step.number) * (self._plan.tokens_per_example or 1)
-        # A gradient that the backward pass adds is not multiplied by this, so only at 1 does it count as part of a sum.
-        is_unscaled = self._behaviour.injects_gradient and not self._precision.needs_loss_scale
-        return 1.0 if self._terms or is_unscaled else 1 / _power_of_two(expected_count)
-
-    def _noise_meter(self, step: Step) -> NoiseMeter:
-        trained = [parameter for parameter in self.optimizers.parameters if parameter.requires_grad]
-        return NoiseMeter(trained, step, bool(self._terms), self.strategy)
-
-    def _examples(self, split: str, expected: int) -> Examples:
-        examples = self._loaded.examples(split)
-        if examples is None or (len(examples) != expected and not examples.is_endless):
-            raise InputError(
-                f"The {split} split has {len(examples or ()):,} examples on a worker and {expected:,} on the driver. "
-                "dataset() must return the whole split in every process; it is shared out for you."
-            )
-        return examples
-
-
-def _leaves_one_example(plan: Plan) -> bool:
-    return any((size - 1) % plan.micro_batch_size == 0 for size in plan.batching.step_sizes(plan.total_steps))
-
-
-def _power_of_two(number: int) -> int:
-    """The smallest one that is no less than the number."""
-    return 1 << (number - 1).bit_length()

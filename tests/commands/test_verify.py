@@ -12,7 +12,7 @@ from orchestrator.commands.diagnosis import likely_cause, returns_a_mean
 from orchestrator.config.loading import load_config
 from orchestrator.reporting.console import Console
 from tests.support.reproducible import reproducible
-from tests.support.runs import DIGITS, column, job_for, recipe, toy, written
+from tests.support.runs import DIGITS, column, hooked, job_for, recipe, toy, written
 
 
 @pytest.mark.ray
@@ -67,6 +67,20 @@ def test_a_reproducible_config_fails_on_a_difference_far_below_any_tolerance(tra
     config, _ = load_config(reproducible("unequal.py:Unequal", tmp_path, {"fault": "rounding"}))
     verdict = verify.verify(config, [1, 2], 5, False, Console(io.StringIO()))
     assert not verdict.passed and 0 < verdict.largest_difference < 1e-5
+
+
+@pytest.mark.parametrize("task", ["OneCycle", "Averaged", "Everything", "Sets", "Lengths"])
+def test_recipes_pass_though_they_go_by_the_runs_length_or_its_evaluations(trained, tmp_path, task):
+    sections = {
+        "Sets": {
+            "evaluation": {"intervals": {"costly": "2 epochs"}},
+            "optimizer": {"schedule": "plateau", "patience": 0},
+        },
+        "Lengths": {"training": {"micro_batch_size": "auto", "micro_batch_tokens": 18, "drop_last": True}},
+    }
+    config, _ = load_config(hooked(tmp_path, task, **sections.get(task, {})))
+    verdict = verify.verify(config, [1, 2], 5, False, Console(io.StringIO()))
+    assert verdict.passed and verdict.largest_difference < 1e-12
 
 
 def test_an_unseeded_source_fails_and_is_named(trained, tmp_path):
@@ -127,4 +141,5 @@ def test_each_kind_of_fault_gets_its_own_cause(tmp_path, fault, words):
 
 @pytest.mark.parametrize(("task", "is_mean"), [("Averaging", True), ("Sentences", False), ("TwoTerms", False)])
 def test_a_mean_is_found_though_equal_micro_batches_would_hide_it(tmp_path, task, is_mean):
-    assert returns_a_mean(job_for(toy(task, tmp_path), 1).config, None) == is_mean
+    job = job_for(toy(task, tmp_path), 1)
+    assert returns_a_mean(job.config, job.plan, None) == is_mean

@@ -33,3 +33,11 @@ def test_the_order_that_stored_runs_rely_on_never_changes():
     assert make_sampler(8, 0, True).indices(0, 0, 8).tolist() == [2, 0, 1, 4, 6, 3, 5, 7]
     assert make_sampler(8, 0, True).indices(1, 0, 8).tolist() == [7, 6, 2, 0, 1, 5, 3, 4]
     assert make_sampler(10**9, 7, True).indices(2, 10**8, 10**8 + 3).tolist() == [318508018, 672109244, 519410536]
+
+
+def test_weighted_draws_follow_the_weights_and_never_change():
+    weights = np.tile([0.0, 1, 2, 5], 10_000)
+    first, second = (make_sampler(40_000, 0, False, weights).indices(epoch, 0, 40_000) for epoch in (0, 1))
+    counts, expected = np.bincount(first % 4), np.array([0, 1, 2, 5]) * 5000
+    assert (abs(counts - expected) <= 4 * np.sqrt(expected)).all() and (first == second).mean() < 0.001
+    assert first[:4].tolist() == [16419, 38851, 24179, 36543]

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 import orchestrator
 from orchestrator import InputError
-from orchestrator.data.sampler import assign_by_length, fraction_saved
+from orchestrator.data.sampler import assign_by_length, assign_by_tokens, fraction_saved
 from tests.support import plain, toys
+from tests.support.hooked import SIZE, Fit, mean_loss, start
 from tests.support.plain import largest_difference
-from tests.support.runs import column, toy, weights
+from tests.support.runs import column, hooked, last_weights, toy, weights
 
 TASK, TRAINING = "paced.py:Measured", {"global_batch_size": 16, "micro_batch_size": 3}
 
@@ -100,3 +101,51 @@ def test_a_rank_that_works_out_only_its_part_of_a_large_batch_gets_the_same_exam
         plain.batches(size, 4500, 3),
     )
     assert largest_difference(weights(tmp_path), model.state_dict()) < 1e-12
+
+
+@pytest.mark.parametrize("noise_scale", [None, "2 steps"])
+def test_micro_batches_by_tokens_stay_within_them_and_leave_the_result_alone(ranks, tmp_path, noise_scale):
+    training = {"micro_batch_size": "auto", "micro_batch_tokens": 18, "noise_scale": noise_scale}
+    ranks.train_in_parts(hooked(tmp_path, "Lengths", training=training), 3, 1, 2)
+    model = start(Fit())
+    plain.train(
+        model, torch.optim.SGD(model.parameters(), 0.1), lambda rows: mean_loss(model, rows), plain.batches(SIZE, 8, 6)
+    )
+    assert plain.largest_difference(last_weights(tmp_path), model.state_dict()) < 1e-12
+    assert column(tmp_path, "train_too_large") == [0] * 6 and max(column(tmp_path, "train_size")) > 1
+    assert column(tmp_path, "val_too_large") == [0] * 2
+
+
+def test_a_budget_of_tokens_is_filled_in_the_order_of_length():
+    parts = assign_by_tokens(np.array([5, 1, 20, 2, 4, 3, 5]), 10, 0, 1)
+    assert {number: part.tolist() for number, part in parts.items()} == {0: [1, 3, 5], 1: [4, 0], 2: [6], 3: [2]}
+
+
+def test_drop_last_takes_only_full_batches_and_other_examples_in_each_epoch(ranks, tmp_path):
+    result = ranks.train_in_parts(
+        hooked(tmp_path, "Fit", training={"drop_last": True, "duration": "3 epochs"}), 2, 3, steps=3
+    )
+    model, batches = start(Fit()), [batch for batch in plain.batches(SIZE, 8, 9) if len(batch) == 8]
+    plain.train(model, torch.optim.SGD(model.parameters(), 0.1), lambda rows: mean_loss(model, rows), batches)
+    assert plain.largest_difference(last_weights(tmp_path), model.state_dict()) < 1e-12
+    assert (result.steps, result.examples) == (6, 48)
+
+
+@pytest.mark.parametrize(
+    ("training", "words"),
+    [
+        ({"drop_last": True, "global_batch_size": 22}, "all 21 training examples"),
+        ({"drop_last": True, "global_batch_size": [{"size": 2, "until": "1 epoch"}, {"size": 4}]}, "stages"),
+        ({"micro_batch_tokens": 9}, "not both"),
+        ({"micro_batch_tokens": 9, "micro_batch_size": "auto"}, "example_lengths"),
+    ],
+)
+def test_batches_that_cannot_be_made_are_refused(tmp_path, training, words):
+    with pytest.raises(InputError, match=words):
+        orchestrator.plan(hooked(tmp_path, "Fit", training=training))
+
+
+def test_an_example_that_is_drawn_again_is_augmented_anew_and_alike_on_any_workers(ranks, tmp_path):
+    ranks.train(hooked(tmp_path / "one", "Weighted", training={"micro_batch_size": 8}), 1)
+    ranks.train_in_parts(hooked(tmp_path / "several", "Weighted"), 3, 2)
+    assert plain.largest_difference(last_weights(tmp_path / "one"), last_weights(tmp_path / "several")) < 1e-12

@@ -27,6 +27,13 @@ def test_cosine_is_torchs_after_the_warm_up():
     assert factors(LrSchedule("cosine", 20, 4, 16, 0.1)) == pytest.approx([0.25, 0.5, 0.75, 1, *cosine])
 
 
+@pytest.mark.parametrize(("steps", "warmup"), [(17, 0), (20, 5), (3, 0)])
+def test_one_cycle_is_torchs(steps, warmup):
+    rise = warmup / steps or 0.3
+    expected = torchs_rates(lambda o: lr_scheduler.OneCycleLR(o, 1, steps, pct_start=rise, cycle_momentum=False), steps)
+    assert factors(LrSchedule("onecycle", steps, warmup, 0, 0)) == pytest.approx(expected, abs=1e-15)
+
+
 def test_linear_is_torchs():
     linear = torchs_rates(lambda optimizer: lr_scheduler.LinearLR(optimizer, 1.0, 0.2, total_iters=9), 9)
     assert factors(LrSchedule("linear", 9, 0, 9, 0.2)) == pytest.approx(linear)

@@ -89,6 +89,12 @@ class Ranks:
         """Return the result, having checked that every rank came to the same one."""
         return self.run(job_for(config, workers), stop_after, as_on_a_gpu)
 
+    def train_in_parts(self, config, *workers, steps=2, **options):
+        """Take so many steps on each number of workers, and the rest on the last."""
+        for count in workers[:-1]:
+            assert self.train(config, count, stop_after=steps, **options).status == "interrupted"
+        return self.train(config, workers[-1], **options)
+
     def run(self, job, stop_after=None, as_on_a_gpu=False):
         self._grow_to(workers := job.plan.workers)
         with tempfile.TemporaryDirectory() as folder:

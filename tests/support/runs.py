@@ -59,6 +59,12 @@ def recipe(output, task="Recipe", training=None, evaluation=None, **options):
     return toy(f"recipes.py:{task}", output, options, training=training or {}, evaluation=evaluation or {})
 
 
+def hooked(output, task, options=None, **sections):
+    """A config for a task of hooked.py, in micro-batches of 3."""
+    sections["training"] = {"micro_batch_size": 3} | sections.get("training", {})
+    return toy(f"hooked.py:{task}", output, options, **sections)
+
+
 def result(output):
     return json.loads(Path(output, "result.json").read_text())
 

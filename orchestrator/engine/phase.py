@@ -155,6 +155,7 @@ class Phase:
             if work.logged:
                 work.logged.number = 0 if 0 in own.numbers and not own.is_idle else None
             self._cache.fill(extras, own, scale, list(self.trained.values()))
+            self._buffers.leave_out(self._cache.joint_writes)
             lap("compute")
         return batches, extras
 
@@ -190,16 +191,3 @@ class Phase:
                 "Set it to true, or freeze those parameters.",
                 key="training.find_unused_parameters",
             )
-
-
-def combined(results: Sequence[PhaseResult]) -> PhaseResult:
-    """Several phases as one step, whose loss is the sum of theirs, and whose gradient is all of theirs."""
-    table = torch.stack([result.stats for result in results])
-    totals, counts, stats = table[:, TOTAL], table[:, COUNT], table.sum(0)
-    stats[TOTAL] = torch.where(counts == 0, totals * 0, totals / counts).sum()  # a NaN stays, whatever its count
-    stats[COUNT] = (counts != 0).any() + 0 * counts.sum()
-    is_unusable: Tensor | bool = False
-    for result in results:
-        is_unusable = is_unusable | result.is_unusable
-    norms = [result.grad_norm for result in results if result.grad_norm is not None]
-    return PhaseResult(stats, is_unusable, sum(norm**2 for norm in norms) ** 0.5 if norms else None)
