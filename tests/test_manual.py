@@ -8,21 +8,26 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 import orchestrator
 from orchestrator.cli import main
 from orchestrator.config.loading import load_config
-from tests.support.runs import ROOT, column
+from tests.support.plain import largest_difference
+from tests.support.runs import ROOT, column, weights
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def first_block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+    return blocks(page, language)[0]
 
 
 def commands_in(page):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    for line in "".join(blocks).replace("\\\n", "").splitlines():
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
         if "orchestrator" in words and "pip" not in words:
             yield words[0] == "srun", words[words.index("orchestrator") + 1 :]
@@ -65,11 +70,22 @@ def test_the_first_task_fits_its_line_down_to_the_noise(tmp_path):
     assert result.best["val_loss"] < 1.5 * 0.1**2
 
 
-@pytest.mark.parametrize("page", ["docs/from-accelerate.md", "docs/from-lightning.md"])
+@pytest.mark.parametrize("page", ["docs/from-accelerate.md", "docs/from-lightning.md", "docs/from-pytorch.md"])
 def test_a_ported_task_learns(page, tmp_path):
-    (tmp_path / "task.py").write_text(first_block(page, "python"))
+    (tmp_path / "task.py").write_text(next(one for one in blocks(page, "python") if "(Task)" in one))
     (tmp_path / "config.yaml").write_text(first_block(page, "yaml"))
     assert orchestrator.run(tmp_path / "config.yaml", in_process=True).best["val_accuracy"] > 0.9
+
+
+def test_the_plain_loop_and_its_port_keep_the_same_weights_without_shuffling(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    loop, task = blocks("docs/from-pytorch.md", "python")
+    exec(loop.replace("shuffle=True", "shuffle=False"), names := {})
+    Path("task.py").write_text(task)
+    Path("config.yaml").write_text(first_block("docs/from-pytorch.md", "yaml"))
+    result = orchestrator.run("config.yaml", {"training.shuffle": False}, in_process=True)
+    assert result.best["val_accuracy"] == pytest.approx(names["best"])
+    assert largest_difference(weights(result.output), torch.load("best.pt", map_location="cpu")) < 1e-5
 
 
 def test_the_potential_learns_its_forces(tmp_path):
