@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ from orchestrator.run_context import context
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
+
+_STALE = 0.05
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,14 @@ class WeightAverage(Callback):
         self._averages: dict[str, Tensor] = {}
 
     def on_train_start(self, run: Run) -> None:
-        self._saved = frozenset(run.model.state_dict())
+        self._saved, steps = frozenset(run.model.state_dict()), context().total_steps - self.first_step
+        if run.is_rank_zero and self.decay and steps > 0 and (share := self.decay**steps) > _STALE:
+            warnings.warn(
+                f"With a decay of {self.decay:g}, the weights of step {self.first_step:,} are still {share:.0%} of the "
+                f"average at the end, and that is the model which is kept. Use a decay of {_STALE ** (1 / steps):.6g} "
+                "or less, or a later first_step.",
+                stacklevel=1,
+            )
 
     def on_step_end(self, run: Run) -> None:
         from torch.optim.swa_utils import get_ema_multi_avg_fn

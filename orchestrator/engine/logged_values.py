@@ -38,7 +38,8 @@ class LoggedValues:
             raise InputError(f"orchestrator.log: {name!r} is kept for the loss, which is logged for you. Rename it.")
         if self.number is None:
             return
-        if count is None and is_media(value):
+        is_a_vector = sum(size > 1 for size in getattr(value, "shape", (2, 2))) < 2  # such as a column of errors
+        if count is None and is_media(value) and not is_a_vector:
             if name not in self.media or self.number <= self.media[name][0]:
                 self.media[name] = self.number, as_media(self._prefix + name, value)
         elif self._keeps_sums:

@@ -34,7 +34,7 @@ from orchestrator.engine.memory import release_memory
 from orchestrator.engine.model_init import evaluating, freeze, start_training
 from orchestrator.engine.precision import Precision, allowing_tf32
 from orchestrator.engine.replicas import checksum
-from orchestrator.engine.task_hooks import callbacks_of
+from orchestrator.engine.task_hooks import callbacks_of, names_a_callback
 from orchestrator.errors import InputError
 from orchestrator.planning.schedule import context_at
 from orchestrator.run_context import Scope
@@ -208,10 +208,9 @@ class _Probe:
             self._task.optimizer(self._model, self._plan.lr)
         try:
             self.found.may_have_callbacks = bool(callbacks_of(self._task))
-        except InputError:
-            raise  # and again in training
         except Exception as error:
-            self.found.may_have_callbacks, self.found.callbacks_error = False, f"{type(error).__name__}: {error}"
+            if not (isinstance(error, InputError) or names_a_callback(self._task)):  # then training raises it again
+                self.found.may_have_callbacks, self.found.callbacks_error = False, f"{type(error).__name__}: {error}"
 
     def lone_example(self) -> None:
         def is_refused(place: int) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from orchestrator.formatting import abbreviated_list
 from orchestrator.run_context import Context, Scope
 from orchestrator.store.media import Media
 from orchestrator.task import Task, defines, hook
+from orchestrator.tasks.traces import names_in
 
 
 def listed(returned: Any) -> list[Any]:
@@ -36,6 +37,14 @@ def callbacks_of(task: Task) -> list[Callback]:
             f"{type(task).__name__}.callbacks must return instances of Callback, and {others[0]!r} is not."
         )
     return [] if others else given
+
+
+def names_a_callback(task: Task) -> bool:
+    """Whether the code of the task's `callbacks()` has the name of a subclass of `Callback`."""
+    classes: list[type] = [Callback]
+    for known in classes:
+        classes += known.__subclasses__()
+    return any(one.__name__ in names_in(cast(Any, hook(task, "callbacks")).__code__) for one in classes)
 
 
 class TaskHooks:

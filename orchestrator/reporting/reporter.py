@@ -152,7 +152,7 @@ def describe_result(result: Result) -> str:
     if result.skipped_steps:
         lines.append(f"It skipped {counted(result.skipped_steps, 'step')} whose loss or gradient was not finite.")
     lines += _describe_usage(result.usage) if result.usage else []
-    last = result.final if result.kept == "last" else None
+    last = result.final if result.kept == "last" and result.final != result.best else None
     for label, metrics in (("Best", result.best), ("Kept", last), ("Test", result.test)):
         if metrics and len(metrics) > 1:
             measured = {name: value for name, value in metrics.items() if name != "step"}

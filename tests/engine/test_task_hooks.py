@@ -49,6 +49,16 @@ def test_the_weight_average_is_torchs_and_is_evaluated_tested_and_shipped(ranks,
     assert "does not hold" not in ranks.warnings
 
 
+def test_an_average_that_would_keep_the_first_weights_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="still 59% of the average"):  # 0.9 ** 5
+        orchestrator.run(hooked(tmp_path, "Averaged", {"decay": 0.9}), in_process=True)
+
+
+def test_a_fault_in_making_the_callbacks_ends_the_run(ranks, tmp_path):
+    with pytest.raises(TypeError, match="decai"):
+        ranks.train(hooked(tmp_path, "Misuses", {"how": "typo"}), 1)
+
+
 def test_a_task_that_has_the_hooks_names_for_its_own_ends_trains_as_one_without(ranks, tmp_path):
     for task in ("OwnNames", "Fit"):
         ranks.train(hooked(tmp_path / task, task), 2)

@@ -16,7 +16,7 @@ from orchestrator.config.loading import load_config
 from orchestrator.search.space import next_settings
 from tests.support.bowl import bowl
 from tests.support.plain import largest_difference
-from tests.support.runs import DIGITS, recipe, weights, written
+from tests.support.runs import DIGITS, column, hooked, recipe, weights, written
 
 
 def spaced(output, space, **tune):
@@ -199,3 +199,15 @@ def test_the_files_of_folds_go_together_and_follow_a_moved_project(tmp_path):
     assert search(new / "c.yaml", "tune.budget=4 trials").trials == 4
     plans = [json.loads(path.read_text()) for path in sorted(new.glob("out/search/trials/*/plan.json"))]
     assert [(plan["train_examples"], plan["validation_examples"]) for plan in plans] == [(60, 40), (40, 60)] * 2
+
+
+def test_other_batch_sizes_keep_the_joint_validation_batch_and_the_times_of_a_recipe(tmp_path):
+    sections = {"optimizer": {"schedule": "step", "milestones": "2 steps"}, "evaluation": {"keep": "last"}}
+    tune = {"space": {"training.global_batch_size": {"grid": [4, 7]}}, "prune": False}
+    config = hooked(tmp_path, "Pairs", {"is_plain": True}, tune=tune, training={"drop_last": True}, **sections)
+    result = search(config, "optimizer.lr=1", "evaluation.every=1 step", "evaluation.mode=max")
+    folders = sorted(path.parent for path in tmp_path.glob("search/**/metrics.jsonl"))
+    assert [column(folder, "lr").count(1) for folder in folders] == [4, 3]  # the steps that reach 16 examples
+    assert {size for folder in folders for size in column(folder, "val_size")} == {(8 + 8 + 5) / 3}
+    curves = [column(folder, "val_loss") for folder in folders]
+    assert result.best.value == max(curve[-1] for curve in curves) < max(map(max, curves))

@@ -11,7 +11,7 @@ import orchestrator
 from orchestrator import InputError, TrainingError
 from orchestrator.search.pools import OwnProcessPool
 from tests.support.bowl import CURVATURES, bowl, expected_steps
-from tests.support.runs import toy
+from tests.support.runs import hooked, toy
 from tests.support.searches import stop_at_trial
 
 SMALL = {"batch_sizes": [16, 32, 64], "target": 1.5, "budget": "100k examples"}
@@ -175,3 +175,9 @@ def test_a_best_yaml_of_the_users_own_is_not_replaced(tmp_path):
     (tmp_path / "best.yaml").write_text("mine")
     with pytest.raises(InputError, match=r"would replace .*best\.yaml"):
         search(bowl(tmp_path))
+
+
+def test_the_tasks_scheduler_is_left_out_as_the_configs_schedule_is(tmp_path):
+    tune = {"batch_sizes": [4], "budget": "2000 examples"}
+    with_one, without = (search(hooked(tmp_path / task, task, tune=tune)) for task in ("Stepped", "Fit"))
+    assert found(with_one) == found(without)

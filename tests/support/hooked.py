@@ -40,7 +40,7 @@ class Logs(Fit):
 
     def loss(self, model, batch):
         x, _, rows = batch
-        log("x", x[:, 0])
+        log("x", x[:, :1])
         log("rows", rows.sum(), count=len(rows))
         log("epoch", context().epoch)
         if context().step > 1 and (rows == 7).any():  # a name that is late, and that one rank has
@@ -127,6 +127,8 @@ class Misuses(Fit):
         return {"negative weight": [1, -1] + [1] * (SIZE - 2), "few weights": [1, 2]}.get(self.how)
 
     def callbacks(self):
+        if self.how == "typo":
+            return [WeightAverage(decai=0.9)]
         return {"a class": [WeightAverage], "other names": [OtherNames()], "unsafe": [Unsafe()]}.get(self.how, [])
 
 
@@ -164,6 +166,11 @@ class OwnNames(Fit):
 
 class NearMiss(Fit):
     def scheduler(self, optimizer):
+        return lr_scheduler.StepLR(optimizer, 1)
+
+
+class Stepped(Fit):
+    def scheduler(self, optimizer, total_steps):
         return lr_scheduler.StepLR(optimizer, 1)
 
 

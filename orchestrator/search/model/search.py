@@ -138,6 +138,7 @@ class _ModelSearch:
             "optimizer.warmup": f"{min(after(plan.warmup_steps), int(_MAX_WARMUP * examples))} examples",
             "optimizer.decay": f"{max(round(decay), 1)} examples" if self._config.optimizer.schedule == "wsd" else None,
             "evaluation.every": "100%",
+            "evaluation.intervals": dict.fromkeys(self._config.evaluation.intervals, "100%"),
             "evaluation.early_stopping": None,
             "training.noise_scale": None,
         }
