@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -28,6 +27,8 @@ class Run:
     is_rank_zero: bool
     """True on one worker, for what should happen once, such as writing a file."""
     request_stop: Callable[[str], None]
+    warn: Callable[[str], None]
+    """Shows and logs a warning, once for all workers."""
 
 
 class Callback:
@@ -75,12 +76,11 @@ class WeightAverage(Callback):
 
     def on_train_start(self, run: Run) -> None:
         self._saved, steps = frozenset(run.model.state_dict()), context().total_steps - self.first_step
-        if run.is_rank_zero and self.decay and steps > 0 and (share := self.decay**steps) > _STALE:
-            warnings.warn(
+        if self.decay and steps > 0 and (share := self.decay**steps) > _STALE:
+            run.warn(
                 f"With a decay of {self.decay:g}, the weights of step {self.first_step:,} are still {share:.0%} of the "
                 f"average at the end, and that is the model which is kept. Use a decay of {_STALE ** (1 / steps):.6g} "
-                "or less, or a later first_step.",
-                stacklevel=1,
+                "or less, or a later first_step."
             )
 
     def on_step_end(self, run: Run) -> None:

@@ -18,6 +18,8 @@ class Context(NamedTuple):
     epoch: int
     """That step's epoch, from 0."""
     total_steps: int
+    steps_per_epoch: int
+    """Where the global batch has stages, the last one's."""
     split: str = "train"
     """Either "train", "validation" or "test"."""
     phase: str | None = None
@@ -25,8 +27,11 @@ class Context(NamedTuple):
     dataset: str | None = None
     """In an evaluation, the dataset's name, if the split is a dict."""
 
+    def at(self, step: int, epoch: int) -> "Context":
+        return Context(step, epoch, self.total_steps, self.steps_per_epoch)
 
-FOR_A_SAMPLE = Context(step=1, epoch=0, total_steps=100)
+
+FOR_A_SAMPLE = Context(step=1, epoch=0, total_steps=100, steps_per_epoch=100)
 """For the examples that are fetched to check the data. The run's length is not known before the data is."""
 
 
@@ -49,7 +54,7 @@ Scope.active = Scope(None)
 
 
 def context() -> Context:
-    """Return where the run stands: its `step`, `epoch`, `total_steps`, `split`, `phase` and `dataset`."""
+    """Return where the run stands: its `step`, `epoch`, `split` and more."""
     if (now := Scope.active.context) is None:
         raise InputError(
             "orchestrator.context() has no step to tell of here. Call it in loss(), collate(), __getitem__ or a later "

@@ -49,7 +49,11 @@ class LearningRates:
         ]
         self._logged = given[0] if given else 0
         if plan.lr and not given:
-            own = "none, and chooses its own" if self._peaks[0] is None else f"{self._peaks[0]:.4g}, which is logged"
+            own = (
+                "none, and chooses its own"
+                if self._peaks[0] is None
+                else f"{self._peaks[0]:.4g} at first, and is logged"
+            )
             notices.note(f"No parameter group has the plan's learning rate of {plan.lr:.4g}. The first has {own}.")
         self._schedulers: list[LRScheduler] = []
         self._set: list[float | None] = []

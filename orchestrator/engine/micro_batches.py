@@ -20,7 +20,6 @@ from orchestrator.errors import InputError
 from orchestrator.machine import core_count
 from orchestrator.maths.batching import Step, assign_micro_batches, ceil_divide
 from orchestrator.planning.schedule import NoiseSteps, context_at
-from orchestrator.run_context import Context
 from orchestrator.store.records import Plan
 from orchestrator.task import Task
 from orchestrator.tasks.builtin import traits_of
@@ -68,7 +67,7 @@ class MicroBatches:
         self._examples, self._plan, self._loader, self._strategy = examples, plan, loader, strategy
         self._lengths = examples.lengths if plan.groups_by_length else None
         training, self._noise_steps = config.training, NoiseSteps(config, plan)
-        self._total_steps = context_at(0, config, plan).total_steps
+        self._context = context_at(0, config, plan)
         self.taken = 0
         shuffles = training.shuffle and not examples.is_stream
         self._sampler = make_sampler(plan.train_examples, training.seed, shuffles, examples.weights)
@@ -138,7 +137,7 @@ class MicroBatches:
     def _requests(self, first: int) -> Iterator[Request]:
         is_weighted = self._examples.weights is not None
         for step in map(self._plan.batching.step, range(first, self._plan.total_steps + 1)):
-            assigner, now = self._assigner(step), Context(step.number, step.epoch, self._total_steps)
+            assigner, now = self._assigner(step), self._context.at(step.number, step.epoch)
             parts = (self._strategy.assign(assigner) or self._replay(assigner, step.stop - step.start)).values()
             for part, indices in zip(parts, self._indices_in(step, parts), strict=True):
                 yield indices, step.epoch, now, np.arange(step.start, step.stop)[part] if is_weighted else None

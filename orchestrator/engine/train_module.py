@@ -32,7 +32,7 @@ from orchestrator.formatting import abbreviated_list
 from orchestrator.maths.batching import Step
 from orchestrator.planning.init_from import origin_file, origin_weights
 from orchestrator.planning.schedule import context_at
-from orchestrator.run_context import Context, Scope
+from orchestrator.run_context import Scope
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.checkpoints import Checkpoint, Weights, put_weights
 from orchestrator.store.media import Media
@@ -92,7 +92,7 @@ class TrainModule:
         self._learning_rates = LearningRates(self.optimizers, task, config, plan, notices)
         self._learning_rates.start_schedulers(self._now.total_steps, follows_scheduler)
         self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn, training.reproducible)
-        run = Run(model, built.distinct, config.output, world.is_rank_zero, task.request_stop)
+        run = Run(model, built.distinct, config.output, world.is_rank_zero, task.request_stop, notices.warn)
         callbacks = callbacks_of(task) if behaviour.may_have_callbacks else []
         self.hooks = TaskHooks(task, callbacks, run, training.seed, world, self._keep_media, notices.warn)
         is_watched = not config.task.is_built_in and world.size > 1 and defines(task, "metrics")
@@ -111,7 +111,7 @@ class TrainModule:
         """Take one step, and then step the schedulers and call the task's hooks."""
         is_first, self._step_number = not self._step_number, step.number
         self._world.heartbeat.step = step.number
-        self._now = now = Context(step.number, step.epoch, self._now.total_steps)
+        self._now = now = self._now.at(step.number, step.epoch)
         self._learning_rates.set(lr_factor)
         result, log = self._stepper.step(step, now, self.micro_batches.of(step), flags, is_logged)
         lr = self._learning_rates.used()

@@ -80,7 +80,7 @@ def unfreezing_steps(config: Config, plan: Plan) -> list[int]:
 def context_at(step: int, config: Config, plan: Plan) -> Context:
     # The length is the config's, since `verify` pauses a run by giving it a shorter plan.
     total_steps = Units.of(plan).steps(config.training.duration, "training.duration")
-    return Context(step, plan.batching.step(step).epoch if step else 0, total_steps)
+    return Context(step, plan.batching.step(step).epoch if step else 0, total_steps, plan.steps_per_epoch)
 
 
 class NoiseSteps:

@@ -49,9 +49,9 @@ def test_the_weight_average_is_torchs_and_is_evaluated_tested_and_shipped(ranks,
     assert "does not hold" not in ranks.warnings
 
 
-def test_an_average_that_would_keep_the_first_weights_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="still 59% of the average"):  # 0.9 ** 5
-        orchestrator.run(hooked(tmp_path, "Averaged", {"decay": 0.9}), in_process=True)
+def test_an_average_that_would_keep_the_first_weights_is_warned_of(ranks, tmp_path):
+    ranks.train(hooked(tmp_path, "Averaged", {"decay": 0.9}), 2)
+    assert ranks.warnings.count("still 59% of the average") == 1  # 0.9 ** 5
 
 
 def test_a_fault_in_making_the_callbacks_ends_the_run(ranks, tmp_path):

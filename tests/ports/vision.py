@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset, default_collate
 from orchestrator import Loss, WeightAverage, context, log
 from tests.ports.classifier import CLASSES, SIZES, Classifier, points
 
-DECAY = 0.7
+DECAY = 0.6
 
 
 def images(split):

@@ -43,6 +43,7 @@ class Logs(Fit):
         log("x", x[:, :1])
         log("rows", rows.sum(), count=len(rows))
         log("epoch", context().epoch)
+        assert (context().total_steps, context().steps_per_epoch) == (6, 3)
         if context().step > 1 and (rows == 7).any():  # a name that is late, and that one rank has
             log("seventh", x[rows == 7], count=3)
         return super().loss(model, batch)
