@@ -41,13 +41,13 @@ class Callback:
         """Called after each optimizer step and the task's `after_step`, without gradients."""
 
     def on_evaluation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
-        """Called with the validation metrics. The model has the weights that were evaluated."""
+        """Called with the validation metrics. The model has the weights that were evaluated, in evaluation mode."""
 
     def on_checkpoint(self, run: Run) -> None:
         """Called before a checkpoint is saved. That may follow a clock, so leave training as it is."""
 
     def on_train_end(self, run: Run) -> None:
-        """Called when the run has completed or stopped early. The model has the last weights that were evaluated."""
+        """Called when the run has completed or stopped early. The model is the one that the run keeps."""
 
     def evaluation_weights(self) -> Mapping[str, Tensor]:
         """Return parameters and buffers, by name, to evaluate and ship in place of those that train."""
@@ -65,7 +65,7 @@ class WeightAverage(Callback):
     """Averages the weights after each step. The average is what is evaluated, and saved as `model.safetensors`.
 
     It is exponential, or with a `decay` of None gives all steps the same weight. It begins with the weights after
-    `first_step`, and covers the parameters that train and the floating-point buffers that are saved.
+    `first_step`, and covers the optimizers' parameters and the floating-point buffers that are saved.
     """
 
     def __init__(self, decay: float | None = 0.999, first_step: int = 1) -> None:
@@ -89,9 +89,9 @@ class WeightAverage(Callback):
         if (count := context().step - self.first_step + 1) < 1:
             return
         averages = self._averages
-        # A frozen parameter joins when it is unfrozen, which spares a copy of a large frozen model.
-        parameters = run.model.named_parameters()
-        weights: dict[str, Tensor] = {name: p for name, p in parameters if p.requires_grad or name in averages}
+        # Only what an optimizer has, which spares a copy of a large frozen model.
+        trained = {p for optimizer in run.optimizers for group in optimizer.param_groups for p in group["params"]}
+        weights: dict[str, Tensor] = {name: p for name, p in run.model.named_parameters() if p in trained}
         weights |= {name: b for name, b in run.model.named_buffers() if b.is_floating_point() and name in self._saved}
         if known := [name for name in weights if name in averages and averages[name].shape == weights[name].shape]:
             update = get_ema_multi_avg_fn(1 - 1 / count if self.decay is None else self.decay)

@@ -75,8 +75,8 @@ def on_cpu(tree: Any) -> Any:
     return tree_map_only(Tensor, Tensor.cpu, tree)
 
 
-def cloned(tree: Any) -> Any:
-    return tree_map_only(Tensor, Tensor.clone, tree)
+def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    return tree_map_only(kind, function, tree)
 
 
 def placed_like(loaded: Any, live: Any, device: torch.device) -> Any:

@@ -82,7 +82,7 @@ class DataConfig(Section):
         default=0.2, description="a file, folder, glob or URI, or a share held out of `data.train`, or `null` for none"
     )
     test: FractionOrPath = Field(
-        default=None, description="as `data.validation`. The best model is evaluated on it once, at the end"
+        default=None, description="as `data.validation`. The model that is kept is evaluated on it once, at the end"
     )
     target: Text | None = Field(default=None, description="the column to predict")
     cache: Text | None = Field(

@@ -56,7 +56,7 @@ class LoopCallback:
         """Called when a checkpoint is due. The model is at `run.state.step`."""
 
     def on_test_start(self, run: "TrainingRun") -> None:
-        """Called after the last step, if there is a test split to evaluate."""
+        """Called after the last step, if a test split or the task's callbacks need the model that is kept."""
 
     def on_train_end(self, run: "TrainingRun") -> None:
         """Called when the run has completed or stopped early. What must happen at any end belongs on `run.stack`."""

@@ -152,6 +152,8 @@ class GradientCache:
             shares.append(Share(size, rows, is_only, with_gradient))
             if self._is_first:
                 self._embed_writes.update(before.changed())
+                if number == own.numbers[-1]:  # or putting a constant back would pass for a write
+                    before.forget(before.copies.keys() - before.written())
             if not is_only and (self._rewinds or number == own.numbers[-1]):
                 before.restore()
         return shares
@@ -187,7 +189,7 @@ class GradientCache:
 
     def _copy_of(self, batch: Any) -> Any:
         """`embed` may change its batch, which the second pass needs as it was."""
-        return compat.cloned(self._loss.precision.place(batch))
+        return compat.map_leaves(Tensor, Tensor.clone, self._loss.precision.place(batch))
 
     def _gathered(self, shares: list[Share], places: list[Tensor], own: RankBatches) -> dict[str, Tensor]:
         world = self._world

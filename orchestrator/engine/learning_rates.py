@@ -60,6 +60,7 @@ class LearningRates:
 
     def start_schedulers(self, total_steps: int, follows_the_tasks: bool) -> None:
         self._total_steps, make = total_steps, hook(self._task, "scheduler")
+        self._as_built = list(map(_settings, self._optimizers.groups))
         if make and not follows_the_tasks:
             make = None
             self._write(self._peaks)  # which undoes a scheduler that optimizer() has built
@@ -115,6 +116,7 @@ class LearningRates:
             for scheduler in due:
                 cast(Any, scheduler).step(*([] if monitored is None else [monitored]))
         self._peaks = self._read()
+        self._write(self._peaks)  # as floats, since a checkpoint cannot hold NumPy's
         self.accept_current()
 
     def state_dict(self) -> dict[str, Any]:
@@ -137,7 +139,12 @@ class LearningRates:
         elif self._schedulers:
             for _ in range(step):
                 self.step_schedulers()
-            settings = [{key: group[key] for key in group.keys() - {"params"}} for group in self._optimizers.groups]
+            # Only what they have set, since an optimizer may keep state of its own in its groups.
+            pairs = zip(self._optimizers.groups, self._as_built, strict=True)
+            settings = [
+                {key: group[key] for key, now in _settings(group).items() if was.get(key) != now}
+                for group, was in pairs
+            ]
             yield
             for group, own in zip(self._optimizers.groups, settings, strict=True):
                 group.update(own)
@@ -207,6 +214,10 @@ def _check_has_no_scheduler(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         if (lr := _number(group.get("lr"))) is not None and float(group.get("initial_lr", lr)) != lr:
             raise InputError(f"A torch scheduler has set the optimizer's learning rate to {lr:g}. {_WAY_OUT}")
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, str]:
+    return {key: repr(value) for key, value in group.items() if key != "params"}
 
 
 def _number(lr: Any) -> float | None:

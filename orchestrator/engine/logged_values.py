@@ -19,6 +19,9 @@ SumRow = tuple[int, str, list[float]]
 """A batch's number, a name, and its total and count."""
 NumberedMedia = tuple[int, Media]
 
+ONCE = -1
+"""In place of a batch's number, for code that every rank runs alike. Only rank 0 records it."""
+
 
 class LoggedValues:
     """The calls of `log` on one rank, by the number of the batch that was at hand. Sums stay on the device."""
@@ -53,7 +56,7 @@ class LoggedValues:
             row[name] = row[name] + pair if name in row else pair
 
     def names(self) -> set[str]:
-        return {name for row in self.sums.values() for name in row}
+        return {name for number, row in self.sums.items() if number != ONCE for name in row}
 
     def rows(self, but: Iterable[str] = ()) -> list[SumRow]:
         """The sums on the host. This waits for the device."""
@@ -122,20 +125,26 @@ class SharedLog:
 
     def __init__(self, world: World, names: Iterable[str], keep: Callable[[int, list[Media]], None]) -> None:
         self._world, self._names, self._keep = world, sorted(names), keep
+        self._unshared: set[str] = set()  # a backward pass logs only after the statistics have left
 
     def has_news(self, own: LoggedValues | None) -> bool:
-        return self._world.size > 1 and own is not None and bool(own.media or own.names().difference(self._names))
+        if self._world.size == 1 or own is None:
+            return False
+        return bool(own.media or (own.names() | self._unshared).difference(self._names))
 
     def add_up(self, step: int, own: LoggedValues, numbers: Sequence[int], strategy: Strategy) -> StepLog:
         """`numbers` are this rank's micro-batches. Every rank calls this."""
         world, log = self._world, StepLog()
+        once, self._unshared = own.sums.pop(ONCE, {}), own.names()
         if world.size == 1:
             self._names = sorted(own.names())
-            self._keep(step, first_of_each(own.media.values()))
+        at_hand = [name for name, (number, _) in own.media.items() if number == ONCE or world.size == 1]
+        self._keep(step, first_of_each(map(own.media.pop, at_hand)))
         if names := self._names:
             zeros = torch.zeros(len(names), 2, dtype=torch.float64, device=world.device)
             rows = [torch.stack([own.sums[number].get(name, zeros[0]) for name in names]) for number in numbers]
             log.tensors = dict(zip(map("train_{}".format, names), strategy.sum_micro_batches(rows, zeros), strict=True))
+        log.tensors |= {f"train_{name}": pair for name, pair in once.items()}
 
         def rest() -> dict[str, float]:
             of_ranks = world.all_gather_object(own.rows(but=names))

@@ -75,17 +75,16 @@ def _checkpoint(run: TrainingRun) -> None:
 
 
 def _finish(run: TrainingRun) -> Result:
-    test = None
-    if run.module.hooks.callbacks:
-        with run.saving():
-            run.module.call_hook("on_train_end")
-    if run.plan.test_examples:
-        with run.module.as_evaluated():
+    test, module = None, run.module
+    if run.plan.test_examples or module.hooks.callbacks:
+        with module.as_evaluated():
             for callback in run.callbacks:
                 callback.on_test_start(run)
             best = run.state.best if run.config.evaluation.keep == "best" else None
             step = int((best or {}).get("step") or run.state.step)
-            test = with_step(step, run.module.evaluate("test", of_step=step))
+            test = with_step(step, module.evaluate("test", of_step=step)) if run.plan.test_examples else None
+            module.call_hook("on_train_end")
+        run.report_notices()
     # With no finite validation value to go by, the last weights are the run's model.
     latest = run.state.latest or {"step": run.state.step}
     run.update(latest=latest, best=run.state.best or latest)

@@ -53,7 +53,7 @@ def set_up_model(loaded: LoadedTask, config: Config, plan: Plan, world: World, a
     frozen = FrozenParts(model, config, plan)
     notices.note(*frozen.notes)
     if behaviour is None:
-        behaviour = read_layers(model)
+        behaviour = read_layers(model, frozen.layers_to_be_unfrozen)
         if behaviour.batch_norms and _leaves_one_example(plan):
             behaviour = replace(behaviour, needs_pairs=probed().needs_pairs)
     if behaviour.needs_pairs and plan.micro_batch_size == 1 and config.training.micro_batch_size == "auto":

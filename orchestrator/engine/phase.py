@@ -17,7 +17,7 @@ from orchestrator.config.schema import Config
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine.buffers import BufferSync, OrderedBufferSync, Snapshot, stored_buffers
 from orchestrator.engine.global_batch import EmbeddingLoss, GradientCache
-from orchestrator.engine.logged_values import LoggedValues
+from orchestrator.engine.logged_values import ONCE, LoggedValues
 from orchestrator.engine.losses import LossModule, TermWeights, filled, term_name
 from orchestrator.engine.micro_batches import RankBatches
 from orchestrator.engine.noise_scale import NoiseMeter
@@ -94,7 +94,7 @@ class Phase:
         if self._training.reproducible and not self.optimizers.is_fused:  # it may round at random
             seed_from(self._training.seed, "optimizer", number, *self._seed_parts, device=self._world.device)
         if work.logged:
-            work.logged.number = 0 if 0 in own.numbers and not own.is_idle else None
+            work.logged.number = ONCE if self._world.is_rank_zero else None
         is_unusable, grad_norm = self.optimizers.step(stats, scale, wants_norm=work.logged is not None)
         if before:
             before.restore(only_if=~(stats[TOTAL] + stats[COUNT]).isfinite() | is_unusable)
@@ -153,7 +153,7 @@ class Phase:
             extras = self._cache.embed_all(own, batches, self.strategy, begin, work.logged)
             seed_from(self._training.seed, "joint loss", work.step.number, *self._seed_parts, device=world.device)
             if work.logged:
-                work.logged.number = 0 if 0 in own.numbers and not own.is_idle else None
+                work.logged.number = ONCE if self._world.is_rank_zero else None
             self._cache.fill(extras, own, scale, list(self.trained.values()))
             self._buffers.leave_out(self._cache.joint_writes)
             lap("compute")

@@ -7,7 +7,7 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,10 +31,11 @@ from orchestrator.engine.evaluation import Alone
 from orchestrator.engine.logged_values import LoggedValues
 from orchestrator.engine.losses import ONLY_TERM, loss_terms, term_name
 from orchestrator.engine.memory import release_memory
-from orchestrator.engine.model_init import evaluating, freeze, start_training
+from orchestrator.engine.model_init import evaluating, start_training
 from orchestrator.engine.precision import Precision, allowing_tf32
 from orchestrator.engine.replicas import checksum
 from orchestrator.engine.task_hooks import callbacks_of, names_a_callback
+from orchestrator.engine.unfreezing import FrozenParts
 from orchestrator.errors import InputError
 from orchestrator.planning.schedule import context_at
 from orchestrator.run_context import Scope
@@ -89,9 +90,9 @@ class Behaviour:
 _KNOWN: WeakKeyDictionary[UserCode, dict[object, Behaviour]] = WeakKeyDictionary()
 
 
-def read_layers(model: nn.Module) -> Behaviour:
-    """What the layers in training mode tell without being run."""
-    layers = {name or "the model": layer for name, layer in model.named_modules() if layer.training}
+def read_layers(model: nn.Module, later: Container[nn.Module] = ()) -> Behaviour:
+    """What the layers in training mode, and those that will be `later`, tell without being run."""
+    layers = {name or "the model": layer for name, layer in model.named_modules() if layer.training or layer in later}
     return Behaviour(
         random_parts=[name for name, layer in layers.items() if _has_dropout(layer)],
         batch_norms=[name for name, layer in layers.items() if isinstance(layer, BATCH_NORMS)],
@@ -162,7 +163,7 @@ class _Probe:
         model = self._model
         start_training(model.to(device))
         loaded.move_companions(device)
-        freeze(model, config.task.freeze)
+        FrozenParts(model, config, plan).unfreeze(math.inf)  # what is found must hold for the whole run
         self._phases: list[str | None] = [None]
         self._logged = LoggedValues(device, "")
         self._attributes = [(owner, dict(vars(owner))) for owner in (self._task, *model.modules())]

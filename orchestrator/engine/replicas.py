@@ -44,6 +44,13 @@ def checksums_in(tree: Any) -> dict[str, object]:
     return plain | {path: checksum(leaf) for path, leaf in leaves if isinstance(leaf, Tensor)}
 
 
+def changed_by_evaluating(names: str) -> str:
+    return (
+        f"Evaluating changed {names}, so the model depends on evaluation.every. Change the model only where "
+        "model.training is true, or in after_step."
+    )
+
+
 class ReplicaCheck:
     """Refuses to go on with parameters or learning rates that differ between ranks, and notes what else does."""
 
@@ -93,8 +100,8 @@ class ReplicaCheck:
         self.rank_state = [] if parameters else state
 
     @contextmanager
-    def watching_evaluation(self) -> Iterator[None]:
-        """Warn if what runs in here changes the weights, since the result then depends on when it runs."""
+    def watching(self, warning: Callable[[str], str]) -> Iterator[None]:
+        """Warn if what runs in here changes the weights. `warning` is given their names."""
 
         def checksums() -> dict[str, int]:
             tensors = dict(self._model.named_parameters()) | stored_buffers(self._model)
@@ -103,10 +110,7 @@ class ReplicaCheck:
         before = checksums()
         yield
         if changed := [name for name, now in checksums().items() if now != before.get(name)]:
-            self._warn(
-                f"Evaluating changed {abbreviated_list(changed)}, so the model depends on evaluation.every. Change "
-                "the model only where model.training is true, or in after_step."
-            )
+            self._warn(warning(abbreviated_list(changed)))
 
     def _differing(self, *tables: Mapping[Any, object]) -> list[list[Any]]:
         """For each table, the keys whose values are not the same on every rank."""

@@ -1,7 +1,7 @@
 """Calling the hooks that every worker runs between steps: the task's `after_step`, and its callbacks."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, cast
@@ -22,10 +22,13 @@ from orchestrator.store.media import Media
 from orchestrator.task import Task, defines, hook
 from orchestrator.tasks.traces import names_in
 
+_SEVERAL = (list, tuple, Iterator, ValuesView)
+
 
 def listed(returned: Any) -> list[Any]:
     """What a hook returned as one thing, several or None."""
-    return [] if returned is None else list(returned) if isinstance(returned, list | tuple) else [returned]
+    several = returned.values() if isinstance(returned, Mapping) else returned
+    return [] if returned is None else list(several) if isinstance(several, _SEVERAL) else [returned]
 
 
 def callbacks_of(task: Task) -> list[Callback]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from orchestrator import compat
@@ -17,11 +19,12 @@ from orchestrator.engine.evaluation import Evaluator, as_only_rank
 from orchestrator.engine.learning_rates import LearningRates
 from orchestrator.engine.losses import MEAN_FOR_A_SUM
 from orchestrator.engine.micro_batches import MicroBatches, loader_for
-from orchestrator.engine.model_init import load_matching
+from orchestrator.engine.model_init import evaluating, load_matching
 from orchestrator.engine.model_setup import ModelSetup, set_up_model, whole_split
 from orchestrator.engine.optimizer import OptimizerContainer, build_optimizers
+from orchestrator.engine.probe import Behaviour, read_layers
 from orchestrator.engine.profiling import stopwatch_for
-from orchestrator.engine.replicas import ReplicaCheck
+from orchestrator.engine.replicas import ReplicaCheck, changed_by_evaluating
 from orchestrator.engine.step import Stepper
 from orchestrator.engine.step_stats import ControlFlags, StepOutput
 from orchestrator.engine.strategy import Strategy
@@ -122,7 +125,7 @@ class TrainModule:
         self._learning_rates.step_schedulers()
         if self._frozen.unfreeze(step.number) | self.hooks.follow_each_step:
             of_hooks = self.hooks.end_step(now, log is not None)
-            self._train_unfrozen()
+            self._train_unfrozen(self._trained.newly_unfrozen())
             if log:
                 log.tensors |= of_hooks
         if is_first:
@@ -131,13 +134,17 @@ class TrainModule:
             self.stopwatch.is_starting = False
         return StepOutput(result.stats, result.is_unusable, lr, log)
 
-    def _train_unfrozen(self, unfrozen: dict[str, torch.nn.Parameter] | None = None) -> None:
-        """Take in the parameters that a hook has just unfrozen, or these. Every rank calls this."""
-        if unfrozen := self._trained.newly_unfrozen() if unfrozen is None else unfrozen:
-            self._built.start_training(self.model, unfrozen)
-            self._trained.add(unfrozen)
-            self.optimizers.find_parameters()
-            self._stepper.share_gradients_of(self._trained.named)
+    def _train_unfrozen(self, unfrozen: dict[str, torch.nn.Parameter]) -> None:
+        """Take in parameters that have been frozen until now. Every rank calls this."""
+        if not unfrozen:
+            return
+        self._built.start_training(self.model, unfrozen)
+        self._trained.add(unfrozen)
+        self.optimizers.find_parameters()
+        self._stepper.share_gradients_of(self._trained.named)
+        if read_layers(self.model).batch_norms and not self._behaviour.batch_norms:
+            self._behaviour = replace(self._behaviour, batch_norms=read_layers(self.model).batch_norms)
+            self.notices.tell_of(Behaviour(batch_norms=self._behaviour.batch_norms))
 
     def _keep_media(self, step: int, media: list[Media]) -> None:
         if media and self._world.is_rank_zero:
@@ -147,13 +154,25 @@ class TrainModule:
         """Get ready to go on after this step, with the weights loaded."""
         self._now = context_at(step, self._config, self._plan)
         self._frozen.unfreeze(step)
-        self._train_unfrozen()
-        self.call_hook("on_train_start")
+        self.hooks.call("on_train_start", self._now)
+        self._train_unfrozen(self._trained.unfrozen_anywhere(self._world))
 
     def call_hook(self, name: str) -> None:
+        """Call a hook that only looks at the model."""
         if self.hooks.callbacks:
-            self.hooks.call(name, self._now)
-            self._train_unfrozen()
+            with self._only_looking(name):
+                self.hooks.call(name, self._now)
+
+    @contextmanager
+    def _only_looking(self, hook: str) -> Iterator[None]:
+        def warning(names: str) -> str:
+            return f"A callback's {hook} changed {names}, so what is saved is not what was evaluated. Use on_step_end."
+
+        with self._world.heartbeat.phase("running the callbacks"), self._replicas.watching(warning):
+            written = Snapshot(self.model, self._behaviour.evaluation_writes)
+            with evaluating(self.model):
+                yield
+            written.restore()
 
     def evaluate(self, split: str, left_out: Sequence[str] = (), of_step: int | None = None) -> dict[str, float]:
         """The metrics of the validation or test split, named with its prefix. Training goes on as if without this.
@@ -168,17 +187,18 @@ class TrainModule:
         size, prefix = (plan.test_examples, "test_") if split == "test" else (plan.validation_examples, "val_")
         with self._world.heartbeat.phase("opening the data"):
             examples = whole_split(self._loaded, split, size)
-        with self._replicas.watching_evaluation() if is_watched else nullcontext(), self.as_evaluated():
-            written = Snapshot(self.model, self._behaviour.evaluation_writes)
-            keep = partial(self._keep_media, self._now.step)
-            with Scope(context_at(of_step, self._config, plan) if of_step else self._now):
-                found = self._evaluator.evaluate(examples, prefix, left_out, keep)
-            written.restore()
+        with self.as_evaluated():
+            with self._replicas.watching(changed_by_evaluating) if is_watched else nullcontext():
+                written = Snapshot(self.model, self._behaviour.evaluation_writes)
+                keep = partial(self._keep_media, self._now.step)
+                with Scope(context_at(of_step, self._config, plan) if of_step else self._now):
+                    found = self._evaluator.evaluate(examples, prefix, left_out, keep)
+                written.restore()
             if split != "test" and self.hooks.callbacks:
-                with self._world.heartbeat.phase("running the callbacks"):
+                with self._only_looking("on_evaluation_end"):
                     logged = self.hooks.end_evaluation(self._now, found)
                 found |= {name: value for name, value in logged.items() if name not in found}
-        self._train_unfrozen()
+        self._train_unfrozen(self._trained.unfrozen_anywhere(self._world))
         if is_watched:
             self._learning_rates.check_untouched(self._world)
             self._replicas.compare(f"after the evaluation at step {self._step_number:,}")
@@ -261,7 +281,8 @@ class TrainModule:
                 "trained": self._trained.state_dict(),
                 "task_callbacks": self.hooks.state_dict(),
             }
-        return {name: state for name, state in parts.items() if state}
+        # A checkpoint cannot hold NumPy's numbers, which a schedule may begin to give only after its warm-up.
+        return {name: compat.map_leaves(np.generic, np.generic.item, state) for name, state in parts.items() if state}
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Load the weights and the optimizers' state, and return all that was stored with that state."""
@@ -274,6 +295,7 @@ class TrainModule:
             )
         if "trained" in stored:
             self._train_unfrozen(self._trained.load_state_dict(stored["trained"]))
+            self._frozen.pass_over(checkpoint.state.step)
         with Scope(context_at(checkpoint.state.step, self._config, self._plan)):
             with self._learning_rates.resuming(stored.get("schedulers"), checkpoint.state.step):
                 self.optimizers.load_state_dict(stored, of_ranks[world.rank])

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from orchestrator.config.schema import Config
+from orchestrator.engine.distributed import World
 from orchestrator.engine.model_init import freeze, is_named
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
@@ -46,6 +47,14 @@ class FrozenParts:
     def to_be_unfrozen(self) -> list[Tensor]:
         return [parameter for _, parameters, _ in self._waiting for parameter in parameters]
 
+    @property
+    def layers_to_be_unfrozen(self) -> list[nn.Module]:
+        return [layer for _, _, layers in self._waiting for layer in layers]
+
+    def pass_over(self, step: int) -> None:
+        """Forget what was due by a checkpoint's step, since that says which parameters train."""
+        self._waiting = [entry for entry in self._waiting if entry[0] > step]
+
     def unfreeze(self, after_step: float) -> bool:
         """Return whether anything was due."""
         if not (self._waiting and self._waiting[0][0] <= after_step):
@@ -74,6 +83,13 @@ class TrainedParameters:
 
     def newly_unfrozen(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self._never_trained.items() if parameter.requires_grad}
+
+    def unfrozen_anywhere(self, world: World) -> dict[str, nn.Parameter]:
+        """Unfreeze on every rank what any has, as `metrics` may on rank 0."""
+        names = set().union(*world.all_gather_object([*self.newly_unfrozen()])) if self._never_trained else set()
+        for name in names:
+            self._never_trained[name].requires_grad_(True)
+        return self.newly_unfrozen()
 
     def add(self, names: Iterable[str]) -> None:
         self._unfrozen += names

@@ -55,6 +55,7 @@ def resolve(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | No
     evaluation_size = config.evaluation.batch_size
     if evaluation_size == "auto":  # an earlier one may have shrunk for want of memory
         evaluation_size = min(evaluation_limit, earlier.evaluation_batch_size) if earlier else evaluation_limit
+    finds_unused = training.find_unused_parameters or info.has_joint_loss  # one rank has a temperature's gradient
     plan = Plan(
         workers=workers,
         device=devices.kind,
@@ -75,7 +76,7 @@ def resolve(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | No
         validation_examples=info.sizes["validation"],
         test_examples=info.sizes["test"],
         tokens_per_example=info.tokens_per_example,
-        find_unused_parameters=training.find_unused_parameters and not info.uses_all_parameters,
+        find_unused_parameters=finds_unused and not info.uses_all_parameters,
         stages=_stages(batching, total_steps, lr, rule) if batching.ramp else [],
         groups_by_length=info.groups_by_length,
         dropped_examples=dropped,

@@ -34,7 +34,7 @@ def in_one_graph(task, micro_batch_size):
     ids=str,
 )
 def test_the_gradient_buffers_and_figures_are_those_of_one_graph(ranks, tmp_path, workers, micro_batch_size, is_plain):
-    training = {"micro_batch_size": micro_batch_size, "clip_grad_norm": 1}
+    training = {"micro_batch_size": micro_batch_size, "clip_grad_norm": 1, "find_unused_parameters": not is_plain}
     result = ranks.train_in_parts(hooked(tmp_path, "Pairs", {"is_plain": is_plain}, training=training), *workers)
     weights, losses, validation_loss = in_one_graph(Pairs(is_plain), 8 if is_plain else micro_batch_size)
     assert plain.largest_difference(last_weights(tmp_path), weights) < 1e-12
@@ -43,7 +43,7 @@ def test_the_gradient_buffers_and_figures_are_those_of_one_graph(ranks, tmp_path
     assert column(tmp_path, "train_size") == [8, 8, 5] * 2
     means = [table()[0][batch, 0].mean().item() / 2 for batch in plain.batches(SIZE, 8, 6)]
     assert column(tmp_path, "train_x") == pytest.approx(means, abs=1e-12)
-    assert ranks.warnings == "" or not is_plain
+    assert "buffer" not in ranks.warnings and (ranks.warnings == "" or not is_plain)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,15 @@ def test_the_configs_schedules_are_torchs_across_a_resume(ranks, tmp_path, setti
     assert plain.largest_difference(last_weights(tmp_path), expected) < 1e-12
 
 
+def test_an_extension_keeps_what_an_optimizer_counts_in_its_group_and_logs(ranks, tmp_path):
+    """Its scheduler gives NumPy's numbers, from the third step on."""
+    orchestrator.run(config := hooked(tmp_path / "extended", "CountsSteps"), in_process=True)
+    orchestrator.run(config, {"training.duration": "9 steps"}, in_process=True, extend=True)
+    assert column(tmp_path / "extended", "train_steps") == list(range(1, 10))
+    ranks.train(hooked(tmp_path / "shared", "CountsSteps"), 2)
+    assert column(tmp_path / "shared", "train_steps") == list(range(1, 7))
+
+
 def test_an_extended_run_goes_on_with_the_scheduler_of_the_new_length(tmp_path):
     orchestrator.run(config := hooked(tmp_path, "OneCycle"), in_process=True)
     orchestrator.run(config, {"training.duration": "12 steps"}, in_process=True, extend=True)

@@ -49,6 +49,25 @@ def test_the_weight_average_is_torchs_and_is_evaluated_tested_and_shipped(ranks,
     assert "does not hold" not in ranks.warnings
 
 
+def test_the_average_covers_a_part_that_is_frozen_at_each_steps_end(ranks, tmp_path):
+    ranks.train(hooked(tmp_path, "Toggles", evaluation={"keep": "last"}), 2)
+    model = start(Fit())
+    average = AveragedModel(model)
+    for batch in plain.batches(SIZE, 8, 6):
+        for part in (model[0], model[2:]):
+            plain.train(model, torch.optim.SGD(part.parameters(), 0.1), lambda rows: mean_loss(model, rows), [batch])
+        average.update_parameters(model)
+    assert plain.largest_difference(weights(tmp_path), average.module.state_dict()) < 1e-12
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_callback_that_samples_leaves_no_trace_and_one_that_changes_the_model_is_warned_of(ranks, tmp_path, writes):
+    expected = ranks.train(hooked(tmp_path / "without", "Normed"), 2)
+    assert ranks.train(hooked(tmp_path / "with", "Sampled", {"writes": writes}), 2).test == expected.test
+    assert plain.largest_difference(weights(tmp_path / "with"), weights(tmp_path / "without")) == 0
+    assert ("on_train_end changed 0.bias" in ranks.warnings) == writes and "on_evaluation_end" not in ranks.warnings
+
+
 def test_an_average_that_would_keep_the_first_weights_is_warned_of(ranks, tmp_path):
     ranks.train(hooked(tmp_path, "Averaged", {"decay": 0.9}), 2)
     assert ranks.warnings.count("still 59% of the average") == 1  # 0.9 ** 5

@@ -3,7 +3,7 @@ import torch
 
 from orchestrator import InputError
 from tests.support import plain
-from tests.support.hooked import SIZE, Normed, Thaws, mean_loss, start
+from tests.support.hooked import SIZE, Fit, Normed, Thaws, mean_loss, start
 from tests.support.reproducible import bits, reproducible
 from tests.support.runs import hooked, last_weights
 
@@ -44,6 +44,26 @@ def test_the_config_unfreezes_parts_and_their_batch_norm_in_turn(ranks, tmp_path
     for step, batch in enumerate(plain.batches(SIZE, 8, 6), 1):
         model[:2].requires_grad_(step > 3).train(step > 3)
         model[2].requires_grad_(step > 1)
+        plain.train(model, optimizer, lambda rows: mean_loss(model, rows), [batch])
+    assert plain.largest_difference(last_weights(tmp_path), model.state_dict()) < 1e-12
+
+
+def test_batch_norm_that_is_yet_to_be_unfrozen_is_warned_of_and_a_resume_keeps_it_frozen_again(ranks, tmp_path):
+    for name, workers in (("whole", [1]), ("parts", [2, 1])):
+        config = hooked(tmp_path / name, "Refreezes")
+        config["task"] |= {"freeze": ["0", "1"], "unfreeze": {"after": "1 step"}}
+        ranks.train_in_parts(config, *workers, steps=3)
+        assert "BatchNorm" in ranks.warnings
+    assert plain.largest_difference(last_weights(tmp_path / "whole"), last_weights(tmp_path / "parts")) < 1e-12
+    assert last_weights(tmp_path / "parts")["1.num_batches_tracked"] == 3  # the micro-batches of step 2
+
+
+def test_what_metrics_unfreezes_on_rank_0_trains_on_every_rank(ranks, tmp_path):
+    ranks.train(hooked(tmp_path, "ThawsInMetrics"), 2)
+    model = start(Fit())
+    for step, batch in enumerate(plain.batches(SIZE, 8, 6), 1):
+        optimizer = torch.optim.SGD((model if step > 3 else model[4]).parameters(), 0.1)
+        model.zero_grad()
         plain.train(model, optimizer, lambda rows: mean_loss(model, rows), [batch])
     assert plain.largest_difference(last_weights(tmp_path), model.state_dict()) < 1e-12
 

@@ -3,6 +3,7 @@
 import random
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -228,11 +229,79 @@ class Witnessed(Fit):
         return [Witness(self.file, self.saves)]
 
 
+class Meddles(Callback):
+    """Draws samples, as it may, and with `writes` changes a weight."""
+
+    def __init__(self, writes):
+        self.writes = writes
+
+    def on_evaluation_end(self, run, metrics):
+        run.model(table()[0])
+        run.model.eval()
+
+    def on_train_end(self, run):
+        run.model[0].bias += self.writes
+
+
 class Normed(Fit):
     def model(self):
         model = super().model()
         model[1] = nn.BatchNorm1d(4)
         return model
+
+
+class Sampled(Normed):
+    def __init__(self, writes=False):
+        self.writes = writes
+
+    def callbacks(self):
+        yield Meddles(self.writes)
+
+
+class Refreezes(Normed):
+    def after_step(self, model, step):
+        if step == 2:
+            model[:2].requires_grad_(False).eval()
+
+
+class ThawsInMetrics(Fit):
+    def model(self):
+        self.body = (model := super().model())[:4].requires_grad_(False)
+        return model
+
+    def metrics(self, outputs):
+        self.body.requires_grad_(True)
+        return {}
+
+
+class Toggles(Fit):
+    def optimizer(self, model, lr):
+        return {"first": SGD(model[0].parameters(), lr), "rest": SGD(model[2:].parameters(), lr)}
+
+    def loss(self, model, batch):
+        if model.training:
+            model[0].requires_grad_(context().phase == "first")
+        return super().loss(model, batch)
+
+    def callbacks(self):
+        return {"average": WeightAverage(None)}
+
+
+class Counting(SGD):
+    """Keeps state in its group, and logs it."""
+
+    def step(self):
+        self.param_groups[0]["steps"] = self.param_groups[0]["steps"] + 1
+        log("steps", self.param_groups[0]["steps"])
+        super().step()
+
+
+class CountsSteps(Fit):
+    def optimizer(self, model, lr):
+        return Counting([{"params": model.parameters(), "steps": 0}], lr)
+
+    def scheduler(self, optimizer, total_steps):
+        return lr_scheduler.LambdaLR(optimizer, lambda step: 1 if step < 2 else np.cos(step / total_steps))
 
 
 class Averaged(Normed):
@@ -302,6 +371,7 @@ class Pairs(GlobalBatchTask):
         model = nn.ModuleDict(parts)
         model.temperature = nn.Parameter(torch.tensor(0.5))
         model.register_buffer("queue", torch.zeros(2, 4))
+        model.register_buffer("constant", torch.ones(2))
         return model
 
     dataset = Fit.dataset
