@@ -7,6 +7,7 @@ alone, and with no library's random generator.
 import hashlib
 import heapq
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -137,52 +138,53 @@ def assign_by_length(lengths: Indices, micro_batch_size: int, rank: int, workers
     the worker that has least so far.
     """
     order = np.argsort(lengths, kind="stable")
-    return _deal(lengths, np.split(order, range(micro_batch_size, len(order), micro_batch_size)), rank, workers)
+    return _deal(lengths, order, [*range(0, len(order), micro_batch_size)], rank, workers)
 
 
 def assign_by_tokens(lengths: Indices, tokens: int, rank: int, workers: int, sorts: bool = True) -> dict[int, Indices]:
     """As `assign_by_length`, with as many examples in a micro-batch as fit in `tokens` when they are padded."""
     order = np.argsort(lengths, kind="stable") if sorts else np.arange(len(lengths))
-    return _deal(lengths, np.split(order, _cuts(lengths[order], tokens)), rank, workers)
+    return _deal(lengths, order, _starts(lengths[order], tokens), rank, workers)
 
 
 def typical_micro_batch_size(lengths: Indices, global_batch_size: int, tokens: int) -> int:
     """The mean size of the micro-batches of `tokens`, in global batches of these examples."""
     batches = np.resize(lengths, (max(len(lengths) // global_batch_size, 1), global_batch_size))
-    return max(round(batches.size / sum(len(_cuts(np.sort(batch), tokens)) + 1 for batch in batches)), 1)
+    return max(round(batches.size / sum(len(_starts(np.sort(batch), tokens)) for batch in batches)), 1)
 
 
-def _cuts(lengths: Indices, tokens: int) -> list[int]:
-    """Where each micro-batch but the first begins. An example that is longer than `tokens` has one to itself."""
-    cuts, start, longest = [], 0, 0
+def _starts(lengths: Indices, tokens: int) -> list[int]:
+    """Where each micro-batch begins. An example that is longer than `tokens` has one to itself."""
+    starts, longest = [0], 0
     for place, length in enumerate(lengths.tolist()):
         longest = max(longest, length)
-        if place > start and (place - start + 1) * longest > tokens:
-            cuts.append(start := place)
+        if place > starts[-1] and (place - starts[-1] + 1) * longest > tokens:
+            starts.append(place)
             longest = length
-    return cuts
+    return starts
 
 
-def _deal(lengths: Indices, parts: list[Indices], rank: int, workers: int) -> dict[int, Indices]:
-    costs = [len(part) * max(lengths[part].tolist()) for part in parts]
+def _deal(lengths: Indices, order: Indices, starts: list[int], rank: int, workers: int) -> dict[int, Indices]:
+    costs, stops = _padded_sizes(lengths[order], starts).tolist(), [*starts[1:], len(order)]
     loads, own = [(0, worker) for worker in range(workers)], {}
     for number in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
         load, worker = loads[0]
         heapq.heapreplace(loads, (load + max(costs[number], 1), worker))
         if worker == rank:
-            own[number] = parts[number]
+            own[number] = order[starts[number] : stops[number]]
     return own
 
 
-def padded_sizes(lengths: Indices, micro_batch_size: int) -> Indices:
+def _padded_sizes(lengths: Indices, starts: Sequence[int]) -> Indices:
     """The size of each micro-batch, when it is padded to its longest example."""
-    starts = np.arange(0, len(lengths), micro_batch_size)
     return np.asarray(np.maximum.reduceat(lengths, starts) * np.diff(starts, append=len(lengths)))
 
 
 def fraction_saved(lengths: Indices, global_batch_size: int, micro_batch_size: int) -> float:
     """The fraction of these examples' padded size that is saved by sorting each global batch by length."""
     batches = np.split(lengths, range(global_batch_size, len(lengths), global_batch_size))
-    as_they_come = sum(int(padded_sizes(batch, micro_batch_size).sum()) for batch in batches)
-    grouped = sum(int(padded_sizes(np.sort(batch), micro_batch_size).sum()) for batch in batches)
+    as_they_come, grouped = (
+        sum(int(_padded_sizes(batch, range(0, len(batch), micro_batch_size)).sum()) for batch in each)
+        for each in (batches, map(np.sort, batches))
+    )
     return max(1 - grouped / as_they_come, 0) if as_they_come else 0

@@ -137,18 +137,17 @@ class BufferSync:
         if self._before_first_step is not None:
             self._before_first_step.forget(names)
 
-    def end_step(self, own: Sequence[int], order: Callable[[], list[int]]) -> None:
-        """`own` has this rank's micro-batches as it took them, and `order` gives all, as one worker would take them."""
+    def end_step(self, own: Sequence[int], order: list[int]) -> None:
+        """`own` has this rank's micro-batches as it took them, and `order` has all, as one worker would take them."""
         if self._before_first_step is not None:
             self._written = self._find_written(self._before_first_step, is_idle=not own)
             self._before_first_step = None
         if self._world.size > 1 and (self._statistics or self._written):
-            numbers = order()
             if self._resized:
                 self._match_shapes()
             if self._statistics:
-                self._statistics.end_step([numbers.index(number) for number in own], len(numbers))
-            average_buffers(self._model, self._written or [], len(own) / len(numbers), self._world)
+                self._statistics.end_step([order.index(number) for number in own], len(order))
+            average_buffers(self._model, self._written or [], len(own) / len(order), self._world)
 
     def _find_written(self, before: Snapshot, is_idle: bool) -> list[str]:
         if not before.copies:
@@ -201,13 +200,12 @@ class OrderedBufferSync:
     def leave_out(self, names: Iterable[str]) -> None:
         """Only changed values count here, and these have been put back."""
 
-    def end_step(self, own: Sequence[int], order: Callable[[], list[int]]) -> None:
+    def end_step(self, own: Sequence[int], order: list[int]) -> None:
         if not (self._statistics or self._names):
             return
-        world, numbers = self._world, order()
-        places = [numbers.index(number) for number in own]
+        world, places = self._world, [order.index(number) for number in own]
         if self._statistics:
-            self._statistics.end_step(places, len(numbers))
+            self._statistics.end_step(places, len(order))
         left = dict(zip(places, self._left, strict=False))  # an idle rank has no place
         if not (self._names and world.any(any(left.values()))):
             return

@@ -18,7 +18,7 @@ from orchestrator.engine.buffers import Snapshot, stored_buffers
 from orchestrator.engine.distributed import World
 from orchestrator.engine.logged_values import LoggedValues
 from orchestrator.engine.losses import Count, LossModule, checked_loss, filled, looks_like_a_mean
-from orchestrator.engine.micro_batches import RankBatches
+from orchestrator.engine.micro_batches import RankShare
 from orchestrator.engine.precision import Precision
 from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
@@ -131,7 +131,7 @@ class GradientCache:
 
     def embed_all(
         self,
-        own: RankBatches,
+        own: RankShare,
         batches: Sequence[Any],
         strategy: Strategy,
         begin: Callable[[int], None],
@@ -158,7 +158,7 @@ class GradientCache:
                 before.restore()
         return shares
 
-    def fill(self, shares: list[Share], own: RankBatches, scale: float | Tensor, trained: Sequence[Tensor]) -> None:
+    def fill(self, shares: list[Share], own: RankShare, scale: float | Tensor, trained: Sequence[Tensor]) -> None:
         """Take the joint loss, and give the shares its gradient times `scale`. Every rank calls this."""
         places = [self._loss.precision.place(torch.from_numpy(one)) for one in own.positions()]
         whole, loss = self._gathered(shares, places, own), self._loss
@@ -191,7 +191,7 @@ class GradientCache:
         """`embed` may change its batch, which the second pass needs as it was."""
         return compat.map_leaves(Tensor, Tensor.clone, self._loss.precision.place(batch))
 
-    def _gathered(self, shares: list[Share], places: list[Tensor], own: RankBatches) -> dict[str, Tensor]:
+    def _gathered(self, shares: list[Share], places: list[Tensor], own: RankShare) -> dict[str, Tensor]:
         world = self._world
         kinds = [{name: (one.dtype, one.shape[1:]) for name, one in share.embeddings.items()} for share in shares]
         if self._rows is None:

@@ -107,7 +107,7 @@ class LearningRates:
 
     def step_schedulers(self, monitored: float | None = None) -> None:
         """After a step, or with the monitored value after an evaluation."""
-        due = [one for one in self._schedulers if isinstance(one, ReduceLROnPlateau) == (monitored is not None)]
+        due = self._schedulers and [one for one in self._schedulers if _watches(one) == (monitored is not None)]
         if not due:
             return
         self._write(self._peaks)
@@ -130,7 +130,7 @@ class LearningRates:
         Schedulers that were made for another length, or that the checkpoint lacks, are stepped up to here instead.
         """
         saved = state["states"] if state and len(state["states"]) == len(self._schedulers) else None
-        has_history = any(isinstance(one, ReduceLROnPlateau) for one in self._schedulers)
+        has_history = any(map(_watches, self._schedulers))
         if state and saved and (has_history or state["total_steps"] == self._total_steps):
             yield
             for scheduler, own in zip(self._schedulers, saved, strict=True):
@@ -165,7 +165,8 @@ class LearningRates:
     def used(self) -> float:
         """The learning rate to log for the step that the optimizers have just taken, or NaN where there is none."""
         self._last = self._read()
-        if any(ours is not None and ours != now for ours, now in zip(self._set, self._last, strict=True)):
+        pairs = zip(self._set, self._last, strict=True)
+        if self._set != self._last and any(ours is not None and ours != now for ours, now in pairs):
             self._notices.warn(
                 "The optimizer, or a hook on it, changes the learning rate within a step. That one is used and "
                 "logged, and the next step starts from the config's schedule again."
@@ -198,7 +199,9 @@ class LearningRates:
         for scheduler, last_epoch in zip(self._watched, self._epochs, strict=True):
             if getattr(scheduler, "last_epoch", None) != last_epoch:
                 return f"The task steps a {type(scheduler).__name__} itself. Remove that call. {_WAY_OUT}"
-        if len(now := self._read()) != len(self._last):
+        if (now := self._read()) == self._last:
+            return None
+        if len(now) != len(self._last):
             return "A parameter group was added during training. Return all groups from optimizer()."
         for peak, before, after in zip(self._peaks, self._last, now, strict=True):
             if peak is not None and before != after:
@@ -214,6 +217,10 @@ def _check_has_no_scheduler(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         if (lr := _number(group.get("lr"))) is not None and float(group.get("initial_lr", lr)) != lr:
             raise InputError(f"A torch scheduler has set the optimizer's learning rate to {lr:g}. {_WAY_OUT}")
+
+
+def _watches(scheduler: LRScheduler) -> bool:
+    return isinstance(scheduler, ReduceLROnPlateau)
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, str]:

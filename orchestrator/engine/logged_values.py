@@ -127,10 +127,8 @@ class SharedLog:
         self._world, self._names, self._keep = world, sorted(names), keep
         self._unshared: set[str] = set()  # a backward pass logs only after the statistics have left
 
-    def has_news(self, own: LoggedValues | None) -> bool:
-        if self._world.size == 1 or own is None:
-            return False
-        return bool(own.media or (own.names() | self._unshared).difference(self._names))
+    def has_news(self, own: LoggedValues) -> bool:
+        return self._world.size > 1 and bool(own.media or (own.names() | self._unshared).difference(self._names))
 
     def add_up(self, step: int, own: LoggedValues, numbers: Sequence[int], strategy: Strategy) -> StepLog:
         """`numbers` are this rank's micro-batches. Every rank calls this."""

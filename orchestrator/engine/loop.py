@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from orchestrator.engine.callbacks import TrainingRun, with_step
 from orchestrator.engine.non_finite import NonFiniteGuard
-from orchestrator.engine.step_stats import ControlFlags, StepResultQueue, StopMonitor
+from orchestrator.engine.step_stats import NO_FLAGS, StepResultQueue, StopMonitor
 from orchestrator.planning.task_info import check_monitor
 from orchestrator.store.records import Result
 
@@ -27,7 +27,7 @@ def fit(run: TrainingRun) -> Result:
         factor, is_logged = schedule.lr.factor(step), schedule.logs_at(step)
         results.add(step, module.step(schedule.batching.step(step), factor, monitor.flags, is_logged))
         run.report_notices()
-        evaluates, saves, flags = schedule.evaluates_at(step), schedule.saves_at(step), ControlFlags()
+        evaluates, saves, flags = schedule.evaluates_at(step), schedule.saves_at(step), NO_FLAGS
         for result in results.take(wait=evaluates or saves):
             if failure := guard.check_step(result):
                 run.update(step=result.step - 1, seconds=monitor.seconds)

@@ -1,7 +1,7 @@
 """The micro-batches that one rank gets in each step."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -18,7 +18,7 @@ from orchestrator.engine.distributed import World
 from orchestrator.engine.strategy import Assigner, Parts, Strategy
 from orchestrator.errors import InputError
 from orchestrator.machine import core_count
-from orchestrator.maths.batching import Step, assign_micro_batches, ceil_divide
+from orchestrator.maths.batching import Step, assign_micro_batches
 from orchestrator.planning.schedule import NoiseSteps, context_at
 from orchestrator.store.records import Plan
 from orchestrator.task import Task
@@ -29,7 +29,7 @@ _MAX_LOADERS = 8
 _LARGE_BATCH = 4096  # from which a rank is quicker to work out only its own part of the order
 
 
-class RankBatches(NamedTuple):
+class RankShare(NamedTuple):
     """One rank's micro-batches of one step, and their numbers within the global batch."""
 
     parts: Parts
@@ -37,12 +37,9 @@ class RankBatches(NamedTuple):
     sizes: list[int]
     are_usual: list[bool]
     """Whether each has a size that is worth compiling for."""
-    batches: Iterator[Any]
-    in_step: int
-    """How many micro-batches the step has over all ranks."""
+    order: list[int]
+    """The numbers of the step's micro-batches over all ranks, as a single worker would take them."""
     examples_in_step: int
-    order: Callable[[], list[int]]
-    """The numbers of all of those, as a single worker would take them."""
     is_idle: bool
     """DDP expects a backward pass from every rank, so an idle one gets micro-batch 0 to replay at weight 0."""
 
@@ -73,29 +70,34 @@ class MicroBatches:
         self._sampler = make_sampler(plan.train_examples, training.seed, shuffles, examples.weights)
         self._usual_sizes = {plan.micro_batch_size, *(size % plan.micro_batch_size for size in plan.full_batch_sizes)}
         self._batches: Generator[Any] | None = None
+        # A share is needed twice, to load it and to train on it. Without lengths, the step's size alone decides it.
+        self._by_size: dict[int, RankShare] = {}
+        self._by_step: dict[int, RankShare] = {}
 
-    def of(self, step: Step) -> RankBatches:
+    def of(self, step: Step) -> tuple[RankShare, Iterator[Any]]:
         if self._batches is None:
             self._batches = self._loader.batches(self._examples, self._requests(step.number))
             if not self._examples.is_stream:  # which must first be read up to this step, however long that takes
                 self._strategy.world.heartbeat.beat()
-        assigner, size, by_tokens = self._assigner(step), step.stop - step.start, bool(self._plan.micro_batch_tokens)
-        own = self._strategy.assign(assigner)
-        self.taken += len(own)
+        own = self._share_of(step)
+        self.taken += 0 if own.is_idle else len(own.numbers)
+        return own, islice(self._batches, len(own.numbers))
+
+    def _share_of(self, step: Step) -> RankShare:
+        size, by_tokens = step.stop - step.start, bool(self._plan.micro_batch_tokens)
+        if share := self._by_size.get(size) or self._by_step.pop(step.number, None):
+            return share
+        own = self._strategy.assign(assigner := self._assigner(step))
         parts = own or self._replay(assigner, size)
         sizes = [part.stop - part.start if isinstance(part, slice) else len(part) for part in parts.values()]
-        by_size = ceil_divide(size, self._plan.micro_batch_size) - self._joins_last(size)
-        return RankBatches(
-            parts,
-            list(parts),
-            sizes,
-            [by_tokens or one in self._usual_sizes for one in sizes],
-            islice(self._batches, len(parts)),
-            len(assigner(0, 1)) if by_tokens else by_size,
-            size,
-            lambda: list(assigner(0, 1)),
-            not own,
-        )
+        are_usual = [by_tokens or one in self._usual_sizes for one in sizes]
+        order = list(assigner(0, 1))
+        share = RankShare(parts, list(parts), sizes, are_usual, order, size, is_idle=not own)
+        if self._lengths is None:
+            self._by_size[size] = share
+        else:
+            self._by_step[step.number] = share
+        return share
 
     def indices_of(self, step: Step) -> Indices:
         """The examples of a step's whole global batch."""
@@ -137,8 +139,7 @@ class MicroBatches:
     def _requests(self, first: int) -> Iterator[Request]:
         is_weighted = self._examples.weights is not None
         for step in map(self._plan.batching.step, range(first, self._plan.total_steps + 1)):
-            assigner, now = self._assigner(step), self._context.at(step.number, step.epoch)
-            parts = (self._strategy.assign(assigner) or self._replay(assigner, step.stop - step.start)).values()
+            parts, now = self._share_of(step).parts.values(), self._context.at(step.number, step.epoch)
             for part, indices in zip(parts, self._indices_in(step, parts), strict=True):
                 yield indices, step.epoch, now, np.arange(step.start, step.stop)[part] if is_weighted else None
 

@@ -19,7 +19,7 @@ from orchestrator.engine.buffers import BufferSync, OrderedBufferSync, Snapshot,
 from orchestrator.engine.global_batch import EmbeddingLoss, GradientCache
 from orchestrator.engine.logged_values import ONCE, LoggedValues
 from orchestrator.engine.losses import LossModule, TermWeights, filled, term_name
-from orchestrator.engine.micro_batches import RankBatches
+from orchestrator.engine.micro_batches import RankShare
 from orchestrator.engine.noise_scale import NoiseMeter
 from orchestrator.engine.optimizer import OptimizerContainer
 from orchestrator.engine.step_stats import COUNT, NEWS, TOTAL, ControlFlags, StepStats
@@ -33,12 +33,12 @@ class StepWork:
     """What the phases of one step have in common."""
 
     step: Step
-    own: RankBatches
+    own: RankShare
     batches: Iterable[Any]
     """On the device. Several phases need a list."""
     logged: LoggedValues | None
     """None in a step that is not logged."""
-    has_news: Callable[[], bool]
+    has_news: Callable[[LoggedValues], bool]
     meter: NoiseMeter | None = None
 
 
@@ -79,7 +79,7 @@ class Phase:
         """Step on the gradient of the global batch. `scale` is what the summed loss is multiplied by for backward."""
         own, number = work.own, work.step.number
         before = Snapshot(self._loss.model, self._guarded_buffers) if self._guarded_buffers else None
-        self.strategy.begin_step(own.in_step)
+        self.strategy.begin_step(len(own.order))
         self._buffers.begin_step()
         with self._leaving_no_trace() if own.is_idle else nullcontext():
             stats = self._forward_backward(work, 0.0 if own.is_idle else scale, flags)
@@ -119,12 +119,12 @@ class Phase:
                     stats.add(COUNT, count)
                 if work.logged:
                     self._log_terms(work.logged)
-                    stats.add(NEWS, is_last and work.has_news())
+                    stats.add(NEWS, is_last and work.has_news(work.logged))
                 if is_last or strategy.is_ordered:
                     # Only now, so that a stop which this step's loss asked for is heard in this step.
                     asked = flags() if is_last else ControlFlags()
                     packed = stats.as_tensor(asked, self._loss.precision.weights_dtype, world.device)
-                    stats = StepStats()
+                    stats = stats if is_last else StepStats()
                 with meter.watching(size, count) if meter else nullcontext():
                     strategy.backward(total, filled(total, scale), packed)
             self._buffers.end_micro_batch()
@@ -144,7 +144,7 @@ class Phase:
         lap("data")
         if self._terms:
             extras: Sequence[Any]
-            extras, counts_anything = self._terms.of(batches, own.is_idle, own.in_step)
+            extras, counts_anything = self._terms.of(batches, own.is_idle, len(own.order))
             if world.is_rank_zero:  # the terms add up to a mean, so the step's count is 1
                 stats.add(COUNT, counts_anything)
             lap("waiting" if world.size > 1 else "compute")

@@ -35,6 +35,8 @@ class Precision:
         """Move every tensor in a batch to the device, and cast floats to the weights' type."""
         if isinstance(batch, torch.Tensor):
             return self._place_tensor(batch)
+        if type(batch) is list and all(type(member) is torch.Tensor for member in batch):  # the usual batch
+            return list(map(self._place_tensor, batch))
         if isinstance(batch, PackedSequence):  # its batch sizes must stay on the CPU
             return cast(Any, batch).to(self.device)._replace(data=self._place_tensor(batch.data))
         if (members := _members(batch)) is None:

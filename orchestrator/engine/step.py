@@ -1,7 +1,6 @@
 """One optimizer step: its phases in turn, and the figures that it logs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from orchestrator.config.schema import Config
 from orchestrator.engine.global_batch import EmbeddingLoss
 from orchestrator.engine.logged_values import LoggedValues, SharedLog, StepLog
 from orchestrator.engine.losses import LossModule, TermWeights, has_terms
-from orchestrator.engine.micro_batches import RankBatches
+from orchestrator.engine.micro_batches import MicroBatches, RankShare
 from orchestrator.engine.model_setup import ModelSetup
 from orchestrator.engine.noise_scale import NoiseMeter
 from orchestrator.engine.optimizer import OptimizerContainer, Optimizers, parameters_of
@@ -37,6 +36,7 @@ class Stepper:
         setup: ModelSetup,
         config: Config,
         optimizers: Optimizers,
+        micro_batches: MicroBatches,
         strategy: Strategy,
         keep_media: Callable[[int, list[Media]], None],
     ) -> None:
@@ -52,7 +52,7 @@ class Stepper:
         self._has_terms = has_terms(task)
         terms = TermWeights(task, precision.weights_dtype, world, training.reproducible) if self._has_terms else None
         self.loss_scale = LossScale(world.device) if precision.needs_loss_scale else None
-        self._noise_steps = NoiseSteps(config, plan)
+        self.micro_batches, self._noise_steps = micro_batches, NoiseSteps(config, plan)
         self._shared_log = SharedLog(world, setup.behaviour.logged_names, keep_media)
 
         self.phases: list[Phase] = []
@@ -78,14 +78,16 @@ class Stepper:
             strategy.only = None if phase.name is None or nests else list(phase.trained.values())
 
     def step(
-        self, step: Step, now: Context, own: RankBatches, flags: Callable[[], ControlFlags], is_logged: bool
+        self, step: Step, now: Context, flags: Callable[[], ControlFlags], is_logged: bool
     ) -> tuple[PhaseResult, StepLog | None]:
         meter = self._noise_meter(step) if self._noise_steps.is_due(step.number) else None
         phases, towards_mean, logged, results = self.phases, self._towards_mean(step), None, []
         if is_logged or meter:
             names_losses = self._has_terms or phases[0].name is not None
             logged = LoggedValues(self.precision.device, "train_", has_terms=names_losses)
-        work = StepWork(step, own, self._placed(own, logged), logged, partial(self._shared_log.has_news, logged), meter)
+        own, batches = self.micro_batches.of(step)
+        placed = self._placed(own, batches, logged) if logged else map(self.precision.place, batches)
+        work = StepWork(step, own, placed, logged, self._shared_log.has_news, meter)
         if len(phases) > 1:
             self._strategy.stopwatch.lap("compute")
             with Scope(now, logged):
@@ -104,11 +106,10 @@ class Stepper:
         for phase in self.phases:
             phase.strategy.close()
 
-    def _placed(self, own: RankBatches, logged: LoggedValues | None) -> Iterator[Any]:
+    def _placed(self, own: RankShare, batches: Iterator[Any], logged: LoggedValues) -> Iterator[Any]:
         for number in own.numbers:
-            if logged:  # for what the dataset and `collate` log
-                logged.number = None if own.is_idle else number
-            yield self.precision.place(next(own.batches))
+            logged.number = None if own.is_idle else number  # for what the dataset and `collate` log
+            yield self.precision.place(next(batches))
 
     def _log(self, work: StepWork, logged: LoggedValues, results: Sequence[PhaseResult], whole: PhaseResult) -> StepLog:
         numbers = [] if work.own.is_idle else work.own.numbers

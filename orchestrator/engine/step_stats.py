@@ -4,10 +4,10 @@ They are added up over the ranks, so a signal or a clock on one rank becomes a d
 """
 
 import math
+import operator
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +33,10 @@ class ControlFlags(NamedTuple):
     task_stops: bool = False
 
     def joined(self, other: "ControlFlags") -> "ControlFlags":
-        return ControlFlags(*(mine or theirs for mine, theirs in zip(self, other, strict=True)))
+        return ControlFlags(*map(operator.or_, self, other)) if any(other) else self
+
+
+NO_FLAGS = ControlFlags()
 
 
 class StopMonitor:
@@ -93,8 +96,7 @@ class StepStats:
         return tensor
 
 
-@dataclass(frozen=True)
-class StepResult:
+class StepResult(NamedTuple):
     """A step's reduced statistics, on the host."""
 
     step: int
@@ -105,9 +107,9 @@ class StepResult:
     """Either "loss" or "gradient", if that was not finite and the weights were left alone."""
     lr: float
     """The learning rate that was used. NaN for an optimizer that has none."""
-    noise: Noise | None = None
+    noise: Noise | None
     """This step's own estimate, where it made one."""
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float]
     """In a step that is logged, the rest of its row."""
 
 
@@ -157,7 +159,8 @@ def _read(
     numbers = output.stats.tolist()
     total, count = numbers[TOTAL], numbers[COUNT]
     not_finite = "loss" if not math.isfinite(total + count) else "gradient" if output.is_unusable else None
-    flags = ControlFlags(*(total > 0 for total in numbers[FIRST_FLAG:SIZE]))
+    votes = numbers[FIRST_FLAG:SIZE]
+    flags = ControlFlags(*(total > 0 for total in votes)) if any(votes) else NO_FLAGS
     noise = estimate_noise(GradientSums(*numbers[SIZE:])) if numbers[SIZE:] else None
     metrics = (output.log.rest() if output.log and numbers[NEWS] > 0 else {}) | read_log()
     return StepResult(step, total / count if count else math.nan, flags, not_finite, output.lr, noise, metrics)

@@ -89,7 +89,9 @@ class TrainModule:
         self.flops_per_example = traits_of(task).flops_per_example(model)
         self.stopwatch.restart()
 
-        self._stepper = stepper = Stepper(task, setup, config, built, self.strategy, self._keep_media)
+        self._stepper = stepper = Stepper(
+            task, setup, config, built, self.micro_batches, self.strategy, self._keep_media
+        )
         stepper.share_gradients_of(self._trained.named)
         self.optimizers = OptimizerContainer(built.distinct, training.clip_grad_norm, stepper.loss_scale, self.strategy)
         self._learning_rates = LearningRates(self.optimizers, task, config, plan, notices)
@@ -116,7 +118,7 @@ class TrainModule:
         self._world.heartbeat.step = step.number
         self._now = now = self._now.at(step.number, step.epoch)
         self._learning_rates.set(lr_factor)
-        result, log = self._stepper.step(step, now, self.micro_batches.of(step), flags, is_logged)
+        result, log = self._stepper.step(step, now, flags, is_logged)
         lr = self._learning_rates.used()
         if log:
             log.numbers |= self._learning_rates.of_groups(self._built.by_phase)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 REPRODUCIBLE_WORKERS = 8
 """Those that the automatic micro-batch of a reproducible run keeps busy, on any number."""
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """Optimizer step `number`, from 1, takes positions `start` up to `stop` of its epoch's order."""
 
     number: int
@@ -112,7 +112,8 @@ class Batching:
         return self.spans[index].first_step_reaching(math.ceil(examples))
 
     def _span_of(self, step: int) -> StageSpan:
-        return self.spans[bisect_left(self.spans, step, lo=1, key=lambda span: span.steps_before) - 1]
+        spans = self.spans
+        return spans[bisect_left(spans, step, lo=1, key=lambda span: span.steps_before) - 1] if self.ramp else spans[0]
 
 
 def ceil_divide(numerator: int, denominator: int) -> int:

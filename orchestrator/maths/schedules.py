@@ -1,6 +1,7 @@
 """Learning rate schedules, scaling rules and intervals. Each is a function of the step, with no state to restore."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Literal
@@ -52,7 +53,7 @@ class LrSchedule:
         """The fraction of the peak learning rate that a step, counted from 1, uses."""
         if self.shape == "onecycle":
             return self._one_cycle(step)
-        dropped = max(self.drop ** sum(step > one for one in self.milestones), self.final_ratio)
+        dropped = max(self.drop ** bisect_left(self.milestones, step), self.final_ratio)
         if step <= self.warmup_steps:
             return dropped * self._work(step) / self._work(self.warmup_steps)
         # The decay reaches its end as the last step finishes, so no step is wasted at rate 0.
