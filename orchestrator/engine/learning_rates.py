@@ -210,7 +210,7 @@ class LearningRates:
         return None
 
     def _read(self) -> list[float | None]:
-        return [_number(group.get("lr")) for group in self._optimizers.groups]
+        return [_number(group.get("lr")) for one in self._optimizers.optimizers for group in one.param_groups]
 
 
 def _check_has_no_scheduler(optimizer: Optimizer) -> None:

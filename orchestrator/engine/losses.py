@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -126,8 +126,9 @@ def loss_terms(task: Task, model: torch.nn.Module, batch: Any, loss: LossFunctio
     call, is_several = f"{type(task).__name__}.loss", type(returned) is not Loss and isinstance(returned, Mapping)
     if is_several != has_terms(task):
         raise InputError(f"{call} must return a dict of Loss terms when the task defines counts(batch), and only then.")
-    terms: Any = returned if is_several else {ONLY_TERM: returned}
-    return {name: checked_loss(term, call) for name, term in terms.items()}
+    if not is_several:
+        return {ONLY_TERM: checked_loss(returned, call)}
+    return {name: checked_loss(term, call) for name, term in cast(Any, returned).items()}
 
 
 def checked_loss(term: object, call: str) -> Loss:

@@ -205,7 +205,8 @@ class OptimizerContainer:
 
     def step(self, stats: Tensor, scale: float | Tensor, wants_norm: bool = False) -> tuple[Tensor | bool, Norm | None]:
         """Step on the gradients of the summed loss times `scale`. Return whether they were unusable, and their norm."""
-        gradients = [_dense_values(parameter) for parameter in self.parameters if parameter.grad is not None]
+        found = [(parameter, gradient) for parameter in self.parameters if (gradient := parameter.grad) is not None]
+        gradients = [_dense_values(parameter) if gradient.is_sparse else gradient for parameter, gradient in found]
         if not gradients:
             return False, 0.0 if wants_norm else None
         overflowed, norm = self._decide(gradients, stats, scale, wants_norm)
@@ -306,9 +307,7 @@ def _shared_state_on(device: torch.device, state: dict[str, Any], optimizer: Opt
 
 
 def _dense_values(parameter: Tensor) -> Tensor:
-    """The gradient's numbers, as a tensor that can be scaled in place."""
+    """A sparse gradient's numbers, as a tensor that can be scaled in place."""
     assert parameter.grad is not None
-    if not parameter.grad.is_sparse:
-        return parameter.grad
     parameter.grad = parameter.grad.coalesce()
     return parameter.grad.values()

@@ -123,7 +123,7 @@ class Strategy(ABC):
 
     def are_finite(self, gradients: list[Tensor]) -> bool:
         """Whether the whole gradient is finite. It stands in for `grad_norm` on a CPU, where a sum is quicker."""
-        return cmath.isfinite(sum(gradient.sum().item() for gradient in gradients))
+        return cmath.isfinite(sum(map(Tensor.item, map(torch.sum, gradients))))
 
     def count_non_finite(self, parameters: Iterable[Tensor]) -> int:
         return int(torch.stack([torch.count_nonzero(~parameter.isfinite()) for parameter in parameters]).sum())

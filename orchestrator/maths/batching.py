@@ -71,7 +71,7 @@ class Batching:
     ramp: tuple[Stage, ...] = ()
     """The stages before the last, whose size is `global_batch_size`."""
 
-    @property
+    @cached_property
     def steps_per_epoch(self) -> int:
         """The steps in an epoch of the last stage."""
         return ceil_divide(self.train_examples, self.global_batch_size)
@@ -91,9 +91,13 @@ class Batching:
         return self._span_of(step).size
 
     def step(self, number: int) -> Step:
-        span = self._span_of(number)
-        epoch, start = divmod(span.examples_after(number - 1), self.train_examples)
-        return Step(number, epoch, start, min(start + span.size, self.train_examples))
+        if self.ramp:
+            span = self._span_of(number)
+            size, (epoch, start) = span.size, divmod(span.examples_after(number - 1), self.train_examples)
+        else:  # the same, for less
+            size, (epoch, steps) = self.global_batch_size, divmod(number - 1, self.steps_per_epoch)
+            start = steps * size
+        return Step(number, epoch, start, min(start + size, self.train_examples))
 
     def examples_after(self, steps: int) -> int:
         return self._span_of(steps).examples_after(steps)

@@ -56,6 +56,8 @@ class LrSchedule:
         dropped = max(self.drop ** bisect_left(self.milestones, step), self.final_ratio)
         if step <= self.warmup_steps:
             return dropped * self._work(step) / self._work(self.warmup_steps)
+        if not self.decay_steps:
+            return dropped
         # The decay reaches its end as the last step finishes, so no step is wasted at rate 0.
         decay_start = self._work(self.total_steps - self.decay_steps)
         decayed = self._work(step - 1) - decay_start
