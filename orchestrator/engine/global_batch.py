@@ -2,7 +2,7 @@
 
 Every micro-batch is embedded, and the embeddings are gathered in order. Every rank takes the loss of them all, and its
 gradient with respect to them. Then each micro-batch is embedded again with the same seed, and back-propagates its rows
-of that gradient. That is the gradient caching of Gao et al. 2021.
+of that gradient. That is known as gradient caching.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -46,7 +46,7 @@ def muon_with_adamw(
     if not of_muon:
         message = "optimizer.name: muon is for the matrices of hidden layers, and none trains here. Choose adamw."
         raise InputError(message, key="optimizer.name")
-    # With its updates scaled to the size of AdamW's, one learning rate and weight decay suit both (Liu et al. 2025).
+    # With its updates scaled to the size of AdamW's, one learning rate and weight decay suit both.
     own_options: dict[str, Any] = {"adjust_lr_fn": "match_rms_adamw"} | {
         key: one for key, one in options.items() if key not in _OF_ADAMW
     }

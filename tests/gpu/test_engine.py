@@ -8,17 +8,11 @@ import torch
 
 import orchestrator
 from orchestrator import InputError
-from orchestrator.engine.distributed import World
-from orchestrator.engine.entry import choose_strategy
-from orchestrator.engine.step_stats import ControlFlags, StepResultQueue
-from orchestrator.engine.train_module import TrainModule
-from orchestrator.maths.batching import Step
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.checkpoint_writer import HostCopy
 from orchestrator.store.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint, write_weights
-from orchestrator.tasks.loading import LoadedTask
 from tests.support import plain
-from tests.support.gpus import last_cards, needs_two, on_a_gpu, private_bytes
+from tests.support.gpus import last_cards, needs_two, on_a_gpu, private_bytes, step_without_waiting
 from tests.support.plain import largest_difference
 from tests.support.recipes import Recipe, rows_of
 from tests.support.reproducible import bits, reproducible
@@ -49,19 +43,7 @@ def test_each_precision_is_used_and_follows_the_float64_losses(tmp_path, precisi
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_a_step_never_makes_the_host_wait(tmp_path, precision, task, is_reproducible=False):
     training = {"precision": precision, "micro_batch_size": 4, "clip_grad_norm": 1, "reproducible": is_reproducible}
-    job = job_for(toy(task, tmp_path, training=training, optimizer={"name": "adamw"}), 1, "cuda")
-    world = World(0, 1, torch.device("cuda", 0))
-    module = TrainModule(
-        LoadedTask(job.config, job.folders), job.config, job.plan, world, choose_strategy(job.config, world)
-    )
-    results = StepResultQueue(may_wait=False)
-    module.step(Step(1, 0, 0, 8), 1.0, ControlFlags)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        results.add(2, module.step(Step(2, 0, 8, 16), 1.0, ControlFlags, is_logged=True))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert results.take(wait=True)[0].loss > 0
+    assert step_without_waiting(toy(task, tmp_path, training=training, optimizer={"name": "adamw"})).loss > 0
 
 
 @pytest.mark.parametrize("task", ["Sentences", "Layers"])

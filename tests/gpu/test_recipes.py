@@ -1,14 +1,8 @@
 """Logging, callbacks, phases, companions, unfreezing and a joint loss on GPUs."""
 
 import pytest
-import torch
 
-from orchestrator.engine.distributed import World
-from orchestrator.engine.entry import choose_strategy
-from orchestrator.engine.step_stats import ControlFlags, StepResultQueue
-from orchestrator.engine.train_module import TrainModule
-from orchestrator.maths.batching import Step
-from orchestrator.tasks.loading import LoadedTask
+from tests.support.gpus import step_without_waiting
 from tests.support.plain import largest_difference
 from tests.support.runs import hooked, job_for, rows, weights
 
@@ -20,20 +14,9 @@ pytestmark = pytest.mark.gpu
 )
 def test_a_logged_step_never_makes_the_host_wait(tmp_path, task, precision):
     options = {"is_plain": True} if task == "Everything" else {}
-    job = job_for(hooked(tmp_path, task, options, training={"precision": precision}), 1, "cuda")
-    world = World(0, 1, torch.device("cuda", 0))
-    loaded = LoadedTask(job.config, job.folders)
-    module = TrainModule(loaded, job.config, job.plan, world, choose_strategy(job.config, world))
-    results = StepResultQueue(may_wait=False)
-    module.start(0)
-    module.step(Step(1, 0, 0, 8), 1.0, ControlFlags)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        results.add(2, module.step(Step(2, 0, 8, 16), 1.0, ControlFlags, is_logged=True))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    result = step_without_waiting(hooked(tmp_path, task, options, training={"precision": precision}))
     expected = {"train_loss_a", "train_x", "train_temperature", "lr_b"} if options else {"train_loss_fit", "lr_1"}
-    assert {"grad_norm", *expected} <= results.take(wait=True)[0].metrics.keys()
+    assert {"grad_norm", *expected} <= result.metrics.keys()
 
 
 @pytest.mark.parametrize("task", ["Everything", "Thaws", "Sets"])

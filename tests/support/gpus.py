@@ -7,7 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.runs import toy
+from orchestrator.engine.distributed import World
+from orchestrator.engine.entry import choose_strategy
+from orchestrator.engine.step_stats import ControlFlags, StepResultQueue
+from orchestrator.engine.train_module import TrainModule
+from orchestrator.maths.batching import Step
+from orchestrator.tasks.loading import LoadedTask
+from tests.support.runs import job_for, toy
 
 ARE_PRETEND = "PRETEND_GPUS" in os.environ
 GPUS = {"gpus": "auto"}
@@ -18,6 +24,21 @@ needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two 
 def on_a_gpu(task, output, options=None, **sections):
     """`toy`, on one GPU."""
     return toy(task, output, options, **sections | {"resources": GPUS | {"workers": 1} | sections.get("resources", {})})
+
+
+def step_without_waiting(config):
+    """The result of a second step, which is logged, and fails if it makes the host wait."""
+    job, world = job_for(config, 1, "cuda"), World(0, 1, torch.device("cuda", 0))
+    loaded, results = LoadedTask(job.config, job.folders), StepResultQueue(may_wait=False)
+    module = TrainModule(loaded, job.config, job.plan, world, choose_strategy(job.config, world))
+    module.start(0)
+    module.step(Step(1, 0, 0, 8), 1.0, ControlFlags)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results.add(2, module.step(Step(2, 0, 8, 16), 1.0, ControlFlags, is_logged=True))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return results.take(wait=True)[0]
 
 
 def last_cards(count):

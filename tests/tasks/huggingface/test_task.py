@@ -36,6 +36,7 @@ from tests.tasks.huggingface.tiny import (
 )
 
 LORA = {"method": "lora", "lora": {"dropout": 0.1}}
+NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 EXAMPLE = ROOT / "examples/fine-tune"
 
 
@@ -135,8 +136,7 @@ def test_distilgpt2_with_lora_follows_a_plain_transformers_loop_on_two_workers(r
     # A loop that takes each batch whole would draw other dropout masks.
     shutil.copytree(snapshot, folder, copy_function=lambda source, link: Path(link).symlink_to(Path(source).resolve()))
     (folder / "config.json").unlink()
-    no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-    (folder / "config.json").write_text(json.dumps(json.loads((snapshot / "config.json").read_text()) | no_dropout))
+    (folder / "config.json").write_text(json.dumps(json.loads((snapshot / "config.json").read_text()) | NO_DROPOUT))
     rows = [json.loads(line) for line in (EXAMPLE / "commands.jsonl").read_text().splitlines()[::6]]
 
     torch.manual_seed(0)
@@ -155,6 +155,31 @@ def test_distilgpt2_with_lora_follows_a_plain_transformers_loop_on_two_workers(r
     config["task"]["options"]["method"], config["optimizer"] = "lora", {"name": "adamw", "lr": 2e-3}
     ranks.train(config, 2)
     assert column(tmp_path / "run", "train_loss") == pytest.approx(expected, abs=1e-4)
+
+
+def test_muon_unfreezing_and_micro_batches_by_tokens_follow_a_plain_loop(ranks, tmp_path):
+    folder, rows = save_gpt2(tmp_path / "gpt2"), completions(11)
+    settings = Path(folder, "config.json")
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | NO_DROPOUT))
+    training = {"global_batch_size": 4, "micro_batch_size": "auto", "micro_batch_tokens": 24, "drop_last": True}
+    config = config_for(tmp_path, folder, rows, training=training)
+    config["task"] |= {"freeze": ["*.h.0"], "unfreeze": {"after": "1 epoch"}}
+    config["optimizer"] = {"name": "muon", "lr": 0.01, "options": {"weight_decay": 0}}
+    ranks.train_in_parts(config, 2, 1, steps=3)
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder).double(), AutoTokenizer.from_pretrained(folder)
+    hidden = [parameter for parameter in model.transformer.h.parameters() if parameter.ndim == 2]
+    muon = torch.optim.Muon(hidden, 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW(set(model.parameters()) - set(hidden), 0.01, weight_decay=0)
+    losses = []
+    for step, indices in enumerate([batch for batch in plain.batches(11, 4, 6) if len(batch) == 4], 1):
+        model.zero_grad()
+        model.transformer.h[0].requires_grad_(step > 2)
+        (loss := model(**plain_batch(tokenizer, [rows[index] for index in indices])).loss).backward()
+        muon.step()
+        adamw.step()
+        losses.append(loss.item())
+    assert column(tmp_path / "run", "train_loss") == pytest.approx(losses, abs=1e-4)  # transformers' loss is float32
 
 
 def test_a_model_from_the_hub_is_pinned_to_its_commit(tmp_path):
