@@ -27,7 +27,8 @@ from orchestrator.task import GlobalBatchTask, Loss
 
 Embeddings = Mapping[str, Tensor]
 
-_SAME = 2e-2  # of the largest value. It allows for kernels that are not deterministic, in 16 bits
+# Of the largest value. They allow for kernels that are not deterministic, and in float32 for TF32.
+_TOLERANCES, _TOLERANCE_IN_16_BITS = {"float64": 1e-6, "float32": 2e-3}, 2e-2
 
 
 def checked_embeddings(task: GlobalBatchTask, returned: Any, size: int) -> Embeddings:
@@ -107,9 +108,10 @@ class EmbeddingLoss(LossModule):
         return apply(share.total, [gradient for _, gradient in pairs], *(tensor for tensor, _ in pairs)), share.count
 
     def _compare(self, first: Embeddings, second: Embeddings) -> None:
+        tolerance = _TOLERANCES.get(self.precision.name, _TOLERANCE_IN_16_BITS)
         for name, rows in first.items():
             gaps = (rows.double() - second[name].detach().double()).abs()
-            if rows.numel() and gaps.max() > _SAME * rows.double().abs().max():
+            if rows.numel() and gaps.max() > tolerance * rows.double().abs().max():
                 raise InputError(
                     f"{type(self.task).__name__}.embed gives another {name!r} when a micro-batch is embedded again, so "
                     "its gradient would be wrong. Draw from the global generators, and change no state but buffers."

@@ -71,6 +71,8 @@ class LearningRates:
                 _check_has_no_scheduler(optimizer)
             if self._config.optimizer.schedule == "plateau":
                 self._schedulers.append(self._plateau(optimizer))
+        if self._schedulers:  # they are stepped after a step that is skipped, too
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step", module=__name__)
         self._peaks = self._read()
         # One that lowers the learning rate only after hours is noticed as soon as it is stepped.
         attributes = compat.leaves_by_path(vars(self._task)).values()
@@ -111,10 +113,8 @@ class LearningRates:
         if not due:
             return
         self._write(self._peaks)
-        with warnings.catch_warnings():  # a step that is skipped counts too
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            for scheduler in due:
-                cast(Any, scheduler).step(*([] if monitored is None else [monitored]))
+        for scheduler in due:
+            cast(Any, scheduler).step(*([] if monitored is None else [monitored]))
         self._peaks = self._read()
         self._write(self._peaks)  # as floats, since a checkpoint cannot hold NumPy's
         self.accept_current()

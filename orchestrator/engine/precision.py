@@ -21,7 +21,7 @@ class Precision:
     """Places batches on a device, and autocasts, in one of the four precisions."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self.device = device
+        self.name, self.device = name, device
         self.weights_dtype = torch.float64 if name == "float64" else torch.float32
         self.needs_loss_scale = name == "float16"
         self._autocast_dtype = _AUTOCAST.get(name)

@@ -383,7 +383,7 @@ class Pairs(GlobalBatchTask):
         if self.file and model.training:
             with Path(self.file).open("a") as lines:
                 lines.write(f"{len(x)}\n")
-        hidden = model["first"](x) * (self.generator.random() if self.how == "own generator" else 1)
+        hidden = model["first"](x) * (1 + self.generator.random() / 1e3 if self.how == "own generator" else 1)
         hidden = model["norm"](hidden) if self.how == "one norm" else hidden
         views = {name: model["shared"](model["noise"](hidden)) for name in "ab"}
         odd = {"temperature": {"t": model.temperature}, "ragged": {"wide": x[:, : len(x) % 3 + 1]}}
