@@ -10,7 +10,7 @@ from dataclasses import replace
 from orchestrator.engine.callbacks import TrainingRun, with_step
 from orchestrator.engine.non_finite import NonFiniteGuard
 from orchestrator.engine.step_stats import NO_FLAGS, StepResultQueue, StopMonitor
-from orchestrator.planning.task_info import check_monitor
+from orchestrator.planning.task_settings import check_monitor
 from orchestrator.store.records import Result
 
 

@@ -1,7 +1,6 @@
 """What the driver learns from a task before any worker starts. It builds no model."""
 
 import inspect
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,12 +12,13 @@ import torch
 
 from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
-from orchestrator.data.examples import Examples, NamedExamples, NeedsLargerBatch
+from orchestrator.data.examples import NeedsLargerBatch
 from orchestrator.data.sampler import Indices
-from orchestrator.errors import InputError, did_you_mean
+from orchestrator.errors import InputError
 from orchestrator.planning.data_checks import cast_warnings, same_input_warnings, state_warnings, stream_warnings
 from orchestrator.planning.init_from import check_same_heads, origin_data_state
 from orchestrator.planning.samples import check_samples
+from orchestrator.planning.task_settings import check_can_monitor, check_settings_apply, validation_sets
 from orchestrator.task import HOOKS, GlobalBatchTask, Task, defines, hook
 from orchestrator.tasks.builtin import BuiltInTask
 from orchestrator.tasks.loading import SPLITS, LoadedTask, check_options
@@ -32,9 +32,6 @@ _NEAR_MISSES = {
     "compute_metrics": "metrics",
     "configure_optimizers": "optimizer",
 }
-_CALLS_LOG = re.compile(
-    rb"orchestrator\.log\b|import orchestrator as|from orchestrator import (\([^)]*|.*)(\blog\b|\*)"
-)
 
 
 @dataclass(frozen=True)
@@ -97,9 +94,9 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
     names = [config.task.name, config.optimizer.name]
     roots = [root for root in map(import_root_of, names) if root is not None]
     code = loaded.code.files(names)
-    sets = _validation_sets(loaded.examples("validation"), config)
-    _check_monitor(task, config, sizes["validation"] > 0, code, sets)
-    _check_recipe(task, config, sizes["validation"] > 0)
+    sets = validation_sets(loaded.examples("validation"), config)
+    check_can_monitor(task, config, sizes["validation"] > 0, code, sets)
+    check_settings_apply(task, config, sizes["validation"] > 0)
     if isinstance(task, BuiltInTask):
         data_state, warnings = loaded.data_state, task.warnings()
     else:
@@ -188,75 +185,6 @@ def _own_task_warnings(task: Task, config: Config) -> list[str]:
     if config.data.train:
         warnings.append("Only built-in tasks read the data section. Give your task its paths in task.options.")
     return warnings
-
-
-def _validation_sets(examples: Examples | None, config: Config) -> dict[str, int]:
-    """The size of each named one, after a check of the settings that name them."""
-    sets = {name: len(one) for name, one in examples.sets.items()} if isinstance(examples, NamedExamples) else {}
-    evaluation, key = config.evaluation, "evaluation.intervals"
-    for name in evaluation.intervals:
-        if name not in sets:
-            offered = f"It has {', '.join(sets)}." if sets else "Return {name: dataset} from dataset('validation')."
-            raise InputError(f"{key}: the task has no validation set called {name}. {offered}", key=f"{key}.{name}")
-    if sets and evaluation.intervals.keys() == sets.keys():
-        raise InputError(f"{key} names every validation set. Leave one to evaluation.every.", key=key)
-    if (assumed := evaluation.assumed_set) and assumed not in sets:
-        raise InputError(
-            f"evaluation.mode: say whether {evaluation.monitor} is better lower (min) or higher (max), since there is "
-            f"no validation set called {assumed}.{did_you_mean(assumed, sets)}",
-            key="evaluation.monitor",
-        )
-    return sets
-
-
-def _check_recipe(task: Task, config: Config, has_validation: bool) -> None:
-    """Refuse settings that this task would leave without effect."""
-    schedule, is_joint = config.optimizer.schedule, isinstance(task, GlobalBatchTask)
-    if schedule != "constant" and hook(task, "scheduler"):
-        key, problem = "optimizer.schedule", f"{schedule} and the task's scheduler() would both act. Set it to constant"
-    elif schedule == "plateau" and not has_validation:
-        key, problem = "optimizer.schedule", "plateau watches the validation data. Add some, or choose another"
-    elif is_joint and config.training.noise_scale:
-        key, problem = "training.noise_scale", "it cannot be measured for a loss over the global batch. Set it to null"
-    elif config.evaluation.global_batch_size and not is_joint:
-        key, problem = "evaluation.global_batch_size", "only a GlobalBatchTask reads it. Use evaluation.batch_size"
-    else:
-        return
-    raise InputError(f"{key}: {problem}.", key=key)
-
-
-def _check_monitor(
-    task: Task, config: Config, has_validation: bool, code: dict[Path, Path], sets: dict[str, int]
-) -> None:
-    monitor, stopping = config.evaluation.monitor, config.evaluation.early_stopping
-    if not has_validation:
-        if stopping and (stopping.patience or stopping.target is not None):
-            raise InputError(
-                f"evaluation.early_stopping watches {monitor}, but the task has no validation data. "
-                "Add some, or set this to null.",
-                key="evaluation.early_stopping",
-            )
-        return
-    if isinstance(task, BuiltInTask):
-        offered = ["val_loss", *(f"val_{name}" for name in task.metric_names())]
-    elif defines(task, "metrics") or defines(task, "counts") or any(map(_calls_log, code.values())):
-        return  # the task's own metrics are known only once it has evaluated
-    else:
-        offered = ["val_loss", *(f"val_{name}_loss" for name in sets)]
-    check_monitor(monitor, offered)
-
-
-def _calls_log(file: Path) -> bool:
-    return bool(_CALLS_LOG.search(file.read_bytes()))
-
-
-def check_monitor(monitor: str, offered: list[str]) -> None:
-    if monitor not in offered:
-        raise InputError(
-            f"evaluation.monitor: the task does not report {monitor}, only {', '.join(offered)}."
-            + did_you_mean(monitor, offered),
-            key="evaluation.monitor",
-        )
 
 
 def check_needs_no_closure(optimizer_class: type[torch.optim.Optimizer], source: str, key: str | None = None) -> None:

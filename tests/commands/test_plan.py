@@ -109,6 +109,19 @@ def test_what_would_fail_on_a_worker_is_refused_on_the_driver(plan, overrides, m
         plan(overrides)
 
 
+def test_a_value_that_only_a_module_imported_later_logs_may_be_monitored(tmp_path):
+    (tmp_path / "layers.py").write_text("def note():\n    from orchestrator import log\n    log('size', 1)\n")
+    loss = "    def loss(self, model, batch):\n        from layers import note\n"
+    hooks = "    model = None\n    dataset = lambda self, split: [float(len(split))] * 4\n"
+    (tmp_path / "task.py").write_text(f"from orchestrator import Task\nclass Mine(Task):\n{hooks}{loss}")
+    config = {
+        "task": {"name": f"{tmp_path}/task.py:Mine"},
+        "training": {"duration": "1 epoch"},
+        "output": tmp_path / "run",
+    }
+    assert "lowest val_size" in words(orchestrator.plan(config, {"evaluation": {"monitor": "val_size", "mode": "min"}}))
+
+
 def test_the_driver_builds_no_model(plan):
     assert plan({}, task="TooLargeToBuild").total_steps == 6
 

@@ -39,7 +39,7 @@ def test_the_folder_holds_what_the_manual_says(tmp_path):
     ]
     assert stored["final"] == returned.final == {"step": 6, "val_loss": rows(tmp_path)[-1]["val_loss"]}
     assert {tuple(row) for row in rows(tmp_path)} == {
-        ("step", "examples", "lr", "train_loss"),
+        ("step", "examples", "lr", "train_loss", "grad_norm"),
         ("step", "examples", "val_loss"),
     }
     assert json.loads((tmp_path / "plan.json").read_text())["micro_batch_size"] == 8
