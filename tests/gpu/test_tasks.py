@@ -9,7 +9,7 @@ import pytest
 import orchestrator
 from tests.support.gpus import on_a_gpu
 from tests.support.plain import largest_difference
-from tests.support.runs import ROOT, column, last_weights, resumed_at, rows
+from tests.support.runs import ROOT, column, last_weights, released_rows, resumed_at
 from tests.tasks.huggingface import tiny
 from tests.tasks.images.pictures import invoke
 
@@ -64,8 +64,7 @@ def test_a_built_in_task_evaluates_resumes_and_predicts_as_on_a_cpu(project, cap
 def test_a_run_that_a_release_stored_on_cpus_goes_on_to_the_same_figures(project, name):
     orchestrator.run(project / f"{name}.yaml", ON_A_GPU, in_process=True)
     expected = [json.loads(line) for line in (project / f"{name}-unbroken.jsonl").read_text().splitlines()]
-    found = [{key: row[key] for key in row if key != "tokens_per_second"} for row in rows(project / name)]
-    assert found == [pytest.approx(row, abs=1e-9) for row in expected]
+    assert released_rows(project / name) == [pytest.approx(row, abs=1e-9) for row in expected]
 
 
 def test_a_llama_is_tuned_in_bfloat16_and_generates(tmp_path, llama):

@@ -18,15 +18,10 @@ import orchestrator
 from orchestrator.store.formats import FORMAT_VERSION
 from tests.support.events import in_tensorboard, near
 from tests.support.plain import largest_difference
-from tests.support.runs import resumed_at, rows, weights
+from tests.support.runs import released_rows, resumed_at, rows, weights
 
 FORMATS = Path(__file__).with_name("formats")
 STORED_BESIDE_A_RUN = ("restarts", "usage", "environment", "tracking/tensorboard")
-
-
-def released_rows(run):
-    """Without the speed, and the figures that format 1's release did not log."""
-    return [{key: row[key] for key in row if key not in ("tokens_per_second", "grad_norm")} for row in rows(run)]
 
 
 def unbroken_rows(file):

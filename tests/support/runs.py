@@ -78,6 +78,11 @@ def rows(output):
     return [{name: value for name, value in row.items() if name != "seconds"} for row in timed_rows(output)]
 
 
+def released_rows(run):
+    """Without the speed, and the figures that format 1's release did not log."""
+    return [{key: row[key] for key in row if key not in ("tokens_per_second", "grad_norm")} for row in rows(run)]
+
+
 def resumed_at(printed):
     """The steps that a run said it went on from."""
     return [int(step) for step in re.findall(r"Resuming\D*(\d+)", printed)]
