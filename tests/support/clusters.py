@@ -1,7 +1,6 @@
 """A real Ray cluster with token authentication, which reaches out to nothing."""
 
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -10,14 +9,10 @@ from pathlib import Path
 from orchestrator.environment import private_environment
 from orchestrator.launch.ray_backend.process import end_session
 from tests.support.command import wait_until
+from tests.support.free_ports import free_port
 
 _TO_JOIN = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
 _NODE = ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Cluster:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from zipfile import ZipFile
 
-from tests.support.clusters import free_port
 from tests.support.command import wait_until
+from tests.support.free_ports import free_port
 from tests.support.runs import ROOT
 
 

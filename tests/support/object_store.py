@@ -2,16 +2,15 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import tempfile
 import uuid
-from contextlib import ExitStack
 from pathlib import Path
 
 from pyarrow import fs
 
 from tests.support.command import wait_until
+from tests.support.free_ports import free_port
 from tests.support.programs import need
 
 KEY, SECRET = "test-key", "a-secret-that-must-not-be-stored"
@@ -24,9 +23,7 @@ class ObjectStore:
     def __init__(self, host="127.0.0.1"):
         self._program, self._host = need("weed", "SeaweedFS, as an S3 server"), host
         self._scratch = Path(tempfile.mkdtemp(dir="/tmp"))
-        with ExitStack() as stack:
-            listeners = [stack.enter_context(socket.create_server((host, 0))) for _ in _PORTS]
-            self._ports = {name: one.getsockname()[1] for name, one in zip(_PORTS, listeners, strict=True)}
+        self._ports = {name: free_port(host) for name in _PORTS}
         user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
         (self._scratch / "users.json").write_text(json.dumps({"identities": [user]}))
         self.endpoint = f"http://{host}:{self._ports['-s3.port']}"

@@ -19,7 +19,7 @@ from orchestrator.launch.jobs import client
 from orchestrator.launch.jobs.address import dashboard_address
 from orchestrator.launch.jobs.client import JobRecord, Unreachable
 from orchestrator.reporting.console import Console
-from tests.support.clusters import free_port
+from tests.support.free_ports import free_port
 from tests.support.runs import DIGITS
 
 

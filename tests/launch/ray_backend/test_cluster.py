@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tests.support.clusters import Cluster, free_port
+from tests.support.clusters import Cluster
+from tests.support.free_ports import free_port
 from tests.support.runs import result
 
 pytestmark = pytest.mark.ray
