@@ -13,7 +13,7 @@ from orchestrator import compat
 from orchestrator.callback import Callback, Run
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine.distributed import World
-from orchestrator.engine.logged_values import LoggedValues, first_of_each
+from orchestrator.engine.logged_values import LoggedValues, add_rows, first_of_each, means_of
 from orchestrator.engine.replicas import checksums_in
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
@@ -74,7 +74,7 @@ class TaskHooks:
 
     def end_step(self, now: Context, is_logged: bool) -> dict[str, Tensor]:
         """Return the total and count of each name that was logged, if the step is."""
-        with self._calling(now, "train_", is_logged) as logged, torch.no_grad():
+        with self._calling(now, "train_", is_logged) as logged:
             if self._has_after_step:
                 seed_from(self._seed, "after step", now.step, device=self._world.device)
                 self._task.after_step(self._run.model, now.step)
@@ -83,14 +83,14 @@ class TaskHooks:
 
     def end_evaluation(self, now: Context, metrics: Mapping[str, float]) -> dict[str, float]:
         """Return the metrics that the callbacks logged, on every rank."""
-        with self._calling(now._replace(split="validation"), "val_") as logged, torch.no_grad():
+        with self._calling(now._replace(split="validation"), "val_") as logged:
             self._call_all("on_evaluation_end", now, dict(metrics))
-        own = {f"val_{name}": total / count for _, name, (total, count) in logged.rows() if count}
+        own = {f"val_{name}": mean for name, mean in means_of(add_rows(logged.rows())).items()}
         return self._world.broadcast_object(own)
 
     def call(self, name: str, now: Context) -> None:
         """Call a hook that has no row of metrics."""
-        with self._calling(now, "train_") as logged, torch.no_grad():
+        with self._calling(now, "train_") as logged:
             self._call_all(name, now)
         if names := sorted(logged.names()):
             self._warn(
@@ -142,7 +142,7 @@ class TaskHooks:
     @contextmanager
     def _calling(self, now: Context, prefix: str, keeps_sums: bool = True) -> Iterator[LoggedValues]:
         logged = LoggedValues(self._world.device, prefix, keeps_sums)
-        with Scope(now, logged if self._world.is_rank_zero else None):
+        with Scope(now, logged if self._world.is_rank_zero else None), torch.no_grad():
             yield logged
         if logged.media:
             self._keep(now.step, first_of_each(logged.media.values()))

@@ -144,8 +144,8 @@ class TrainModule:
         self._trained.add(unfrozen)
         self.optimizers.find_parameters()
         self._stepper.share_gradients_of(self._trained.named)
-        if read_layers(self.model).batch_norms and not self._behaviour.batch_norms:
-            self._behaviour = replace(self._behaviour, batch_norms=read_layers(self.model).batch_norms)
+        if not self._behaviour.batch_norms and (batch_norms := read_layers(self.model).batch_norms):
+            self._behaviour = replace(self._behaviour, batch_norms=batch_norms)
             self.notices.tell_of(Behaviour(batch_norms=self._behaviour.batch_norms))
 
     def _keep_media(self, step: int, media: list[Media]) -> None:
