@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := benchmarks,dev,huggingface,images,mlflow,optuna,tensorboard,wandb
+EXTRAS := benchmarks,dev,huggingface,images,mlflow,optuna,qlora,tensorboard,wandb
 # One process more than CI has cores, since tests spend a fifth of their time waiting. tests/conftest.py makes the groups.
 PARALLEL := --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)

@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only, tree_map_with_path
 
 COMPILER = "torch._dynamo"
@@ -75,8 +76,12 @@ def on_cpu(tree: Any) -> Any:
     return tree_map_only(Tensor, Tensor.cpu, tree)
 
 
-def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(kind: type | tuple[type, ...], function: Callable[[Any], Any], tree: Any) -> Any:
     return tree_map_only(kind, function, tree)
+
+
+def map_with_path(function: Callable[[Any, Any], Any], tree: Any) -> Any:
+    return tree_map_with_path(function, tree)
 
 
 def placed_like(loaded: Any, live: Any, device: torch.device) -> Any:
@@ -97,6 +102,38 @@ def leave_out_of_ddp(module: torch.nn.Module, names: list[str]) -> None:
     """Keep DDP from broadcasting these buffers and frozen parameters."""
     if ignore := getattr(DistributedDataParallel, "_set_params_and_buffers_to_ignore_for_model", None):
         ignore(module, names)
+
+
+def set_parameter(module: torch.nn.Module, name: str, tensor: Tensor) -> None:
+    """Put any tensor in a parameter's place, as `torch.func.functional_call` does."""
+    owner, _, own_name = name.rpartition(".")
+    cast(Any, module.get_submodule(owner))._parameters[own_name] = tensor
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return any(getattr(parameter, name, None) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+
+
+def written_by(operation: Any, arguments: Sequence[Any], options: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a dispatched operation writes to."""
+    given = zip(operation._schema.arguments, [*arguments, *[None] * len(operation._schema.arguments)], strict=False)
+    return tensors_in(
+        [options.get(one.name, value) for one, value in given if one.alias_info and one.alias_info.is_write]
+    )
+
+
+def returns_an_input(operation: Any) -> bool:
+    """Whether a dispatched operation gives back a view of an argument, or that argument."""
+    return any(one.alias_info for one in operation._schema.returns)
+
+
+def fake_tensor_mode() -> Any:
+    """A mode whose tensors have a device, a type and a shape, and no values."""
+    return importlib.import_module("torch._subclasses").FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def without_values(tree: Any) -> Any:
@@ -153,11 +190,17 @@ def mark_ready(ddp: DistributedDataParallel, index: int) -> None:
     cast(Any, ddp.reducer)._autograd_hook(index)
 
 
-def all_gather_in_place(whole: Tensor, own: Tensor) -> torch.distributed.Work:
-    """Start filling `whole` with the ranks' slices of it. torch 2.13 has renamed the function."""
+def all_gather_in_place(whole: Tensor, own: Tensor, group: Any = None, async_op: bool = True) -> torch.distributed.Work:
+    """Fill `whole` with the ranks' slices of it. torch 2.13 has renamed the function."""
     gather = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
-    work: torch.distributed.Work = gather(whole, own, async_op=True)
+    work: torch.distributed.Work = gather(whole, own, group=group, async_op=async_op)
     return work
+
+
+def reduce_scatter(own: Tensor, whole: Tensor, group: Any) -> None:
+    """Give each rank the sum of one slice. torch 2.13 has renamed this one too."""
+    reduce = getattr(torch.distributed, "reduce_scatter_single", None) or torch.distributed.reduce_scatter_tensor
+    reduce(own, whole, group=group)
 
 
 def call_when_backward_ends(callback: Callable[[], None]) -> None:
@@ -168,7 +211,7 @@ def call_when_backward_ends(callback: Callable[[], None]) -> None:
 
 
 def backward_pass_id() -> int:
-    """From inside a backward pass, a number that no other has. Always 0 where that is not known."""
+    """From inside a backward pass, a number that no other has, and outside one -1. Always 0 where that is not known."""
     return int(getattr(torch._C, "_current_graph_task_id", int)())
 
 

@@ -42,6 +42,13 @@ class Interrupted(KeyboardInterrupt):
         return ["KeyboardInterrupt: stopped. Run the cell again to resume."]
 
 
+def cannot_shard(cause: str, way_out: str | None = None, instead: str = "optimizer") -> InputError:
+    """The refusal of what would go wrong with sharded weights, or with a sharded optimizer."""
+    what = "the model" if instead == "optimizer" else "the optimizer"
+    advice = f"{way_out}, or set it to {instead}" if way_out else f"Set it to {instead}"
+    return InputError(f"training.sharding cannot shard {what}: {cause}. {advice}.", key="training.sharding")
+
+
 def not_reproducible(cause: str, way_out: str) -> InputError:
     """The refusal of something that `training.reproducible` cannot make equal."""
     key = "training.reproducible"

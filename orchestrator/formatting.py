@@ -14,6 +14,14 @@ def counted(number: float, noun: str) -> str:
     return f"{shown} {noun}{'' if shown == '1' else 'es' if noun.endswith('tch') else 's'}"
 
 
+def byte_size(size: float) -> str:
+    """With about three digits: "612 MiB", "18.4 GiB"."""
+    for unit in ("KiB", "MiB", "GiB"):
+        if (size := size / 1024) < 1000 or unit == "GiB":
+            break
+    return f"{size:,.{0 if size >= 100 else 1}f} {unit}"
+
+
 def abbreviated_list(names: Collection[object], shown: int = 6) -> str:
     """The first few names, and how many more there are."""
     rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""

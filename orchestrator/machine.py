@@ -1,5 +1,6 @@
 """The processor, and the cores and memory that SLURM or a container leave this process of the machine's."""
 
+import ctypes
 import os
 import platform
 import re
@@ -7,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def processor_name() -> str:
@@ -33,6 +36,22 @@ def memory_bytes() -> int:
     total = psutil.virtual_memory().total
     limits = _cgroup_limits("", "memory.max") + _cgroup_limits("memory", "memory.limit_in_bytes")
     return min((per_node or per_cpu * cpus or per_gpu * gpus) * 2**20 or total, total, *(size for (size,) in limits))
+
+
+def keep_freed_memory() -> None:
+    """Or each step's activations go back to the kernel and are faulted in again, the more so off the main thread."""
+    _set_allocator(trim_bytes=128 << 20, mmap_bytes=32 << 20)
+
+
+def return_freed_memory() -> None:
+    """Or the weights that FSDP gathers and frees leave holes in the heap, which grows to their whole size."""
+    _set_allocator(trim_bytes=16 << 20, mmap_bytes=1 << 20)
+
+
+def _set_allocator(trim_bytes: int, mmap_bytes: int) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for setting, size in ((_M_TRIM_THRESHOLD, trim_bytes), (_M_MMAP_THRESHOLD, mmap_bytes)):
+            ctypes.CDLL(None).mallopt(setting, size)
 
 
 def _cgroup_limits(controller: str, *files: str) -> list[list[int]]:

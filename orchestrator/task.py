@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 
 Module = TypeVar("Module", bound="nn.Module")
 
-HOOKS = {"scheduler": ["optimizer", "total_steps"], "example_weights": ["dataset"], "callbacks": []}
+HOOKS = {
+    "scheduler": ["optimizer", "total_steps"],
+    "example_weights": ["dataset"],
+    "callbacks": [],
+    "sharding_blocks": ["model"],
+}
 """Optional methods and their parameters. `Task` lacks them, since a subclass may use such a name for something else."""
 
 _STOP_REASON = "_orchestrator_stop_reason"
@@ -38,8 +43,8 @@ class Loss:
 class Task(ABC):
     """Subclass this and name the class in `task.name`. `task.options` are its keyword arguments.
 
-    Beside the methods below, it may define `scheduler(optimizer, total_steps)`, `example_weights(dataset)` and
-    `callbacks()`, with exactly these parameters.
+    Beside the methods below, it may define `scheduler(optimizer, total_steps)`, `example_weights(dataset)`,
+    `callbacks()` and `sharding_blocks(model)`, with exactly these parameters.
     """
 
     tokens_per_example: int | None = None

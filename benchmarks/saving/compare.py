@@ -15,10 +15,12 @@ import torch
 from torch import nn
 
 from orchestrator.storage.paths import StoragePath
-from orchestrator.store.checkpoint_writer import BackgroundWriter, CheckpointWriter
-from orchestrator.store.checkpoints import distinct_weights, newest_checkpoint
+from orchestrator.store.background import BackgroundWriter
+from orchestrator.store.checkpoint_writer import CheckpointWriter
+from orchestrator.store.checkpoints import newest_checkpoint
 from orchestrator.store.records import State
 from orchestrator.store.run_folder import RunFolder, WriteFence
+from orchestrator.store.weights import distinct_weights
 
 VOCABULARY, POSITIONS, TOKENS = 50257, 1024, 16
 

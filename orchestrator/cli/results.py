@@ -83,18 +83,27 @@ def generate(folder: str, overrides: tuple[str, ...], prompt: str, seed: int, as
 @click.command()
 @_run_folder
 @_out_option(metavar="DIR", help="A new or empty folder.")
-def export(folder: str, out: Path) -> None:
+@click.option("--adapter", is_flag=True, help="Write only the LoRA adapter, for peft.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16"], case_sensitive=False),
+    help="The type of the weights, instead of that in which they were trained.",
+)
+@click.option("--step", type=click.IntRange(1), metavar="N", help="Take a checkpoint, instead of the run's model.")
+def export(folder: str, out: Path, adapter: bool, dtype: str | None, step: int | None) -> None:
     """Write a run's model as a folder that transformers loads.
 
     \b
     orchestrator export runs/gpt2 --out my-gpt2
+    orchestrator export runs/chat --out my-adapter --adapter --dtype bfloat16 --step 2000
     """
     with exiting(as_json=False):
-        from orchestrator.commands import inference
+        from orchestrator.commands import export as command
+        from orchestrator.commands.inference import open_run
 
-        inference.check_export_folder(out)
-        inference.export(inference.open_run(folder), out)
-        click.echo(f"Wrote the model to {out}")
+        command.check_folder(out)
+        command.export(open_run(folder, step=step), out, adapter, dtype)
+        click.echo(f"Wrote the {'adapter' if adapter else 'model'} to {out}")
 
 
 @click.command()

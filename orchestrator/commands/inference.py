@@ -1,9 +1,8 @@
-"""Using a trained model from its run's folder: `load_model`, `evaluate`, `predict`, `generate` and `export`."""
+"""Using a trained model from its run's folder: `load_model`, `evaluate`, `predict` and `generate`."""
 
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -48,9 +47,10 @@ from orchestrator.reporting.console import Console
 from orchestrator.reporting.reporter import describe_metrics
 from orchestrator.run_context import Context, Scope
 from orchestrator.storage.paths import StoragePath
-from orchestrator.store.checkpoints import load_weights
+from orchestrator.store.checkpoints import MANIFEST, Checkpoint, newest_first, open_checkpoint, step_of
 from orchestrator.store.predictions import check_destination, write_rows
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.weights import load_weights, open_weights
 from orchestrator.task import defines
 from orchestrator.tasks.builtin import BuiltInTask, Sampling
 from orchestrator.tasks.loading import SPLITS, LoadedTask
@@ -93,8 +93,10 @@ def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
         return open_run(path).model
 
 
-def open_run(run: str | os.PathLike[str], overrides: Overrides = (), for_a_device: bool = False) -> SavedRun:
-    """`for_a_device` puts the model on the first GPU that may be used, if there is one.
+def open_run(
+    run: str | os.PathLike[str], overrides: Overrides = (), for_a_device: bool = False, step: int | None = None
+) -> SavedRun:
+    """`step` names a checkpoint. `for_a_device` puts the model on the first GPU that may be used, if there is one.
 
     The others are hidden from this process before the task is imported, as that may start CUDA.
     """
@@ -105,7 +107,7 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = (), for_a_devic
     if not folder.model.exists():
         raise InputError(f"{path} has no model yet: the run has not reached an evaluation or a checkpoint.")
     plan = folder.read_plan()  # refuses a newer format by name
-    config = _local_config(folder, overrides)
+    config, checkpoint = _local_config(folder, overrides), _checkpoint_at(folder, step)
     devices = local_devices(_on_one_worker(config), owns_process=True) if for_a_device else Devices(1, "cpu")
     # The originals are used while they equal the run's copy, as files that they read may lie beside them.
     originals = [] if folder.changed_code(config) else source_folders(config)
@@ -122,9 +124,26 @@ def open_run(run: str | os.PathLike[str], overrides: Overrides = (), for_a_devic
         with user_code_errors("Moving the model to its device"):
             model.to(torch_device(devices))  # first, so that its extra state is loaded there too
             loaded.move_companions(torch_device(devices))
-    now = context_at(load_weights(model, folder.model) or plan.total_steps, config, plan)
+    if checkpoint:
+        checkpoint.load_weights(model)
+    now = context_at(
+        checkpoint.state.step if checkpoint else load_weights(model, folder.model) or plan.total_steps, config, plan
+    )
     size = plan.evaluation_batch_size if config.evaluation.batch_size == "auto" else config.evaluation.batch_size
     return SavedRun(config, loaded, model.eval(), size, devices, plan.joint_batch_size, now)
+
+
+def _checkpoint_at(folder: RunFolder, step: int | None) -> Checkpoint | None:
+    """None where the run's model is meant."""
+    if step is None or step == (kept := open_weights(folder.model).step):
+        return None
+    whole = {step_of(path): path for path in reversed(newest_first(folder)) if (path / MANIFEST).is_file()}
+    if step not in whole:
+        raise InputError(
+            f"--step: {folder.path} has the weights of step {', '.join(map(str, sorted({*whole, kept})))}, and not of "
+            f"{step}. checkpoints.every and checkpoints.keep say which a run keeps."
+        )
+    return open_checkpoint(whole[step])
 
 
 def _local_config(folder: RunFolder, overrides: Overrides) -> Config:
@@ -293,37 +312,3 @@ def generate(run: SavedRun, prompt: str, sampling: Sampling, seed: int) -> str:
             pieces.append(piece)
     print("" if pieces else prompt)
     return "".join(pieces)
-
-
-def check_export_folder(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"--out: {out} is in use. Give a new or empty folder.")
-
-
-def export(run: SavedRun, out: Path) -> None:
-    """Write a folder that transformers' `from_pretrained` loads. It appears only once it is whole."""
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
-        (folder := Path(scratch, "export")).mkdir()
-        if isinstance(task := run.loaded.task, BuiltInTask):
-            task.export(run.model, folder)
-        else:
-            _export_own(run.model, folder)
-        for file in folder.glob("*.safetensors"):  # safetensors writes a private file, whatever the umask
-            file.chmod(folder.stat().st_mode & 0o666)
-        folder.replace(out)
-
-
-def _export_own(model: Any, folder: Path) -> None:
-    if not hasattr(model, "save_pretrained"):
-        raise InputError(
-            f"This run's model, a {type(model).__name__}, is not one that transformers has. "
-            "Use orchestrator.load_model(run), or the weights in its model.safetensors."
-        )
-    if not hasattr(model, "merge_and_unload") and any(".lora_" in key for key in model.state_dict()):
-        raise InputError(
-            "This run's model has LoRA layers that from_pretrained would not load. Merge them yourself, in the model "
-            "that orchestrator.load_model(run) gives."
-        )
-    (model.merge_and_unload() if hasattr(model, "merge_and_unload") else model).save_pretrained(folder)

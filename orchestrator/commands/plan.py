@@ -5,12 +5,15 @@ from dataclasses import replace
 import torch
 
 from orchestrator.commands.resume import DifferentRun, find_stored_run
+from orchestrator.commands.sizing import with_memory
+from orchestrator.config.resources import ResourcesConfig
 from orchestrator.config.schema import Config
 from orchestrator.data.seeding import preserve_rng_state
 from orchestrator.environment import in_slurm_job
 from orchestrator.errors import InputError
 from orchestrator.planning.devices import Devices, choose_local
 from orchestrator.planning.explanation import explain_plan
+from orchestrator.planning.gpus import installed_gpus
 from orchestrator.planning.preflight import check_can_compile, check_torch_suits
 from orchestrator.planning.task_info import inspect_task, load_new_task
 from orchestrator.store.records import Plan
@@ -28,9 +31,16 @@ def plan(config: Config, devices: Devices | None = None) -> Plan:
     with preserve_rng_state():
         task = earlier.reopen(config, estimate=True) if earlier else load_new_task(config, estimate=True)
         info = inspect_task(task, config)
-    made = explain_plan(config, info, devices or _devices(config), earlier.plan if earlier else None)
+    devices = devices or _devices(config)
+    made = with_memory(task, config, explain_plan(config, info, devices, earlier.plan if earlier else None), devices)
     warnings = earlier.code_warnings(config, info.code) if earlier else []
     return replace(made, explanation=made.explanation + notes, warnings=made.warnings + warnings)
+
+
+def _has(resources: ResourcesConfig) -> bool:
+    """Whether this machine has enough GPUs of the kind that is named."""
+    kind = str(resources.accelerator).partition("-")[0].lower()
+    return sum(kind in gpu.name.lower() for gpu in installed_gpus()) >= (resources.min_workers or 1)
 
 
 def _devices(config: Config) -> Devices:
@@ -40,6 +50,9 @@ def _devices(config: Config) -> Devices:
 
         if devices := foreseen_devices(resources, torch.backends.cuda.is_built()):
             return devices
+    if resources.address is None and resources.accelerator and resources.gpus == "auto" and not _has(resources):
+        assumed = f"This machine lacks those {resources.accelerator} GPUs. The plan is for one that has them."
+        return Devices(resources.max_workers or 1, "cuda", warnings=(assumed,))
     if resources.address is None:
         devices = choose_local(resources, torch.backends.cuda.is_built())
         try:

@@ -104,6 +104,7 @@ def _prepare_in_process(
         preload("orchestrator.launch.in_process")
     import torch
 
+    from orchestrator.commands.sizing import with_memory
     from orchestrator.compat import COMPILER
     from orchestrator.data.seeding import preserve_rng_state
     from orchestrator.launch.in_process import torch_device, train_in_process
@@ -123,6 +124,7 @@ def _prepare_in_process(
     task = earlier.reopen(config) if earlier else load_new_task(config)
     info = inspect_task(task, config)
     plan = explain_plan(alone, info, devices, earlier.plan if earlier else None)
+    plan = with_memory(task, alone, plan, devices, only_if_large=True)
 
     def train(reporter: Reporter, signals: StopSignals) -> Result:
         if options.owns_process:
@@ -139,6 +141,7 @@ def _prepare_in_process(
 def _prepare_on_ray(
     config: Config, options: Options, earlier: StoredRun | None, site: Site, folder: RunFolder, stack: ExitStack
 ) -> _Ready:
+    from orchestrator.commands.sizing import with_memory
     from orchestrator.data.seeding import preserve_rng_state
     from orchestrator.launch.consistency import driver_fingerprint, write_marker
     from orchestrator.planning.explanation import explain_plan
@@ -150,8 +153,9 @@ def _prepare_on_ray(
     if not site.is_shared:  # a cluster's workers check their own hosts
         check_can_compile(config, devices.kind)
     with preserve_rng_state(), suppress_stdout():  # rank 0 is about to print the same
-        info = inspect_task(earlier.reopen(config) if earlier else load_new_task(config), config)
+        info = inspect_task(task := earlier.reopen(config) if earlier else load_new_task(config), config)
     plan = explain_plan(config, info, devices, earlier.plan if earlier else None)
+    plan = with_memory(task, config, plan, devices, only_if_large=True)
 
     def train(reporter: Reporter, signals: StopSignals) -> Result:
         fingerprint = None

@@ -27,9 +27,9 @@ from orchestrator.planning.preflight import check_can_compile
 from orchestrator.planning.task_info import TaskInfo, inspect_task, load_new_task
 from orchestrator.reporting.console import Console, suppress_stdout
 from orchestrator.signals import StopSignals
-from orchestrator.store.checkpoints import WEIGHTS, newest_checkpoint, read_weights
 from orchestrator.store.records import Metrics, Plan
 from orchestrator.store.run_folder import RunFolder, read_metrics
+from orchestrator.store.weights import read_weights
 from orchestrator.tasks.loading import LoadedTask
 from orchestrator.tasks.user_code import user_code_errors
 
@@ -166,7 +166,7 @@ class _Runs:
             if result.status == "failed":
                 raise TrainingError(f"Training failed: {result.reason}.")
 
-        weights = read_weights(file := newest_checkpoint(folder).path / WEIGHTS)
+        weights = read_weights(file := folder.model)
         parameters = {name: value for name, value in weights.items() if isinstance(value, torch.Tensor)}
         names = [name for event in events if isinstance(event, Started) for name in event.buffers]
         buffers = {name: parameters.pop(name) for name in names if name in parameters}
@@ -304,6 +304,7 @@ def _short_config(config: Config, max_workers: int, steps: int, as_configured: b
         **CONSTANT_SCHEDULE,
         "task.unfreeze": [{"after": f"{max(steps // 3, 1)} steps", "parts": one.parts} for one in config.task.unfreeze],
         "evaluation": config.evaluation.model_dump(include={"batch_size", "global_batch_size", "monitor", "mode"}),
+        "evaluation.keep": "last",
         "checkpoints": {},
         "resources.workers": max_workers,
         "resources.address": None,

@@ -24,6 +24,7 @@ _MAY_ALWAYS_CHANGE = (
     "output",
     "training.noise_scale",
     "training.on_non_finite",
+    "training.sharding",
     "tracking.",
 )
 FREE_IN_A_RUN = (*_MAY_ALWAYS_CHANGE, "tune.")

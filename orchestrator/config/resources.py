@@ -70,7 +70,9 @@ class ResourcesConfig(Section):
         default=None, description="an existing Ray cluster, as `host:port` or `auto`; `null` starts a private Ray"
     )
     accelerator: Text | None = Field(
-        default=None, description="on a Ray cluster, the type of GPU, under Ray's name for it, such as `A100` or `H100`"
+        default=None,
+        description="on a Ray cluster, the type of GPU, under Ray's name for it, such as `A100` or `H100`. "
+        "`plan` [works out the memory](large-models.md#what-fits) for it on any machine",
     )
     cpus_per_worker: Count = Field(
         default=1,

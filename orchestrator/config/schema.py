@@ -58,6 +58,7 @@ _SCHEDULES_OF = {"milestones": ("step",), "factor": ("step", "plateau"), "patien
 _SHORT_PRECISIONS = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 Precision = Literal["float64", "float32", "bfloat16", "float16"]
+Sharding = Literal["none", "optimizer", "full"]
 LrScalingRule = Literal["linear", "sqrt", "auto", "none"]
 
 
@@ -183,6 +184,18 @@ class TrainingConfig(Section):
         description="[the same bits](reproducibility.md) on any number of workers and through any resume, in any "
         "precision. What cannot be made equal is refused",
     )
+    sharding: Annotated[Literal["auto"] | Sharding, one_of("auto", *get_args(Sharding))] = Field(
+        default="auto",
+        description="what [the workers divide](large-models.md) among them: `none`, the `optimizer`'s state (ZeRO-1), "
+        "or with `full` the weights and gradients too (FSDP). `auto` is the first that fits. A resume may change it",
+    )
+    frozen_dtype: (
+        Annotated[Literal["bfloat16", "float16"], one_of("bfloat16", "float16", aliases=_SHORT_PRECISIONS)] | None
+    ) = Field(
+        default=None,
+        description="`bfloat16` or `float16`: [the type of the parameters that do not "
+        "train](large-models.md#lean-fine-tuning). `null` is that of the others",
+    )
     clip_grad_norm: Annotated[Real, Field(gt=0)] | None = Field(
         default=None,
         description="the largest 2-norm of the global batch's mean gradient, as in torch's `clip_grad_norm_`",
@@ -294,6 +307,16 @@ class TrainingConfig(Section):
         if is_on and info.data.get("per_worker_batch_size") is not None:
             raise ValueError("training.per_worker_batch_size follows the workers. Give training.global_batch_size.")
         return is_on
+
+    @field_validator("sharding")
+    @classmethod
+    def _sum_is_ordered(cls, sharding: str, info: ValidationInfo) -> str:
+        if sharding == "full" and info.data.get("reproducible"):
+            raise ValueError(
+                "full adds the gradients in an order that follows the workers, so training.reproducible cannot hold. "
+                "Choose optimizer, which gives the same bits."
+            )
+        return sharding
 
     @field_validator("gradient_compression")
     @classmethod

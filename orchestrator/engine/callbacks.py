@@ -1,9 +1,9 @@
-"""Callbacks: all that a run does beside its steps and evaluations, such as logging, checkpoints and early stopping."""
+"""Callbacks: all that a run does beside its steps and evaluations, such as logging and early stopping."""
 
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -21,13 +21,11 @@ from orchestrator.errors import not_reproducible
 from orchestrator.events import Evaluated, Note, Started, Stepped, WorkerInfo
 from orchestrator.formatting import abbreviated_list
 from orchestrator.planning.schedule import Schedule
-from orchestrator.storage.paths import StoragePath
 from orchestrator.storage.retry import retry_io
-from orchestrator.store.checkpoint_writer import BackgroundWriter, CheckpointWriter
-from orchestrator.store.checkpoints import Checkpoint, rewind
+from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.media import MediaWriter
 from orchestrator.store.records import Metrics, Plan, Result, State, Status, Usage, result_of
-from orchestrator.store.run_folder import MetricsFile, RunFolder, WriteFence
+from orchestrator.store.run_folder import MetricsFile, RunFolder
 
 _PROGRESS_SECONDS = 0.5
 _STEPS_TO_FIRST_USAGE = 100  # a bottleneck should not have to wait for a checkpoint
@@ -274,66 +272,6 @@ class UnsavedState(LoopCallback):
         run, module = self._run, self._run.module
         is_needed = run.world.is_rank_zero and not run.config.task.is_built_in
         return task_state.fingerprints(module.task, module.model, module.hooks.callbacks) if is_needed else {}
-
-
-class Checkpointer(LoopCallback):
-    """Resumes from the newest whole checkpoint, and saves checkpoints and the best model. Only rank 0 writes."""
-
-    def __init__(self, output: StoragePath) -> None:
-        """The folder is left alone if the fence of `output` says, at the start, that its command has lost it."""
-        self._output = output
-        self._writer: CheckpointWriter | None = None
-
-    def setup(self, run: TrainingRun) -> None:
-        self._writer = checkpoint = None
-        if run.world.is_rank_zero:
-            fence = WriteFence(self._output)
-            run.stack.callback(fence.release)
-            run.folder = fence.folder
-
-            def take_over() -> Checkpoint | None:
-                fence.claim()
-                return rewind(fence.folder, run.log)
-
-            checkpoint = retry_io(f"resume in {self._output}", take_over, run.log)
-        run.checkpoint = run.world.broadcast_object(checkpoint)
-        run.state = run.checkpoint.state if run.checkpoint else State()
-
-    def on_train_start(self, run: TrainingRun) -> None:
-        if (folder := run.folder) is None:
-            return
-        doing, checkpoint = f"resume in {self._output}", run.checkpoint
-        metrics_file = retry_io(doing, lambda: MetricsFile(folder.metrics, run.state.step), run.log)
-        run.metrics_file = run.stack.enter_context(closing(metrics_file))
-        self._background = run.stack.enter_context(BackgroundWriter(run.log))
-        self._writer = writer = CheckpointWriter(folder, run.config.checkpoints.keep, self._background, metrics_file)
-        if checkpoint:
-            retry_io(doing, lambda: writer.resume_from(checkpoint, run.config.evaluation.keep == "best"), run.log)
-
-    def on_step_end(self, run: TrainingRun, result: StepResult) -> None:
-        if self._writer:
-            self._background.raise_any_fault()
-
-    def on_evaluation_end(self, run: TrainingRun, metrics: dict[str, float]) -> None:
-        if run.state.is_best and run.config.evaluation.keep == "best":
-            weights = run.module.weights()
-            if self._writer:
-                self._writer.keep_best(weights, run.state.step)
-
-    def on_checkpoint(self, run: TrainingRun) -> None:
-        weights, rest = run.module.weights(), run.module.optimizer_state()
-        if states := {type(one).__qualname__: state for one in run.callbacks if (state := one.state_dict())}:
-            rest |= {"callbacks": states}
-        if self._writer:
-            self._writer.save(run.state, weights, rest)
-
-    def on_test_start(self, run: TrainingRun) -> None:
-        self.load_best(run)
-
-    def load_best(self, run: TrainingRun) -> None:
-        best = self._writer.best if self._writer else None  # from memory, since the file may still be on its way
-        with run.world.heartbeat.phase("loading the best model"):
-            run.module.load_weights(best.weights if best else None, RunFolder(self._output).model)
 
 
 class MetricsLogger(LoopCallback):

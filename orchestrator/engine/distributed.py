@@ -10,8 +10,12 @@ import torch.distributed as dist
 
 from orchestrator.engine.heartbeat import Heartbeat as Heartbeat
 from orchestrator.events import Event, WorkerInfo
+from orchestrator.shards import local
 
 Value = TypeVar("Value")
+
+_PIECE = 1 << 22  # numbers cast to int64 at a time
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
 class DriverLink(Protocol):
@@ -20,6 +24,26 @@ class DriverLink(Protocol):
     def report(self, event: Event) -> None: ...
 
     def stop_requested(self) -> bool: ...
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """The sum of a tensor's bits, taken as integers, and of their squares.
+
+    Unlike a sum of floats, it is the same in any order. Without the squares, a shift of all numbers could cancel out.
+    """
+    tensor = local(tensor)
+    values = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
+    try:
+        bits = values.resolve_conj().contiguous().view(-1).view(_INTEGERS.get(values.element_size(), torch.int32))
+        sums = [part.sum(dtype=torch.int64) for piece in bits.split(_PIECE) for part in (piece, piece * piece)]
+        return int(torch.stack(sums).sum())
+    except RuntimeError:  # a quantised tensor may have no bits to show
+        return 0
+
+
+def as_bytes(dense: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory. gloo and NCCL can send that whatever its type."""
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)  # `view` would keep a lone number's stride
 
 
 def start_swap(own: torch.Tensor, into: torch.Tensor) -> dist.Work:
@@ -53,6 +77,16 @@ class World:
     def worker(self) -> WorkerInfo:
         return WorkerInfo(self.rank, socket.gethostname(), os.getpid(), self.device_name)
 
+    def nodes(self) -> list[list[int]]:
+        """The ranks on each host. Every rank calls this."""
+        hosts = self.all_gather_object(self.worker.host)
+        return [[rank for rank, its in enumerate(hosts) if its == host] for host in dict.fromkeys(hosts)]
+
+    def equal_nodes(self) -> list[list[int]]:
+        """`nodes`, if there are several, each with as many ranks and more than one."""
+        first, *others = nodes = self.nodes()
+        return nodes if others and len(first) > 1 and all(len(other) == len(first) for other in others) else []
+
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add up over the ranks, in place."""
         if self.size > 1:
@@ -67,11 +101,10 @@ class World:
         self.any(False)
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Overwrite the tensor with rank 0's. It travels as bytes, since gloo and NCCL lack types such as int16."""
+        """Overwrite the tensor with rank 0's."""
         if self.size > 1:
             dense = (own := tensor.detach()).resolve_conj().contiguous()
-            flat = dense.as_strided((dense.numel(),), (1,))  # `view` would keep a lone number's stride
-            dist.broadcast(flat.view(torch.uint8), src=0)
+            dist.broadcast(as_bytes(dense), src=0)
             if dense is not own:
                 own.copy_(dense)
         return tensor

@@ -7,7 +7,6 @@ import torch
 
 from orchestrator.config.schema import Config
 from orchestrator.engine.callbacks import (
-    Checkpointer,
     EarlyStopping,
     LoopCallback,
     MetricsLogger,
@@ -18,6 +17,7 @@ from orchestrator.engine.callbacks import (
     TrainingRun,
     UnsavedState,
 )
+from orchestrator.engine.checkpointing import Checkpointer
 from orchestrator.engine.ddp import DDP
 from orchestrator.engine.distributed import DriverLink, World
 from orchestrator.engine.loop import fit
@@ -42,7 +42,11 @@ class OutOfMemory(Exception):
         self.plan = plan
 
 
-def choose_strategy(config: Config, world: World) -> type[Strategy]:
+def choose_strategy(config: Config, plan: Plan, world: World) -> type[Strategy]:
+    if plan.sharding == "full":
+        from orchestrator.engine.fsdp import FSDP  # only now, since that takes a second
+
+        return FSDP
     if config.training.reproducible:
         return OrderedSum
     return DDP if world.size > 1 else SingleDevice
@@ -67,11 +71,12 @@ def train(
     make_schedule: Callable[[Config, Plan], Schedule] = Schedule,
     is_restartable: bool = False,
 ) -> Result:
-    """Fit the micro-batch to the memory, and train. Every rank calls this.
+    """Fit the sharding and the micro-batch to the memory, and train. Every rank calls this.
 
     A single rank that runs out of memory goes on here with smaller batches. Several cannot, as the others wait in a
     collective, so that raises `OutOfMemory`. So does one that `is_restartable`, since a new process is the safer way.
     """
+    has_replicas = bool(world.equal_nodes())
     while True:
         world.heartbeat.reset()
         try:
@@ -81,7 +86,7 @@ def train(
                 plan = resized
                 return _train_once(task, config, plan, world, driver, callbacks, make_schedule(config, plan))
         except Exception as error:
-            if not (is_out_of_memory(error) and (smaller := smaller_plan(config, plan, world.heartbeat))):
+            if not (is_out_of_memory(error) and (smaller := smaller_plan(config, plan, world.heartbeat, has_replicas))):
                 raise
             if is_restartable or world.size > 1:
                 raise OutOfMemory(smaller) from None
@@ -101,7 +106,9 @@ def _train_once(
     schedule: Schedule,
 ) -> Result:
     with deterministic() if config.training.reproducible else nullcontext():
-        module = TrainModule(task, config, plan, world, choose_strategy(config, world), schedule.follows_scheduler)
+        module = TrainModule(
+            task, config, plan, world, choose_strategy(config, plan, world), schedule.follows_scheduler
+        )
         with closing(module), ExitStack() as stack, world.heartbeat.training(), allowing_tf32(config.training.tf32):
             run = TrainingRun(config, plan, schedule, world, module, driver, callbacks, stack)
             run.start()

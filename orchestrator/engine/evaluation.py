@@ -3,11 +3,11 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ from orchestrator.engine.losses import ONLY_TERM, as_scalar, has_terms, loss_ter
 from orchestrator.engine.model_init import evaluating
 from orchestrator.engine.outputs import Outputs
 from orchestrator.engine.precision import Precision
+from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.maths.batching import ceil_divide
@@ -98,6 +99,8 @@ class Evaluator:
     joint_batch_size: int | None = None
     costly_sets: Sequence[str] = ()
     """The named sets that are not in every evaluation, and so not in the whole split's loss."""
+    strategy: Strategy | None = None
+    """In training. If it shards the model, a rank with fewer batches than another makes passes that count nothing."""
 
     def evaluate(
         self,
@@ -122,12 +125,13 @@ class Evaluator:
         world, numbers = self.world, range(ceil_divide(len(examples), self.batch_size))
         sharing = world.size if self.is_shared else 1
         own_numbers = [number for number in numbers if number % sharing == world.rank]
-        # Not in inference mode, under which a loss could not take gradients.
-        with evaluating(self.model), torch.no_grad(), Scope(examples.context()):
+        with self._evaluating(), Scope(examples.context()):
             world.heartbeat.is_evaluating, before = True, self._state()
             buffers = Snapshot(self.model, stored_buffers(self.model) if self.guards_buffers else ())
             with nullcontext() if self.is_shared else self.alone():
                 own = self._evaluate_batches(examples, own_numbers, prefix)
+                if self._is_sharded:
+                    self._evaluate_batches(examples, numbers[::sharing][len(own_numbers) :], prefix)
             if buffers.copies and world.any(bool(buffers.changed())):
                 buffers.restore()
                 if sharing > 1:
@@ -136,9 +140,11 @@ class Evaluator:
                 changed = task_state.changed_or_new(before, self._state())
                 own = replace(own, changed=[path for path in changed if path.startswith("self.")])
             parts, found = world.gather(own), _SetResult()
+            elsewhere = [path for part in parts for path in part.changed]
+            needs_all = bool(elsewhere and task_state.named_in(self.task, ["metrics"], elsewhere))
+            needs_all = world.broadcast_object(needs_all) if self._is_sharded else needs_all
             with self.alone():
-                elsewhere = [path for part in parts for path in part.changed] if world.is_rank_zero else []
-                if elsewhere and task_state.named_in(self.task, ["metrics"], elsewhere):
+                if needs_all:
                     # The probe missed what `loss` adds up for `metrics`, so this rank's must see the other batches too.
                     self._evaluate_batches(examples, [number for number in numbers if number % world.size], prefix)
                 world.heartbeat.is_evaluating = False
@@ -147,14 +153,28 @@ class Evaluator:
                         found = self._watched_metrics(self._with_joint_loss(parts, prefix), before, prefix, keep)
             return world.broadcast_object(found)
 
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        # Not in inference mode, under which a loss could not take gradients.
+        with evaluating(self.model), torch.no_grad(), self.strategy.evaluating() if self.strategy else nullcontext():
+            yield
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.strategy is not None and self.strategy.is_sharded
+
+    def _run(self, function: Callable[..., Mapping[str, Loss]], *arguments: Any) -> Mapping[str, Loss]:
+        return self.strategy.evaluate(partial(function, *arguments)) if self.strategy else function(*arguments)
+
     def evaluate_parts(self, examples: Examples, count: int, name: str) -> list[float]:
         """One metric on each of `count` interleaved parts of the split, or NaN where it cannot be had there.
 
-        Rank 0 does all of it, since `metrics` may refuse a part, such as one with a single class.
+        Rank 0 does all of it, since `metrics` may refuse a part, such as one with a single class. So does every rank of
+        a sharded model.
         """
         values = []
-        with evaluating(self.model), torch.no_grad(), self.alone(), Scope(examples.context()):
-            for part in range(count if self.world.is_rank_zero else 0):
+        with self._evaluating(), self.alone(), Scope(examples.context()):
+            for part in range(count if self.world.is_rank_zero or self._is_sharded else 0):
                 rows = np.arange(part, len(examples), count)
                 try:
                     with warnings.catch_warnings(action="ignore"):
@@ -171,9 +191,9 @@ class Evaluator:
 
         def is_bad(index: int) -> bool:
             batch = self.precision.place(examples.batch(np.array([index]), epoch))
-            return not all(term.total.isfinite() for term in loss_terms(self.task, self.model, batch).values())
+            return not all(one.total.isfinite() for one in self._run(loss_terms, self.task, self.model, batch).values())
 
-        with evaluating(self.model), torch.no_grad(), self.precision.autocast():
+        with self._evaluating(), self.precision.autocast():
             return list(filter(is_bad, indices))
 
     def _evaluate_batches(
@@ -191,7 +211,7 @@ class Evaluator:
             seed_from(self.seed, "evaluation", number, device=self.world.device)
             with self.precision.autocast():
                 if not isinstance(task, GlobalBatchTask):
-                    return loss_terms(task, self.model, batch)
+                    return self._run(loss_terms, task, self.model, batch)
                 embeddings = checked_embeddings(task, task.embed(self.model, batch), min(size, count - number * size))
             outputs.add(number, embeddings)
             return {}
@@ -268,7 +288,7 @@ class Evaluator:
         sums, logged = add_rows(row for part in parts for row in part.sums), self._logged_values(prefix)
         metrics = _losses(sums)
         seed_from(self.seed, "metrics")
-        with Scope(Scope.active.context, logged):
+        with Scope(Scope.active.context, logged), self.strategy.outside_loss() if self.strategy else nullcontext():
             returned = Outputs.metrics(self.task, [part.outputs for part in parts])
         for name, value in returned.items():
             if name in metrics:

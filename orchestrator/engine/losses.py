@@ -93,6 +93,9 @@ class TermWeights:
         weights = dict(zip(names, torch.where(totals > 0, 1 / totals, 0), strict=True))
         return [{name: weights[name] for name in sorted(row)} for row in counts], (of_all > 0).any()
 
+    def zeros(self, batch: Any) -> dict[str, Tensor]:
+        return {name: as_scalar(0, self._dtype, self._world.device) for name in sorted(self._task.counts(batch) or {})}
+
     def _of_all_ranks(self, names: list[str], own: Tensor) -> tuple[Tensor, Tensor]:
         """Every rank's first row of counts for these names, then its second, and so on. Also the counts of any name."""
         world = self._world

@@ -1,9 +1,11 @@
-"""Fitting `micro_batch_size: auto` to the memory: by a probe before training, and by halving after running out."""
+"""Fitting `sharding: auto` and `micro_batch_size: auto` to the memory: before training, and after running out."""
 
 import gc
 import math
 import re
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -12,21 +14,27 @@ import torch
 
 from orchestrator.config.schema import Config
 from orchestrator.engine.distributed import Heartbeat, World
+from orchestrator.engine.footprint import Unmeasured, measure
 from orchestrator.engine.losses import loss_terms
 from orchestrator.engine.model_init import start_training
 from orchestrator.engine.optimizer import build_optimizers
 from orchestrator.engine.precision import Precision
 from orchestrator.engine.unfreezing import FrozenParts
 from orchestrator.errors import InputError
+from orchestrator.machine import memory_bytes
+from orchestrator.maths import cards
 from orchestrator.maths.batching import ceil_divide, largest_even_part
+from orchestrator.planning.memory import Room, fit_to_room, fitted, higher_shardings, worker_memory
 from orchestrator.planning.plan import resize_plan
 from orchestrator.planning.schedule import context_at
 from orchestrator.run_context import Scope, context
-from orchestrator.store.checkpoints import check_tensors
 from orchestrator.store.records import Plan
+from orchestrator.store.weights import check_tensors
+from orchestrator.tasks.builtin import traits_of
 from orchestrator.tasks.loading import LoadedTask
 from orchestrator.tasks.traces import diverting_writes
 
+_LARGE = 1 / 8  # of the room, from which a model's activations are worth measuring
 _HEADROOM = 0.1  # of the GPU's free memory: for longer examples, fragmentation, NCCL and batches fetched ahead
 # In the words of torch, cuBLAS and cuDNN, NCCL, and then of CUDA's runtime and driver, whoever passes those on.
 _REFUSAL = re.compile(r"DefaultCPUAllocator|_ALLOC(ATION)?_FAILED|Failed to CUDA [cm]alloc|(?i:cuda).*out of memory")
@@ -46,12 +54,47 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def fit_to_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World) -> Plan:
-    """The plan with the largest micro-batch that fits on every rank."""
-    # CPUs are not probed: the kernel would kill the process rather than refuse.
-    if not config.training.fits_micro_batch or world.device.type != "cuda":
+    """The plan with the least sharding, and then the largest micro-batch, that fits on every rank."""
+    # A search's trial has not been measured by its driver.
+    if plan.sharding != "none" or higher_shardings(config, plan) or (loaded.is_built_in and not plan.footprint):
+        rooms = world.all_gather_object(_room_of(world))
+        plan = world.broadcast_object(_shard_to_fit(loaded, config, plan, rooms) if world.is_rank_zero else plan)
+    # CPUs are not probed: the kernel would kill the process rather than refuse. Nor is a sharded run, where a rank
+    # that ran out would leave the others waiting.
+    if not config.training.fits_micro_batch or world.device.type != "cuda" or plan.sharding != "none":
         return plan
     free_bytes, _ = torch.cuda.mem_get_info(world.device)
     return probe_memory(loaded, config, plan, world, int(_HEADROOM * free_bytes))
+
+
+def _room_of(world: World) -> tuple[str, Room]:
+    """This rank's host, and its device's memory."""
+    if world.device.type != "cuda":
+        return world.worker.host, Room(memory_bytes(), "its host")
+    return world.worker.host, Room(cards.usable(torch.cuda.mem_get_info(world.device)[1]), "its GPU")
+
+
+def may_be_large(loaded: LoadedTask, room: Room) -> bool:
+    """False for a built-in task whose weights, gradients and optimizer surely leave most of the room."""
+    return not loaded.is_built_in or 16 * (traits_of(loaded.task).parameter_count() or 0) > _LARGE * room.each
+
+
+def _shard_to_fit(loaded: LoadedTask, config: Config, plan: Plan, rooms: list[tuple[str, Room]]) -> Plan:
+    on_hosts = Counter(host for host, _ in rooms)
+    shared = [replace(room, sharing=on_hosts[host] if plan.device == "cpu" else 1) for host, room in rooms]
+    room, measured = min(shared, key=lambda room: room.each), plan
+    if plan.footprint is None and may_be_large(loaded, room):
+        with suppress(Unmeasured):  # running out of memory then tells
+            measured = replace(plan, footprint=measure(loaded, config, plan, _LARGE * room.each)[0])
+    if (footprint := measured.footprint) is None:
+        return plan
+    advice = traits_of(loaded.task).memory_advice() if loaded.is_built_in else []
+    measured = fit_to_room(config, measured, room, advice)
+    if measured.sharding == "none":
+        return plan
+    measured = fitted(config, measured, room)
+    fits_a_node = worker_memory(footprint, measured, min(on_hosts.values())).total <= (1 - _HEADROOM) * room.each
+    return replace(measured, shards_within_nodes=plan.shards_within_nodes and (fits_a_node or len(on_hosts) == 1))
 
 
 def probe_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World, headroom_bytes: int) -> Plan:
@@ -69,8 +112,20 @@ def probe_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World, h
     return resize_plan(config, plan, micro_batch_size=min(world.all_gather_object(size)))
 
 
-def smaller_plan(config: Config, plan: Plan, heartbeat: Heartbeat) -> Plan | None:
-    """A plan that needs less. None where the config has fixed the size, or it is one example already."""
+def smaller_plan(config: Config, plan: Plan, heartbeat: Heartbeat, has_replicas: bool = False) -> Plan | None:
+    """A plan that needs less: smaller batches, or else more sharding. None where the config leaves neither free.
+
+    `has_replicas` says that each of several nodes would hold all shards.
+    """
+    if smaller := _with_smaller_batches(config, plan, heartbeat):
+        return smaller
+    if higher := higher_shardings(config, plan):
+        return replace(plan, sharding=higher[0])
+    can_spread = has_replicas and plan.sharding == "full" and plan.shards_within_nodes
+    return replace(plan, shards_within_nodes=False) if can_spread else None
+
+
+def _with_smaller_batches(config: Config, plan: Plan, heartbeat: Heartbeat) -> Plan | None:
     if not heartbeat.ended_on_a_batch or config.training.reproducible:
         return None
     if heartbeat.is_evaluating:

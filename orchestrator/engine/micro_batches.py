@@ -42,6 +42,8 @@ class RankShare(NamedTuple):
     examples_in_step: int
     is_idle: bool
     """DDP expects a backward pass from every rank, so an idle one gets micro-batch 0 to replay at weight 0."""
+    padding: Parts
+    """FSDP expects as many passes from every rank, so one that is short first replays another's, at weight 0."""
 
     def positions(self) -> list[Indices]:
         return [np.arange(self.examples_in_step)[part] for part in self.parts.values()]
@@ -81,7 +83,7 @@ class MicroBatches:
                 self._strategy.world.heartbeat.beat()
         own = self._share_of(step)
         self.taken += 0 if own.is_idle else len(own.numbers)
-        return own, islice(self._batches, len(own.numbers))
+        return own, islice(self._batches, len(own.padding) + len(own.numbers))
 
     def _share_of(self, step: Step) -> RankShare:
         size, by_tokens = step.stop - step.start, bool(self._plan.micro_batch_tokens)
@@ -91,8 +93,10 @@ class MicroBatches:
         parts = own or self._replay(assigner, size)
         sizes = [part.stop - part.start if isinstance(part, slice) else len(part) for part in parts.values()]
         are_usual = [by_tokens or one in self._usual_sizes for one in sizes]
-        order = list(assigner(0, 1))
-        share = RankShare(parts, list(parts), sizes, are_usual, order, size, is_idle=not own)
+        order = list(of_all := assigner(0, 1))
+        is_short = self._strategy.is_sharded and len(parts) * self._strategy.world.size < len(order)
+        padding = {order[0]: of_all[order[0]]} if is_short else {}
+        share = RankShare(parts, list(parts), sizes, are_usual, order, size, not own, padding)
         if self._lengths is None:
             self._by_size[size] = share
         else:
@@ -139,7 +143,8 @@ class MicroBatches:
     def _requests(self, first: int) -> Iterator[Request]:
         is_weighted = self._examples.weights is not None
         for step in map(self._plan.batching.step, range(first, self._plan.total_steps + 1)):
-            parts, now = self._share_of(step).parts.values(), self._context.at(step.number, step.epoch)
+            share, now = self._share_of(step), self._context.at(step.number, step.epoch)
+            parts = [*share.padding.values(), *share.parts.values()]
             for part, indices in zip(parts, self._indices_in(step, parts), strict=True):
                 yield indices, step.epoch, now, np.arange(step.start, step.stop)[part] if is_weighted else None
 

@@ -1,49 +1,35 @@
 """Getting a model ready to train: earlier weights, frozen parts, and parts that stay in evaluation mode."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
-from pathlib import Path
 
-from safetensors import safe_open
 from torch import nn
 
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list, counted
-from orchestrator.store.checkpoints import aliases, as_state_dict
-from orchestrator.store.packing import PACKED, unpack
+from orchestrator.store.weights import Weights, aliases
+from orchestrator.tasks.casting import WRAPPERS, is_named
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-# What DDP, torch.compile and LoRA add to a name.
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+|(?<=\.)base_layer\.")
 
-
-def load_matching(model: nn.Module, local: Path, path: str) -> list[str]:
-    """Load every tensor that fits by name and shape, and return notes on the rest. `local` is a copy of `path`."""
-    state, tied = model.state_dict(), aliases(model)
-    own = _shapes(state)
-    with safe_open(local, "pt") as file:
-        stored = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-        packed = unpack({PACKED: file.get_tensor(PACKED)}, path) if stored.pop(PACKED, None) else {}
-        stored |= _shapes(packed)
-        pairs, renaming = _best_pairs(own, stored)
-        fitting = {key: source for key, source in pairs.items() if own[key] == stored[source]}
-        if not fitting:
-            raise InputError(
-                f"task.init_from: nothing in {path} fits the model by name and shape. "
-                f"The file has {abbreviated_list(stored)}; the model has {abbreviated_list(own)}.",
-                key="task.init_from",
-            )
-        if any(".lora_" in key for key in stored.keys() - fitting.values()):
-            raise InputError(
-                f"task.init_from: {path} has LoRA adapters that this model has no place for, so all that they learnt "
-                "would be lost. Merge them with the export command, and start from that folder.",
-                key="task.init_from",
-            )
-        weights = {key: packed[name] if name in packed else file.get_tensor(name) for key, name in fitting.items()}
-        model.load_state_dict(as_state_dict(model, weights), strict=False)
+def matching_weights(model: nn.Module, weights: Weights, path: str) -> tuple[Weights, list[str]]:
+    """Those of a file's weights that fit by name and shape, under the model's keys, and notes on the rest."""
+    own, tied, stored = _shapes(model.state_dict()), aliases(model), _shapes(weights)
+    pairs, renaming = _best_pairs(own, stored)
+    fitting = {key: source for key, source in pairs.items() if own[key] == stored[source]}
+    if not fitting:
+        raise InputError(
+            f"task.init_from: nothing in {path} fits the model by name and shape. "
+            f"The file has {abbreviated_list(stored)}; the model has {abbreviated_list(own)}.",
+            key="task.init_from",
+        )
+    if any(".lora_" in key for key in stored.keys() - fitting.values()):
+        raise InputError(
+            f"task.init_from: {path} has LoRA adapters that this model has no place for, so all that they learnt "
+            "would be lost. Merge them with the export command, and start from that folder.",
+            key="task.init_from",
+        )
 
     distinct = [key for key in own if key not in tied]
     loaded, named = ({tied.get(key, key) for key in keys} for keys in (fitting, pairs))
@@ -59,7 +45,8 @@ def load_matching(model: nn.Module, local: Path, path: str) -> list[str]:
     summary = (
         f"Starting from {path}: {len(loaded):,} of the model's {counted(len(distinct), 'tensor')} loaded{renaming}."
     )
-    return [summary, *(f"  {label} ({len(keys):,}): {abbreviated_list(keys)}" for label, keys in rest.items() if keys)]
+    notes = [f"  {label} ({len(keys):,}): {abbreviated_list(keys)}" for label, keys in rest.items() if keys]
+    return {key: weights[name] for key, name in fitting.items()}, [summary, *notes]
 
 
 def _shapes(state: Mapping[str, object]) -> dict[str, tuple[int, ...]]:
@@ -68,7 +55,7 @@ def _shapes(state: Mapping[str, object]) -> dict[str, tuple[int, ...]]:
 
 def _best_pairs(own: Shapes, stored: Shapes) -> tuple[dict[str, str], str]:
     """Map our keys to the stored ones. Either model may be a part of the other, as a backbone is."""
-    ours, theirs = ({_WRAPPERS.sub("", key): key for key in keys} for keys in (own, stored))
+    ours, theirs = ({WRAPPERS.sub("", key): key for key in keys} for keys in (own, stored))
 
     def paired(added: str, removed: str) -> dict[str, str]:
         renamed = {added + name.removeprefix(removed): key for name, key in theirs.items() if name.startswith(removed)}
@@ -106,12 +93,6 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     if not trained:
         raise InputError("task.freeze leaves no parameter to train. Narrow it.", key="task.freeze")
     return [f"With task.freeze, {trained:,} of the model's {counted(total, 'parameter')} are trained."]
-
-
-def is_named(name: str, pattern: str) -> bool:
-    return any(
-        fnmatchcase(form, glob) for form in (name, _WRAPPERS.sub("", name)) for glob in (pattern, f"{pattern}.*")
-    )
 
 
 def start_training(model: nn.Module) -> list[str]:

@@ -7,17 +7,16 @@ from torch import nn
 
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
-from orchestrator.engine.distributed import World
 from orchestrator.engine.evaluation import Alone
 from orchestrator.engine.micro_batches import check_same_stream
 from orchestrator.engine.model_init import start_training
 from orchestrator.engine.notices import Notices
 from orchestrator.engine.probe import Behaviour, behaviour_of, read_layers
+from orchestrator.engine.strategy import Strategy
 from orchestrator.engine.unfreezing import FrozenParts
-from orchestrator.errors import InputError, not_reproducible
+from orchestrator.errors import InputError, cannot_shard, not_reproducible
 from orchestrator.formatting import abbreviated_list
 from orchestrator.planning.plan import resize_plan
-from orchestrator.store.checkpoints import check_storable
 from orchestrator.store.records import Plan
 from orchestrator.tasks.loading import LoadedTask
 
@@ -34,15 +33,17 @@ class ModelSetup:
     notices: Notices
 
 
-def set_up_model(loaded: LoadedTask, config: Config, plan: Plan, world: World, alone: Alone) -> ModelSetup:
+def set_up_model(loaded: LoadedTask, config: Config, strategy: Strategy, alone: Alone) -> ModelSetup:
+    plan, world = strategy.plan, strategy.world
+    if strategy.is_sharded and plan.joint_batch_size:
+        raise cannot_shard("a GlobalBatchTask runs it in two passes")
     probed = partial(behaviour_of, loaded, config, plan, world, alone)
     # First, so that the probe's model and data are gone before the real ones come.
     behaviour = None if config.task.is_built_in else probed()
     examples = whole_split(loaded, "train", plan.train_examples)
     if examples.is_stream and world.size > 1:
         check_same_stream(loaded, world)
-    model, notices = loaded.model(), Notices(config, plan)
-    check_storable(model)
+    model, notices = strategy.build_model(loaded), Notices(config, plan)
     if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
         raise InputError(
             "The model has SyncBatchNorm, which hangs when workers have unequal numbers of micro-batches. "
@@ -52,6 +53,12 @@ def set_up_model(loaded: LoadedTask, config: Config, plan: Plan, world: World, a
         notices.note(f"These parts stay in evaluation mode, as the task left them: {abbreviated_list(parts)}")
     frozen = FrozenParts(model, config, plan)
     notices.note(*frozen.notes)
+    if behaviour and behaviour.is_unknown and strategy.is_sharded:
+        behaviour = None
+        notices.warn(
+            "The model is too large to be tried whole, so what its loss does has not been checked. Try a smaller one "
+            "of its kind with the verify command."
+        )
     if behaviour is None:
         behaviour = read_layers(model, frozen.layers_to_be_unfrozen)
         if behaviour.batch_norms and _leaves_one_example(plan):
@@ -63,6 +70,11 @@ def set_up_model(loaded: LoadedTask, config: Config, plan: Plan, world: World, a
         cause = f"a micro-batch leaves state to the next one, in {abbreviated_list(carried)}"
         raise not_reproducible(cause, "Keep such state in a buffer of the model")
     notices.tell_of(behaviour)
+    if strategy.is_sharded and config.training.compile and behaviour.random_parts:
+        notices.warn(
+            "Sharding cuts the compiled graph at each block, so dropout masks are other than without it, as with "
+            "another seed."
+        )
     return ModelSetup(model, examples, plan, behaviour, frozen, notices)
 
 

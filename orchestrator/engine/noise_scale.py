@@ -42,7 +42,7 @@ class NoiseMeter:
 
         with ExitStack() as hooks:
             for index, parameter in enumerate(self._parameters):
-                hooks.enter_context(parameter.register_hook(partial(note, index)))
+                hooks.enter_context(self._strategy.hooking(parameter, partial(note, index)))
             yield
         if len(dict(squares)) < len(squares):
             raise InputError(
@@ -58,7 +58,8 @@ class NoiseMeter:
     def sums(self, scale: float | Tensor) -> Tensor:
         """The fields of `GradientSums`. Every rank calls this, after the gradients are shared and before the update."""
         weighted_squares, micro_batches, count = self._strategy.sum_micro_batches(self._rows, self._scalar(0).repeat(3))
-        shared = self._added(_square(parameter.grad) for parameter in self._parameters if parameter.grad is not None)
+        gradients = self._strategy.own_share(one.grad for one in self._parameters if one.grad is not None)
+        shared = self._strategy.add_shares(self._added(map(_square, gradients)))
         # Terms add up to a mean over the step's examples, and the strategy has divided the shared gradient.
         unit = (self._scalar(scale) / (self._examples if self._has_terms else 1)).square()
         square_of_sum = shared * self._strategy.divisor**2 / unit

@@ -62,8 +62,9 @@ class NonFiniteGuard:
     def _bad_alone(self, indices: Indices, step: int) -> list[int]:
         """The examples whose own loss is not finite. None if that is all of them, as the fault is then the model's."""
         world, epoch = self._run.world, self._batching.step(step).epoch
-        searched, found = indices[: _MAX_SEARCHED_ON_A_RANK * world.size].tolist(), []
+        sharing = 1 if self._module.strategy.is_sharded else world.size
+        searched, found = indices[: _MAX_SEARCHED_ON_A_RANK * sharing].tolist(), []
         with world.heartbeat.phase("looking for bad examples"), suppress(Exception):  # a task may need larger batches
-            found = self._module.examples_with_bad_loss(searched[world.rank :: world.size], epoch)
-        culprits = sorted(index for part in world.all_gather_object(found) for index in part)
+            found = self._module.examples_with_bad_loss(searched[world.rank % sharing :: sharing], epoch)
+        culprits = sorted(index for part in world.all_gather_object(found)[:sharing] for index in part)
         return culprits if len(culprits) < len(searched) else []

@@ -18,12 +18,15 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 from orchestrator import compat
 from orchestrator.config.schema import Config
 from orchestrator.engine.muon import hidden_matrices, muon_with_adamw
+from orchestrator.engine.optimizer_sharding import OptimizerSharding, parameters_in
 from orchestrator.engine.precision import LossScale
 from orchestrator.engine.step_stats import COUNT, TOTAL
 from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
 from orchestrator.planning.task_info import check_needs_no_closure
+from orchestrator.shards import local
 from orchestrator.store.checkpoint_writer import write_optimizer
+from orchestrator.store.tensor_files import read_stored
 from orchestrator.task import defines
 from orchestrator.tasks.loading import LoadedTask
 
@@ -69,7 +72,7 @@ class Optimizers:
 
 
 def parameters_of(optimizer: Optimizer) -> set[Tensor]:
-    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    return set(parameters_in(optimizer))
 
 
 def build_optimizers(loaded: LoadedTask, model: torch.nn.Module, config: Config, lr: float) -> Optimizers:
@@ -160,6 +163,7 @@ def _can_fuse(optimizer_class: type, model: torch.nn.Module, settings: list[dict
 
 def _is_plain(parameter: Tensor) -> bool:
     # The fused CPU kernels silently misplace the update of a parameter that is a slice with gaps.
+    parameter = local(parameter)
     return parameter.is_floating_point() and parameter.stride() == torch.empty_like(parameter, device="meta").stride()
 
 
@@ -179,9 +183,15 @@ class OptimizerContainer:
     """Optimizers behind one `state_dict` and one `step`, in which they share a gradient norm, and skip together."""
 
     def __init__(
-        self, optimizers: Sequence[Optimizer], max_norm: float | None, loss_scale: LossScale | None, strategy: Strategy
+        self,
+        optimizers: Sequence[Optimizer],
+        max_norm: float | None,
+        loss_scale: LossScale | None,
+        strategy: Strategy,
+        sharding: OptimizerSharding,
     ) -> None:
         self.optimizers: list[Any] = list(optimizers)
+        self._sharding = sharding
         self._max_norm, self.loss_scale, self._strategy = max_norm, loss_scale, strategy
         self.find_parameters()
         self.has_modes = any(map(_has_modes, optimizers))
@@ -197,11 +207,13 @@ class OptimizerContainer:
 
     def find_parameters(self) -> None:
         self.parameters = [parameter for group in self.groups for parameter in group["params"]]
+        for optimizer in self.optimizers:
+            self._sharding.adopt(optimizer)
 
     def set_mode(self, is_training: bool) -> None:
         for optimizer in self.optimizers:
             if _has_modes(optimizer):
-                (optimizer.train if is_training else optimizer.eval)()
+                self._sharding.run(optimizer, optimizer.train if is_training else optimizer.eval, is_step=False)
 
     def step(self, stats: Tensor, scale: float | Tensor, wants_norm: bool = False) -> tuple[Tensor | bool, Norm | None]:
         """Step on the gradients of the summed loss times `scale`. Return whether they were unusable, and their norm."""
@@ -215,22 +227,24 @@ class OptimizerContainer:
         return is_unusable, norm if wants_norm else None
 
     def state_dict(self) -> dict[str, Any]:
-        first, *others = (optimizer.state_dict() for optimizer in self.optimizers)
+        """Every rank calls this."""
+        first, *others = map(self._sharding.to_save, self.optimizers)
         state = {"optimizer": first, "loss_scale": self.loss_scale.state_dict() if self.loss_scale else None}
         return state | {"other_optimizers": others} if others else state
 
     def state_parts(self) -> dict[StatePart, Any]:
+        """What should be the same on every rank."""
         parts: dict[StatePart, Any] = {}
         for number, optimizer in enumerate(self.optimizers):
             for key, value in optimizer.state_dict().items():
                 members = value if key == "state" and isinstance(value, dict) else {None: value}
                 parts |= {(number, key, parameter): member for parameter, member in members.items()}
-        return parts
+        return {key: part for key, part in parts.items() if not (self._sharding.is_sharded and type(key[2]) is int)}
 
     def check_storable(self, beside: object = None) -> None:
         """Refuse now a state that the first checkpoint would fail on, of the optimizers or `beside` them."""
         try:
-            state = compat.without_values(self.state_dict())
+            state = compat.without_values([optimizer.state_dict() for optimizer in self.optimizers])
         except Exception as error:
             raise InputError(f"The optimizer gives no state_dict() to save. Use another. It says: {error}") from None
         with tempfile.TemporaryDirectory() as folder:
@@ -248,9 +262,10 @@ class OptimizerContainer:
             # Which kernels there are depends on the device, and the checkpoint may come from another.
             for saved, built in zip(own.get("param_groups", ()), optimizer.param_groups, strict=False):
                 saved.update({key: built[key] for key in _KERNEL_CHOICES if key in built and key in saved})
+            own = read_stored(self._sharding.to_load(optimizer, own))
             optimizer.load_state_dict(_shared_state_on(self._strategy.world.device, own, optimizer))
         if self.loss_scale:
-            self.loss_scale.load_state_dict(state["loss_scale"])
+            self.loss_scale.load_state_dict(read_stored(state["loss_scale"]))
 
     def _decide_on_host(
         self, gradients: list[Tensor], stats: Tensor, scale: float | Tensor, wants_norm: bool
@@ -290,10 +305,10 @@ class OptimizerContainer:
     def _step_all(self, gradients: list[Tensor], divisor: Tensor | None) -> None:
         in_kernel = self.is_fused and divisor is not None and divisor.dtype == torch.float32  # it takes no other
         if divisor is not None and not in_kernel:
-            compat.divide_all(gradients, divisor)
+            compat.divide_all(list(map(local, gradients)), divisor)
         for optimizer in self.optimizers:
             optimizer.grad_scale = divisor if in_kernel else None
-            optimizer.step()
+            self._sharding.run(optimizer, optimizer.step)
 
 
 def _shared_state_on(device: torch.device, state: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial, reduce
-from itertools import chain, islice
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from orchestrator.engine.distributed import start_swap
 from orchestrator.engine.losses import Count, LossModule
 from orchestrator.engine.reproducibility import ForwardGuard
 from orchestrator.engine.step_stats import SIZE
-from orchestrator.engine.strategy import Assigner, Parts, Strategy, UseFlags
+from orchestrator.engine.strategy import Assigner, Parts, Strategy, UseFlags, in_rounds
 from orchestrator.errors import not_reproducible
 from orchestrator.maths.batching import ceil_divide
 
@@ -71,8 +71,7 @@ class OrderedSum(Strategy):
             self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index)))
 
     def assign(self, assigner: Assigner) -> Parts:
-        # Grouped by length, one worker takes the costliest first, so a round's micro-batches cost about the same.
-        return dict(islice(assigner(0, 1).items(), self.world.rank, None, self.world.size))
+        return in_rounds(assigner, self.world)
 
     def begin_step(self, micro_batches: int) -> None:
         super().begin_step(micro_batches)

@@ -105,7 +105,10 @@ class Phase:
         strategy, lap, world, own = self.strategy, self.strategy.stopwatch.lap, self._world, work.own
         meter, stats, packed = None if own.is_idle else work.meter, StepStats(), None
         lap("compute")
+        padding = {number: next(iter(work.batches)) for number in own.padding}
         batches, extras = self._prepare(work, scale, stats)
+        while padding:
+            self._replay(work, *padding.popitem())
         for number, size, is_usual, batch, extra in zip(
             own.numbers, own.sizes, own.are_usual, batches, extras, strict=True
         ):
@@ -134,6 +137,15 @@ class Phase:
         reduced = strategy.reduce(packed)
         lap("waiting" if world.size > 1 else "compute")
         return reduced
+
+    def _replay(self, work: StepWork, number: int, batch: Any) -> None:
+        """A pass that only keeps this rank in step with the others."""
+        strategy = self.strategy
+        self._begin_micro_batch(work, number)
+        with self._leaving_no_trace(), strategy.micro_batch(number, is_last=False):
+            total, _ = strategy.forward(batch, self._terms.zeros(batch) if self._terms else None, True)
+            strategy.backward(total, filled(total, 0.0), None)
+        self._buffers.begin_step()  # again, or putting them back would pass for a write
 
     def _prepare(self, work: StepWork, scale: float | Tensor, stats: StepStats) -> tuple[Iterable[Any], Iterable[Any]]:
         """The micro-batches, and what each one's forward pass needs to know of the others."""
@@ -165,7 +177,7 @@ class Phase:
             self._training.seed, "dropout", work.step.number, number, *self._seed_parts, device=self._world.device
         )
         if work.logged:
-            work.logged.number = None if work.own.is_idle else number
+            work.logged.number = None if work.own.is_idle or number in work.own.padding else number
 
     def _log_terms(self, logged: LoggedValues) -> None:
         for name, (total, count) in self._loss.terms.items():
@@ -173,11 +185,11 @@ class Phase:
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        """For an idle rank's replay, whose backward pass may add a gradient of its own, even at weight 0."""
+        """For a replay, whose backward pass may add a gradient of its own, even at weight 0."""
         before = Snapshot(self._loss.model, stored_buffers(self._loss.model))
         with ExitStack() as hooks:
             for parameter in filter(lambda parameter: parameter.requires_grad, self.trained.values()):
-                hooks.enter_context(parameter.register_hook(lambda grad: grad if grad is None else grad * 0))
+                hooks.enter_context(self.strategy.hooking(parameter, lambda grad: grad if grad is None else grad * 0))
             yield
         before.restore()
 

@@ -20,8 +20,9 @@ _SEQUENCES = (list, tuple, deque, UserList)
 class Precision:
     """Places batches on a device, and autocasts, in one of the four precisions."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self.device = name, device
+    def __init__(self, name: str, device: torch.device, keeps_casts: bool = True) -> None:
+        """Unless it `keeps_casts`, autocast lets go of a weight's 16-bit copy, as a sharded model needs."""
+        self.name, self.device, self._keeps_casts = name, device, keeps_casts
         self.weights_dtype = torch.float64 if name == "float64" else torch.float32
         self.needs_loss_scale = name == "float16"
         self._autocast_dtype = _AUTOCAST.get(name)
@@ -29,7 +30,9 @@ class Precision:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.weights_dtype == torch.float64:
             return _PromotingFloat32()
-        return torch.autocast(self.device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()
+        if not self._autocast_dtype:
+            return nullcontext()
+        return torch.autocast(self.device.type, self._autocast_dtype, cache_enabled=self._keeps_casts)
 
     def place(self, batch: Any, holders: tuple[int, ...] = ()) -> Any:
         """Move every tensor in a batch to the device, and cast floats to the weights' type."""

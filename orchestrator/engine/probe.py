@@ -26,14 +26,13 @@ from orchestrator.data.seeding import preserve_rng_state, rng_positions, seed_fr
 from orchestrator.data.sketches import exact_digest
 from orchestrator.engine import task_state
 from orchestrator.engine.buffers import BATCH_NORMS, Snapshot, other_buffers, stored_buffers
-from orchestrator.engine.distributed import World
+from orchestrator.engine.distributed import World, checksum
 from orchestrator.engine.evaluation import Alone
 from orchestrator.engine.logged_values import LoggedValues
 from orchestrator.engine.losses import ONLY_TERM, loss_terms, term_name
 from orchestrator.engine.memory import release_memory
 from orchestrator.engine.model_init import evaluating, start_training
 from orchestrator.engine.precision import Precision, allowing_tf32
-from orchestrator.engine.replicas import checksum
 from orchestrator.engine.task_hooks import callbacks_of, names_a_callback
 from orchestrator.engine.unfreezing import FrozenParts
 from orchestrator.errors import InputError
@@ -85,6 +84,8 @@ class Behaviour:
     may_have_callbacks: bool = True
     """False where the task has a `callbacks()` for some use of its own."""
     callbacks_error: str | None = None
+    is_unknown: bool = False
+    """Whether the model could not even be built for the probe, as where no device can hold it whole."""
 
 
 _KNOWN: WeakKeyDictionary[UserCode, dict[object, Behaviour]] = WeakKeyDictionary()
@@ -128,6 +129,7 @@ def probe_task(loaded: LoadedTask, config: Config, plan: Plan, device: torch.dev
         stack.enter_context(redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(Scope(context_at(1, config, plan)))
+        found.is_unknown = True
         probe = _Probe(scratch, config, plan, device)
         found = probe.found
         stack.callback(probe.reset)  # `model()` may return the same model again, as from a notebook's cell
@@ -153,7 +155,8 @@ class _Probe:
     def __init__(self, loaded: LoadedTask, config: Config, plan: Plan, device: torch.device) -> None:
         training, examples = config.training, loaded.examples("train")
         assert examples is not None
-        self._loaded, self._task, self._examples, self._model = loaded, loaded.task, examples, loaded.model()
+        self._loaded, self._task, self._examples = loaded, loaded.task, examples
+        self._model = loaded.model(is_to_be_sharded=plan.sharding == "full")
         self._precision, self._plan = Precision(training.precision, device), plan
         size = min(max(plan.micro_batch_size, 2), plan.train_examples, _MAX_EXAMPLES)
         sampler = make_sampler(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
@@ -338,6 +341,7 @@ class _Probe:
     def backward(self) -> None:
         """The gradient should be proportional to what the loss is multiplied by."""
         passes: set[int] = set()
+        largest: dict[torch.Tensor, torch.Tensor] = {}
 
         def norms(scale: float) -> torch.Tensor:
             self.reset()
@@ -346,24 +350,27 @@ class _Probe:
             passes.clear()
             total.register_hook(lambda _: passes.add(compat.backward_pass_id()))
             total.backward(torch.full_like(total, scale))
-            gradients = [p.grad.to_dense() for p in self._model.parameters() if p.grad is not None]
-            self._model.zero_grad()
-            return torch.stack([gradient.abs().max().double() for gradient in gradients if gradient.numel()])
+            return torch.stack([largest.pop(parameter) for parameter in list(largest)])
+
+        def note_and_free(parameter: torch.Tensor) -> None:  # or rank 0 would need room for a whole gradient
+            if parameter.grad is not None and parameter.numel():
+                own = torch.linalg.vector_norm(parameter.grad.to_dense(), math.inf).double()
+                largest[parameter] = own.maximum(largest.get(parameter, own))
+            parameter.grad = None
 
         size, found = min(self._plan.micro_batch_size, 2), self.found
         with ExitStack() as hooks:
             for parameter in self._model.parameters():
                 if parameter.requires_grad:
                     hooks.enter_context(parameter.register_hook(lambda _: passes.add(compat.backward_pass_id())))
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(note_and_free))
             with Scope(Scope.active.context, self._logged):
                 found.injects_gradient = bool((norms(0) > 0).any())
             found.logged_names = sorted(self._logged.names())
             found.nests_backward = len(passes) > 1
-        if not (found.injects_gradient or found.carried_state):
-            small, large = norms(1 / _LARGE_SCALE) * _LARGE_SCALE, norms(_LARGE_SCALE) / _LARGE_SCALE
-            found.clips_in_backward = bool((small - large).abs().max() > small.max() / 2) and bool(
-                large.isfinite().all()
-            )
+            if not (found.injects_gradient or found.carried_state):
+                small, large = norms(1 / _LARGE_SCALE) * _LARGE_SCALE, norms(_LARGE_SCALE) / _LARGE_SCALE
+                found.clips_in_backward = bool((small - large).abs().max() > small.max() / 2 and large.isfinite().all())
 
     def evaluation(self) -> None:
         examples = self._loaded.examples("validation") or self._loaded.examples("test")

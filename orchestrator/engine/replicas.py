@@ -13,35 +13,20 @@ from torch import Tensor, nn
 
 from orchestrator import compat
 from orchestrator.engine.buffers import stored_buffers
-from orchestrator.engine.distributed import World
+from orchestrator.engine.distributed import World, checksum
 from orchestrator.engine.optimizer import OptimizerContainer, StatePart
 from orchestrator.errors import InputError, not_reproducible
 from orchestrator.formatting import abbreviated_list
+from orchestrator.shards import is_sharded
 
-_PIECE = 1 << 22  # numbers cast to int64 at a time
-_INTEGERS = {1: torch.uint8, 2: torch.int16}
 _ROUNDING = 1e-3  # of a parameter's largest value, between two kinds of processor
 _WAY_OUT = "Make such changes in after_step, which runs on every worker, or set resources.workers to 1."
-
-
-def checksum(tensor: Tensor) -> int:
-    """The sum of a tensor's bits, taken as integers, and of their squares.
-
-    Unlike a sum of floats, it is the same in any order. Without the squares, a shift of all numbers could cancel out.
-    """
-    values = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
-    try:
-        bits = values.resolve_conj().contiguous().view(-1).view(_INTEGERS.get(values.element_size(), torch.int32))
-        sums = [part.sum(dtype=torch.int64) for piece in bits.split(_PIECE) for part in (piece, piece * piece)]
-        return int(torch.stack(sums).sum())
-    except RuntimeError:  # a quantised tensor may have no bits to show
-        return 0
 
 
 def checksums_in(tree: Any) -> dict[str, object]:
     leaves = compat.leaves_by_path(tree).items()
     plain = {path: repr(leaf) for path, leaf in leaves if isinstance(leaf, int | float)}
-    return plain | {path: checksum(leaf) for path, leaf in leaves if isinstance(leaf, Tensor)}
+    return plain | {path: checksum(leaf) for path, leaf in leaves if isinstance(leaf, Tensor) and not is_sharded(leaf)}
 
 
 def changed_by_evaluating(names: str) -> str:
@@ -77,7 +62,7 @@ class ReplicaCheck:
         model, parts = self._model, self._optimizers.state_parts()
         learning_rates, parameters, buffers, state = self._differing(
             {number: str(group.get("lr")) for number, group in enumerate(self._optimizers.groups)},
-            {name: checksum(parameter) for name, parameter in model.named_parameters()},
+            {name: checksum(parameter) for name, parameter in model.named_parameters() if not is_sharded(parameter)},
             {name: checksum(buffer) for name, buffer in stored_buffers(model).items()},
             {key: checksums_in(part) for key, part in parts.items()},
         )

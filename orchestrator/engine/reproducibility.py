@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from orchestrator import compat
-from orchestrator.engine.replicas import checksum
+from orchestrator.engine.distributed import checksum
 from orchestrator.errors import not_reproducible
 from orchestrator.formatting import abbreviated_list
 from orchestrator.machine import processor_name

@@ -14,12 +14,13 @@ from orchestrator.engine.micro_batches import MicroBatches, RankShare
 from orchestrator.engine.model_setup import ModelSetup
 from orchestrator.engine.noise_scale import NoiseMeter
 from orchestrator.engine.optimizer import OptimizerContainer, Optimizers, parameters_of
+from orchestrator.engine.optimizer_sharding import OptimizerSharding
 from orchestrator.engine.phase import Phase, PhaseResult, StepWork
 from orchestrator.engine.precision import LossScale, Precision
 from orchestrator.engine.step_stats import COUNT, TOTAL, ControlFlags
 from orchestrator.engine.strategy import Strategy
 from orchestrator.engine.unfreezing import requiring_grad
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, cannot_shard
 from orchestrator.maths.batching import Step
 from orchestrator.planning.schedule import NoiseSteps
 from orchestrator.run_context import Context, Scope
@@ -38,6 +39,7 @@ class Stepper:
         optimizers: Optimizers,
         micro_batches: MicroBatches,
         strategy: Strategy,
+        sharding: OptimizerSharding,
         keep_media: Callable[[int, list[Media]], None],
     ) -> None:
         """`strategy` becomes the first phase's."""
@@ -45,8 +47,10 @@ class Stepper:
         if None not in optimizers.by_phase and training.noise_scale:
             message = "training.noise_scale cannot be measured for optimizers that take turns. Set it to null."
             raise InputError(message, key="training.noise_scale")
+        if strategy.is_sharded and None not in optimizers.by_phase:
+            raise cannot_shard("the task's optimizers take turns")
         self._strategy, self._behaviour, self._batching = strategy, setup.behaviour, plan.batching
-        self.precision = precision = Precision(training.precision, world.device)
+        self.precision = precision = Precision(training.precision, world.device, not strategy.is_sharded)
         kind: Any = EmbeddingLoss if isinstance(task, GlobalBatchTask) else LossModule
         self.loss: LossModule = kind(task, setup.model, precision, training.compile, bool(setup.behaviour.random_parts))
         self._has_terms = has_terms(task)
@@ -59,7 +63,7 @@ class Stepper:
         strategies = {tuple(next(iter(optimizers.by_phase.values()))): strategy}
         for name, own in optimizers.by_phase.items():
             its = strategies.setdefault(tuple(own), type(strategy)(training, plan, world, strategy.stopwatch))
-            container = OptimizerContainer(own, training.clip_grad_norm, self.loss_scale, its)
+            container = OptimizerContainer(own, training.clip_grad_norm, self.loss_scale, its, sharding)
             on_written = setup.notices.tell_of_written_buffers
             self.phases.append(Phase(name, config, self.loss, terms, its, container, on_written))
 
@@ -107,8 +111,10 @@ class Stepper:
             phase.strategy.close()
 
     def _placed(self, own: RankShare, batches: Iterator[Any], logged: LoggedValues) -> Iterator[Any]:
-        for number in own.numbers:
-            logged.number = None if own.is_idle else number  # for what the dataset and `collate` log
+        for number in [*own.padding, *own.numbers]:
+            logged.number = (
+                None if own.is_idle or number in own.padding else number
+            )  # for what the dataset and `collate` log
             yield self.precision.place(next(batches))
 
     def _log(self, work: StepWork, logged: LoggedValues, results: Sequence[PhaseResult], whole: PhaseResult) -> StepLog:

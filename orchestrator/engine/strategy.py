@@ -1,11 +1,12 @@
-"""The `Strategy` interface: how the ranks divide a step's work, share its gradients, and hold the model's state."""
+"""The `Strategy` interface: how the ranks divide a step's work, share its gradients, and hold the model."""
 
 import cmath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import reduce
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +16,24 @@ from orchestrator.config.schema import TrainingConfig
 from orchestrator.data.sampler import Indices
 from orchestrator.engine.distributed import World
 from orchestrator.engine.losses import Count, LossModule
+from orchestrator.engine.optimizer_sharding import ByOwner, OptimizerSharding
 from orchestrator.engine.profiling import Stopwatch
 from orchestrator.storage.paths import StoragePath
-from orchestrator.store.checkpoints import Weights, distinct_weights, put_weights
 from orchestrator.store.records import Plan
+from orchestrator.store.weights import Weights, as_state_dict, check_storable, distinct_weights, put_weights
+from orchestrator.tasks.loading import LoadedTask
+
+Value = TypeVar("Value")
 
 Parts = Mapping[int, slice | Indices]
 """The positions within the global batch of some micro-batches, by their numbers."""
 Assigner = Callable[[int, int], Parts]
 """Cuts one global batch into micro-batches, and returns those of a rank, given it and the number of workers."""
+
+
+def in_rounds(assigner: Assigner, world: World) -> Parts:
+    """Deal micro-batches in turn. Grouped by length, one worker takes the costliest first, so a round's cost alike."""
+    return dict(islice(assigner(0, 1).items(), world.rank, None, world.size))
 
 
 class UseFlags:
@@ -61,6 +71,8 @@ class Strategy(ABC):
     """What `reduce` leaves the summed gradients and statistics divided by."""
     is_ordered = False
     """Whether it adds in micro-batch order. `backward` is then given each micro-batch's own statistics."""
+    is_sharded = False
+    """Whether a rank holds only rows of the weights. All ranks must then make every pass together."""
     only: list[Tensor] | None = None
     """In one of several phases, the parameters that need a gradient. The backward pass leaves out the rest."""
 
@@ -68,9 +80,16 @@ class Strategy(ABC):
         self.training, self.plan, self.world, self.stopwatch = training, plan, world, stopwatch
         self._hooks = ExitStack()
 
+    def build_model(self, loaded: LoadedTask) -> nn.Module:
+        check_storable(model := loaded.model())
+        return model
+
     def prepare_model(self, model: nn.Module) -> None:
         """Put the model on the device. Its optimizer is built afterwards."""
         model.to(self.world.device)
+
+    def shard_optimizers(self, model: nn.Module) -> OptimizerSharding:
+        return ByOwner(self.world, model) if self.plan.sharding == "optimizer" else OptimizerSharding(self.world)
 
     def wrap(self, loss: LossModule, nests_backward: bool = False) -> None:
         """Take the module that `forward` is to run. For other parameters that train, `close` and call this again."""
@@ -101,6 +120,22 @@ class Strategy(ABC):
         if total.requires_grad and (inputs := self._inputs()) != []:
             torch.autograd.backward(total, scale, inputs=inputs)
 
+    def hooking(self, parameter: Tensor, hook: Callable[[Any], Any]) -> AbstractContextManager[object]:
+        """The context in which a hook is given each whole gradient of the parameter, before the ranks share it."""
+        return cast(AbstractContextManager[object], parameter.register_hook(hook))
+
+    def evaluating(self) -> AbstractContextManager[object]:
+        """The context of the passes over one set, which every rank enters."""
+        return nullcontext()
+
+    def evaluate(self, function: Callable[[], Value]) -> Value:
+        """Call a function that runs the model, with no backward pass."""
+        return function()
+
+    def outside_loss(self) -> AbstractContextManager[object]:
+        """The context of the task's other code, which may read or change the weights."""
+        return nullcontext()
+
     def _inputs(self) -> list[Tensor] | None:
         return None if self.only is None else [parameter for parameter in self.only if parameter.requires_grad]
 
@@ -116,6 +151,13 @@ class Strategy(ABC):
         """False where a gradient was not shared, because the loss did not use its parameter."""
         return True
 
+    def own_share(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """What this rank counts of weights or shared gradients. `add_shares` makes a figure of it one of the whole."""
+        return list(tensors)
+
+    def add_shares(self, own: Tensor) -> Tensor:
+        return own
+
     def grad_norm(self, gradients: list[Tensor]) -> Tensor:
         """The 2-norm of the whole gradient, which must be the same on every rank."""
         norm: Tensor = torch.linalg.vector_norm(torch.stack(list(compat.norms(gradients))))
@@ -126,15 +168,18 @@ class Strategy(ABC):
         return cmath.isfinite(sum(map(Tensor.item, map(torch.sum, gradients))))
 
     def count_non_finite(self, parameters: Iterable[Tensor]) -> int:
-        return int(torch.stack([torch.count_nonzero(~parameter.isfinite()) for parameter in parameters]).sum())
+        counts = [torch.count_nonzero(~rows.isfinite()) for rows in self.own_share(parameters)]
+        return int(self.add_shares(sum(counts, torch.zeros((), dtype=torch.int64, device=self.world.device))))
 
     def weights(self, model: nn.Module) -> Weights:
-        """The weights for rank 0 to save. Every rank calls this."""
+        """The weights that this rank has to save. Every rank calls this."""
         return distinct_weights(model) if self.world.is_rank_zero else {}
 
-    def optimizer_state(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """The optimizers' state for rank 0 to save, given this rank's. Every rank calls this."""
-        return state_dict
+    def load_from_rank_zero(self, model: nn.Module, weights: Weights, source: StoragePath) -> None:
+        """Load on every rank the weights that rank 0 is given, which may be only some of the model's."""
+        if self.world.is_rank_zero:
+            model.load_state_dict(as_state_dict(model, weights), strict=False)
+        self.broadcast_weights(model, source)
 
     def broadcast_weights(self, model: nn.Module, source: StoragePath) -> None:
         """Give every rank the weights that rank 0 has just loaded from `source`."""

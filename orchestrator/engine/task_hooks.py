@@ -12,13 +12,16 @@ from torch import Tensor
 from orchestrator import compat
 from orchestrator.callback import Callback, Run
 from orchestrator.data.seeding import seed_from
-from orchestrator.engine.distributed import World
 from orchestrator.engine.logged_values import LoggedValues, add_rows, first_of_each, means_of
 from orchestrator.engine.replicas import checksums_in
+from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.run_context import Context, Scope
+from orchestrator.shards import is_sharded
 from orchestrator.store.media import Media
+from orchestrator.store.tensor_files import StoredTensor
+from orchestrator.store.weights import read_for
 from orchestrator.task import Task, defines, hook
 from orchestrator.tasks.traces import names_in
 
@@ -59,11 +62,12 @@ class TaskHooks:
         callbacks: list[Callback],
         run: Run,
         seed: int,
-        world: World,
+        strategy: Strategy,
         keep: Callable[[int, list[Media]], None],
         warn: Callable[[str], None],
     ) -> None:
-        self._task, self._run, self._seed, self._world, self._keep, self._warn = task, run, seed, world, keep, warn
+        self._task, self._run, self._seed, self._keep, self._warn = task, run, seed, keep, warn
+        self._strategy, self._world = strategy, strategy.world
         self._has_after_step, seen = defines(task, "after_step"), Counter[str]()
         self.follow_each_step = self._has_after_step or bool(callbacks)
         self.callbacks: dict[str, Callback] = {}
@@ -131,7 +135,22 @@ class TaskHooks:
                     live = callback.state_dict()
                 except AttributeError:  # on_train_start is yet to make it
                     live = {}
-                callback.load_state_dict(compat.placed_like(states[name], live, self._world.device))
+                callback.load_state_dict(compat.placed_like(self._read(states[name], live), live, self._world.device))
+
+    def _read(self, stored: Any, live: Any) -> Any:
+        """Of a sharded model, a tensor is sharded if it was saved so, or is so now, or is named after a weight."""
+        weights = {name: one for name, one in self._run.model.named_parameters() if is_sharded(one)}
+        now = compat.tensors_by_path(live)
+
+        def read(path: Any, value: Any) -> Any:
+            was_sharded = isinstance(value, StoredTensor) and value.is_sharded
+            like = next(iter(weights.values()), None) if was_sharded else now.get(path)
+            named = weights.get(getattr(path[-1], "key", "")) if path else None
+            return read_for(
+                named if named is not None and named.shape == getattr(value, "shape", None) else like, value
+            )
+
+        return compat.map_with_path(read, stored)
 
     def _call_all(self, name: str, now: Context, *arguments: Any) -> None:
         if self.callbacks:
@@ -142,7 +161,7 @@ class TaskHooks:
     @contextmanager
     def _calling(self, now: Context, prefix: str, keeps_sums: bool = True) -> Iterator[LoggedValues]:
         logged = LoggedValues(self._world.device, prefix, keeps_sums)
-        with Scope(now, logged if self._world.is_rank_zero else None), torch.no_grad():
+        with Scope(now, logged if self._world.is_rank_zero else None), torch.no_grad(), self._strategy.outside_loss():
             yield logged
         if logged.media:
             self._keep(now.step, first_of_each(logged.media.values()))

@@ -115,7 +115,7 @@ def _members(value: Any) -> list[tuple[str, Any]]:
         own = dict(chain(value.named_parameters(recurse=False), value.named_buffers(recurse=False)))
         # Weight norm, spectral norm and pruning work a weight out from these in each forward pass.
         skipped = _OF_EVERY_MODULE | {name.rpartition("_")[0] for name in own if name.endswith(("_g", "_orig"))}
-        attributes = {name: one for name, one in attributes.items() if name not in skipped}
+        attributes = {name: one for name, one in attributes.items() if name not in skipped and name[:2] != "__"}
         attributes = attributes | own | dict(value.named_children())
     return [(f".{name}", member) for name, member in attributes.items()]
 

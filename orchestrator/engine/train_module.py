@@ -19,7 +19,7 @@ from orchestrator.engine.evaluation import Evaluator, as_only_rank
 from orchestrator.engine.learning_rates import LearningRates
 from orchestrator.engine.losses import MEAN_FOR_A_SUM
 from orchestrator.engine.micro_batches import MicroBatches, loader_for
-from orchestrator.engine.model_init import evaluating, load_matching
+from orchestrator.engine.model_init import evaluating, matching_weights
 from orchestrator.engine.model_setup import ModelSetup, set_up_model, whole_split
 from orchestrator.engine.optimizer import OptimizerContainer, build_optimizers
 from orchestrator.engine.probe import Behaviour, read_layers
@@ -37,9 +37,12 @@ from orchestrator.planning.init_from import origin_file, origin_weights
 from orchestrator.planning.schedule import context_at
 from orchestrator.run_context import Scope
 from orchestrator.storage.paths import StoragePath
-from orchestrator.store.checkpoints import Checkpoint, Weights, put_weights
+from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.frozen import frozen_keys
 from orchestrator.store.media import Media
 from orchestrator.store.records import Plan
+from orchestrator.store.tensor_files import read_stored
+from orchestrator.store.weights import Weights, put_weights, read_for, read_weights
 from orchestrator.task import defines, stop_reason
 from orchestrator.tasks.builtin import traits_of
 from orchestrator.tasks.loading import LoadedTask
@@ -64,42 +67,47 @@ class TrainModule:
         self.media: list[tuple[int, list[Media]]] = []
         """On rank 0, the images and text that are yet to be written, with their steps."""
         with Scope(self._now):
-            setup = set_up_model(loaded, config, plan, world, self._alone)
+            self.stopwatch = stopwatch_for(world.device)
+            self.strategy = strategy(config.training, plan, world, self.stopwatch)
+            setup = set_up_model(loaded, config, self.strategy, self._alone)
             self.task, self.model, self.notices = loaded.task, setup.model, setup.notices
             self._plan, self._behaviour, self._frozen = setup.plan, setup.behaviour, setup.frozen
-            self._assemble(setup, strategy, follows_scheduler)
+            self._assemble(setup, follows_scheduler)
         self._keys = self.model.state_dict().keys() - dict(self.model.named_buffers()).keys()
         self._step_number = self._compared_at = 0
         self._training_weights: Snapshot | None = None
         self._swapped: list[str] = []
 
-    def _assemble(self, setup: ModelSetup, strategy: type[Strategy], follows_scheduler: bool) -> None:
+    def _assemble(self, setup: ModelSetup, follows_scheduler: bool) -> None:
         task, model, config, plan, world = self.task, self.model, self._config, self._plan, self._world
         training, behaviour, notices = config.training, self._behaviour, self.notices
-        self.stopwatch = stopwatch_for(world.device)
-        self.strategy = strategy(training, plan, world, self.stopwatch)
         self.strategy.prepare_model(model)
         self._loaded.move_companions(world.device)
         pick_hub_kernels(model)
-        with requiring_grad(self._frozen.to_be_unfrozen):
+        with requiring_grad(self._frozen.to_be_unfrozen), self.strategy.outside_loss():
             self._built = built = build_optimizers(self._loaded, model, config, plan.lr)  # this may unfreeze parameters
-        self._trained = TrainedParameters(model)
+        self._trained, sharding = TrainedParameters(model), self.strategy.shard_optimizers(model)
+        self._trained.check_none_is_narrow()
+        for optimizer in built.distinct:
+            sharding.check(optimizer, notices.warn)
         loader = loader_for(task, training, world)
         self.micro_batches = MicroBatches(setup.examples, config, plan, loader, self.strategy, behaviour.needs_pairs)
         self.flops_per_example = traits_of(task).flops_per_example(model)
         self.stopwatch.restart()
 
         self._stepper = stepper = Stepper(
-            task, setup, config, built, self.micro_batches, self.strategy, self._keep_media
+            task, setup, config, built, self.micro_batches, self.strategy, sharding, self._keep_media
         )
         stepper.share_gradients_of(self._trained.named)
-        self.optimizers = OptimizerContainer(built.distinct, training.clip_grad_norm, stepper.loss_scale, self.strategy)
+        self.optimizers = OptimizerContainer(
+            built.distinct, training.clip_grad_norm, stepper.loss_scale, self.strategy, sharding
+        )
         self._learning_rates = LearningRates(self.optimizers, task, config, plan, notices)
         self._learning_rates.start_schedulers(self._now.total_steps, follows_scheduler)
         self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn, training.reproducible)
         run = Run(model, built.distinct, config.output, world.is_rank_zero, task.request_stop, notices.warn)
         callbacks = callbacks_of(task) if behaviour.may_have_callbacks else []
-        self.hooks = TaskHooks(task, callbacks, run, training.seed, world, self._keep_media, notices.warn)
+        self.hooks = TaskHooks(task, callbacks, run, training.seed, self.strategy, self._keep_media, notices.warn)
         is_watched = not config.task.is_built_in and world.size > 1 and defines(task, "metrics")
         self._evaluator = Evaluator(
             *(task, model, plan.evaluation_batch_size, training.seed, stepper.precision, loader, world, self._alone),
@@ -108,6 +116,7 @@ class TrainModule:
             guards_buffers=training.reproducible,
             joint_batch_size=plan.joint_batch_size,
             costly_sets=tuple(config.evaluation.intervals),
+            strategy=self.strategy,
         )
 
     def step(
@@ -142,6 +151,7 @@ class TrainModule:
             return
         self._built.start_training(self.model, unfrozen)
         self._trained.add(unfrozen)
+        self._trained.check_none_is_narrow()
         self.optimizers.find_parameters()
         self._stepper.share_gradients_of(self._trained.named)
         if not self._behaviour.batch_norms and (batch_norms := read_layers(self.model).batch_norms):
@@ -265,9 +275,13 @@ class TrainModule:
             )
         return self.strategy.weights(self.model)
 
+    def frozen_keys(self) -> list[str]:
+        """Those of the weights that have never trained, and that the config does not unfreeze."""
+        return frozen_keys(self.model, [*self._trained.named.values(), *self._frozen.to_be_unfrozen])
+
     def optimizer_state(self) -> dict[str, Any]:
         """All that a resume needs beside the weights. Every rank calls this, inside `as_evaluated`."""
-        state = self.strategy.optimizer_state(self.optimizers.state_dict())
+        state = self.optimizers.state_dict()
         if self._training_weights and self._swapped:
             state["training_weights"] = {name: self._training_weights.copies[name] for name in self._swapped}
         state |= self._recipe_state()
@@ -288,7 +302,13 @@ class TrainModule:
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Load the weights and the optimizers' state, and return all that was stored with that state."""
-        stored, world = checkpoint.load(self.model), self._world
+        world, is_sharded = self._world, self.strategy.is_sharded
+        if checkpoint.frozen and not checkpoint.frozen_weights.is_file():
+            self.load_initial_weights()
+        checkpoint.load_weights(self.model, world.all_reduce if is_sharded else None)
+        # State that is only passing through is mapped, so a host's ranks share one copy, which the kernel can drop.
+        stored = checkpoint.read_state(is_mapped=is_sharded or world.device.type == "cuda")
+        stored |= {key: read_stored(stored[key]) for key in ("rank_state", "schedulers", "callbacks") if key in stored}
         if len(of_ranks := stored.get("rank_state") or [None] * world.size) != world.size:
             raise InputError(
                 f"In {checkpoint.path}, each of {len(of_ranks)} workers has optimizer state of its own, so it cannot "
@@ -303,7 +323,9 @@ class TrainModule:
                 self.optimizers.load_state_dict(stored, of_ranks[world.rank])
             self.hooks.load_state_dict(stored.get("task_callbacks", {}))
         self.optimizers.set_mode(is_training=True)
-        put_all(self.model, stored.get("training_weights", {}))
+        own = dict(self.model.named_parameters())
+        swapped = stored.get("training_weights", {})
+        put_all(self.model, {name: read_for(own.get(name), value) for name, value in swapped.items()})
         self._learning_rates.accept_current()
         return stored
 
@@ -313,10 +335,12 @@ class TrainModule:
             return
         # One rank alone reads the file, since the run that it belongs to may be about to replace it.
         source = origin_weights(self._config)
-        if self._world.is_rank_zero:
-            with origin_file(self._config) as file:
-                self.notices.note(*load_matching(self.model, file, str(source)), first=True)
-        self.strategy.broadcast_weights(self.model, source)
+        weights: Weights = {}
+        with origin_file(self._config) if self._world.is_rank_zero else nullcontext() as file:
+            if file:
+                weights, notes = matching_weights(self.model, read_weights(source, file), str(source))
+                self.notices.note(*notes, first=True)
+            self.strategy.load_from_rank_zero(self.model, weights, source)
 
     def load_weights(self, weights: Weights | None, source: StoragePath) -> None:
         """Give every rank the weights that rank 0 is given, or else those that it has."""

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from orchestrator.config.schema import Config
 from orchestrator.engine.distributed import World
-from orchestrator.engine.model_init import freeze, is_named
+from orchestrator.engine.model_init import freeze
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.planning.schedule import unfreezing_steps
 from orchestrator.store.records import Plan
+from orchestrator.tasks.casting import is_named
 
 
 @contextmanager
@@ -103,6 +104,14 @@ class TrainedParameters:
                     f"{name} was unfrozen during training, where workers cannot share its gradient. Build it in "
                     "model(), and unfreeze it in after_step or a callback."
                 )
+
+    def check_none_is_narrow(self) -> None:
+        if narrow := [name for name, one in self.named.items() if one.is_floating_point() and one.itemsize < 4]:
+            raise InputError(
+                f"training.frozen_dtype holds {abbreviated_list(narrow, 3)} in 16 bits, too few to train, and the task "
+                "has unfrozen that. Use task.freeze and task.unfreeze for it, or set this to null.",
+                key="training.frozen_dtype",
+            )
 
     def state_dict(self) -> dict[str, list[str]]:
         """Empty while all is as it was built."""

@@ -51,8 +51,8 @@ def describe_failure(error: BaseException, rank: int, heartbeat: Heartbeat) -> F
     text = f"Rank {rank} on {socket.gethostname()} failed.\n{''.join(report.format()).rstrip()}"
     if is_out_of_memory(error) and not heartbeat.ended_on_a_batch:
         text += (
-            "\nIt was not working on a batch, so a smaller one would not help. Each worker holds the whole model, "
-            "its optimizer's state and the datasets: make those smaller, or use a device with more memory."
+            "\nIt was not working on a batch, so a smaller one would not help. The plan command says what the "
+            "model needs. Make it or the datasets smaller, shard it over more workers, or use a larger device."
         )
     elif is_out_of_memory(error):
         text += (

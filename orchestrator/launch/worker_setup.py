@@ -1,9 +1,7 @@
 """What a worker does before it trains."""
 
 import asyncio
-import ctypes
 import os
-import platform
 from pathlib import Path
 
 import torch
@@ -11,14 +9,12 @@ import torch
 from orchestrator.environment import USERS_HOME, USERS_THREADS, on_private_ray
 from orchestrator.launch.consistency import check_fingerprint, check_same_examples
 from orchestrator.launch.job import Job
-from orchestrator.machine import core_count
+from orchestrator.machine import core_count, keep_freed_memory
 from orchestrator.planning.preflight import check_can_compile
 from orchestrator.signals import let_children_be_terminated
 from orchestrator.storage.buckets import borrow_credentials
 from orchestrator.tasks.loading import LoadedTask
 from orchestrator.tasks.user_code import has_code, unpack_code
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def set_up_process(job: Job, sharing: int) -> None:
@@ -26,7 +22,7 @@ def set_up_process(job: Job, sharing: int) -> None:
     let_children_be_terminated()
     asyncio.set_event_loop(asyncio.new_event_loop())  # a script's main thread has one without asking
     if job.plan.device == "cpu":
-        _keep_freed_memory()
+        keep_freed_memory()
     if job.working_folder.is_dir():
         os.chdir(job.working_folder)
     if on_private_ray():  # whose workers have the machine to themselves
@@ -42,13 +38,6 @@ def set_up_process(job: Job, sharing: int) -> None:
         check_fingerprint(job.config, fingerprint)
         check_can_compile(job.config, job.plan.device)
         fetch_code(job)
-
-
-def _keep_freed_memory() -> None:
-    # Otherwise each step's activations go back to the kernel and are faulted in again, the more so off the main thread.
-    if platform.libc_ver()[0] == "glibc":
-        for setting, size in ((_M_TRIM_THRESHOLD, 128 << 20), (_M_MMAP_THRESHOLD, 32 << 20)):
-            ctypes.CDLL(None).mallopt(setting, size)
 
 
 def fetch_code(job: Job) -> None:

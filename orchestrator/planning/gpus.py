@@ -46,6 +46,14 @@ def installed_gpus() -> list[Gpu]:
     return [Gpu(number, uuid, name) for number, uuid, name in _query("index", "uuid", "name")]
 
 
+def memory_of(gpus: Sequence[Gpu]) -> list[int]:
+    """The bytes of each, or nothing where that is not known for all, as for a MIG slice."""
+    rows = _query("index", "memory.total") if gpus and shutil.which("nvidia-smi") else []
+    sizes = {number: int(size) << 20 for number, text in rows if (size := text.removesuffix(" MiB")).isdecimal()}
+    found = [sizes[gpu.number] for gpu in gpus if gpu.number in sizes and not gpu.is_mig]
+    return found if len(found) == len(gpus) else []
+
+
 def _query(*fields: str) -> list[list[str]]:
     command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader"]
     try:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from orchestrator.config.durations import PERCENT, Duration
-from orchestrator.config.schema import Config, TrainingConfig
+from orchestrator.config.schema import Config, Sharding, TrainingConfig
 from orchestrator.data.examples import ENDLESS
 from orchestrator.data.sampler import typical_micro_batch_size
 from orchestrator.errors import InputError
@@ -82,6 +82,7 @@ def resolve(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | No
         dropped_examples=dropped,
         micro_batch_tokens=tokens,
         joint_batch_size=(config.evaluation.global_batch_size or last_batch) if info.has_joint_loss else None,
+        sharding=least_sharding(config, workers),
     )
     # These refuse an interval in a unit that the task lacks.
     Schedule(config, plan)
@@ -97,10 +98,16 @@ def resize_plan(config: Config, plan: Plan, workers: int | None = None, micro_ba
     return replace(
         plan,
         workers=workers,
+        sharding=plan.sharding if workers == plan.workers else least_sharding(config, workers),
         micro_batch_size=size,
         accumulation=accumulation_steps(plan.full_batch_size, size, workers),
         evaluation_batch_size=min(plan.evaluation_batch_size, size) if follows else plan.evaluation_batch_size,
     )
+
+
+def least_sharding(config: Config, workers: int) -> Sharding:
+    """What the config asks for. `auto` starts from none, and one worker has no one to share with."""
+    return "none" if workers == 1 or config.training.sharding == "auto" else config.training.sharding
 
 
 def in_examples(size: int | Duration, info: TaskInfo, key: str) -> int:

@@ -82,6 +82,10 @@ class Reporter(LogFile):
         before, lines = self.plan, []
         if plan.workers != before.workers:
             lines.append(f"There is room for {counted(plan.workers, 'worker')}.")
+        if plan.sharding != before.sharding:
+            lines.append(f"training.sharding is now {plan.sharding}{', to fit in memory' * (plan.sharding != 'none')}.")
+        elif plan.shards_within_nodes < before.shards_within_nodes:
+            lines.append("The model is sharded across the nodes, since it does not fit within one.")
         if plan.micro_batch_size != before.micro_batch_size:
             lines.append(
                 f"A micro-batch of {before.micro_batch_size:,} does not fit in memory, so it is now "
@@ -89,6 +93,9 @@ class Reporter(LogFile):
             )
         elif plan.evaluation_batch_size != before.evaluation_batch_size:
             lines.append(f"The evaluation batch is now {plan.evaluation_batch_size:,}, to fit in memory.")
+        if not lines:  # it has only been measured
+            self.plan = replace(plan, explanation=before.explanation)
+            return
         change = " ".join([*lines, f"The global batch stays {plan.global_batch_size:,}, with its rate and schedule."])
         self.plan = replace(plan, explanation=[*before.explanation, change])
         self.log(change)

@@ -9,7 +9,8 @@ from itertools import pairwise
 from statistics import median
 
 from orchestrator.config.schema import Config
-from orchestrator.engine.callbacks import Checkpointer, LoopCallback, TrainingRun
+from orchestrator.engine.callbacks import LoopCallback, TrainingRun
+from orchestrator.engine.checkpointing import Checkpointer
 from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.engine.memory import release_memory
@@ -21,7 +22,7 @@ from orchestrator.planning.schedule import Schedule
 from orchestrator.search.trial_spec import Probe, Trial
 from orchestrator.signals import StopSignals
 from orchestrator.storage.retry import retry_io
-from orchestrator.store.checkpoints import Checkpoint
+from orchestrator.store.checkpoints import open_checkpoint
 from orchestrator.store.records import Plan, State
 from orchestrator.store.run_folder import RunFolder, read_metrics
 from orchestrator.store.trials import TRIAL_STATUS_OF_RUN, TrialOutcome, TrialStatus
@@ -181,7 +182,8 @@ class _Recorder(LoopCallback):
         self.curve: list[tuple[int, float]] = []
         self.step_ends: list[float] = []
         self.verdict: TrialStatus | None = None
-        run.checkpoint = Checkpoint(self._probe.checkpoint, State()) if self._probe.checkpoint else None
+        if path := self._probe.checkpoint:
+            run.checkpoint = replace(open_checkpoint(path, checks_files=False), state=State())
         run.update(step=self._probe.first_step)
 
     def on_step_end(self, run: TrainingRun, result: StepResult) -> None:

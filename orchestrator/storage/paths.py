@@ -170,6 +170,16 @@ class StoragePath:
         with download:
             yield cast(BinaryIO, _Download(self.bucket, download))
 
+    def read_into(self, memory: memoryview, offset: int) -> int:
+        """Fill `memory` with the bytes from `offset` on, and return how many there were."""
+        filled = 0
+        with self.open() as file:
+            file.seek(offset)
+            while filled < len(memory) and (block := file.read(min(len(memory) - filled, BLOCK_BYTES))):
+                memory[filled : filled + len(block)] = block
+                filled += len(block)
+        return filled
+
     @contextmanager
     def local_copy(self) -> Iterator[Path]:
         """Yield the file itself, or from a bucket a download that lasts as long as the block."""
@@ -317,6 +327,9 @@ class _Download:
     file: Any
     position: int = 0
 
+    def seek(self, position: int) -> None:
+        self.position = position
+
     def read(self, size: int | None = None) -> bytes:
         # Once something has arrived, a failed request costs its block and not the whole file.
         block = retry(lambda: self._read(size)) if self.position else self._read(size)
@@ -325,7 +338,7 @@ class _Download:
 
     def _read(self, size: int | None) -> bytes:
         with connection(self.bucket):
-            left = self.file.size() - self.position
+            left = max(self.file.size() - self.position, 0)
             return bytes(self.file.read_at(left if size is None else min(size, left), self.position)) if left else b""
 
 

@@ -11,6 +11,7 @@ from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 
 FORMAT_VERSION = 1
+"""Of every record but a checkpoint's manifest, which has versions of its own."""
 
 _NO_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
@@ -21,20 +22,20 @@ class DamagedFile(InputError):
     """A stored file is missing, cut short, or not what was written."""
 
 
-def write_versioned(path: StoragePath, values: Mapping[str, Any]) -> None:
-    path.write_text(to_json({"format_version": FORMAT_VERSION, **values}, indent=2) + "\n")
+def write_versioned(path: StoragePath, values: Mapping[str, Any], version: int = FORMAT_VERSION) -> None:
+    path.write_text(to_json({"format_version": version, **values}, indent=2) + "\n")
 
 
-def read_versioned(path: StoragePath) -> dict[str, Any]:
+def read_versioned(path: StoragePath, newest: int = FORMAT_VERSION) -> dict[str, Any]:
     """Read what `write_versioned` wrote, or raise `DamagedFile`. A read that fails raises `OSError` instead."""
     try:
         values: dict[str, Any] = json.loads(path.read_text())
         version = int(values.pop("format_version"))
     except (*_NO_FILE, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedFile(f"{path} is missing or damaged") from error
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise InputError(
-            f"{path} has format version {version}, and this orchestrator reads up to {FORMAT_VERSION}. Upgrade it."
+            f"{path} has format version {version}, and this orchestrator reads up to {newest}. Upgrade it."
         )
     return values
 

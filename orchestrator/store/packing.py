@@ -19,7 +19,7 @@ PACKED = "orchestrator.packed_state.1"  # the number is its format's version
 
 def is_plain(value: Any) -> bool:
     """Whether safetensors can hold it as it is."""
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided and _is_held(value.dtype)
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and is_held(value.dtype)
 
 
 def pack(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -44,7 +44,7 @@ def unpack(tensors: Mapping[str, torch.Tensor], source: object) -> dict[str, Any
 
 
 @cache
-def _is_held(dtype: torch.dtype) -> bool:
+def is_held(dtype: torch.dtype) -> bool:
     try:
         load(save({"probe": torch.zeros(16, dtype=torch.uint8).view(dtype)}))
     except Exception:  # which types it has, and how it refuses the others, depend on its version

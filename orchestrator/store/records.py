@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from orchestrator.config.schema import Sharding
 from orchestrator.maths.batching import Batching, Stage
 from orchestrator.maths.schedules import ScalingRule
 from orchestrator.store.display import plan_html, result_html
@@ -20,6 +21,37 @@ class PlannedStage:
     """None for the last stage."""
     steps: int
     lr: float
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The peak bytes of a forward and backward pass, without the weights."""
+
+    micro_batch_size: int
+    with_gradients: int
+    """Where the pass makes the gradients, which grow as the activations shrink."""
+    beside_gradients: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes of a model and of its training, from shapes alone."""
+
+    trained: int
+    frozen: int
+    replicated: int
+    """Buffers and companions, which are never sharded."""
+    optimizer: int
+    largest_trained: int
+    root: tuple[int, int]
+    """All weights outside the blocks, and those of them that train. FSDP keeps these gathered during a pass."""
+    block: tuple[int, int]
+    """The same for the largest block."""
+    optimizer_step: int = 0
+    """What the optimizer holds only while it steps."""
+    steps_whole_tensors: bool = False
+    activations: list[Activations] = field(default_factory=list)
+    """For some micro-batch sizes, in ascending order. Empty where they are not known."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +92,12 @@ class Plan:
     """Where this is set, `micro_batch_size` and `accumulation` are those of a typical step."""
     joint_batch_size: int | None = None
     """For a `GlobalBatchTask`, the examples that its loss takes at once in an evaluation."""
+    sharding: Sharding = "none"
+    shards_within_nodes: bool = True
+    """Whether `full` may keep all shards on each node. False once that has run out of memory."""
+    memory_bytes: int | None = None
+    """A worker's estimated peak, where the model has been measured."""
+    footprint: Footprint | None = field(default=None, repr=False)
 
     @property
     def batching(self) -> Batching:

@@ -33,6 +33,7 @@ from orchestrator.store.formats import (
 )
 from orchestrator.store.records import Plan, Restart, Result, Usage
 
+MODEL_UPDATE = "model-update.safetensors"
 _WRITER_PREFIX = ".writer-"
 
 
@@ -54,6 +55,7 @@ class RunFolder:
         self.tracking = self.path / "tracking"
         self.trace = self.path / "trace.json.gz"
         self.model = self.path / "model.safetensors"
+        self.model_update = self.path / MODEL_UPDATE
         self.checkpoints = self.path / "checkpoints"
         self.log = self.path / "train.log"
         self.ray_log = self.path / "ray.log"
@@ -191,7 +193,7 @@ class RunFolder:
     def _entries(self) -> list[StoragePath]:
         files = [self.plan, self.config, self.data_state, self.metrics, self.result, self.model, self.log]
         records = [self.restarts, self.usage, self.environment, self.tracking, self.trace, self.ray_log]
-        return [*files, *records, self.media, self.code, self.checkpoints]
+        return [*files, *records, self.model_update, self.media, self.code, self.checkpoints]
 
 
 class WriteFence:
@@ -231,7 +233,7 @@ def _evict_writers(path: StoragePath) -> None:
     for name in names:
         if re.fullmatch(rf"{re.escape(_WRITER_PREFIX)}[0-9a-f]{{32}}", name):
             (path / name).unlink()
-    for file in (RunFolder(path).model, RunFolder(path).metrics):
+    for file in (RunFolder(path).model, RunFolder(path).model_update, RunFolder(path).metrics):
         file.remove_partial_writes()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import pyarrow as pa
+import torch
 from torch import Tensor, nn
 
 from orchestrator.config.data import DataConfig
@@ -17,6 +18,7 @@ from orchestrator.task import Task
 from orchestrator.tasks.metrics import MAX_SCORES_KEPT, ClassTotals
 
 DataState = dict[str, Any]
+NO_ADAPTER = "--adapter: this run's model has no LoRA adapter. Leave the flag out to export the whole model."
 CHANGED_DATA_ADVICE = "Put the earlier ones back, or start afresh with --restart."
 
 
@@ -71,6 +73,14 @@ class TaskTraits:
         """What stands in for `metrics` on a split of this size, if its outputs are too many to keep."""
         return None
 
+    def parameter_count(self) -> int | None:
+        """The model's size, if it may be large and that is known without building it."""
+        return None
+
+    def memory_advice(self) -> list[str]:
+        """The task's options that would need less memory."""
+        return []
+
     def flops_per_example(self, model: nn.Module) -> float | None:
         """The FLOPs of training on an average example, without padding."""
         return None
@@ -92,6 +102,8 @@ class BuiltInTask(Task, TaskTraits):
 
     data_state: DataState
     uses_all_parameters = True
+    frozen_dtype: torch.dtype | None = None
+    """What `model` may load frozen weights as, since they are about to be cast to it."""
 
     @abstractmethod
     def __init__(
@@ -147,6 +159,10 @@ class BuiltInTask(Task, TaskTraits):
         """The model for stored weights to be loaded into, so without fetching pretrained ones."""
         return self.model()
 
+    def weightless_model(self) -> nn.Module:
+        """All that `model` gives but the values of its parameters."""
+        return self.model()
+
     def inputs_at(self, location: str) -> Iterator[Inputs]:
         """The rows that `predict` is to be given, in order."""
         raise InputError("This task has no rows to predict for. Use generate or evaluate.")
@@ -162,6 +178,13 @@ class BuiltInTask(Task, TaskTraits):
     def export(self, model: nn.Module, folder: Path) -> None:
         """Fill an empty folder with what transformers' `from_pretrained` loads."""
         raise InputError("This run's model is not one that transformers has. Use orchestrator.load_model(run).")
+
+    def export_adapter(self, model: nn.Module, folder: Path, dtype: torch.dtype) -> None:
+        """Fill an empty folder with what peft's `PeftModel.from_pretrained` loads."""
+        raise InputError(NO_ADAPTER)
+
+    def merge_adapters(self, model: nn.Module, dtype: torch.dtype) -> None:
+        """Replace each layer that has an adapter by a plain one of this type."""
 
 
 def decaying_only_matrices(model: nn.Module) -> list[dict[str, Any]]:

@@ -24,14 +24,16 @@ from orchestrator.formatting import abbreviated_list
 from orchestrator.installation import require
 from orchestrator.registry import task_spec
 from orchestrator.run_context import Scope
+from orchestrator.shards import is_sharded
 from orchestrator.task import GlobalBatchTask, Task, defines, forget_stop_request, is_companion
 from orchestrator.tasks.builtin import BuiltInTask, DataState
-from orchestrator.tasks.casting import cast_weights
+from orchestrator.tasks.casting import cast_weights, never_trained
 from orchestrator.tasks.data_changes import check_unchanged, take_inventories
 from orchestrator.tasks.model_states import ModelStates
 from orchestrator.tasks.pretrained import decline_hub_kernels
 from orchestrator.tasks.traces import SavedGlobals
 from orchestrator.tasks.user_code import UserCode, user_code_errors
+from orchestrator.tasks.weightless import meta_copy, without_weights
 
 Value = TypeVar("Value")
 
@@ -98,10 +100,10 @@ class LoadedTask:
         if self._first_globals:
             self._first_globals.restore()
             self._filled_caches += self._first_globals.empty_caches
-        self._clear_caches()
+        self.clear_caches()
         self._first_globals = SavedGlobals(self._task_class, self.code, _BYTES_FOR_A_RUN)
 
-    def _clear_caches(self) -> None:
+    def clear_caches(self) -> None:
         # What they hold may have been changed, and filling them may draw random numbers.
         while self._filled_caches:
             self._filled_caches.pop().cache_clear()
@@ -143,7 +145,7 @@ class LoadedTask:
             saved.restore()
             self._filled_caches += saved.empty_caches
             if self._task is not None and self._purpose != "scratch":  # until then, the checks share what is cached
-                self._clear_caches()
+                self.clear_caches()
 
     def _blank_copy(self) -> "LoadedTask":
         other = copy.copy(self)
@@ -161,6 +163,10 @@ class LoadedTask:
         other = copy.copy(self)
         other._config, other._purpose = config, "trial"
         return other
+
+    @property
+    def is_built_in(self) -> bool:
+        return self._config.task.is_built_in
 
     @property
     def has_loader_processes(self) -> bool:
@@ -250,36 +256,67 @@ class LoadedTask:
         with Scope(None):
             return open_with(self.task)
 
-    def model(self, blank: bool = False) -> torch.nn.Module:
+    def model(self, blank: bool = False, is_to_be_sharded: bool = False) -> torch.nn.Module:
         """The model that a plain script gets after `torch.manual_seed(seed)`, with weights cast.
 
         `blank` says that all its weights are about to be replaced.
         """
-        self._watch("task", self.task)  # only now, since `dataset` may keep what it has read on the task
-        seed_before_building(self._seed)
-        model = self.task.blank_model() if blank and isinstance(self.task, BuiltInTask) else self.task.model()
-        if not isinstance(model, torch.nn.Module):
-            raise InputError(
-                f"{type(self.task).__name__}.model must return a torch.nn.Module, not {type(model).__name__}."
-            )
-        decline_hub_kernels(model)
+        model = self._build(lambda task: task.blank_model() if blank else task.model())
         self._model_states.restore(model)
         if self._purpose != "run" and not self._config.task.is_built_in:
-            self._model_states.remember(model, will_train=self._purpose == "trial")
+            self._model_states.remember(model, self._purpose == "trial", is_to_be_sharded)
+        for companion in self.companions():
+            self._cast(companion, is_companion=True)
+        return self._cast(model, is_for_any_use=blank)
+
+    def weightless_model(self, real_bytes: int = 0) -> torch.nn.Module:
+        """The model with its parameters on the meta device, but for the first `real_bytes`.
+
+        With any of those, it is a copy, since `model()` may return one that the user goes on with.
+        """
+        self.task  # noqa: B018  what its constructor builds keeps its weights
+        with without_weights(real_bytes):
+            model = self._build(lambda task: task.weightless_model())
+        if real_bytes:
+            model = meta_copy(model)
+        return self._cast(model)
+
+    def _build(self, of_built_in: Callable[[BuiltInTask], torch.nn.Module]) -> torch.nn.Module:
+        self._watch("task", task := self.task)  # only now, since `dataset` may keep what it has read on the task
+        seed_before_building(self._seed)
+        if isinstance(task, BuiltInTask):
+            task.frozen_dtype = getattr(torch, self._config.training.frozen_dtype or "", None)
+        model = of_built_in(task) if isinstance(task, BuiltInTask) else task.model()
+        if not isinstance(model, torch.nn.Module):
+            raise InputError(f"{type(task).__name__}.model must return a torch.nn.Module, not {type(model).__name__}.")
+        if any(map(is_sharded, model.parameters())):
+            raise InputError(
+                f"{type(task).__name__}.model returns a model that is sharded already. Build a new one in each call, "
+                "and leave sharding it to training.sharding."
+            )
+        decline_hub_kernels(model)
         if inside := [name or "the model" for name, module in model.named_modules() if is_companion(module)]:
             raise InputError(
                 f"The companion {inside[0]} is a part of the model, with which it would be saved. Keep it on the task "
                 "alone, as in self.teacher = orchestrator.companion(teacher)."
             )
-        for companion in self._companions():
-            cast_weights(companion, self._config.training.precision)
-        return cast_weights(model, self._config.training.precision)
+        return model
+
+    def _cast(
+        self, model: torch.nn.Module, is_companion: bool = False, is_for_any_use: bool = False
+    ) -> torch.nn.Module:
+        training, task = self._config.training, self._config.task
+        if not training.frozen_dtype:
+            return cast_weights(model, training.precision)
+        later = [pattern for entry in task.unfreeze for pattern in entry.parts]
+        frozen = never_trained(model, [] if is_companion else task.freeze, later)
+        return cast_weights(model, training.precision, frozen, training.frozen_dtype, is_for_any_use)
 
     def move_companions(self, device: torch.device) -> None:
-        for companion in self._companions():
+        for companion in self.companions():
             companion.to(device)
 
-    def _companions(self) -> list[torch.nn.Module]:
+    def companions(self) -> list[torch.nn.Module]:
         """Those that are attributes of the task, or among the first members of a list or dict that is."""
         held = [one.values() if isinstance(one, dict) else one for one in vars(self.task).values()]
         members = [islice(one, _FEW) if isinstance(one, list | tuple | ValuesView) else [one] for one in held]

@@ -24,9 +24,9 @@ class ModelStates:
     def __init__(self) -> None:
         self._states = WeakIdKeyDictionary()
 
-    def remember(self, model: nn.Module, will_train: bool) -> None:
+    def remember(self, model: nn.Module, will_train: bool, is_to_be_sharded: bool = False) -> None:
         size = sum(p.numel() * p.element_size() for p in model.parameters() if _has_values(p))
-        keeps_parameters = will_train or size <= _MAX_BYTES
+        keeps_parameters = (will_train or size <= _MAX_BYTES) and not is_to_be_sharded
         for module in model.modules():
             parameters = dict(module.named_parameters(recurse=False))
             tensors = dict(module.named_buffers(recurse=False)) | (parameters if keeps_parameters else {})

@@ -6,6 +6,7 @@ from orchestrator import InputError
 from orchestrator.config.loading import load_config, source_folders
 from orchestrator.engine.distributed import World
 from orchestrator.engine.optimizer import OptimizerContainer, build_optimizers
+from orchestrator.engine.optimizer_sharding import OptimizerSharding
 from orchestrator.engine.strategy import SingleDevice
 from orchestrator.tasks.loading import LoadedTask
 from tests.support import plain, toys
@@ -76,8 +77,9 @@ def test_two_optimizers_step_on_one_clipped_mean_gradient_skip_together_and_resu
         ]
 
     def contain(optimizers):
+        alone = world(0, 1, torch.device("cpu"))
         return OptimizerContainer(
-            optimizers, 0.5, None, SingleDevice(None, None, world(0, 1, torch.device("cpu")), None)
+            optimizers, 0.5, None, SingleDevice(None, None, alone, None), OptimizerSharding(alone)
         )
 
     (expected, separate), (model, optimizers) = build(), build()

@@ -9,8 +9,8 @@ import torch
 import orchestrator
 from orchestrator import InputError
 from orchestrator.storage.paths import StoragePath
-from orchestrator.store.checkpoint_writer import HostCopy
-from orchestrator.store.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint, write_weights
+from orchestrator.store.background import HostCopy
+from orchestrator.store.checkpoints import OPTIMIZER, Checkpoint
 from tests.support import plain
 from tests.support.gpus import last_cards, needs_two, on_a_gpu, private_bytes, step_without_waiting
 from tests.support.plain import largest_difference
@@ -93,11 +93,10 @@ def test_a_copy_for_a_checkpoint_has_arrived_when_training_goes_on():
 
 
 def test_a_resume_maps_the_optimizers_state_and_takes_no_copy_of_it(tmp_path):
-    model, size = torch.nn.Linear(1, 1), 64 << 20
-    write_weights(model.state_dict(), tmp_path / WEIGHTS, 1)
+    size = 64 << 20
     torch.save({"step": torch.tensor(1.0), "moments": torch.ones(size // 4)}, tmp_path / OPTIMIZER)
-    model, before = model.cuda(), private_bytes()
-    state = Checkpoint(StoragePath.of(tmp_path), None).load(model)
+    before = private_bytes()
+    state = Checkpoint(StoragePath.of(tmp_path), None).read_state(is_mapped=True)
     assert state["moments"].max() == 1
     assert private_bytes() - before < size / 4
     (tmp_path / OPTIMIZER).write_bytes(b"")  # as a removed file is on NFS

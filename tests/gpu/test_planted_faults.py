@@ -23,7 +23,7 @@ FAULTS = {
         "not finite",
     ),
     "a checkpoint is written before it arrives": (
-        ("store.checkpoint_writer:HostCopy.take", "torch.cuda.synchronize(device)", "pass"),
+        ("store.background:HostCopy.take", "torch.cuda.synchronize(device)", "pass"),
         (engine.test_a_copy_for_a_checkpoint_has_arrived_when_training_goes_on, {}),
         r"tensor\(nan\) ==",
     ),

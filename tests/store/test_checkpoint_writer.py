@@ -19,10 +19,12 @@ from orchestrator.storage.locks import Superseded
 from orchestrator.storage.logs import Appender
 from orchestrator.storage.paths import StoragePath
 from orchestrator.storage.retry import StorageFailure
-from orchestrator.store.checkpoint_writer import BackgroundWriter, CheckpointWriter, HostCopy
-from orchestrator.store.checkpoints import newest_checkpoint, read_weights, rewind
+from orchestrator.store.background import BackgroundWriter, HostCopy
+from orchestrator.store.checkpoint_writer import CheckpointWriter
+from orchestrator.store.checkpoints import newest_checkpoint, rewind
 from orchestrator.store.records import State
 from orchestrator.store.run_folder import MetricsFile, RunFolder, WriteFence, lock_output, read_metrics
+from orchestrator.store.weights import read_weights
 from tests.support.command import wait_until
 from tests.support.disks import SmallDisk
 from tests.support.plain import largest_difference
@@ -70,7 +72,8 @@ def test_a_checkpoint_holds_its_own_step_though_training_and_a_new_best_overtake
         assert not (tmp_path / "checkpoints").exists()
         may_write.set()
     checkpoint = newest_checkpoint(RunFolder(tmp_path))
-    stored = checkpoint.load(model)
+    checkpoint.load_weights(model)
+    stored = checkpoint.read_state()
     assert (model.weight.unique().item(), stored["state"][0].tolist(), stored["lr"]) == (2, [1, 1, 1], 0.1)
     assert (value_in(checkpoint.best_weights), value_in(tmp_path / "model.safetensors")) == (1, 3)
 
@@ -197,7 +200,8 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint_and_a_whole_mo
         checkpoint = rewind(RunFolder(tmp_path), said.append)
         assert checkpoint.state.step > step
         step = checkpoint.state.step
-        assert checkpoint.load(model)["moment"][0] == model.weight.unique() == step
+        checkpoint.load_weights(model)
+        assert checkpoint.read_state()["moment"][0] == model.weight.unique() == step
         assert value_in(tmp_path / "model.safetensors") >= step
     assert said and all("is incomplete" in text for text in said)
     fence_on(tmp_path)

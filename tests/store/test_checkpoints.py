@@ -148,6 +148,6 @@ def test_loading_a_checkpoint_runs_no_code(ranks, tmp_path):
 
 def test_a_checkpoint_of_a_newer_format_is_refused_not_taken_for_damage(ranks, tmp_path):
     ranks.train(config_for(tmp_path, every="1 step"), 1, stop_after=2)
-    rewrite_manifest(tmp_path / "checkpoints/step-000000002", lambda manifest: manifest.update(format_version=2))
-    with pytest.raises(InputError, match="format version 2"):
+    rewrite_manifest(tmp_path / "checkpoints/step-000000002", lambda manifest: manifest.update(format_version=3))
+    with pytest.raises(InputError, match="format version 3"):
         ranks.train(config_for(tmp_path), 1)

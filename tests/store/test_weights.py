@@ -10,11 +10,11 @@ import safetensors.torch
 import torch
 
 from orchestrator import InputError
-from orchestrator.engine.model_init import load_matching
+from orchestrator.engine.model_init import matching_weights
 from orchestrator.storage.paths import StoragePath
-from orchestrator.store.checkpoint_writer import HostCopy
-from orchestrator.store.checkpoints import check_storable, distinct_weights, load_weights, write_weights
+from orchestrator.store.background import HostCopy
 from orchestrator.store.packing import PACKED
+from orchestrator.store.weights import check_storable, distinct_weights, load_weights, read_weights, write_weights
 from orchestrator.tasks.casting import cast_weights
 from tests.support.runs import toy
 from tests.support.stateful import INPUTS, MODELS, Counting, Spectral, Stateful
@@ -178,7 +178,9 @@ def test_packed_state_is_there_for_a_run_that_starts_from_it(tmp_path):
     saved, loaded = (cast_weights(torch.nn.Sequential(Counting(), Spectral()), "float64") for _ in range(2))
     saved[0].notes["unit"] = "feet"
     save_weights(saved, tmp_path / "w", step=1)
-    assert len(load_matching(loaded, tmp_path / "w", "w")) == 1
+    matching, notes = matching_weights(loaded, read_weights(StoragePath.of(tmp_path / "w")), "w")
+    loaded.load_state_dict(matching)
+    assert len(notes) == 1
     assert loaded[0].notes["unit"] == "feet" and torch.equal(loaded[1].weight, saved[1].weight)
 
 

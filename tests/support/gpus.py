@@ -30,7 +30,7 @@ def step_without_waiting(config):
     """The result of a second step, which is logged, and fails if it makes the host wait."""
     job, world = job_for(config, 1, "cuda"), World(0, 1, torch.device("cuda", 0))
     loaded, results = LoadedTask(job.config, job.folders), StepResultQueue(may_wait=False)
-    module = TrainModule(loaded, job.config, job.plan, world, choose_strategy(job.config, world))
+    module = TrainModule(loaded, job.config, job.plan, world, choose_strategy(job.config, job.plan, world))
     module.start(0)
     module.step(Step(1, 0, 0, 8), 1.0, ControlFlags)
     torch.cuda.set_sync_debug_mode("error")

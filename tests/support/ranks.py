@@ -1,11 +1,14 @@
 """Real processes joined by real gloo or NCCL, kept between tests, so that a run on three ranks takes milliseconds."""
 
+import gc
 import multiprocessing
 import os
+import pickle
 import socket
 import tempfile
+import traceback
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 import torch
@@ -14,6 +17,7 @@ import torch.distributed as dist
 from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.events import Note, Warned
+from orchestrator.launch.failures import is_lost_peer
 from orchestrator.launch.worker_setup import load_job_task
 from tests.support.planting import planted
 from tests.support.runs import job_for
@@ -23,6 +27,12 @@ class NeverWaits(World):
     """Takes the GPU's path, which decides on the device and reads each result a step late."""
 
     may_wait = False
+
+
+class TwoOnEachHost(World):
+    @property
+    def worker(self):
+        return replace(super().worker, host=f"host {self.rank // 2}")
 
 
 @dataclass
@@ -63,8 +73,11 @@ def _serve(rank, pipe):
                 world = world_class(rank, size, device)
                 answer = train(load_job_task(job), job.config, job.plan, world, driver, default_callbacks(job.output))
         except Exception as error:
-            answer = error.with_traceback(None)
+            error.add_note(traceback.format_exc(-6))
+            answer = pickle.loads(pickle.dumps(error))  # which holds no frame, and so no model
         dist.destroy_process_group()
+        if job.plan.sharding == "full":  # whose group closes its sockets only with the model
+            gc.collect()
         pipe.send((answer, driver.events))
 
 
@@ -76,6 +89,7 @@ class Ranks:
         """What rank 0 reported in the last run."""
         self.fault = None
         """The arguments of `planted`, for each rank."""
+        self.world = World
 
     def _grow_to(self, size):
         context = multiprocessing.get_context("spawn")
@@ -99,12 +113,11 @@ class Ranks:
         self._grow_to(workers := job.plan.workers)
         with tempfile.TemporaryDirectory() as folder:
             for pipe in self._pipes[:workers]:
-                pipe.send((job, f"{folder}/store", stop_after, NeverWaits if as_on_a_gpu else World, self.fault))
+                pipe.send((job, f"{folder}/store", stop_after, NeverWaits if as_on_a_gpu else self.world, self.fault))
             answers, events = zip(*(pipe.recv() for pipe in self._pipes[:workers]), strict=True)
         self.events = events[0]
-        for answer in answers:
-            if isinstance(answer, Exception):
-                raise answer
+        if errors := [answer for answer in answers if isinstance(answer, Exception)]:
+            raise min(errors, key=is_lost_peer)
         assert len({repr((one.status, one.steps, one.best, one.final, one.test)) for one in answers}) == 1
         return answers[0]
 

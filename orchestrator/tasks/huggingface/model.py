@@ -1,23 +1,22 @@
 """The pretrained model: fetching its files, building it with or without weights and adapters, and exporting it."""
 
 import json
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from orchestrator.errors import InputError, did_you_mean
+from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
-from orchestrator.installation import require
-from orchestrator.tasks.huggingface.spec import HuggingFaceOptions, LoraOptions
+from orchestrator.tasks.huggingface.adapters import add_adapters
+from orchestrator.tasks.huggingface.chunked_loss import find_plain_head
+from orchestrator.tasks.huggingface.spec import HuggingFaceOptions
 from orchestrator.tasks.huggingface.state import MODEL_KEY, EncoderSettings, model_error, transformers_module
 from orchestrator.tasks.pretrained import fetching, portable_generation_config, uses_sdpa
 
@@ -27,7 +26,6 @@ DENSE_MODEL_TYPES = (
     *("gemma", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "phi3", "qwen2", "qwen3"),
 )
 
-_LORA_KEY = "task.options.lora.modules"
 _RIGHT_PADDED = "sdpa_right_padded"  # pickled models hold this name
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -108,16 +106,26 @@ def auto_class(config: Any, *, classifies: bool) -> Any:
 
 
 def pretrained_model(
-    base: BaseCheckpoint, config: Any, options: HuggingFaceOptions, *, classifies: bool, resets_head: bool
+    base: BaseCheckpoint,
+    config: Any,
+    options: HuggingFaceOptions,
+    *,
+    classifies: bool,
+    resets_head: bool,
+    frozen_dtype: torch.dtype | None = None,
 ) -> Any:
     """The model with the base's weights, ready to train."""
-    settings = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    settings = {
+        "dtype": _loaded_as(options, classifies, frozen_dtype),
+        "ignore_mismatched_sizes": True,
+        "output_loading_info": True,
+    }
     settings["use_kernels"] = False  # or a GPU would fetch them from the Hub, unpinned, in the middle of the run
     try:
         model, report = base.load(auto_class(config, classifies=classifies), config=config, **settings)
     except SafetensorError as error:
         raise model_error(f"the weights of {base.name} are damaged: {error}.") from None
-    head = _head(model) if classifies else set()
+    head = head_of(model) if classifies else set()
     fresh = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     if absent := sorted(key for key in fresh if model.get_submodule(key.rpartition(".")[0]) not in head):
         raise model_error(
@@ -131,30 +139,51 @@ def pretrained_model(
             nn.init.zeros_(last.bias)
     _assume_right_padding(model)
     _check_padding_is_ignored(model, base.name, classifies=classifies)
-    return _adapted(model, options, classifies=classifies).train()
+    return _adapted(model, options, classifies=classifies, has_values=True).train()
 
 
-def blank_model(config: Any, options: HuggingFaceOptions, *, classifies: bool) -> Any:
+def _loaded_as(options: HuggingFaceOptions, classifies: bool, frozen_dtype: torch.dtype | None) -> torch.dtype:
+    """Where none of the base's weights train, they are never held wider than they will be."""
+    return frozen_dtype if frozen_dtype and options.lora and not classifies else torch.float32
+
+
+def blank_model(
+    config: Any,
+    options: HuggingFaceOptions,
+    *,
+    classifies: bool,
+    frozen_dtype: torch.dtype | None = None,
+    trains: bool = False,
+) -> Any:
     """The model with uninitialised weights, for stored ones to be loaded into."""
     from transformers.initialization import no_init_weights
 
     model_class = auto_class(config, classifies=classifies)
     with no_init_weights():
-        model = model_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model = model_class.from_config(
+            config, dtype=_loaded_as(options, classifies, frozen_dtype), trust_remote_code=False
+        )
     model.tie_weights()
+    if trains:
+        _assume_right_padding(model)
     return _adapted(model, options, classifies=classifies)
 
 
 def count_parameters(config: Any, options: HuggingFaceOptions, *, classifies: bool) -> tuple[int, int]:
     """Count the trainable and all parameters. Shapes alone take no memory, and show a wrong option early."""
     with torch.device("meta"):
-        parameters = list(blank_model(config, options, classifies=classifies).parameters())
+        model = blank_model(config, options.model_copy(update={"quantize": None}), classifies=classifies)
+    parameters = list(model.parameters())
     return sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters)
 
 
 def export(model: Any, reading: EncoderSettings, generation: dict[str, Any] | None, folder: Path) -> None:
     """Write a folder that transformers loads without peft or orchestrator."""
     model.save_pretrained(folder)
+    export_tokenizer(reading, generation, folder)
+
+
+def export_tokenizer(reading: EncoderSettings, generation: dict[str, Any] | None, folder: Path) -> None:
     tokenizer = reading.load_tokenizer()
     tokenizer.chat_template = reading.chat_template or tokenizer.chat_template
     tokenizer.save_pretrained(folder)
@@ -169,7 +198,7 @@ def keeping_float64(model: Any) -> AbstractContextManager[Any]:
     Many models cast their norms, rotary angles and softmaxes to float32, meaning to go up from 16 bits. In float64
     that would turn a difference in the last bit between two worker counts into one in the eighth digit.
     """
-    if next(model.parameters()).dtype != torch.float64:
+    if next(one for one in model.parameters() if one.is_floating_point() and one.itemsize > 2).dtype != torch.float64:
         return nullcontext()
     model.set_experts_implementation("eager")  # the grouped kernel has no float64
     if model.is_activation_checkpointing:  # the backward pass runs the layers again, outside this context
@@ -189,10 +218,12 @@ def _widened(argument: Any) -> Any:
     return torch.float64 if argument is torch.float32 else argument
 
 
-def _adapted(model: Any, options: HuggingFaceOptions, *, classifies: bool) -> Any:
-    head = _head(model)
+def _adapted(model: Any, options: HuggingFaceOptions, *, classifies: bool, has_values: bool = False) -> Any:
+    head = head_of(model)
+    if not classifies:
+        find_plain_head(model)
     if options.lora:
-        _add_adapters(model, options.lora, head)
+        add_adapters(model, options, head, has_values)
     elif options.method == "head":
         model.requires_grad_(False)
     if classifies or options.method == "head":
@@ -206,7 +237,7 @@ def _adapted(model: Any, options: HuggingFaceOptions, *, classifies: bool) -> An
     return model
 
 
-def _head(model: Any) -> set[nn.Module]:
+def head_of(model: Any) -> set[nn.Module]:
     """The modules on top of the base model, and its pooler, which a checkpoint may lack."""
     body = model.base_model
     pooler = getattr(body, "pooler", None)
@@ -217,61 +248,6 @@ def _enable_checkpointing(model: Any, **options: Any) -> None:
     model.activation_checkpointing_enable({"use_reentrant": False, **options})
     # Only reentrant checkpoints need this, and it would send the backward pass through frozen layers.
     model.disable_input_require_grads()
-
-
-def _add_adapters(model: Any, options: LoraOptions, head: set[nn.Module]) -> None:
-    """Put LoRA adapters into the model itself, so that its other keys stay as they are, and freeze the rest."""
-    require("LoRA", "peft", key="task.options.method")
-    import peft
-
-    config = peft.LoraConfig(
-        r=options.rank,
-        lora_alpha=options.alpha,
-        lora_dropout=options.dropout,
-        target_modules=_lora_targets(model, options.modules, head),
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer, and says so
-        try:
-            peft.inject_adapter_in_model(config, model)
-        except ValueError as error:
-            raise InputError(f"{_LORA_KEY}: {error} Name the layers to adapt.", key=_LORA_KEY) from None
-    model.save_pretrained = partial(_save_merged, model)
-
-
-def _save_merged(model: Any, *arguments: Any, **options: Any) -> Any:
-    """`save_pretrained` for a model with adapters, under whose own keys `from_pretrained` would find no weights."""
-    return type(model).save_pretrained(model, *arguments, **{"state_dict": _merged_weights(model)} | options)
-
-
-def _lora_targets(model: Any, wanted: list[str], head: set[nn.Module]) -> list[str]:
-    from transformers.pytorch_utils import Conv1D
-
-    names = [n for n, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D) and module not in head]
-    for end in wanted:
-        if not any(_ends_in(name, end) for name in names):
-            ends = list(dict.fromkeys(name.rpartition(".")[2] for name in names))
-            raise InputError(
-                f"{_LORA_KEY}: no linear layer below the head is called {end}.{did_you_mean(end, ends)} "
-                f"The model has {', '.join(ends)}. Name none to adapt them all.",
-                key=_LORA_KEY,
-            )
-    return [name for name in names if not wanted or any(_ends_in(name, end) for end in wanted)]
-
-
-def _ends_in(name: str, end: str) -> bool:
-    return f".{name}".endswith(f".{end}")
-
-
-def _merged_weights(model: Any) -> dict[str, Tensor]:
-    """The state dict with the adapters merged into their layers. The model is left as it is."""
-    state = {key.replace(".base_layer.", "."): value for key, value in model.state_dict().items()}
-    with torch.no_grad():
-        for name, module in model.named_modules():
-            for adapter in getattr(module, "lora_A", ()):
-                state[f"{name}.weight"] = state[f"{name}.weight"] + module.get_delta_weight(adapter)
-                del state[f"{name}.lora_A.{adapter}.weight"], state[f"{name}.lora_B.{adapter}.weight"]
-    return state
 
 
 def _assume_right_padding(model: Any) -> None:
@@ -311,5 +287,6 @@ def _check_padding_is_ignored(model: Any, name: str, *, classifies: bool) -> Non
 
     with torch.no_grad():
         alone, padded = logits(0), logits(1)
-    if (alone - padded).abs().max() > 1e-3 * alone.abs().max() + 1e-5:
+    rounding = 1e-3 if model.dtype.itemsize > 2 else 5e-2
+    if (alone - padded).abs().max() > rounding * alone.abs().max() + 1e-5:
         raise model_error(f"padding changes what {name} computes for a row. Choose another model.")

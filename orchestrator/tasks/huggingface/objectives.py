@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from orchestrator.task import Loss
+from orchestrator.tasks.huggingface.chunked_loss import IGNORED, chunk_size, chunked_cross_entropy, summed_cross_entropy
 from orchestrator.tasks.huggingface.data import Example
 from orchestrator.tasks.huggingface.model import keeping_float64
 
 Batch = dict[str, Tensor]
-IGNORED = -100
 
 
 def collate_classification(examples: Sequence[Example], padding: int, *, has_types: bool) -> Batch:
@@ -49,11 +49,16 @@ def collate_causal(examples: Sequence[Example], padding: int) -> Batch:
 def causal_loss(model: Any, batch: Batch) -> Loss:
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
     positions, labels = batch["positions"], batch["labels"].flatten()
-    if _takes(model, "logits_to_keep"):  # logits are the largest activation, and a prompt needs none
-        logits = _logits(model, inputs | {"logits_to_keep": positions})
+    # Logits are the largest activation, and a prompt needs none.
+    if (size := chunk_size(model)) and len(labels) > size:
+        with keeping_float64(model):
+            hidden = model.base_model(**inputs, use_cache=False)[0].take_along_dim(positions[..., None], dim=1)
+        total = chunked_cross_entropy(model, hidden.flatten(0, 1), labels, size)
+    elif _takes(model, "logits_to_keep"):
+        total = summed_cross_entropy(_logits(model, inputs | {"logits_to_keep": positions}).flatten(0, 1), labels)
     else:
         logits = _logits(model, inputs).take_along_dim(positions[..., None], dim=1)
-    total = cross_entropy(logits.flatten(0, 1), labels, ignore_index=IGNORED, reduction="sum")
+        total = summed_cross_entropy(logits.flatten(0, 1), labels)
     count = (labels != IGNORED).sum()
     return Loss(total, count, {} if model.training else {"total": total, "count": count})
 

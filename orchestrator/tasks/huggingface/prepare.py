@@ -236,6 +236,7 @@ class TextPreparation:
         method = {"full": "Full fine-tuning", "head": "Training the head alone"}.get(options.method)
         if lora := options.lora:
             method = f"LoRA of rank {lora.rank} on {', '.join(lora.modules) or 'every linear layer below the head'}"
+            method += ", over 4-bit weights," if options.quantize else ""
         name = f"{options.model} at commit {revision[:12]}" if revision else options.model
         self._findings.description.append(f"The model is {name}. {method} changes {trained:,} of {total:,} parameters.")
 

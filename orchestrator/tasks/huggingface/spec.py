@@ -6,9 +6,10 @@ The starter has short reviews to classify and a tiny untrained model, so that no
 import json
 import random
 import tempfile
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -73,6 +74,9 @@ class HuggingFaceOptions(Section):
         default="full", description="which weights train: `full`, `head` or `lora`"
     )
     lora: LoraOptions | None = Field(default=None, description="the adapters of `method: lora`")
+    quantize: Annotated[Literal["nf4"], one_of("nf4")] | None = Field(
+        default=None, description="`nf4` holds the linear layers under the adapters in 4 bits, which is QLoRA"
+    )
     activation_checkpointing: bool = Field(
         default=False,
         description="runs each layer again in the backward pass, to save memory; the weights are the same",
@@ -86,6 +90,13 @@ class HuggingFaceOptions(Section):
         if lora is not None:
             raise ValueError("these settings need `method: lora`. Choose that method, or set this to null.")
         return None
+
+    @field_validator("quantize")
+    @classmethod
+    def _only_adapters_train(cls, quantize: str | None, info: ValidationInfo) -> str | None:
+        if quantize and info.data.get("method", "lora") != "lora":
+            raise ValueError("4-bit weights cannot train. Choose `method: lora`, or set this to null.")
+        return quantize
 
     @field_validator("text")
     @classmethod
@@ -158,10 +169,15 @@ def _check_same_alpha(origin: "Config", config: "Config") -> None:
         raise InputError(message, key="task.init_from")
 
 
+def _packages(values: Callable[[str], Collection[Any]]) -> set[str]:
+    wanted = {"transformers": True, "peft": "lora" in values("method"), "bitsandbytes": "nf4" in values("quantize")}
+    return {name for name, is_wanted in wanted.items() if is_wanted}
+
+
 SPEC = TaskSpec(
     "orchestrator.tasks.huggingface.task:HuggingFaceTask",
     HuggingFaceOptions,
     _starter,
-    packages=lambda values: {"transformers", "peft"} if "lora" in values("method") else {"transformers"},
+    packages=_packages,
     check_origin=_check_same_alpha,
 )

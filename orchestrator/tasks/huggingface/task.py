@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from orchestrator.config.data import DataConfig
@@ -15,13 +16,22 @@ from orchestrator.data.tables import Conventions
 from orchestrator.maths.flops import transformer_flops
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
+from orchestrator.tasks.blocks import default_blocks
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs, Sampling, decaying_only_matrices
 from orchestrator.tasks.data_changes import FileInventory
-from orchestrator.tasks.huggingface import objectives
+from orchestrator.tasks.huggingface import adapters, objectives
 from orchestrator.tasks.huggingface.data import Example, RowStats, TableSource, TokenizedSplit
 from orchestrator.tasks.huggingface.encoding import Encoder
 from orchestrator.tasks.huggingface.generation import TextGenerator
-from orchestrator.tasks.huggingface.model import BaseCheckpoint, blank_model, export, pretrained_model
+from orchestrator.tasks.huggingface.model import (
+    BaseCheckpoint,
+    blank_model,
+    count_parameters,
+    export,
+    export_tokenizer,
+    head_of,
+    pretrained_model,
+)
 from orchestrator.tasks.huggingface.objectives import Batch, causal_loss, class_logits, classification_loss
 from orchestrator.tasks.huggingface.prepare import TextPreparation, check_tokens
 from orchestrator.tasks.huggingface.spec import HuggingFaceOptions
@@ -61,11 +71,37 @@ class HuggingFaceTask(BuiltInTask):
     def model(self) -> Any:
         base, resets_head = BaseCheckpoint(self._options.model, self._state.revision), self._state.resets_head
         return pretrained_model(
-            base, self._config(), self._options, classifies=bool(self._classes), resets_head=resets_head
+            base,
+            self._config(),
+            self._options,
+            classifies=bool(self._classes),
+            resets_head=resets_head,
+            frozen_dtype=self.frozen_dtype,
         )
 
-    def blank_model(self) -> Any:
-        return blank_model(self._config(), self._options, classifies=bool(self._classes))
+    def blank_model(self, trains: bool = False) -> Any:
+        classifies, dtype = bool(self._classes), self.frozen_dtype
+        return blank_model(self._config(), self._options, classifies=classifies, frozen_dtype=dtype, trains=trains)
+
+    def weightless_model(self) -> Any:
+        return self.blank_model(trains=True)
+
+    def sharding_blocks(self, model: Any) -> list[nn.Module]:
+        """The layers, and the embedding of a causal model, which is as large as several."""
+        return [*default_blocks(model), *([] if self._classes else [model.get_input_embeddings()])]
+
+    def parameter_count(self) -> int:
+        return count_parameters(self._config(), self._options, classifies=bool(self._classes))[1]
+
+    def memory_advice(self) -> list[str]:
+        options = self._options
+        helps = {
+            "task.options.activation_checkpointing: true": not options.activation_checkpointing,
+            "task.options.method: lora": options.method == "full",
+            "task.options.quantize: nf4": options.method == "lora" and not options.quantize,
+            "a smaller task.options.max_length": True,
+        }
+        return [setting for setting, does in helps.items() if does]
 
     def dataset(self, split: str) -> TokenizedSplit | None:
         if getattr(self._data, split) is not None and split not in self._splits:
@@ -146,8 +182,22 @@ class HuggingFaceTask(BuiltInTask):
         return self._generator.stream(model, prompt, sampling)
 
     def export(self, model: nn.Module, folder: Path) -> None:
-        generation = None if self._classes else self._state.generation | {"eos_token_id": self._generator.stops}
-        export(model, self._state.reading, generation, folder)
+        export(model, self._state.reading, self._generation(), folder)
+
+    def export_adapter(self, model: Any, folder: Path, dtype: torch.dtype) -> None:
+        if not self._options.lora:
+            return super().export_adapter(model, folder, dtype)
+        head = head_of(model) if self._classes else set()
+        adapters.export_adapter(model, head, self._options.model, self._state.revision, folder, dtype)
+        if self._classes:  # which has the classes' names
+            model.config.save_pretrained(folder)
+        return export_tokenizer(self._state.reading, self._generation(), folder)
+
+    def merge_adapters(self, model: nn.Module, dtype: torch.dtype) -> None:
+        adapters.merge(model, dtype)
+
+    def _generation(self) -> dict[str, Any] | None:
+        return None if self._classes else self._state.generation | {"eos_token_id": self._generator.stops}
 
     def _read(self, location: str, trained: Conventions | None) -> TokenizedSplit:
         source = TableSource(location, self._data, self._columns.names, trained)

@@ -56,6 +56,9 @@ class LanguageModelTask(BuiltInTask):
     def model(self) -> GPT2:
         return GPT2(self._shape, self._vocabulary.size, self._options.dropout)
 
+    def parameter_count(self) -> int:
+        return self._shape.parameter_count(self._vocabulary.size)
+
     def optimizer(self, model: nn.Module, lr: float) -> list[dict[str, Any]]:
         return decaying_only_matrices(model)
 

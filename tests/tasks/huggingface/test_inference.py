@@ -12,7 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import orchestrator
-from orchestrator.commands.inference import evaluate, export, generate, open_run, predict
+from orchestrator.commands.export import export
+from orchestrator.commands.inference import evaluate, generate, open_run, predict
 from orchestrator.errors import InputError
 from orchestrator.reporting.console import Console
 from orchestrator.tasks.builtin import Sampling
@@ -118,5 +119,5 @@ def test_a_users_own_model_with_injected_adapters_is_not_exported_without_them(t
     lora = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
     model = peft.inject_adapter_in_model(lora, AutoModelForCausalLM.from_pretrained(base))
     with pytest.raises(InputError, match="LoRA layers"):
-        export(SimpleNamespace(model=model, loaded=SimpleNamespace(task=None)), tmp_path / "export")
+        export(SimpleNamespace(model=model, loaded=SimpleNamespace(task=None)), tmp_path / "export", False, "float32")
     assert not (tmp_path / "export").exists()

@@ -1,7 +1,7 @@
 """A stand-in for a model: a copy to try things on, which takes almost no memory however large the model is."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,16 +10,17 @@ from torch import Tensor, nn
 SMALL_BYTES = 1 << 18
 
 
-def stand_in(model: nn.Module) -> nn.Module | None:
+def stand_in(model: nn.Module, tensor_like: Callable[[Tensor], Tensor] | None = None) -> nn.Module | None:
     """A deep copy in which only the small tensors keep their values, or None if the model allows no copy.
 
-    What the modules merely refer to, such as a tokenizer or an open file, is shared and not copied.
+    `tensor_like` makes other tensors for it. What the modules merely refer to, such as a tokenizer or an open file, is
+    shared and not copied.
     """
     memo: dict[int, Any] = {}
     for module in model.modules():
         for value in _leaves(vars(module)):
             if isinstance(value, Tensor):
-                memo[id(value)] = _tensor_like(value)
+                memo[id(value)] = (tensor_like or _tensor_like)(value)
             elif not callable(value):  # modules and their hooks are copied
                 memo[id(value)] = value
     try:
@@ -27,7 +28,7 @@ def stand_in(model: nn.Module) -> nn.Module | None:
     except Exception:  # an object may refuse to be copied in any way
         return None
     # A TorchScript module keeps its parameters out of sight.
-    places = {parameter.data_ptr() for parameter in model.parameters() if _is_ordinary(parameter) and parameter.numel()}
+    places = {parameter.data_ptr() for parameter in model.parameters() if _is_ordinary(parameter)} - {0}
     return None if any(_is_ordinary(p) and p.data_ptr() in places for p in copied.parameters()) else copied
 
 

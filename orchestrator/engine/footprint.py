@@ -1,0 +1,231 @@
+"""Measuring a model from its shapes alone: its weights, its optimizer's state, and the activations of a pass.
+
+The task's own loss and optimizer are run on fake tensors, which have no values and take no memory.
+"""
+
+import io
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from orchestrator import compat
+from orchestrator.config.schema import Config
+from orchestrator.data.examples import Examples
+from orchestrator.data.seeding import preserve_rng_state
+from orchestrator.engine.losses import loss_terms
+from orchestrator.engine.model_init import start_training
+from orchestrator.engine.optimizer import build_optimizers
+from orchestrator.engine.optimizer_sharding import ELEMENTWISE
+from orchestrator.engine.precision import Precision
+from orchestrator.engine.unfreezing import FrozenParts
+from orchestrator.planning.schedule import context_at
+from orchestrator.run_context import Scope, context
+from orchestrator.store.records import Activations, Footprint, Plan
+from orchestrator.task import defines
+from orchestrator.tasks.blocks import blocks_of
+from orchestrator.tasks.loading import LoadedTask
+from orchestrator.tasks.traces import diverting_writes
+from orchestrator.tasks.weightless import copy_with
+
+_REAL_BYTES = 1 << 28  # of a user's own model, so that one which is small is built as it always is
+_MAX_EXAMPLES = 256  # fetched for a pass
+
+
+class Unmeasured(Exception):
+    """The model cannot be built without its values."""
+
+
+def measure(loaded: LoadedTask, config: Config, plan: Plan, runs_from_bytes: float = 0) -> tuple[Footprint, str | None]:
+    """The footprint, and why it has no activations if that is so.
+
+    The loss is run only for a model whose weights, gradients and Adam's state come to `runs_from_bytes`.
+    """
+    with _quietly(loaded, config, plan) as scratch:
+        try:
+            examples = scratch.examples("train")  # first, as in training, since it may set a size on the task
+            model = scratch.weightless_model(0 if config.task.is_built_in else _REAL_BYTES)
+            start_training(model)
+            FrozenParts(model, config, plan).unfreeze(math.inf)
+            footprint = _from_shapes(scratch, config, model)
+        except Exception as error:  # training reports a real fault
+            raise Unmeasured(_first_line(error)) from None
+        if 4 * footprint.trained + footprint.frozen + footprint.replicated < runs_from_bytes:
+            return footprint, None
+        assert examples is not None
+        return _with_passes(footprint, scratch, config, plan, model, examples)
+
+
+@contextmanager
+def _quietly(loaded: LoadedTask, config: Config, plan: Plan) -> Iterator[LoadedTask]:
+    with ExitStack() as stack:
+        stack.callback(loaded.clear_caches)  # which may hold a model without weights
+        scratch = stack.enter_context(loaded.scratch())
+        stack.enter_context(preserve_rng_state())
+        stack.enter_context(redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(diverting_writes(lambda _, mode: "a" in mode))
+        stack.enter_context(Scope(context_at(1, config, plan)))
+        yield scratch
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:120]
+
+
+def _from_shapes(loaded: LoadedTask, config: Config, model: nn.Module) -> Footprint:
+    def sizes(parameters: Iterable[Tensor]) -> tuple[int, int]:
+        listed = list(parameters)
+        return _bytes(listed), _bytes(one for one in listed if one.requires_grad and one not in sparse)
+
+    sparse = {layer.weight for layer in model.modules() if getattr(layer, "sparse", False) is True}  # small gradients
+    blocks, (whole, trained) = blocks_of(loaded.task, model), sizes(model.parameters())
+    of_blocks = set(chain(*(block.parameters() for block in blocks)))
+    companions = [tensor for one in loaded.companions() for tensor in chain(one.parameters(), one.buffers())]
+    # Until the optimizer has been run, the least that it can be, so that nothing is sharded which would fit.
+    is_adam = config.optimizer.name in ("adam", "adamw") and (
+        loaded.is_built_in or not defines(loaded.task, "optimizer")
+    )
+    return Footprint(
+        trained=trained,
+        frozen=whole - trained,
+        replicated=_bytes(chain(model.buffers(), companions)),
+        optimizer=2 * trained * is_adam,
+        largest_trained=max((sizes([one])[1] for one in model.parameters()), default=0),
+        root=sizes(one for one in model.parameters() if one not in of_blocks),
+        block=max((sizes(block.parameters()) for block in blocks), key=sum, default=(0, 0)),
+    )
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    """A sparse or expanded tensor takes far less than its shape says, and is left out."""
+    dense = (one for one in tensors if one.layout == torch.strided and not (0 in one.stride() and one.numel() > 1))
+    return sum(tensor.numel() * tensor.itemsize for tensor in dense)
+
+
+def _with_passes(
+    footprint: Footprint, loaded: LoadedTask, config: Config, plan: Plan, weightless: nn.Module, examples: Examples
+) -> tuple[Footprint, str | None]:
+    mode, precision = compat.fake_tensor_mode(), Precision(config.training.precision, torch.device("cpu"))
+
+    def fake(tensor: Tensor) -> Tensor:
+        with mode:
+            like = torch.empty(tensor.shape, dtype=tensor.dtype)
+            return nn.Parameter(like, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else like
+
+    def fake_model() -> nn.Module:
+        return copy_with(weightless, fake)
+
+    phases: Sequence[str | None] = [None]
+    with suppress(Exception):  # an optimizer may have kernels for real tensors only
+        model = fake_model()
+        with mode:
+            built = build_optimizers(loaded, model, config, plan.lr)
+            phases = list(built.by_phase)
+            footprint = replace(
+                footprint, steps_whole_tensors=any(type(one) not in ELEMENTWISE for one in built.distinct)
+            )
+        footprint = replace(footprint, **_optimizer_bytes(built.distinct, mode))
+    activations = []
+    try:
+        for size in _sizes(config, plan):
+            model = fake_model()
+            batch = precision.place(examples.batch(_largest_batch(examples, plan, size), epoch=0))
+            with mode, torch.compiler.set_stance("force_eager"), _AsOnAGpu(plan.device == "cuda"):
+                activations.append(Activations(size, *_pass(loaded, model, batch, precision, phases)))
+    except Exception as error:  # as where it reads a value
+        return footprint, _first_line(error)
+    return replace(footprint, activations=activations), None
+
+
+def _sizes(config: Config, plan: Plan) -> list[int]:
+    """The planned size, and the smallest that it may be cut to. Others are worked out from these."""
+    size = min(plan.micro_batch_size, plan.train_examples, _MAX_EXAMPLES)
+    return sorted({min(size, 2), size}) if plan.device == "cuda" and config.training.fits_micro_batch else [size]
+
+
+def _largest_batch(examples: Examples, plan: Plan, size: int) -> Any:
+    if (lengths := examples.lengths) is None:
+        return np.arange(size)
+    longest = np.argsort(lengths)[::-1][:size]
+    return longest[: max(plan.micro_batch_tokens // int(lengths.max()), 1)] if plan.micro_batch_tokens else longest
+
+
+def _optimizer_bytes(optimizers: list[torch.optim.Optimizer], mode: Any) -> dict[str, Any]:
+    with mode:
+        for optimizer in optimizers:
+            for parameter in chain(*(group["params"] for group in optimizer.param_groups)):
+                parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
+        with _LiveBytes() as live:
+            for optimizer in optimizers:
+                optimizer.step()
+    state = _bytes(compat.tensors_in([list(optimizer.state.values()) for optimizer in optimizers]))
+    return {"optimizer": state, "optimizer_step": live.peak - live.now}
+
+
+def _pass(
+    loaded: LoadedTask, model: nn.Module, batch: Any, precision: Precision, phases: Sequence[str | None]
+) -> tuple[int, int]:
+    live = _LiveBytes()
+    for parameter in filter(lambda one: one.requires_grad, model.parameters()):
+        parameter.register_post_accumulate_grad_hook(live.note_gradient)
+    with live:
+        batch = compat.map_leaves(Tensor, Tensor.clone, batch)
+        for phase in phases:
+            with precision.autocast(), Scope(context()._replace(phase=phase)):
+                totals = [term.total for term in loss_terms(loaded.task, model, batch).values()]
+            torch.autograd.backward([total for total in totals if total.requires_grad])
+    return live.peak, live.peak_beside_gradients
+
+
+class _LiveBytes(compat.TorchDispatchMode):
+    """Counts the memory of the tensors that operations make, for as long as each exists."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.now = self.peak = self.peak_beside_gradients = 0
+        self._gradients: dict[int, int] = {}
+        self._in_gradients = 0
+        self._known: dict[int, object] = {}
+
+    def note_gradient(self, parameter: Tensor) -> None:
+        if id(parameter) not in self._gradients:
+            self._gradients[id(parameter)] = size = _bytes([parameter])
+            self._in_gradients += size
+
+    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        returned = operation(*arguments, **options or {})
+        if not compat.returns_an_input(operation):
+            for tensor in [returned] if isinstance(returned, Tensor) else compat.tensors_in(returned):
+                if tensor.layout == torch.strided and id(storage := tensor.untyped_storage()) not in self._known:
+                    self._known[id(storage)] = weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+                    self.now += storage.nbytes()
+            self.peak = max(self.peak, self.now)
+            self.peak_beside_gradients = max(self.peak_beside_gradients, self.now - self._in_gradients)
+        return returned
+
+    def _free(self, key: int, size: int) -> None:
+        del self._known[key]
+        self.now -= size
+
+
+class _AsOnAGpu(TorchFunctionMode):
+    """A CPU's attention keeps the whole matrix of scores where it has dropout, and a GPU's never does."""
+
+    def __init__(self, is_for_a_gpu: bool) -> None:
+        super().__init__()
+        self._is_for_a_gpu = is_for_a_gpu
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_for_a_gpu and function is nn.functional.scaled_dot_product_attention and len(args) < 5:
+            kwargs = (kwargs or {}) | {"dropout_p": 0.0}
+        return function(*args, **kwargs or {})

@@ -1,0 +1,184 @@
+"""A small model of blocks, whose sizes no worker count divides, and what tasks do that sharding may spoil."""
+
+import copy
+import os
+import signal
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import orchestrator
+from orchestrator import Callback, Loss, Task, WeightAverage
+
+VOCABULARY, WIDTH = 13, 7
+
+
+class Block(nn.Module):
+    def __init__(self, width, dropout):
+        super().__init__()
+        self.norm, self.drop = nn.LayerNorm(width), nn.Dropout(dropout)
+        self.up, self.down, self.other = nn.Linear(width, 11), nn.Linear(11, width), nn.Linear(width, 11)
+        self.gain = nn.Parameter(torch.ones(1))  # of which some ranks hold nothing
+
+    def forward(self, hidden, takes_other=False):
+        inner = (self.other if takes_other else self.up)(self.norm(hidden))
+        output = (hidden + self.drop(self.down(inner.tanh())) * self.gain).view(hidden.shape)
+        if hasattr(self, "penalties"):
+            self.penalties.append(self.down.weight.square().sum())
+        return output
+
+
+class Net(nn.Module):
+    def __init__(self, width=WIDTH, dropout=0.0):
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, width)
+        self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(3))
+        self.head = nn.Linear(width, VOCABULARY, bias=False)
+        self.head.weight = self.embedding.weight
+        self.temperature = nn.Parameter(torch.tensor(0.5))
+        self.register_buffer("positions", torch.rand(4, width), persistent=False)
+
+
+def sequences(count, seed):
+    return list(torch.randint(VOCABULARY, (count, 5), generator=torch.Generator().manual_seed(seed)))
+
+
+class Stack(Task):
+    """`does` names one thing that it does beside the ordinary."""
+
+    def __init__(self, does="", width=WIDTH, dropout=0.0, dies_at=None, marker=None):
+        self.does, self.width, self.dropout, self.dies_at, self.marker = does, width, dropout, dies_at, marker
+
+    def dataset(self, split):
+        return sequences({"train": 29, "validation": 7, "test": 5}[split], len(split))
+
+    def model(self):
+        model, does = Net(self.width, self.dropout), self.does
+        first, second, _ = model.blocks
+        if does == "tie across blocks":
+            second.up.weight = first.up.weight
+        elif does == "tie by data":
+            second.up.weight.data = first.up.weight.data
+        elif does == "weight in a list":
+            model.kept = [model.embedding.weight]
+        elif does == "view of a weight":
+            model.kept = [model.embedding.weight.detach()[:]]
+        elif does == "reads a value":
+            model.scale = first.up.weight.std().item()
+        elif does == "random attribute":
+            model.scale = torch.rand(())
+        elif does == "side result":
+            first.penalties = []
+        elif does == "gradient hook":
+            first.up.weight.register_hook(lambda gradient: gradient * 2)
+        elif does == "max_norm":
+            model.embedding.max_norm = 1.0
+        elif does == "sparse":
+            model.embedding.sparse = True
+        elif does == "batch norm":
+            first.norm = nn.Sequential(nn.BatchNorm1d(4))
+        elif does == "average in the model":
+            model.average = copy.deepcopy(model.blocks).requires_grad_(False)
+        elif does == "unfreezes":
+            second.requires_grad_(False)
+        return model
+
+    def loss(self, model, batch):
+        rows = batch.split(1) if self.does in ("other parameters", "skips a block", "skips blocks later") else [batch]
+        logits = torch.cat([self.logits(model, one[:, :-1]) for one in rows])
+        total = functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten(), reduction="sum")
+        block, count = model.blocks[0], batch[:, 1:].numel()
+        if self.does == "norm in loss":
+            total = total * block.up.weight.norm().item()
+        elif self.does == "penalty":
+            total = total + count * sum(one.square().sum() for one in model.parameters()) / 100
+        elif self.does == "side result":
+            total = total + count * block.penalties.pop() / 100
+        elif self.does == "infinite gradient" and model.training and orchestrator.context().step == 2:
+            total = total + (model.embedding.weight[-1, 0] * 0).abs().sqrt()  # in the last rank's rows alone
+        return Loss(total, count, {"logits": logits})
+
+    def logits(self, model, tokens):
+        hidden = model.embedding(tokens) + model.positions
+        if self.does == "forces":
+            hidden = hidden.detach().requires_grad_()
+            with torch.enable_grad():
+                (hidden,) = torch.autograd.grad(model.blocks[0](hidden).square().sum(), hidden, create_graph=True)
+        is_late = self.does == "skips blocks later" and orchestrator.context().step > 3
+        for number, block in enumerate(model.blocks):
+            if (self.does == "skips a block" or is_late) and number == tokens[0, 0] % 3:
+                continue
+            if self.does in ("checkpoints", "reentrant checkpoints") and model.training:
+                hidden = checkpoint(block, hidden, use_reentrant=self.does != "checkpoints")
+            else:
+                hidden = block(hidden, self.does == "other parameters" and bool(tokens[0, 0] < 2))
+            if self.does == "changes an output":
+                hidden *= 0.9
+        hidden = model.blocks[0](hidden) if self.does == "a block twice" else hidden
+        weight = model.kept[0] if hasattr(model, "kept") else model.head.weight
+        return functional.linear(hidden, weight) * model.temperature * getattr(model, "scale", 1)
+
+    def after_step(self, model, step):
+        weight = model.blocks[0].up.weight
+        if self.does == "clamps":
+            weight.clamp_(-0.2, 0.2)
+        elif self.does == "normalises later" and step == 3:
+            weight.div_(weight.norm().item())
+        elif self.does == "zeroes a row":
+            weight[0].zero_()
+        elif self.does == "adds noise":
+            weight.add_(torch.randn_like(weight))
+        elif self.does == "calls the model":
+            model.blocks[0](torch.zeros(1, self.width, dtype=weight.dtype))
+        elif self.does == "average in the model":
+            for average, now in zip(model.average.parameters(), model.blocks.parameters(), strict=True):
+                average.data.lerp_(now, 0.5)
+        elif self.does == "unfreezes" and step == 3:
+            model.blocks[1].requires_grad_(True)
+        if step == self.dies_at and torch.distributed.get_rank() == 1 and not Path(self.marker).exists():
+            Path(self.marker).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class RootOnly(Stack):
+    def sharding_blocks(self, model):
+        return []
+
+
+class Averaged(Stack):
+    def callbacks(self):
+        return [WeightAverage(0.5), Counting()]
+
+
+class Counting(Callback):
+    def __init__(self):
+        self.state = {"steps": torch.zeros(2), "seen": {(1, "a"): {3}}, "best": float("inf")}
+
+    def on_step_end(self, run):
+        self.state["steps"] += 1
+        assert self.state["steps"][0] == orchestrator.context().step and self.state["seen"] == {(1, "a"): {3}}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Factored(torch.optim.Optimizer):
+    """Of a class that the engine does not know. It needs a whole tensor, and with `is_global` all of them."""
+
+    def __init__(self, params, lr, is_global=False):
+        super().__init__(params, {"lr": lr, "is_global": is_global})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            used = [one for one in group["params"] if one.grad is not None]
+            for parameter in used:
+                norm = sum(one.grad.norm() for one in (used if group["is_global"] else [parameter]))
+                average = self.state[parameter].setdefault("average", torch.zeros_like(parameter))
+                parameter -= group["lr"] * average.lerp_(parameter.grad / (norm + 1e-3), 0.5)
