@@ -131,6 +131,10 @@ def returns_an_input(operation: Any) -> bool:
     return any(one.alias_info for one in operation._schema.returns)
 
 
+def without_function_modes() -> AbstractContextManager[object]:
+    return cast(AbstractContextManager[object], torch._C.DisableTorchFunction())
+
+
 def fake_tensor_mode() -> Any:
     """A mode whose tensors have a device, a type and a shape, and no values."""
     return importlib.import_module("torch._subclasses").FakeTensorMode(allow_non_fake_inputs=True)

@@ -20,11 +20,11 @@ def check_platform() -> None:
 
 def require(feature: str, *modules: str, key: str | None = None) -> None:
     """Refuse a feature whose modules are missing, with the install command. Call it before importing them."""
-    if missing := [_INSTALLED_AS.get(module, module) for module in modules if not _is_installed(module)]:
+    if missing := [_INSTALLED_AS.get(module, module) for module in modules if not is_installed(module)]:
         raise InputError(f"{feature} needs {' and '.join(missing)}. Run: pip install {' '.join(missing)}", key=key)
 
 
-def _is_installed(module: str) -> bool:
+def is_installed(module: str) -> bool:
     # Python takes any folder of that name for a package, such as the `wandb` that W&B leaves in a project.
     spec = find_spec(module)
     return spec is not None and spec.origin is not None

@@ -59,7 +59,7 @@ def returns_a_mean(config: Config, plan: Plan, data_state: dict[str, Any] | None
     with (scope := Scope(context_at(1, config, plan))):
         examples, model = loaded.examples("train"), loaded.model().eval()
     assert examples is not None
-    precision, indices = Precision(config.training.precision, torch.device("cpu")), np.arange(min(len(examples), 2))
+    precision, indices = Precision.of(config.training, torch.device("cpu")), np.arange(min(len(examples), 2))
     with scope, torch.no_grad(), precision.autocast(), suppress(Exception):  # its `collate` may need more examples
         once, twice = (
             loss_terms(loaded.task, model, precision.place(examples.batch(np.tile(indices, times), epoch=0)))
@@ -78,7 +78,7 @@ class _Replay:
         loaded, training = LoadedTask(config, source_folders(config), data_state), config.training
         examples, model = loaded.examples("train"), loaded.model().train()
         assert examples is not None
-        precision = Precision(training.precision, torch.device("cpu"))
+        precision = Precision.of(training, torch.device("cpu"))
         size = min(plan.micro_batch_size, len(examples))
         indices = make_sampler(len(examples), training.seed, training.shuffle).indices(0, 0, size)
         self.weights = [parameter.detach() for parameter in model.parameters()]

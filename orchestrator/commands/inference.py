@@ -85,7 +85,7 @@ class SavedRun:
         """The context in which to use the model, on the device that it was opened for."""
         world = world_of_one(self.devices)
         with user_code_errors(doing), torch.no_grad(), Scope(self.context):
-            yield world, Precision(self.config.training.precision, world.device)
+            yield world, Precision.of(self.config.training, world.device)
 
 
 def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:

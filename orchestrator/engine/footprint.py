@@ -115,7 +115,10 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 def _with_passes(
     footprint: Footprint, loaded: LoadedTask, config: Config, plan: Plan, weightless: nn.Module, examples: Examples
 ) -> tuple[Footprint, str | None]:
-    mode, precision = compat.fake_tensor_mode(), Precision(config.training.precision, torch.device("cpu"))
+    mode, precision = (
+        compat.fake_tensor_mode(),
+        Precision.of(config.training, torch.device("cpu"), keeps_casts=False),
+    )
 
     def fake(tensor: Tensor) -> Tensor:
         with mode:
@@ -148,9 +151,10 @@ def _with_passes(
 
 
 def _sizes(config: Config, plan: Plan) -> list[int]:
-    """The planned size, and the smallest that it may be cut to. Others are worked out from these."""
+    """The planned size, and a small one if others will have to be worked out from them."""
     size = min(plan.micro_batch_size, plan.train_examples, _MAX_EXAMPLES)
-    return sorted({min(size, 2), size}) if plan.device == "cuda" and config.training.fits_micro_batch else [size]
+    needs_line = size < plan.micro_batch_size or (plan.device == "cuda" and config.training.fits_micro_batch)
+    return sorted({min(size, 2), size}) if needs_line else [size]
 
 
 def _largest_batch(examples: Examples, plan: Plan, size: int) -> Any:
@@ -174,17 +178,20 @@ def _optimizer_bytes(optimizers: list[torch.optim.Optimizer], mode: Any) -> dict
 
 def _pass(
     loaded: LoadedTask, model: nn.Module, batch: Any, precision: Precision, phases: Sequence[str | None]
-) -> tuple[int, int]:
+) -> tuple[int, int, int]:
     live = _LiveBytes()
     for parameter in filter(lambda one: one.requires_grad, model.parameters()):
+        parameter.grad = torch.empty_like(parameter)
         parameter.register_post_accumulate_grad_hook(live.note_gradient)
     with live:
         batch = compat.map_leaves(Tensor, Tensor.clone, batch)
         for phase in phases:
             with precision.autocast(), Scope(context()._replace(phase=phase)):
                 totals = [term.total for term in loss_terms(loaded.task, model, batch).values()]
+            live.end_forward()
             torch.autograd.backward([total for total in totals if total.requires_grad])
-    return live.peak, live.peak_beside_gradients
+    with_casts = live.peak_with_casts
+    return max(live.peak_with_gradients, with_casts), max(live.peak, with_casts), live.peak
 
 
 class _LiveBytes(compat.TorchDispatchMode):
@@ -192,7 +199,8 @@ class _LiveBytes(compat.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.now = self.peak = self.peak_beside_gradients = 0
+        self.now = self.peak = self.peak_with_gradients = self.peak_with_casts = 0
+        self._casts: dict[int, tuple[int, weakref.ref[Any]]] = {}
         self._gradients: dict[int, int] = {}
         self._in_gradients = 0
         self._known: dict[int, object] = {}
@@ -202,6 +210,12 @@ class _LiveBytes(compat.TorchDispatchMode):
             self._gradients[id(parameter)] = size = _bytes([parameter])
             self._in_gradients += size
 
+    def end_forward(self) -> None:
+        """Count the 16-bit copies of weights that autocast's cache would still hold."""
+        dropped = sum(size for size, storage in self._casts.values() if storage() is None)
+        self.peak_with_casts = max(self.peak_with_casts, self.now + dropped)
+        self._casts.clear()
+
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         returned = operation(*arguments, **options or {})
         if not compat.returns_an_input(operation):
@@ -209,8 +223,10 @@ class _LiveBytes(compat.TorchDispatchMode):
                 if tensor.layout == torch.strided and id(storage := tensor.untyped_storage()) not in self._known:
                     self._known[id(storage)] = weakref.finalize(storage, self._free, id(storage), storage.nbytes())
                     self.now += storage.nbytes()
+            if operation.overloadpacket.__name__ == "_to_copy" and arguments[0].is_leaf and arguments[0].requires_grad:
+                self._casts[id(arguments[0])] = _bytes([returned]), weakref.ref(returned.untyped_storage())
             self.peak = max(self.peak, self.now)
-            self.peak_beside_gradients = max(self.peak_beside_gradients, self.now - self._in_gradients)
+            self.peak_with_gradients = max(self.peak_with_gradients, self.now + self._in_gradients)
         return returned
 
     def _free(self, key: int, size: int) -> None:

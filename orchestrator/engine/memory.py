@@ -150,7 +150,7 @@ def _memory_test(loaded: LoadedTask, config: Config, plan: Plan, world: World) -
     loaded.move_companions(world.device)
     FrozenParts(model, config, plan).unfreeze(math.inf)
     built = build_optimizers(loaded, model, config, lr=1e-12)  # at which nothing diverges
-    precision = Precision(config.training.precision, world.device)
+    precision = Precision.of(config.training, world.device)
     # A compiled backward pass may make all its gradients before DDP moves the first into its buckets.
     is_held_twice = world.size > 1 and config.training.compile
     buckets = sum(p.nbytes for p in model.parameters() if p.requires_grad) if is_held_twice else 0

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from orchestrator.compat import tensors_in
+from orchestrator.config.schema import TrainingConfig
 
 _AUTOCAST = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _SEQUENCES = (list, tuple, deque, UserList)
@@ -25,11 +26,17 @@ class Precision:
         self.name, self.device, self._keeps_casts = name, device, keeps_casts
         self.weights_dtype = torch.float64 if name == "float64" else torch.float32
         self.needs_loss_scale = name == "float16"
-        self._autocast_dtype = _AUTOCAST.get(name)
+        self._autocast_dtype, self._promotes = _AUTOCAST.get(name), name == "float64"
+
+    @classmethod
+    def of(cls, training: TrainingConfig, device: torch.device, keeps_casts: bool = True) -> "Precision":
+        precision = cls(training.precision, device, keeps_casts)
+        precision._promotes |= bool(training.frozen_dtype) and training.precision == "float32"
+        return precision
 
     def autocast(self) -> AbstractContextManager[Any]:
-        if self.weights_dtype == torch.float64:
-            return _PromotingFloat32()
+        if self._promotes:
+            return _Promoting(self.weights_dtype)
         if not self._autocast_dtype:
             return nullcontext()
         return torch.autocast(self.device.type, self._autocast_dtype, cache_enabled=self._keeps_casts)
@@ -113,11 +120,16 @@ def _rebuilt(batch: Any, members: dict[Any, Any], changed: dict[Any, Any]) -> An
     return members
 
 
-class _PromotingFloat32(TorchFunctionMode):
-    """Runs an operation again in float64 if it fails on float32 beside float64, as on a tensor that `loss` makes.
+class _Promoting(TorchFunctionMode):
+    """Runs an operation again in the weights' type, if it fails on that beside a narrower one.
 
-    Changing torch's default type instead would change what `torch.randn` draws, and so the weights.
+    That may be a frozen weight, or a float32 tensor that `loss` makes. Changing torch's default type instead would
+    change what `torch.randn` draws, and so the weights.
     """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -128,13 +140,15 @@ class _PromotingFloat32(TorchFunctionMode):
         try:
             return function(*args, **kwargs)
         except (RuntimeError, ValueError):
-            if not {tensor.dtype for tensor in tensors_in((args, kwargs))} >= {torch.float32, torch.float64}:
+            if not {tensor.dtype for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()} > {
+                self._dtype
+            }:
                 raise
         name = getattr(function, "__name__", "")
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         written = tensors_in(kwargs.get("out", args[0] if writes and args else None))
         # What is written to must stay the same tensor, so it keeps its type.
-        dtype = written[0].dtype if written and written[0].is_floating_point() else torch.float64
+        dtype = written[0].dtype if written and written[0].is_floating_point() else self._dtype
         return function(*_cast(args, dtype), **{key: _cast(value, dtype) for key, value in kwargs.items()})
 
 

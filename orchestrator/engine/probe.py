@@ -157,7 +157,7 @@ class _Probe:
         assert examples is not None
         self._loaded, self._task, self._examples = loaded, loaded.task, examples
         self._model = loaded.model(is_to_be_sharded=plan.sharding == "full")
-        self._precision, self._plan = Precision(training.precision, device), plan
+        self._precision, self._plan = Precision.of(training, device), plan
         size = min(max(plan.micro_batch_size, 2), plan.train_examples, _MAX_EXAMPLES)
         sampler = make_sampler(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
         self._indices = sampler.indices(0, 0, size)

@@ -50,7 +50,7 @@ class Stepper:
         if strategy.is_sharded and None not in optimizers.by_phase:
             raise cannot_shard("the task's optimizers take turns")
         self._strategy, self._behaviour, self._batching = strategy, setup.behaviour, plan.batching
-        self.precision = precision = Precision(training.precision, world.device, not strategy.is_sharded)
+        self.precision = precision = Precision.of(training, world.device, not strategy.is_sharded)
         kind: Any = EmbeddingLoss if isinstance(task, GlobalBatchTask) else LossModule
         self.loss: LossModule = kind(task, setup.model, precision, training.compile, bool(setup.behaviour.random_parts))
         self._has_terms = has_terms(task)

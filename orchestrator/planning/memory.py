@@ -1,9 +1,7 @@
 """A worker's peak memory under each sharding, worked out from a model's footprint, and the least sharding that fits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple, get_args
-
-import numpy as np
 
 from orchestrator.config.schema import Config, Sharding
 from orchestrator.errors import InputError
@@ -22,6 +20,10 @@ SHARDINGS: tuple[Sharding, ...] = get_args(Sharding)
 _ERROR = 1.1  # of the estimate. Only what is further beyond the room is refused
 _HEADROOM = 0.9  # what an automatic micro-batch may fill
 _MORE_WORKERS = (2, 4, 8, 16, 32, 64, 128, 256, 512)
+
+
+class TooLarge(InputError):
+    """A model that is far from fitting."""
 
 
 class Memory(NamedTuple):
@@ -67,13 +69,14 @@ def worker_memory(footprint: Footprint, plan: Plan, shards: int | None = None) -
     """`shards` is the number of workers that divide the model, if not all."""
     shards, sharding = shards or plan.workers, plan.sharding
     weights, gradients, optimizer = footprint.trained + footprint.frozen, footprint.trained, footprint.optimizer
-    with_gradients, beside_gradients = _activations(footprint, plan.micro_batch_size)
+    with_gradients, beside_gradients, when_sharded = _activations(footprint, plan.micro_batch_size)
     # An owner takes whole tensors, and the largest may be more than a share.
     owned = max(1 / shards, footprint.largest_trained / max(footprint.trained, 1))
     step, gathered = footprint.optimizer_step, 0
     if sharding == "optimizer":
         optimizer, step = int(optimizer * owned), int(step * owned)
     elif sharding == "full":
+        beside_gradients = when_sharded
         share = owned if footprint.steps_whole_tensors else 1 / shards
         step = int(share * (step + 2 * gradients * footprint.steps_whole_tensors))
         weights, gradients, optimizer = weights // shards, gradients // shards, int(optimizer * share)
@@ -88,15 +91,14 @@ def worker_memory(footprint: Footprint, plan: Plan, shards: int | None = None) -
     return Memory(weights + footprint.replicated, gradients, optimizer, activations, gathered)
 
 
-def _activations(footprint: Footprint, micro_batch_size: int) -> tuple[int, int]:
-    """Between two sizes that were measured they are taken as a line, and beyond them as in proportion."""
-    if not (known := footprint.activations):
-        return 0, 0
-    sizes, beyond = [one.micro_batch_size for one in known], max(micro_batch_size / known[-1].micro_batch_size, 1)
-    columns = [one.with_gradients for one in known], [one.beside_gradients for one in known]
-    with_gradients, beside_gradients = (int(np.interp(micro_batch_size, sizes, column)) for column in columns)
-    more = int(beside_gradients * (beyond - 1))
-    return with_gradients + more, beside_gradients + more
+def _activations(footprint: Footprint, micro_batch_size: int) -> list[int]:
+    """On the line through the two sizes that were measured. With only one, they are taken as in proportion."""
+    *before, (size, *last) = [(0, 0, 0, 0), *map(astuple, footprint.activations)]
+    if not before:
+        return last
+    other_size, *others = before[-1]
+    fraction = (micro_batch_size - other_size) / (size - other_size)
+    return [int(other + fraction * (known - other)) for known, other in zip(last, others, strict=True)]
 
 
 def higher_shardings(config: Config, plan: Plan) -> list[Sharding]:
@@ -118,7 +120,7 @@ def fit_to_room(config: Config, plan: Plan, room: Room | None, advice: list[str]
         least = min(choices, key=lambda one: _least_bytes(config, one))
         plan = next((one for one in choices if _least_bytes(config, one) <= room.each), least)
         if _least_bytes(config, plan) > _ERROR * room.size:
-            raise InputError(too_large(config, plan, room, advice), key="training.sharding")
+            raise TooLarge(too_large(config, plan, room, advice), key="training.sharding")
     return replace(plan, memory_bytes=worker_memory(plan.footprint, fitted(config, plan, room)).total)  # type: ignore[arg-type]
 
 

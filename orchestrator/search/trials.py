@@ -15,9 +15,12 @@ from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.engine.memory import release_memory
 from orchestrator.engine.step_stats import StepResult
+from orchestrator.errors import InputError
 from orchestrator.events import Event, Replanned, Warned
+from orchestrator.formatting import counted
 from orchestrator.launch.job import Job
 from orchestrator.launch.worker_setup import load_job_task
+from orchestrator.planning.memory import TooLarge
 from orchestrator.planning.schedule import Schedule
 from orchestrator.search.trial_spec import Probe, Trial
 from orchestrator.signals import StopSignals
@@ -52,6 +55,9 @@ class TrialRunner:
             else:
                 outcome = _run_whole(self._task(trial.job), trial, pruner, world, driver)
             return replace(outcome, warnings=driver.warnings)
+        except TooLarge as error:
+            advice = f"A trial has {counted(world.size, 'worker')}, which tune.trial_workers sets."
+            raise InputError(f"{advice} {error}", key="tune.trial_workers") from None
         finally:
             if world.device.type == "cuda":
                 release_memory()

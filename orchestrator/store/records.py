@@ -31,6 +31,8 @@ class Activations:
     with_gradients: int
     """Where the pass makes the gradients, which grow as the activations shrink."""
     beside_gradients: int
+    sharded: int
+    """The same under FSDP, where autocast keeps no 16-bit copy of each weight until the forward pass ends."""
 
 
 @dataclass(frozen=True)

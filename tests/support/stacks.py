@@ -182,3 +182,17 @@ class Factored(torch.optim.Optimizer):
                 norm = sum(one.grad.norm() for one in (used if group["is_global"] else [parameter]))
                 average = self.state[parameter].setdefault("average", torch.zeros_like(parameter))
                 parameter -= group["lr"] * average.lerp_(parameter.grad / (norm + 1e-3), 0.5)
+
+
+class Wide(Task):
+    def __init__(self, width, layers):
+        self.width, self.layers = width, layers
+
+    def dataset(self, split):
+        return torch.zeros(1, self.width).expand(8192, -1) if split == "train" else None
+
+    def model(self):
+        return nn.Sequential(*(nn.Linear(self.width, self.width, bias=False) for _ in range(self.layers)))
+
+    def loss(self, model, batch):
+        return Loss(model(batch).sum(), len(batch))

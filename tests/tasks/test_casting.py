@@ -5,6 +5,8 @@ import torch
 
 from orchestrator import InputError
 from orchestrator.tasks.casting import cast_weights
+from tests.support.runs import weights
+from tests.support.sharded import gap, plain_stack, stack
 
 
 def model_of(dtype):
@@ -42,3 +44,28 @@ def test_a_model_that_allows_no_cast_is_refused():
 
     with pytest.raises(InputError, match="not supported"):
         cast_weights(Quantized(), "float32")
+
+
+def narrowed(model):
+    for name, parameter in model.named_parameters():
+        if not name.startswith(("temperature", "blocks.2.")):
+            parameter.requires_grad_(False).data = parameter.data.bfloat16().double()
+
+
+@pytest.mark.parametrize("sharding", ["none", "full"])
+def test_frozen_weights_are_held_in_16_bits_and_compute_as_their_rounded_values(ranks, tmp_path, sharding):
+    config = stack(tmp_path, sharding, training={"frozen_dtype": "bfloat16"})
+    config["task"]["freeze"] = ["embedding", "blocks.[01]"]
+    ranks.train_in_parts(config, 2, 3)
+    types = {name: parameter.dtype for name, parameter in weights(tmp_path).items()}
+    assert (types["blocks.0.norm.weight"], types["blocks.2.up.weight"]) == (torch.bfloat16, torch.float64)
+    assert gap(tmp_path, plain_stack(prepare=narrowed)[-1]) < 1e-10
+
+
+def test_what_the_config_unfreezes_stays_wide_and_what_the_task_does_is_refused(ranks, tmp_path):
+    config = stack(tmp_path / "config", "none", training={"frozen_dtype": "bfloat16"})
+    config["task"] |= {"freeze": ["blocks.[01]"], "unfreeze": {"after": "2 steps", "parts": "blocks.1"}}
+    ranks.train(config, 1)
+    assert [weights(tmp_path / "config")[f"blocks.{n}.gain"].dtype for n in (0, 1)] == [torch.bfloat16, torch.float64]
+    with pytest.raises(InputError, match=r"frozen_dtype holds blocks\.1\.gain.*task\.unfreeze"):
+        ranks.train(stack(tmp_path / "task", "none", "unfreezes", training={"frozen_dtype": "bfloat16"}), 1)

@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.installation import require
+from orchestrator.installation import is_installed, require
 from orchestrator.tasks.casting import cast_parameters
-from orchestrator.tasks.huggingface.quantization import NF4Linear
+from orchestrator.tasks.huggingface.quantization import NF4Linear, import_kernels
 from orchestrator.tasks.huggingface.spec import HuggingFaceOptions
 
 _MODULES_KEY = "task.options.lora.modules"
@@ -25,11 +25,13 @@ _ADAPTER = "default"
 def add_adapters(model: Any, options: HuggingFaceOptions, head: set[nn.Module], has_values: bool) -> None:
     """Put LoRA adapters into the model itself, so that its other keys stay as they are, and freeze the rest."""
     require("LoRA", "peft", key="task.options.method")
+    if is_installed("bitsandbytes"):  # before peft does
+        import_kernels()
     import peft
 
     lora, layers = options.lora, _linear_layers(model, head)
     assert lora is not None
-    targets = _targets(layers, lora.modules)
+    targets, has_narrow_base = _targets(layers, lora.modules), model.dtype.itemsize == 2
     for name in layers if options.quantize else ():
         model.set_submodule(name, NF4Linear(model.get_submodule(name), has_values))
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets)
@@ -42,6 +44,9 @@ def add_adapters(model: Any, options: HuggingFaceOptions, head: set[nn.Module], 
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft has given it the type of its frozen layer
             parameter.data = parameter.data.float()
+    for layer in model.modules() if has_narrow_base else ():
+        if hasattr(layer, "lora_A"):  # or each input is widened and narrowed again, and that copy is kept for backward
+            layer.cast_input_dtype_enabled = False
     model.save_pretrained = partial(_save_merged, model)
 
 

@@ -53,20 +53,20 @@ def _logits(model: Any, hidden: Tensor) -> Tensor:
 
 def find_plain_head(model: Any) -> None:
     """Note whether `_logits` of the body's output is what the model gives. No weight is read."""
-    from transformers.utils import ModelOutput
-
-    class BodyOutput(ModelOutput):  # type: ignore[misc]
-        def __getattr__(self, name: str) -> None:
-            if name.startswith("__"):
-                raise AttributeError(name)
-
     with suppress(Exception), torch.no_grad():  # a model may put its parts together in any other way
         config = model.config.get_text_config()
         hidden = torch.linspace(-90, 90, 2 * config.hidden_size, device="cpu").view(1, 2, -1)
-        output, body, head = BodyOutput(last_hidden_state=hidden), model.base_model, model.get_output_embeddings()
+        output, body, head = _BodyOutput([hidden]), model.base_model, model.get_output_embeddings()
         with _returning(body, lambda *_, **__: output), _returning(head, lambda rows: rows.flip(-1) + 1):
             found = model(input_ids=torch.zeros(1, 2, dtype=torch.long, device="cpu"), use_cache=False).logits
             vars(model)[_HAS_PLAIN_HEAD] = body is not model and torch.equal(found, _logits(model, hidden))
+
+
+class _BodyOutput(list[Tensor]):
+    """Has the last hidden state, by place or by name, and None for all else."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
 
 
 @contextmanager

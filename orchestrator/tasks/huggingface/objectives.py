@@ -52,8 +52,9 @@ def causal_loss(model: Any, batch: Batch) -> Loss:
     # Logits are the largest activation, and a prompt needs none.
     if (size := chunk_size(model)) and len(labels) > size:
         with keeping_float64(model):
-            hidden = model.base_model(**inputs, use_cache=False)[0].take_along_dim(positions[..., None], dim=1)
-        total = chunked_cross_entropy(model, hidden.flatten(0, 1), labels, size)
+            hidden = model.base_model(**inputs, use_cache=False)[0]
+        scored = hidden.gather(1, positions[..., None].expand(-1, -1, hidden.shape[-1]))
+        total = chunked_cross_entropy(model, scored.flatten(0, 1), labels, size)
     elif _takes(model, "logits_to_keep"):
         total = summed_cross_entropy(_logits(model, inputs | {"logits_to_keep": positions}).flatten(0, 1), labels)
     else:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from orchestrator import compat
 from orchestrator.installation import require
 
 BLOCK = 64
@@ -19,7 +20,7 @@ BLOCK = 64
 
 
 @cache
-def _kernels() -> Any:
+def import_kernels() -> Any:
     """On some CPUs the import would fetch code from the Hub, for inference alone, and warn where it cannot."""
     require("QLoRA", "bitsandbytes", key="task.options.quantize")
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -38,13 +39,13 @@ class NF4Linear(nn.Linear):
     def __init__(self, layer: Any, has_values: bool) -> None:
         """`layer` is an `nn.Linear`, or GPT-2's `Conv1D`, whose weight is the transpose."""
         nn.Module.__init__(self)
-        _kernels()
+        import_kernels()
         self.is_transposed = not isinstance(layer, nn.Linear)
         weight = (layer.weight.T if self.is_transposed else layer.weight).detach()
         self.out_features, self.in_features = weight.shape
         if has_values:
             on_device = weight.contiguous().to("cuda" if torch.cuda.is_initialized() else "cpu")  # 100 times quicker
-            codes, state = _kernels().quantize_4bit(on_device, blocksize=BLOCK, quant_type="nf4")
+            codes, state = import_kernels().quantize_4bit(on_device, blocksize=BLOCK, quant_type="nf4")
             codes, scales = codes.flatten().cpu(), state.absmax.cpu()
         else:
             codes = weight.new_empty(-(-weight.numel() // 2), dtype=torch.uint8)
@@ -80,7 +81,10 @@ class _Product(torch.autograd.Function):
 
 
 def _dequantize(codes: Tensor, scales: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-    kernels, made = _kernels(), torch.float32 if dtype == torch.float64 else dtype
-    state = kernels.QuantState(scales.view(torch.float32), shape, blocksize=BLOCK, quant_type="nf4", dtype=made)
+    if dtype == torch.float64:
+        with compat.without_function_modes():  # of which one takes every float32 for float64
+            return _dequantize(codes, scales, shape, torch.float32).double()
+    kernels = import_kernels()
+    state = kernels.QuantState(scales.view(torch.float32), shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
     weight: Tensor = kernels.dequantize_4bit(codes[:, None], state)
-    return weight.to(dtype)
+    return weight

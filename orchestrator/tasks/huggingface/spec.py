@@ -7,6 +7,7 @@ import json
 import random
 import tempfile
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from orchestrator.config.schema import Config
 
 _ROWS = 600
+_LARGE = 10**9  # parameters
 _CLASSIFIER_MODEL, _CAUSAL_MODEL = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
 _OPENINGS = ("", "honestly", "to my surprise", "after a week of use", "my neighbour agrees that")
 _THINGS = ("the kettle", "this lamp", "the battery", "the delivery", "its handle", "the manual")
@@ -129,6 +131,8 @@ def _starter(request: InitRequest) -> Starter:
         "training.clip_grad_norm": (1, ""),
         **default_settings(lr=5e-5 if request.given.get("task.options.method", "full") == "full" else 1e-3),
     }
+    if (model := request.given.get("task.options.model")) and (size := _parameter_count(model, request)) >= _LARGE:
+        settings |= _lean_settings(size, request.given.get("task.options.method", "lora"))
     made = Starter(settings, steps=5000, max_epochs=3, max_batch_size=32, sample_examples=_ROWS, files=_reviews)
     if request.has_data or "task.options.model" in request.given:
         return made
@@ -137,6 +141,33 @@ def _starter(request: InitRequest) -> Starter:
         "optimizer.lr": (3e-3, "lower it to about 5e-5 for a pretrained model"),
     }
     return replace(made, settings=settings | stand_in, max_epochs=5, files=lambda: _reviews() | _tiny_bert())
+
+
+def _parameter_count(name: object, request: InitRequest) -> int:
+    """0 for a model that cannot be had, which reading the data or the first run then reports."""
+    import torch
+
+    transformers, revision = import_transformers("The huggingface task"), request.given.get("task.options.revision")
+    with suppress(Exception), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return int(transformers.AutoModel.from_config(config, trust_remote_code=False).num_parameters())
+    return 0
+
+
+def _lean_settings(parameters: int, method: object) -> Settings:
+    settings: Settings = {
+        "task.options.method": ("lora", f"for {parameters / 1e9:.1f}B parameters; `plan` says what full would need"),
+        "task.options.activation_checkpointing": (True, "a third more compute, and far less memory"),
+        "training.precision": ("bfloat16", "float16 on a V100 or a T4"),
+        "training.micro_batch_size": (2, "raise it while `plan` shows room"),
+        "training.sharding": ("auto", "divides the model among the GPUs where one cannot hold it"),
+        "optimizer.lr": (1e-5 if method == "full" else 2e-4, "never scaled by hand for the number of GPUs"),
+    }
+    if method != "full":
+        settings["training.frozen_dtype"] = ("bfloat16", "halves the frozen weights; keep it the same as precision")
+    if method == "lora":
+        settings["task.options.quantize"] = (None, "nf4 is QLoRA: about a third of the memory, and slower")
+    return settings
 
 
 def _reviews() -> dict[str, bytes]:
