@@ -44,7 +44,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Or the weights that FSDP gathers and frees leave holes in the heap, which grows to their whole size."""
+    """Or the weights and gradients that a sharded run holds for a moment leave holes in the heap, which grows."""
     _set_allocator(trim_bytes=16 << 20, mmap_bytes=1 << 20)
 
 

@@ -9,6 +9,7 @@ It needs Linux and the dev, huggingface and images extras. Run nothing else mean
 
     mlp, gpt, fine-tune, images   examples per second in the steady state (workloads/, turns.py)
     accumulation                  the GPT with four micro-batches a worker
+    sharding                      the GPT under full and optimizer, against hand-written FSDP2 and DDP
     speed-up                      the GPT on 2 workers against 1
     memory                        a worker's peak, always on 2 CPU workers (memory.py)
     start                         a tiny job from start to exit, always on CPUs (starting.py)
@@ -37,6 +38,7 @@ from benchmarks.speed.table import HEADER, machine
 PARTS = {
     **{name: partial(steady.throughput, name) for name in steady.WORKLOADS},
     "accumulation": steady.accumulating,
+    "sharding": steady.sharding,
     "speed-up": steady.speed_up,
     "memory": memory.peak,
     "start": starting.start_to_exit,
@@ -76,9 +78,9 @@ def read_options():
         parser.error("--baseline: name the folder of another checkout of orchestrator.")
     if parts & {"mlp", "baseline-step"} and not (options.fashion_mnist / "train-images-idx3-ubyte.gz").is_file():
         parser.error(f"--fashion-mnist: {options.fashion_mnist} has no train-images-idx3-ubyte.gz.")
-    needs_corpus = parts & {"gpt", "fine-tune", "accumulation", "speed-up", "memory", "baseline-step"}
+    needs_corpus = parts & {"gpt", "fine-tune", "accumulation", "sharding", "speed-up", "memory", "baseline-step"}
     if needs_corpus and not (options.corpus and options.corpus.is_file()):
-        parser.error("--corpus: gpt, fine-tune, accumulation, speed-up, memory and baseline-step need a text file.")
+        parser.error("--corpus: every part that trains the GPT or fine-tunes needs a text file.")
     if options.photos and not any(options.photos.glob("*.jpg")):
         parser.error(f"--photos: {options.photos} has no .jpg file.")
     if options.json and not options.json.parent.is_dir():

@@ -28,8 +28,10 @@ def say(text):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One below 32,768, which Linux gives to no other socket before its server binds it."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := 20_000 + secrets.randbelow(10_000))):
+            return port
 
 
 def in_turn(names, rounds):

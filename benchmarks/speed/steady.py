@@ -6,6 +6,7 @@ from functools import partial
 from benchmarks.speed.contestants.commands import PEERS
 from benchmarks.speed.table import Ratio
 from benchmarks.speed.turns import Contestant, race
+from benchmarks.speed.workloads.gpt import SMALL
 
 WORKLOADS = {"mlp": "mlp:Mlp", "gpt": "gpt:OwnGpt", "fine-tune": "fine_tune:FineTune", "images": "images:Images"}
 _AGAINST_HAND_TUNED = {"mlp": 0.97, "gpt": 0.99, "fine-tune": 0.98, "images": 0.98}
@@ -38,6 +39,23 @@ def accumulating(options, scratch):
     title = f"{workload.title} at accumulation {workload.accumulation(options.workers)}"
     ours = Ratio(f"{title}, against {PEERS['hand-tuned']}", rates["ours"], rates["hand-tuned"], RATE)
     return [ours, _reproducible(title, rates, _WHEN_REPRODUCIBLE["gpt"])]
+
+
+def sharding(options, scratch):
+    """On CPUs, also a model that is twice as wide, for which more is sent."""
+    rows = []
+    for width in (128, 256) if options.device == "cpu" else (None,):
+        settings = {"device": options.device, "workers": options.workers, "shape": SMALL | {"width": width}}
+        workload = prepared("gpt", options, scratch, **settings)
+        start = partial(Contestant, workload=workload, workers=options.workers, scratch=scratch)
+        ours = {mode: partial(start, "ours", overrides=[f"training.sharding={mode}"]) for mode in ("full", "optimizer")}
+        rates = race(ours | {name: partial(start, name) for name in ("fsdp", "hand-tuned")}, options)
+        scratch.end_processes()
+        title = workload.title + (f" of width {width}" if width else "")
+        rows.append(Ratio(f"{title}, `full`, against hand-written FSDP2", rates["full"], rates["fsdp"], RATE, 0.97))
+        what = f"{title}, `optimizer`, against {PEERS['hand-tuned']}"
+        rows.append(Ratio(what, rates["optimizer"], rates["hand-tuned"], RATE, 0.85))
+    return rows
 
 
 def _race(names, workload, options, scratch):

@@ -12,6 +12,7 @@ from orchestrator.store.records import Plan
 from orchestrator.tasks.builtin import traits_of
 from orchestrator.tasks.loading import LoadedTask
 
+_WORTH_SAYING = 1 << 28
 _SHARED = {"optimizer": "the optimizer's state", "full": "the weights, their gradients and the optimizer's state"}
 
 
@@ -34,6 +35,8 @@ def with_memory(loaded: LoadedTask, config: Config, plan: Plan, devices: Devices
         sentences.append(f"{room.name[0].upper()}{room.name[1:]} has {byte_size(room.size)}.")
     elif devices.kind == "cuda":
         sentences.append("Name a card in resources.accelerator to see whether that fits.")
+    if (copies := memory.saving_bytes(footprint, plan)) > _WORTH_SAYING:
+        sentences.append(f"Saving while training goes on takes up to {byte_size(copies)} of a worker's host memory.")
     if room and memory.is_tight(config, plan, room):
         plan = replace(plan, warnings=[*plan.warnings, memory.too_large(config, plan, room, advice)])
     return _saying(plan, sentences + _sharding(config, plan))

@@ -80,6 +80,10 @@ class Checkpointer(LoopCallback):
             self._saver.load_best()
 
 
+def _is_last(run: TrainingRun) -> bool:
+    return run.state.step == run.plan.total_steps or bool(run.state.stopped_because)
+
+
 class _WholeSaver:
     """Saves in format 1, from rank 0."""
 
@@ -98,7 +102,7 @@ class _WholeSaver:
 
     def save(self, weights: Weights, rest: dict[str, Any]) -> None:
         if self._writer:
-            self._writer.save(self._run.state, weights, rest)
+            self._writer.save(self._run.state, weights, rest, _is_last(self._run))
 
     def load_best(self) -> None:
         best = self._writer.best if self._writer else None  # from memory, since the file may still be on its way
@@ -134,12 +138,12 @@ class _PartsSaver:
     def keep_best(self, weights: Weights) -> None:
         if self._writes:
             self._store_frozen(weights)
-            self._writer.keep_best(weights, self._run.state.step, self._frozen, self._is_last)
+            self._writer.keep_best(weights, self._run.state.step, self._frozen, _is_last(self._run))
 
     def save(self, weights: Weights, rest: dict[str, Any]) -> None:
         if self._writes:
             self._store_frozen(weights)
-            self._writer.save(self._run.state, weights, rest, self._frozen, self._is_last)
+            self._writer.save(self._run.state, weights, rest, self._frozen, _is_last(self._run))
 
     def load_best(self) -> None:
         run, file = self._run, self._folder.model
@@ -160,10 +164,6 @@ class _PartsSaver:
         """After an error the other ranks may be gone, so only a run that ends by itself waits for their files."""
         yield
         self._finish()
-
-    @property
-    def _is_last(self) -> bool:
-        return self._run.state.step == self._run.plan.total_steps or bool(self._run.state.stopped_because)
 
     def _store_frozen(self, weights: Weights) -> None:
         if self._frozen_may_change:

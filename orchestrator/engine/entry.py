@@ -28,10 +28,13 @@ from orchestrator.engine.reproducibility import deterministic
 from orchestrator.engine.strategy import SingleDevice, Strategy
 from orchestrator.engine.train_module import TrainModule
 from orchestrator.events import Replanned, Restarting
+from orchestrator.machine import keep_freed_memory, return_freed_memory
 from orchestrator.planning.schedule import Schedule
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Plan, Result
 from orchestrator.tasks.loading import LoadedTask
+
+_SMALL = 30_000_000  # parameters, below which a tenth of the speed is worth more than the memory
 
 
 class OutOfMemory(Exception):
@@ -105,10 +108,14 @@ def _train_once(
     callbacks: Sequence[LoopCallback],
     schedule: Schedule,
 ) -> Result:
+    if shards_a_hosts_memory := plan.sharding != "none" and world.device.type == "cpu":
+        return_freed_memory()
     with deterministic() if config.training.reproducible else nullcontext():
         module = TrainModule(
             task, config, plan, world, choose_strategy(config, plan, world), schedule.follows_scheduler
         )
+        if shards_a_hosts_memory and sum(map(torch.numel, module.model.parameters())) < _SMALL:
+            keep_freed_memory()
         with closing(module), ExitStack() as stack, world.heartbeat.training(), allowing_tf32(config.training.tf32):
             run = TrainingRun(config, plan, schedule, world, module, driver, callbacks, stack)
             run.start()

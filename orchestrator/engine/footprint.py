@@ -6,7 +6,6 @@ The task's own loss and optimizer are run on fake tensors, which have no values 
 import io
 import math
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import replace
@@ -22,6 +21,7 @@ from orchestrator import compat
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
 from orchestrator.data.seeding import preserve_rng_state
+from orchestrator.engine.live_bytes import LiveBytes, PassBytes
 from orchestrator.engine.losses import loss_terms
 from orchestrator.engine.model_init import start_training
 from orchestrator.engine.optimizer import build_optimizers
@@ -30,7 +30,7 @@ from orchestrator.engine.precision import Precision
 from orchestrator.engine.unfreezing import FrozenParts
 from orchestrator.planning.schedule import context_at
 from orchestrator.run_context import Scope, context
-from orchestrator.store.records import Activations, Footprint, Plan
+from orchestrator.store.records import Footprint, Plan
 from orchestrator.task import defines
 from orchestrator.tasks.blocks import blocks_of
 from orchestrator.tasks.loading import LoadedTask
@@ -144,7 +144,7 @@ def _with_passes(
             model = fake_model()
             batch = precision.place(examples.batch(_largest_batch(examples, plan, size), epoch=0))
             with mode, torch.compiler.set_stance("force_eager"), _AsOnAGpu(plan.device == "cuda"):
-                activations.append(Activations(size, *_pass(loaded, model, batch, precision, phases)))
+                activations.append(_pass(loaded, model, batch, precision, phases).of(size))
     except Exception as error:  # as where it reads a value
         return footprint, _first_line(error)
     return replace(footprint, activations=activations), None
@@ -169,7 +169,7 @@ def _optimizer_bytes(optimizers: list[torch.optim.Optimizer], mode: Any) -> dict
         for optimizer in optimizers:
             for parameter in chain(*(group["params"] for group in optimizer.param_groups)):
                 parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
-        with _LiveBytes() as live:
+        with LiveBytes() as live:
             for optimizer in optimizers:
                 optimizer.step()
     state = _bytes(compat.tensors_in([list(optimizer.state.values()) for optimizer in optimizers]))
@@ -178,60 +178,15 @@ def _optimizer_bytes(optimizers: list[torch.optim.Optimizer], mode: Any) -> dict
 
 def _pass(
     loaded: LoadedTask, model: nn.Module, batch: Any, precision: Precision, phases: Sequence[str | None]
-) -> tuple[int, int, int]:
-    live = _LiveBytes()
-    for parameter in filter(lambda one: one.requires_grad, model.parameters()):
-        parameter.grad = torch.empty_like(parameter)
-        parameter.register_post_accumulate_grad_hook(live.note_gradient)
-    with live:
+) -> PassBytes:
+    with (live := PassBytes(model, blocks_of(loaded.task, model))):
         batch = compat.map_leaves(Tensor, Tensor.clone, batch)
         for phase in phases:
             with precision.autocast(), Scope(context()._replace(phase=phase)):
                 totals = [term.total for term in loss_terms(loaded.task, model, batch).values()]
             live.end_forward()
             torch.autograd.backward([total for total in totals if total.requires_grad])
-    with_casts = live.peak_with_casts
-    return max(live.peak_with_gradients, with_casts), max(live.peak, with_casts), live.peak
-
-
-class _LiveBytes(compat.TorchDispatchMode):
-    """Counts the memory of the tensors that operations make, for as long as each exists."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.now = self.peak = self.peak_with_gradients = self.peak_with_casts = 0
-        self._casts: dict[int, tuple[int, weakref.ref[Any]]] = {}
-        self._gradients: dict[int, int] = {}
-        self._in_gradients = 0
-        self._known: dict[int, object] = {}
-
-    def note_gradient(self, parameter: Tensor) -> None:
-        if id(parameter) not in self._gradients:
-            self._gradients[id(parameter)] = size = _bytes([parameter])
-            self._in_gradients += size
-
-    def end_forward(self) -> None:
-        """Count the 16-bit copies of weights that autocast's cache would still hold."""
-        dropped = sum(size for size, storage in self._casts.values() if storage() is None)
-        self.peak_with_casts = max(self.peak_with_casts, self.now + dropped)
-        self._casts.clear()
-
-    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        returned = operation(*arguments, **options or {})
-        if not compat.returns_an_input(operation):
-            for tensor in [returned] if isinstance(returned, Tensor) else compat.tensors_in(returned):
-                if tensor.layout == torch.strided and id(storage := tensor.untyped_storage()) not in self._known:
-                    self._known[id(storage)] = weakref.finalize(storage, self._free, id(storage), storage.nbytes())
-                    self.now += storage.nbytes()
-            if operation.overloadpacket.__name__ == "_to_copy" and arguments[0].is_leaf and arguments[0].requires_grad:
-                self._casts[id(arguments[0])] = _bytes([returned]), weakref.ref(returned.untyped_storage())
-            self.peak = max(self.peak, self.now)
-            self.peak_with_gradients = max(self.peak_with_gradients, self.now + self._in_gradients)
-        return returned
-
-    def _free(self, key: int, size: int) -> None:
-        del self._known[key]
-        self.now -= size
+    return live
 
 
 class _AsOnAGpu(TorchFunctionMode):

@@ -33,7 +33,6 @@ from orchestrator.engine.step_stats import SIZE
 from orchestrator.engine.strategy import Assigner, Parts, Strategy, UseFlags, in_rounds
 from orchestrator.errors import cannot_shard
 from orchestrator.formatting import abbreviated_list
-from orchestrator.machine import return_freed_memory
 from orchestrator.shards import is_first_replica, is_sharded, local, sharded_like
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.weights import Weights, as_state_dict, distinct_weights
@@ -50,8 +49,6 @@ class FSDP(Strategy):
     is_sharded = True
 
     def build_model(self, loaded: LoadedTask) -> nn.Module:
-        if self.world.device.type == "cpu":
-            return_freed_memory()
         self._model = model = sharded_model.build_on_rank_zero(loaded, self.world)
         self._root, self._mesh, self._order = _Root(model), self._make_mesh(), OrderGuard()
         self._is_own_task, self._is_in_forward = not loaded.is_built_in, False

@@ -69,22 +69,24 @@ def worker_memory(footprint: Footprint, plan: Plan, shards: int | None = None) -
     """`shards` is the number of workers that divide the model, if not all."""
     shards, sharding = shards or plan.workers, plan.sharding
     weights, gradients, optimizer = footprint.trained + footprint.frozen, footprint.trained, footprint.optimizer
-    with_gradients, beside_gradients, when_sharded = _activations(footprint, plan.micro_batch_size)
+    with_gradients, beside_gradients, within_blocks, outside_blocks = _activations(footprint, plan.micro_batch_size)
     # An owner takes whole tensors, and the largest may be more than a share.
     owned = max(1 / shards, footprint.largest_trained / max(footprint.trained, 1))
     step, gathered = footprint.optimizer_step, 0
     if sharding == "optimizer":
         optimizer, step = int(optimizer * owned), int(step * owned)
     elif sharding == "full":
-        beside_gradients = when_sharded
         share = owned if footprint.steps_whole_tensors else 1 / shards
         step = int(share * (step + 2 * gradients * footprint.steps_whole_tensors))
         weights, gradients, optimizer = weights // shards, gradients // shards, int(optimizer * share)
         (root, root_trained), (block, block_trained) = footprint.root, footprint.block
-        # A block, the next on its way, and a gradient with the copy that is sent. The root's own are sent last.
-        in_a_pass = root + root_trained + 2 * block + 2 * block_trained
-        at_its_ends = max(2 * root + block, root + 2 * root_trained + block_trained)
-        gathered = max(in_a_pass, at_its_ends - beside_gradients)
+        # Beside a block and its gradient, the next is on its way here, and the gradient of the last on its way out.
+        moments = [
+            (within_blocks, root + 2 * block + 2 * block_trained),
+            (outside_blocks, root + block + block_trained),
+            (0, 2 * max(root, root_trained)),
+        ]
+        beside_gradients, gathered = max(moments, key=sum)
     if sharding == "none" and plan.workers == 1 == plan.accumulation:  # so no gradient is there when a pass begins
         beside_gradients = max(with_gradients - gradients, 0)
     activations = max(beside_gradients, step - gathered)
@@ -93,12 +95,19 @@ def worker_memory(footprint: Footprint, plan: Plan, shards: int | None = None) -
 
 def _activations(footprint: Footprint, micro_batch_size: int) -> list[int]:
     """On the line through the two sizes that were measured. With only one, they are taken as in proportion."""
-    *before, (size, *last) = [(0, 0, 0, 0), *map(astuple, footprint.activations)]
+    *before, (size, *last) = [(0, 0, 0, 0, 0), *map(astuple, footprint.activations)]
     if not before:
         return last
     other_size, *others = before[-1]
     fraction = (micro_batch_size - other_size) / (size - other_size)
     return [int(other + fraction * (known - other)) for known, other in zip(last, others, strict=True)]
+
+
+def saving_bytes(footprint: Footprint, plan: Plan) -> int:
+    """The copies of a checkpoint and of the best model, on the worker that has most."""
+    weights = footprint.trained * (2 if plan.validation_examples else 1)
+    optimizer = footprint.optimizer // (1 if plan.sharding == "none" else plan.workers)
+    return weights // (plan.workers if plan.sharding == "full" else 1) + optimizer
 
 
 def higher_shardings(config: Config, plan: Plan) -> list[Sharding]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.compat import tensors_in
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store import checkpoints
@@ -63,14 +64,19 @@ class CheckpointWriter:
         self.best = WeightsCopy(memory.take(weights), step, memory)
         self._start_publishing(self.best)
 
-    def save(self, state: State, weights: Weights, optimizer_state: dict[str, Any]) -> None:
+    def save(self, state: State, weights: Weights, optimizer_state: dict[str, Any], is_last: bool = False) -> None:
+        """A save that `is_last` takes no copy of what is in host memory already, and returns once it is written."""
         self._background.make_way(_CHECKPOINT)
         if self.best is None:  # this checkpoint's weights are about to be the run's model
             self._background.make_way(_MODEL)
-        weights, optimizer_state = self._memory.take((weights, optimizer_state))
+        waits = is_last and all(tensor.is_cpu for tensor in tensors_in(weights))
+        if not waits:
+            weights, optimizer_state = self._memory.take((weights, optimizer_state))
         self._best_in_checkpoint = self.best
         write = partial(self._write_checkpoint, state, WeightsCopy(weights, state.step), self.best, optimizer_state)
         self._background.start(_CHECKPOINT, f"the checkpoint of step {state.step:,} in {self._folder.path}", write)
+        if waits:
+            self._background.flush([_CHECKPOINT])
 
     def _start_publishing(self, model: WeightsCopy) -> None:
         what = f"the model of step {model.step:,} in {self._folder.path}"

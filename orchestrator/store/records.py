@@ -31,8 +31,9 @@ class Activations:
     with_gradients: int
     """Where the pass makes the gradients, which grow as the activations shrink."""
     beside_gradients: int
-    sharded: int
-    """The same under FSDP, where autocast keeps no 16-bit copy of each weight until the forward pass ends."""
+    within_blocks: int
+    outside_blocks: int
+    """These two are for FSDP. They have the gradients of the weights outside the blocks, and no cache of autocast's."""
 
 
 @dataclass(frozen=True)

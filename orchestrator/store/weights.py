@@ -1,8 +1,6 @@
 """Writing and loading a model's weights, and checking that they can be. They are under the model's own keys."""
 
 import json
-import os
-import re
 import textwrap
 import warnings
 from collections.abc import Mapping
@@ -12,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, save, save_file
+from safetensors.torch import load, save
 
 from orchestrator.compat import placed_like
 from orchestrator.data.seeding import preserve_rng_state
@@ -24,7 +22,7 @@ from orchestrator.storage.paths import StoragePath
 from orchestrator.store.formats import FORMAT_VERSION
 from orchestrator.store.packing import is_plain, pack, unpack
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.store.tensor_files import StoredTensor, open_tensors
+from orchestrator.store.tensor_files import StoredTensor, open_tensors, write_tensors
 
 Weights = dict[str, Any]
 """A model's state: tensors, and whatever its modules' `get_extra_state` return."""
@@ -33,8 +31,6 @@ Checksums = dict[str, int]
 
 UPDATES = "updates_step"
 """In the metadata of a model's update, the step of the model that it belongs to."""
-
-_HEADER_START = 8  # of a safetensors file, after the header's size
 
 
 class StoredWeights(NamedTuple):
@@ -55,33 +51,12 @@ def distinct_weights(model: torch.nn.Module) -> Weights:
 
 
 def write_weights(weights: Weights, path: Path, step: int) -> None:
-    """Write a safetensors file. Each tensor must have memory of its own, as those of a `HostCopy` have."""
-    tensors = pack(weights)
-    path.touch()
-    mode = path.stat().st_mode
-    try:
-        save_file(tensors, path, metadata_of(step, {}))
-    except SafetensorError as error:
-        if number := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
-        raise
-    path.chmod(mode)  # safetensors writes a private file, whatever the umask
-    _sort_metadata(path)
+    write_tensors(weights, path, metadata_of(step, {}))
 
 
 def metadata_of(step: int, frozen: Checksums) -> dict[str, str]:
     metadata = {"format": "pt", "format_version": str(FORMAT_VERSION), "step": str(step)}
     return metadata | {"frozen": json.dumps(frozen, sort_keys=True)} if frozen else metadata
-
-
-def _sort_metadata(path: Path) -> None:
-    """safetensors writes it in any order, and equal weights should be equal files."""
-    with path.open("r+b") as file:
-        size = int.from_bytes(file.read(_HEADER_START), "little")
-        header = json.loads(file.read(size))
-        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-        file.seek(_HEADER_START)
-        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(size))
 
 
 def open_weights(path: StoragePath) -> StoredWeights:

@@ -6,16 +6,16 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import orchestrator
 from orchestrator import InputError
 from orchestrator.commands.inference import open_run
 from orchestrator.events import Started
 from orchestrator.storage.paths import StoragePath
+from orchestrator.store.packing import pack
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.tensor_files import open_tensors, write_tensors
-from orchestrator.store.weights import metadata_of, write_weights
 from tests.support.plain import largest_difference
 from tests.support.runs import job_for, weights
 from tests.support.sharded import gap, plain_stack, stack
@@ -54,8 +54,8 @@ def test_a_file_has_the_bytes_that_safetensors_writes_and_is_read_by_rows(tmp_pa
     types = (torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.complex128)
     state = {f"é{number}": (torch.rand(5, 3) * 9).to(dtype).T for number, dtype in enumerate(types)}
     state |= {"lone": torch.tensor(2.0), "empty": torch.zeros(0, 2), "extra": {"unit": "feet"}}
-    write_weights(state, tmp_path / "theirs", 3)
-    receipt = write_tensors(state, tmp_path / "ours", metadata_of(3, {}))
+    save_file(pack(state), tmp_path / "theirs", {"step": "3"})
+    receipt = write_tensors(state, tmp_path / "ours", {"step": "3"})
     assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
     assert receipt["bytes"] == (tmp_path / "ours").stat().st_size
     stored = open_tensors([StoragePath.of(tmp_path / "theirs")]).values

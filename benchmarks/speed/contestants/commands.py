@@ -24,12 +24,13 @@ _SCRIPTS = {
     "hand-tuned": ["hand_tuned"],
     "sorted": ["hand_tuned", "--sort"],
     "hand-tuned-on-ray": ["with_ray_train", "--hand-tuned"],
+    "fsdp": ["hand_written_fsdp"],
     "accelerate": ["with_accelerate"],
     "lightning": ["with_lightning"],
     "ray-train": ["with_ray_train"],
 }
 # `accelerate launch` needs MPI for several CPU workers, and is torchrun on GPUs.
-_UNDER_TORCHRUN = ("hand_tuned", "with_accelerate")
+_UNDER_TORCHRUN = ("hand_tuned", "hand_written_fsdp", "with_accelerate")
 
 
 def command(name, workload, workers, folder):
