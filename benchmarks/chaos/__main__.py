@@ -23,8 +23,9 @@ from benchmarks.chaos import faults, hosts
 from benchmarks.chaos.victim import Victim, config_for
 from orchestrator.reporting.console import suppress_stdout
 from tests.support.command import wait_until
+from tests.support.plain import largest_difference
 from tests.support.reproducible import bits
-from tests.support.runs import result
+from tests.support.runs import result, weights
 
 _INSIDE = "CHAOS_HAS_ITS_NAMESPACES"
 
@@ -37,6 +38,12 @@ def main():
     parser.add_argument("--cluster-runs", type=int, default=2, help="each meets every fault of a cluster")
     parser.add_argument("--only", nargs="+", choices=kinds, default=list(kinds), metavar="FAULT")
     parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument(
+        "--sharding",
+        choices=["none", "optimizer", "full"],
+        default="none",
+        help="full is compared in float64, to 1e-10",
+    )
     parser.add_argument("--json", type=Path, help="write each run's faults and result here")
     options = parser.parse_args()
     enter_namespaces()
@@ -45,13 +52,13 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         undisturbed = Path(scratch, "undisturbed")
         with suppress_stdout():
-            orchestrator.run(config_for(scratch, undisturbed, options.steps), in_process=True)
+            orchestrator.run(config_for(scratch, undisturbed, options.steps, options.sharding), in_process=True)
         schedule = [faults.ON_ONE_MACHINE] * options.machine_runs + [faults.ON_A_CLUSTER] * options.cluster_runs
         for number, group in enumerate(schedule, 1):
             chosen = [fault for fault in random.sample(group, len(group)) if fault.__name__ in options.only]
             if chosen:
                 print(f"Run {number} of {len(schedule)}", flush=True)
-                reports.append(disturbed_run(Path(scratch, str(number)), chosen, undisturbed, options.steps, random))
+                reports.append(disturbed_run(Path(scratch, str(number)), chosen, undisturbed, options, random))
     summarise(reports)
     if options.json:
         options.json.write_text(json.dumps(reports, indent=1))
@@ -68,7 +75,7 @@ def enter_namespaces():
     hosts.connect()
 
 
-def disturbed_run(folder, chosen, undisturbed, steps, random):
+def disturbed_run(folder, chosen, undisturbed, options, random):
     (disk := folder / "disk").mkdir(parents=True)
     (folder / "slow").touch()
     with ExitStack() as stack:
@@ -77,7 +84,8 @@ def disturbed_run(folder, chosen, undisturbed, steps, random):
         cluster = stack.enter_context(hosts.Hosts()) if chosen[0] in faults.ON_A_CLUSTER else None
         if cluster:
             cluster.start()
-        run = Victim(folder, config_for(folder, disk / "run", steps, {"min": 2, "max": 3} if cluster else 3), cluster)
+        workers = {"min": 2, "max": 3} if cluster else 3
+        run = Victim(folder, config_for(folder, disk / "run", options.steps, options.sharding, workers), cluster)
         stack.push(lambda failure, *_: show(run) if failure else None)
         run.wait_for_new_workers(0, count=3)
         met = [strike(run, fault, random) for fault in chosen]
@@ -90,8 +98,13 @@ def disturbed_run(folder, chosen, undisturbed, steps, random):
                 cluster.kill(cluster.by_name[host])  # nothing can end a worker on a node that is still cut off
             wait_until(lambda: not cluster.actors_left(), seconds=30)
         ended = result(run.output)
-        print(f"  the checksum is {ended['checksum']}, and no process is left", flush=True)
-        assert bits({"output": run.output}) == bits({"output": undisturbed})
+        if ended["checksum"]:
+            print(f"  the checksum is {ended['checksum']}, and no process is left", flush=True)
+            assert bits({"output": run.output}) == bits({"output": undisturbed})
+        else:
+            difference = largest_difference(weights(run.output), weights(undisturbed))
+            print(f"  the weights differ by {difference:.1e}, and no process is left", flush=True)
+            assert difference < 1e-10
         return {"faults": met, "result": ended}
 
 
@@ -124,7 +137,7 @@ def summarise(reports):
     for kind, all_met in sorted(by_kind.items()):
         seconds, repeated = [met["seconds"] for met in all_met], max(met["steps_repeated"] for met in all_met)
         print(f"{kind:24}{len(all_met):6}{median(seconds):10.1f}{max(seconds):8.1f}{repeated:18}")
-    checksums = ", ".join({report["result"]["checksum"] for report in reports})
+    checksums = ", ".join({report["result"]["checksum"] or "the undisturbed weights" for report in reports})
     print(f"{sum(map(len, by_kind.values()))} faults in {len(reports)} runs. All ended with {checksums}.")
 
 

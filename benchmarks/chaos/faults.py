@@ -69,7 +69,9 @@ def damaged_checkpoint(run, random):
     run.command.wait_until(lambda: len(run.checkpoints) > 1)
     os.kill(writer, signal.SIGSTOP)  # so that the newest stays the newest
     wait_until(lambda: psutil.Process(writer).status() == psutil.STATUS_STOPPED)
-    file = random.choice(sorted(file for file in run.checkpoints[-1].iterdir() if file.name != "manifest.json"))
+    file = random.choice(
+        sorted(file for file in run.checkpoints[-1].iterdir() if not file.name.startswith(("manifest", "receipt")))
+    )
     content = bytearray(file.read_bytes())
     place = random.randrange(len(content))
     content[place] ^= 1

@@ -9,7 +9,8 @@ from tests.support.runs import written
 SAVE_EVERY = 10
 
 
-def config_for(folder, output, steps, workers=3):
+def config_for(folder, output, steps, sharding, workers=3):
+    exact = {"precision": "float64"} if sharding == "full" else {"reproducible": True}
     return {
         "task": {
             "name": f"{Path(__file__).with_name('task.py')}:Paced",
@@ -19,7 +20,8 @@ def config_for(folder, output, steps, workers=3):
             "duration": f"{steps} steps",
             "global_batch_size": 12,
             "micro_batch_size": 2,
-            "reproducible": True,
+            "sharding": sharding,
+            **exact,
             "log_every": "1 step",
         },
         "optimizer": {"lr": 0.003, "warmup": "20 steps", "schedule": "cosine"},

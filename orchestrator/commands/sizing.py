@@ -5,6 +5,7 @@ from dataclasses import replace
 from orchestrator.config.schema import Config
 from orchestrator.engine.footprint import Unmeasured, measure
 from orchestrator.engine.memory import may_be_large
+from orchestrator.errors import InputError
 from orchestrator.formatting import byte_size, labelled
 from orchestrator.planning import memory
 from orchestrator.planning.devices import Devices
@@ -13,6 +14,7 @@ from orchestrator.tasks.builtin import traits_of
 from orchestrator.tasks.loading import LoadedTask
 
 _WORTH_SAYING = 1 << 28
+_S3_BYTES = 10_000 * (10 << 20)  # S3's most parts, of pyarrow's size
 _SHARED = {"optimizer": "the optimizer's state", "full": "the weights, their gradients and the optimizer's state"}
 
 
@@ -25,6 +27,10 @@ def with_memory(loaded: LoadedTask, config: Config, plan: Plan, devices: Devices
         footprint, no_activations = measure(loaded, config, plan)
     except Unmeasured as error:
         return _saying(plan, [f"Not known, since model() fails without its weights' values ({error})."])
+    if config.output.lower().startswith("s3://") and footprint.trained + footprint.frozen > _S3_BYTES:
+        size = byte_size(footprint.trained + footprint.frozen)
+        message = f"output: the model's file would have {size}, and one on S3 can have 100 GB. Use a shared folder."
+        raise InputError(message, key="output")
     advice = traits_of(loaded.task).memory_advice() if loaded.is_built_in else []
     plan = memory.fit_to_room(config, replace(plan, footprint=footprint), room, advice)
     expected = memory.fitted(config, plan, room)

@@ -35,7 +35,7 @@ from orchestrator.errors import cannot_shard
 from orchestrator.formatting import abbreviated_list
 from orchestrator.shards import is_first_replica, is_sharded, local, sharded_like
 from orchestrator.storage.paths import StoragePath
-from orchestrator.store.weights import Weights, as_state_dict, distinct_weights
+from orchestrator.store.weights import Weights, as_state_dict
 from orchestrator.tasks.blocks import blocks_of
 from orchestrator.tasks.loading import LoadedTask
 
@@ -284,9 +284,6 @@ class FSDP(Strategy):
 
     def are_finite(self, gradients: list[Tensor]) -> bool:
         return not self.world.any(not super().are_finite(self.own_share(gradients)))
-
-    def weights(self, model: nn.Module) -> Weights:
-        return distinct_weights(model)
 
     def load_from_rank_zero(self, model: nn.Module, weights: Weights, source: StoragePath) -> None:
         state, world, own = model.state_dict(), self.world, {}

@@ -20,7 +20,7 @@ from orchestrator.engine.optimizer_sharding import ByOwner, OptimizerSharding
 from orchestrator.engine.profiling import Stopwatch
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Plan
-from orchestrator.store.weights import Weights, as_state_dict, check_storable, distinct_weights, put_weights
+from orchestrator.store.weights import Weights, as_state_dict, check_storable, put_weights
 from orchestrator.tasks.loading import LoadedTask
 
 Value = TypeVar("Value")
@@ -170,10 +170,6 @@ class Strategy(ABC):
     def count_non_finite(self, parameters: Iterable[Tensor]) -> int:
         counts = [torch.count_nonzero(~rows.isfinite()) for rows in self.own_share(parameters)]
         return int(self.add_shares(sum(counts, torch.zeros((), dtype=torch.int64, device=self.world.device))))
-
-    def weights(self, model: nn.Module) -> Weights:
-        """The weights that this rank has to save. Every rank calls this."""
-        return distinct_weights(model) if self.world.is_rank_zero else {}
 
     def load_from_rank_zero(self, model: nn.Module, weights: Weights, source: StoragePath) -> None:
         """Load on every rank the weights that rank 0 is given, which may be only some of the model's."""

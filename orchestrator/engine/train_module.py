@@ -42,7 +42,7 @@ from orchestrator.store.frozen import frozen_keys
 from orchestrator.store.media import Media
 from orchestrator.store.records import Plan
 from orchestrator.store.tensor_files import read_stored
-from orchestrator.store.weights import Weights, put_weights, read_for, read_weights
+from orchestrator.store.weights import Weights, distinct_weights, put_weights, read_for, read_weights
 from orchestrator.task import defines, stop_reason
 from orchestrator.tasks.builtin import traits_of
 from orchestrator.tasks.loading import LoadedTask
@@ -273,7 +273,7 @@ class TrainModule:
                 f"The model's state has gained or lost {abbreviated_list(sorted(keys))} since model() built it, so "
                 "neither a resume nor load_model will be able to load it. Make that change in model()."
             )
-        return self.strategy.weights(self.model)
+        return distinct_weights(self.model)
 
     def frozen_keys(self) -> list[str]:
         """Those of the weights that have never trained, and that the config does not unfreeze."""

@@ -13,6 +13,7 @@ from orchestrator.config.loading import load_config
 from orchestrator.reporting.console import Console
 from tests.support.reproducible import reproducible
 from tests.support.runs import DIGITS, column, hooked, job_for, recipe, toy, written
+from tests.support.sharded import stack
 
 
 @pytest.mark.ray
@@ -51,6 +52,12 @@ def test_digits_with_dropout_gives_the_same_weights_on_1_and_2_workers(trained, 
     assert json.loads(done.stdout)["largest_difference"] < 1e-12
     assert "float64" in done.stderr and "micro-batch size, 32" in done.stderr and "another seed" in done.stderr
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("sharding", ["optimizer", "full"])
+def test_a_sharded_config_is_compared_with_one_worker(trained, tmp_path, sharding):
+    verdict = verify.verify(load_config(stack(tmp_path, sharding))[0], [1, 2], 4, False, Console(io.StringIO()))
+    assert verdict.passed and verdict.largest_difference < 1e-12
 
 
 def test_a_reproducible_config_is_compared_by_checksum_in_its_own_precision(trained, tmp_path):

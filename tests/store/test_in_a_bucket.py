@@ -27,6 +27,7 @@ from tests.support.command import wait_until
 from tests.support.object_store import KEY, SECRET
 from tests.support.plain import largest_difference
 from tests.support.runs import DIGITS, ROOT, TOYS, resumed_at, rows, toy, weights
+from tests.support.sharded import gap, plain_stack, stack
 
 STORED = ROOT / "tests/store/formats/1"
 
@@ -60,6 +61,16 @@ def test_a_run_stops_resumes_and_ends_as_the_same_files_as_in_a_folder(s3, tmp_p
     assert (copy / "train.log").read_text().count("Training on 1 device") == 2
     for place in (uri, f"{uri}/", f"{uri}/model.safetensors", copy):
         assert largest_difference(orchestrator.load_model(place).state_dict(), weights(tmp_path / "local")) == 0
+
+
+def test_each_rank_writes_and_reads_its_own_rows_in_a_bucket(s3, ranks, tmp_path):
+    config = stack(uri := s3.new_prefix(), "full", options={"width": 300}, evaluation={"keep": "best"})
+    config["task"]["freeze"] = ["embedding", "blocks.0"]
+    result = ranks.train_in_parts(config, 2, 3, steps=3)
+    expected = plain_stack(
+        prepare=lambda m: [one.requires_grad_(False) for one in (m.embedding, m.blocks[0])], width=300
+    )
+    assert gap(s3.download(uri, tmp_path / "copy"), expected[result.best["step"] - 1]) < 1e-10
 
 
 def test_a_finished_run_is_left_alone_and_a_restart_moves_it_aside_whole(s3):

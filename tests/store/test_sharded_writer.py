@@ -155,10 +155,10 @@ def test_frozen_weights_from_another_run_come_back_without_that_run(ranks, tmp_p
 
 
 @pytest.mark.parametrize("does", ["average in the model", "unfreezes"])
-@pytest.mark.parametrize("sharding", ["none", "full"])
+@pytest.mark.parametrize("sharding", ["optimizer", "full"])
 def test_a_frozen_weight_that_the_task_changes_is_saved(ranks, tmp_path, sharding, does):
     config = stack(tmp_path, sharding, does, options=WIDE, checkpoints={"every": "1 step"})
-    ranks.train_in_parts(config, 2, 2, 3)
+    ranks.train_in_parts(config, 2, 1, 3)
     assert gap(tmp_path, plain_stack(does, **WIDE)[-1]) < 1e-10
 
 
@@ -175,6 +175,17 @@ def test_a_run_in_format_1_goes_on_without_its_frozen_weights_in_each_checkpoint
     assert largest_difference(dict(stored), expected[-1]) < 1e-10
     with pytest.raises(InputError, match=r"--step: .* has the weights of step .*4, 7, and not of 5"):
         open_run(tmp_path, step=5)
+
+
+def test_a_search_starts_from_a_checkpoint_whose_frozen_weights_only_its_run_has(tmp_path):
+    orchestrator.run(stack(tmp_path / "origin", "none", options=WIDE), in_process=True)
+    config = frozen(tmp_path / "run")
+    config["task"]["init_from"] = str(tmp_path / "origin")
+    reached = orchestrator.run(config, in_process=True).final["val_loss"]
+    search = {"tune.goal": "speed", "tune.start_from": tmp_path / "run", "tune.budget": "1 trial", "optimizer.lr": 1e-9}
+    orchestrator.tune(config, search | {"output": tmp_path / "search"}, in_process=True)
+    (trial,) = json.loads((tmp_path / "search/search/search.json").read_text())["trials"]
+    assert trial["ending"]["curve"][0][1] == pytest.approx(reached, rel=1e-4)
 
 
 def test_a_large_frozen_model_is_not_written_again_until_the_run_stops(tmp_path, monkeypatch, expected):

@@ -64,16 +64,19 @@ def _serve(rank, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
     torch.set_num_threads(1)
     while True:
-        job, store, stop_after, world_class, fault = pipe.recv()
+        job, store, stop_after, world_class, fault, variables = pipe.recv()
+        os.environ.update(variables)
         size, driver = job.plan.workers, Driver(stop_after if rank == 0 else None)
         device, backend = _device_and_backend(job.plan.device, rank, size)
-        dist.init_process_group(backend, f"file://{store}", timedelta(seconds=60), size, rank)
+        dist.init_process_group(
+            backend, f"file://{store}", timedelta(seconds=60), size, rank
+        )
         try:
             with planted(*fault) if fault else nullcontext():
                 world = world_class(rank, size, device)
                 answer = train(load_job_task(job), job.config, job.plan, world, driver, default_callbacks(job.output))
         except Exception as error:
-            error.add_note(traceback.format_exc(-6))
+            error.add_note(traceback.format_exc(-8))
             answer = pickle.loads(pickle.dumps(error))  # which holds no frame, and so no model
         dist.destroy_process_group()
         if job.plan.sharding == "full":  # whose group closes its sockets only with the model
@@ -111,9 +114,12 @@ class Ranks:
 
     def run(self, job, stop_after=None, as_on_a_gpu=False):
         self._grow_to(workers := job.plan.workers)
+        of_s3 = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
         with tempfile.TemporaryDirectory() as folder:
             for pipe in self._pipes[:workers]:
-                pipe.send((job, f"{folder}/store", stop_after, NeverWaits if as_on_a_gpu else self.world, self.fault))
+                pipe.send(
+                    (job, f"{folder}/store", stop_after, NeverWaits if as_on_a_gpu else self.world, self.fault, of_s3)
+                )
             answers, events = zip(*(pipe.recv() for pipe in self._pipes[:workers]), strict=True)
         self.events = events[0]
         if errors := [answer for answer in answers if isinstance(answer, Exception)]:

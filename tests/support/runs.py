@@ -11,6 +11,7 @@ from orchestrator.launch.job import Job
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve
 from orchestrator.planning.task_info import inspect_task, load_new_task
+from orchestrator.storage.paths import StoragePath
 
 ROOT = Path(__file__).parents[2]
 DIGITS = ROOT / "examples/digits/config.yaml"
@@ -40,7 +41,7 @@ def written(config, path):
 
 def job_for(values, workers, device="cpu"):
     config, _ = load_config(values)
-    Path(config.output).mkdir(parents=True, exist_ok=True)
+    StoragePath.of(config.output).mkdir()
     info = inspect_task(load_new_task(config), config)
     return Job(config, resolve(config, info, Devices(workers, device)), info.folders, info.data_state, Path.cwd())
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+import sys
 from pathlib import Path
 
 import torch
@@ -49,8 +50,8 @@ def sequences(count, seed):
 class Stack(Task):
     """`does` names one thing that it does beside the ordinary."""
 
-    def __init__(self, does="", width=WIDTH, dropout=0.0, dies_at=None, marker=None):
-        self.does, self.width, self.dropout, self.dies_at, self.marker = does, width, dropout, dies_at, marker
+    def __init__(self, does="", width=WIDTH, dropout=0.0):
+        self.does, self.width, self.dropout = does, width, dropout
 
     def dataset(self, split):
         return sequences({"train": 29, "validation": 7, "test": 5}[split], len(split))
@@ -138,9 +139,42 @@ class Stack(Task):
                 average.data.lerp_(now, 0.5)
         elif self.does == "unfreezes" and step == 3:
             model.blocks[1].requires_grad_(True)
-        if step == self.dies_at and torch.distributed.get_rank() == 1 and not Path(self.marker).exists():
-            Path(self.marker).touch()
+
+
+class Mortal(Stack):
+    """Rank 1 is killed between the two files of its part of step 4's checkpoint, and later in step 6."""
+
+    def __init__(self, does, markers):
+        super().__init__(does)
+        self.markers = Path(markers)
+
+    def after_step(self, model, step):
+        if torch.distributed.get_rank() != 1:
+            return
+        if step == 4:
+            sys.addaudithook(
+                lambda event, paths: event == "os.rename" and "4/optimizer" in str(paths[1]) and self.die("a")
+            )
+        if step == 6 and (self.markers / "a").exists():
+            self.die("b")
+
+    def die(self, marker):
+        if not (self.markers / marker).exists():
+            (self.markers / marker).touch()
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class NeverWaiting(Stack):
+    """Fails if step 5, in which every parameter is used, makes the host wait for its GPU."""
+
+    def model(self):
+        model = super().model()
+        for block in model.blocks:
+            del block.other
+        return model
+
+    def after_step(self, model, step):
+        torch.cuda.set_sync_debug_mode("error" if step == 4 else "default")
 
 
 class RootOnly(Stack):

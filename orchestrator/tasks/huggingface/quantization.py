@@ -26,7 +26,8 @@ def import_kernels() -> Any:
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     hub_kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
     try:
-        from bitsandbytes import functional as kernels
+        with torch.device("cpu"):  # for its tables, since the first model may be built on the meta device
+            from bitsandbytes import functional as kernels
     finally:
         del sys.modules["kernels"]
         sys.modules.update({"kernels": hub_kernels} if hub_kernels else {})

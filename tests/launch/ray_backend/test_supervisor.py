@@ -16,6 +16,7 @@ from orchestrator.search.trial_spec import PoolSettings, Probe, Trial
 from orchestrator.signals import StopSignals
 from tests.support import plain
 from tests.support.runs import ROOT, column, job_for, toy, weights
+from tests.support.sharded import gap, plain_stack, stack
 
 pytestmark = pytest.mark.ray
 
@@ -74,6 +75,16 @@ def test_a_rank_that_runs_out_of_memory_restarts_all_with_a_smaller_micro_batch(
     assert [event.detail[:6] for event in events if isinstance(event, Restarting)] == ["Rank 1"]
     assert [event.plan.micro_batch_size for event in events if isinstance(event, Replanned)] == [3]
     assert [event.state.step for event in events if isinstance(event, Started)] == [0, 4]
+
+
+def test_a_sharded_worker_that_is_killed_in_a_save_and_in_a_step_costs_only_time(ray, tmp_path):
+    sections = {"options": {"markers": str(tmp_path)}, "checkpoints": {"every": "2 steps"}}
+    events = []
+    ray.train(job_for(stack(tmp_path / "run", "full", task="Mortal", **sections), 2), events.append, StopSignals())
+
+    assert [event.cause for event in events if isinstance(event, Restarting)] == ["worker lost"] * 2
+    assert [event.state.step for event in events if isinstance(event, Started)][:2] == [0, 2]
+    assert gap(tmp_path / "run", plain_stack()[-1]) < 1e-10
 
 
 def test_a_trial_on_two_workers_that_runs_out_of_memory_gets_new_ones_and_completes(ray, tmp_path):

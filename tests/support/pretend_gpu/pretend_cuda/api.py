@@ -1,7 +1,8 @@
 """`torch.cuda` and `torch.accelerator`, answered by the pretend runtime."""
 
+import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
@@ -13,8 +14,19 @@ _NAME = "Pretend Card"
 
 
 class Stream:
-    def __init__(self, device=None):
+    """All of a card's streams are one queue, so a wait of one for another is never needed, and never checked."""
+
+    def __init__(self, device=None, priority=0):
         self.card = runtime.card(device)
+
+    def wait_event(self, event):
+        pass
+
+    wait_stream = wait_event
+
+    def record_event(self):
+        (event := Event()).record(self)
+        return event
 
     def synchronize(self):
         self.card.wait("synchronize")
@@ -97,6 +109,8 @@ def _current_index():
 
 _CUDA = {
     "Event": Event,
+    "Stream": Stream,
+    "stream": lambda stream: nullcontext(),
     "_is_in_bad_fork": lambda: runtime.is_in_bad_fork,
     "_lazy_init": runtime.initialize,
     "current_device": _current_index,
@@ -138,6 +152,7 @@ _ACCELERATOR = {
 
 
 def install():
+    sys.modules["bitsandbytes"] = None  # which would load its CUDA library, and which peft imports if it can
     vars(torch.cuda).update(_CUDA)
     vars(torch.accelerator).update(_ACCELERATOR)
     torch.version.cuda, torch.backends.cuda.is_built = CUDA, lambda: True

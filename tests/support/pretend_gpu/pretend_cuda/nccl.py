@@ -8,6 +8,7 @@ from pretend_cuda.runtime import runtime
 
 COLLECTIVES = {"all_reduce", "broadcast", "reduce", "all_gather", "gather", "scatter", "all_gather_into_tensor"}
 COLLECTIVES |= {"reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"}
+COLLECTIVES |= {"all_gather_single", "reduce_scatter_single"}
 
 
 def _card_of_group(group):

@@ -27,6 +27,7 @@ _UNWATCHED |= {"is_floating_point", "is_complex", "is_contiguous", "__len__", "_
 
 def _storage(tensor):
     with unseen():
+        tensor = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
         if tensor.layout != torch.strided:
             tensor = tensor._values() if tensor.is_sparse else tensor.values()
         return tensor.untyped_storage()
