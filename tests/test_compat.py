@@ -147,3 +147,28 @@ def test_a_collective_goes_to_the_group_that_stands_in_for_the_world(process_gro
         dist.all_reduce(torch.ones(1))
         assert compat.collectives_entered() == 1
     assert compat.collectives_entered() == before
+
+
+def test_hooks_on_a_gradient_and_on_a_step_are_seen():
+    first, second = (torch.nn.Parameter(torch.ones(1)) for _ in range(2))
+    optimizer = torch.optim.SGD([first])
+    assert not (compat.has_gradient_hooks(first) or compat.has_step_hooks(optimizer))
+    (
+        first.register_hook(print),
+        second.register_post_accumulate_grad_hook(print),
+        optimizer.register_step_pre_hook(print),
+    )
+    assert compat.has_gradient_hooks(first) and compat.has_gradient_hooks(second) and compat.has_step_hooks(optimizer)
+
+
+def test_an_operation_says_what_it_writes_and_whether_it_makes_a_tensor():
+    aten, (target, other) = torch.ops.aten, torch.ones(2, 1)
+    assert compat.written_by(aten.add_.Tensor, (target, other), {})[0] is target
+    assert compat.written_by(aten.add.out, (other, other), {"out": target})[0] is target
+    assert compat.written_by(aten.add.Tensor, (target, other), {}) == []
+    assert [compat.returns_an_input(one) for one in (aten.view.default, aten.add.Tensor)] == [True, False]
+
+
+def test_a_fake_tensor_has_a_size_and_takes_no_memory():
+    with compat.fake_tensor_mode():
+        assert torch.ones(1 << 40).mul(2).untyped_storage().nbytes() == 4 << 40

@@ -4,12 +4,13 @@ from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple, get_args
 
 from orchestrator.config.schema import Config, Sharding
+from orchestrator.environment import in_slurm_job
 from orchestrator.errors import InputError
 from orchestrator.formatting import byte_size, counted
 from orchestrator.machine import memory_bytes
 from orchestrator.maths import cards
 from orchestrator.maths.batching import accumulation_steps, largest_even_part
-from orchestrator.planning.devices import Devices
+from orchestrator.planning.devices import Devices, cluster_address
 from orchestrator.planning.gpus import memory_of
 from orchestrator.planning.plan import resize_plan
 from orchestrator.store.records import Footprint, Plan
@@ -58,7 +59,8 @@ class Room:
 def room_of(config: Config, devices: Devices) -> Room | None:
     """That of this machine, or of the card in `resources.accelerator`. None where only the workers can tell."""
     if devices.kind == "cpu":
-        return None if config.resources.address else Room(memory_bytes(), "this machine", devices.workers)
+        is_spread = cluster_address(config.resources) or (in_slurm_job() and devices.workers > 1)
+        return None if is_spread else Room(memory_bytes(), "this machine", devices.workers)
     if sizes := memory_of(devices.gpus):
         return Room(cards.usable(min(sizes)), f"each {devices.gpus[0].name}")
     size = cards.memory_of(name := config.resources.accelerator or "")

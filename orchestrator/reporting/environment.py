@@ -26,7 +26,7 @@ from orchestrator.storage.paths import StoragePath
 from orchestrator.store.formats import DamagedFile, read_versioned, write_versioned
 from orchestrator.store.run_folder import RunFolder
 
-_HEADLINE_PACKAGES = ("orchestrator", "torch", "ray", "numpy", "pyarrow", "transformers", "peft")
+_HEADLINE_PACKAGES = ("orchestrator", "torch", "ray", "numpy", "pyarrow", "transformers", "peft", "bitsandbytes")
 _GIT_SECONDS = 5
 
 

@@ -85,6 +85,7 @@ class WholeRuns:
                 folder = RunFolder(self._driver.folder.trial(trial.number))
                 folder.checkpoints.remove()
                 folder.model.remove()
+                folder.model_update.remove()
                 self._emptied.add(trial.number)
 
     def candidate(self, settings: Settings, trials: Sequence[TrialRecord]) -> Candidate:

@@ -68,9 +68,7 @@ def _serve(rank, pipe):
         os.environ.update(variables)
         size, driver = job.plan.workers, Driver(stop_after if rank == 0 else None)
         device, backend = _device_and_backend(job.plan.device, rank, size)
-        dist.init_process_group(
-            backend, f"file://{store}", timedelta(seconds=60), size, rank
-        )
+        dist.init_process_group(backend, f"file://{store}", timedelta(seconds=60), size, rank)
         try:
             with planted(*fault) if fault else nullcontext():
                 world = world_class(rank, size, device)

@@ -33,6 +33,7 @@ ALWAYS = (
     "torch>=2.11,<2.14",
 )
 SOMETIMES = (
+    "bitsandbytes>=0.51",
     "matplotlib>=3.9",
     "mlflow-skinny>=3.19",
     "optuna>=5",
