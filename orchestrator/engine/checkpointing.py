@@ -129,11 +129,17 @@ class _PartsSaver:
 
     def resume_from(self, checkpoint: Checkpoint, doing: str) -> None:
         run = self._run
+        file, stored = checkpoint.best_weights, self._frozen
+        if stored and (self._add_up or run.world.is_rank_zero):
+            stored = retry_io(doing, lambda: frozen.also_in(file, self._model, self._frozen, self._add_up), run.log)
+        stored = run.world.broadcast_object(stored)
         if checkpoint.version == 1:  # which does not say whether they have ever changed
-            self._frozen = frozen.also_in(checkpoint.best_weights, self._model, self._frozen, self._add_up)
+            self._frozen = stored
         best = run.state.best if run.config.evaluation.keep == "best" else None
-        best_step = int(best["step"] or 0) if best else None
-        retry_io(doing, lambda: self._writer.resume_from(checkpoint, best_step, self._frozen), run.log)
+        best_step, are_stored = int(best["step"] or 0) if best else None, stored == self._frozen
+        retry_io(doing, lambda: self._writer.resume_from(checkpoint, best_step, self._frozen, are_stored), run.log)
+        if self._writes:
+            self._store_frozen(run.module.weights())
 
     def keep_best(self, weights: Weights) -> None:
         if self._writes:

@@ -2,12 +2,15 @@
 
 import os
 import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from orchestrator import compat
 from orchestrator.engine.heartbeat import Heartbeat as Heartbeat
 from orchestrator.events import Event, WorkerInfo
 from orchestrator.shards import local
@@ -130,3 +133,17 @@ class World:
         if self.size > 1:
             dist.broadcast_object_list(box, src=0)
         return box[0]
+
+
+Alone = Callable[[], AbstractContextManager[object]]
+
+
+def as_only_rank(world: World) -> Alone:
+    """A context in which torch.distributed shows a world of this rank alone. Every rank calls this.
+
+    In it, a collective in the task's code, such as those of torchmetrics, needs no other rank.
+    """
+    if world.size == 1:
+        return nullcontext
+    group = dist.new_group([world.rank], backend="gloo", use_local_synchronization=True)
+    return lambda: compat.as_default_group(group)

@@ -4,23 +4,21 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
-from orchestrator import compat
 from orchestrator.data.examples import Examples, NamedExamples
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.sampler import Indices
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine import task_state
 from orchestrator.engine.buffers import Snapshot, stored_buffers
-from orchestrator.engine.distributed import World
+from orchestrator.engine.distributed import Alone, World
 from orchestrator.engine.global_batch import checked_embeddings, joint_loss, unequal_rows
 from orchestrator.engine.logged_values import LoggedValues, NumberedMedia, SumRow, add_rows, first_of_each, means_of
 from orchestrator.engine.losses import ONLY_TERM, as_scalar, has_terms, loss_terms
@@ -62,20 +60,6 @@ def _losses(sums: Mapping[str, Sequence[float]]) -> dict[str, float]:
     means = means_of(sums)
     metrics = {"loss": sum(means.values()) if means else math.nan}
     return metrics | {f"loss_{name}": mean for name, mean in means.items() if name != ONLY_TERM}
-
-
-Alone = Callable[[], AbstractContextManager[object]]
-
-
-def as_only_rank(world: World) -> Alone:
-    """A context in which torch.distributed shows a world of this rank alone. Every rank calls this.
-
-    In it, a collective in the task's code, such as those of torchmetrics, needs no other rank.
-    """
-    if world.size == 1:
-        return nullcontext
-    group = dist.new_group([world.rank], backend="gloo", use_local_synchronization=True)
-    return lambda: compat.as_default_group(group)
 
 
 @dataclass(frozen=True)

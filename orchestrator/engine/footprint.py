@@ -52,17 +52,29 @@ def measure(loaded: LoadedTask, config: Config, plan: Plan, runs_from_bytes: flo
     """
     with _quietly(loaded, config, plan) as scratch:
         try:
+            if runs_from_bytes and not loaded.is_built_in:  # most models are small, and opening the data may be slow
+                with suppress(Exception):
+                    footprint = _from_shapes(scratch, config, _weightless(scratch, config, plan))
+                    if _with_adam(footprint) < runs_from_bytes:
+                        return footprint, None
             examples = scratch.examples("train")  # first, as in training, since it may set a size on the task
-            model = scratch.weightless_model(0 if config.task.is_built_in else _REAL_BYTES)
-            start_training(model)
-            FrozenParts(model, config, plan).unfreeze(math.inf)
-            footprint = _from_shapes(scratch, config, model)
+            footprint = _from_shapes(scratch, config, model := _weightless(scratch, config, plan))
         except Exception as error:  # training reports a real fault
             raise Unmeasured(_first_line(error)) from None
-        if 4 * footprint.trained + footprint.frozen + footprint.replicated < runs_from_bytes:
+        if _with_adam(footprint) < runs_from_bytes:
             return footprint, None
         assert examples is not None
         return _with_passes(footprint, scratch, config, plan, model, examples)
+
+
+def _weightless(loaded: LoadedTask, config: Config, plan: Plan) -> nn.Module:
+    start_training(model := loaded.weightless_model(0 if loaded.is_built_in else _REAL_BYTES))
+    FrozenParts(model, config, plan).unfreeze(math.inf)
+    return model
+
+
+def _with_adam(footprint: Footprint) -> int:
+    return 4 * footprint.trained + footprint.frozen + footprint.replicated
 
 
 @contextmanager

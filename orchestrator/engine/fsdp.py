@@ -6,7 +6,7 @@ reduce-scattered after each micro-batch. So all ranks make as many passes, and c
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar, cast
@@ -19,13 +19,16 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from orchestrator import compat
 from orchestrator.engine import sharded_model
+from orchestrator.engine.distributed import Alone
 from orchestrator.engine.fsdp_guards import (
     FEWER_BLOCKS,
+    AccessGuard,
     OperationGuard,
     OrderGuard,
     address_of,
     lost_write,
     naming_mixed_operands,
+    with_copies,
 )
 from orchestrator.engine.losses import Count, LossModule
 from orchestrator.engine.optimizer_sharding import ByRows, OptimizerSharding
@@ -42,18 +45,19 @@ from orchestrator.tasks.loading import LoadedTask
 Value = TypeVar("Value")
 
 _FILLS_IN_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # from torch 2.13
+_WATCHED_EVERY = 32  # steps. A watched pass calls Python for each operation
 _ROOT = "the model"
 
 
 class FSDP(Strategy):
     is_sharded = True
 
-    def build_model(self, loaded: LoadedTask) -> nn.Module:
-        self._model = model = sharded_model.build_on_rank_zero(loaded, self.world)
+    def build_model(self, loaded: LoadedTask, alone: Alone) -> nn.Module:
+        self._model = model = sharded_model.build_on_rank_zero(loaded, self.world, alone)
         self._root, self._mesh, self._order = _Root(model), self._make_mesh(), OrderGuard()
         self._is_own_task, self._is_in_forward = not loaded.is_built_in, False
         self._guard: OperationGuard | None = None
-        self._unwatched = {True, False} if self._is_own_task else set()  # the modes whose first pass is yet to come
+        self._watches_next = False
         self._gathered: dict[Tensor, Tensor] = {}
         self._gradient_hooks: dict[Tensor, list[Callable[[Any], Any]]] = defaultdict(list)
         self._hooked: set[Tensor] = set()
@@ -119,7 +123,9 @@ class FSDP(Strategy):
         super().begin_step(micro_batches)
         self._used: set[Tensor] = set()
         self._steps += 1
-        if self._steps <= 2:
+        step = self.world.heartbeat.step
+        self._watches_next = self._steps == 1 or step % _WATCHED_EVERY == 0 or step == self.plan.total_steps
+        if self._watches_next or self._steps == 2:
             sharded_model.check_no_gradient_hooks(self._model)
         if (now := [parameter.requires_grad for parameter in self._parameters]) != self._requires_grad:
             self._requires_grad = now
@@ -149,23 +155,23 @@ class FSDP(Strategy):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self._order.forget()
+        self._watches_next = True
         yield
         self._order.forget()  # FSDP's next backward pass may gather what only this has called
 
     @contextmanager
     def _pass(self, kind: str) -> Iterator[None]:
         self._order.begin_pass(kind)
-        yield
+        with naming_mixed_operands("loss() uses a block's weight outside the call of that block", FEWER_BLOCKS):
+            yield
         self._order.end_pass()
         cast(Any, self._root).reshard()  # which only a backward pass would, so that it would miss new weights
 
     def _call(self, function: Callable[[], Value], may_watch: bool = True) -> Value:
-        if may_watch and (mode := self._model.training) in self._unwatched:
-            self._unwatched.remove(mode)
+        if may_watch and self._watches_next and self._is_own_task:
             self._guard = OperationGuard(self._model, is_in_loss=True)
-        self._is_in_forward = True
-        where = "loss() uses a block's weight outside the call of that block"
-        with naming_mixed_operands(where, FEWER_BLOCKS), self._guard or nullcontext():
+        self._is_in_forward, self._watches_next = True, False
+        with self._guard or nullcontext():
             returned: Value = self._root(function)
         self._guard, self._is_in_forward = None, False
         return returned
@@ -173,8 +179,10 @@ class FSDP(Strategy):
     @contextmanager
     def outside_loss(self) -> Iterator[None]:
         where, way_out = "the task's code combines a weight with a whole tensor", "Make that tensor from the weight"
-        guard = OperationGuard(self._model, is_in_loss=False) if self._is_own_task else nullcontext()
-        with naming_mixed_operands(where, f"{way_out}, as clone() does"), guard:
+        with naming_mixed_operands(where, f"{way_out}, as clone() does"), ExitStack() as guards:
+            if self._is_own_task:
+                guards.enter_context(OperationGuard(self._model, is_in_loss=False))
+                guards.enter_context(AccessGuard())
             yield
 
     def _before_unit(self, unit: nn.Module, _: object) -> None:
@@ -190,11 +198,16 @@ class FSDP(Strategy):
         for name, *_, parameter in self._places[unit] if self._guard else ():
             if cast(OperationGuard, self._guard).gathered.pop(address_of(self._gathered[parameter]), None) is None:
                 raise lost_write(name)
-        if unit is self._root or not torch.is_grad_enabled():
-            return output
-        # FSDP gathers again when this tensor's gradient comes. That hook is lost if a view is changed in place, and
-        # comes too late for a side result that the block has made after its output, such as a router's loss.
-        return compat.map_leaves(Tensor, lambda one: one.clone() if one.requires_grad else one, output)
+
+        def is_copied(tensor: Tensor) -> bool:
+            # FSDP gathers again when an output's gradient comes. That hook is lost if a view is changed in place, and
+            # comes too late for a side result that the block has made after its output, such as a router's loss.
+            if tensor.requires_grad or tensor.layout != torch.strided:
+                return tensor.requires_grad
+            address = address_of(tensor)  # a weight's memory is about to be freed
+            return any(address == address_of(self._gathered[one]) for *_, one in self._places[unit])
+
+        return with_copies(output, self._units[unit], is_copied)
 
     def _follow(self, parameter: Tensor) -> None:
         """Have the gathered form of a parameter train when it does, and tell of its gradients."""

@@ -1,6 +1,7 @@
 """Refusing what FSDP would get wrong without an error, or wait for without end."""
 
-from collections.abc import Hashable, Iterator
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from orchestrator import compat
 from orchestrator.errors import InputError, cannot_shard
@@ -17,6 +19,7 @@ FEWER_BLOCKS = "Leave that block out of what the task's sharding_blocks(model) r
 
 _MIXED = "mixed torch.Tensor and DTensor"
 _ALSO_ELEMENTWISE = {"copy", "clone", "zero", "fill", "_to_copy", "empty_like", "zeros_like", "ones_like", "full_like"}
+_TAKE_VALUES_OUT = ("numpy", "tolist", "__array__", "__reduce_ex__")
 _END = ("ends its pass", "")
 
 
@@ -92,6 +95,38 @@ class OperationGuard(compat.TorchDispatchMode):
             f"the task's code takes {operation} of {weight}, of which each worker has only some rows",
             "Outside loss(), use only operations that work on each number by itself, such as clamp_ and lerp_",
         )
+
+
+class AccessGuard(TorchFunctionMode):
+    """Sees what is done to a shard without an operation: giving it new `.data`, and taking its values out of torch."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and is_sharded(args[0]):
+            name = getattr(function, "__name__", "")
+            if name == "__set__" and getattr(function, "__self__", None) is vars(torch.Tensor.__base__)["data"]:
+                return args[0].detach().copy_(args[1])  # FSDP would go on gathering the old memory
+            if name in _TAKE_VALUES_OUT:
+                cause = "the task's code saves or reads a weight's values, of which each worker has only some rows"
+                raise cannot_shard(cause, "Use the run's checkpoints, and export --step")
+        return function(*args, **kwargs or {})
+
+
+def with_copies(output: Any, block: str, is_copied: Callable[[Tensor], bool]) -> Any:
+    """A block's output, with a copy of some of its tensors. FSDP finds them in containers and dataclasses."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.clone() if is_copied(value) else value
+        attributes = {} if isinstance(value, nn.Module) else getattr(value, "__dict__", {})
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            for field in dataclasses.fields(value):
+                object.__setattr__(value, field.name, with_copies(getattr(value, field.name), block, is_copied))
+        elif any(isinstance(one, Tensor) and one.grad_fn for one in attributes.values()):
+            cause = f"{block} returns a {type(value).__name__}, in which FSDP finds no tensors"
+            raise cannot_shard(cause, "Return tensors, or a tuple, dict or dataclass of them")
+        return value
+
+    return copied(output) if isinstance(output, Tensor) else compat.map_leaves(object, copied, output)
 
 
 def address_of(tensor: Tensor) -> int:

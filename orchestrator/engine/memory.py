@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from orchestrator.config.schema import Config
-from orchestrator.engine.distributed import Heartbeat, World
+from orchestrator.engine.distributed import Heartbeat, World, as_only_rank
 from orchestrator.engine.footprint import Unmeasured, measure
 from orchestrator.engine.losses import loss_terms
 from orchestrator.engine.model_init import start_training
@@ -58,7 +58,9 @@ def fit_to_memory(loaded: LoadedTask, config: Config, plan: Plan, world: World) 
     # A search's trial has not been measured by its driver.
     if plan.sharding != "none" or higher_shardings(config, plan) or (loaded.is_built_in and not plan.footprint):
         rooms = world.all_gather_object(_room_of(world))
-        plan = world.broadcast_object(_shard_to_fit(loaded, config, plan, rooms) if world.is_rank_zero else plan)
+        with nullcontext() if loaded.is_built_in else as_only_rank(world)():
+            plan = _shard_to_fit(loaded, config, plan, rooms) if world.is_rank_zero else plan
+        plan = world.broadcast_object(plan)
     # CPUs are not probed: the kernel would kill the process rather than refuse. Nor is a sharded run, where a rank
     # that ran out would leave the others waiting.
     if not config.training.fits_micro_batch or world.device.type != "cuda" or plan.sharding != "none":

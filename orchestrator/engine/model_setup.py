@@ -7,7 +7,7 @@ from torch import nn
 
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
-from orchestrator.engine.evaluation import Alone
+from orchestrator.engine.distributed import Alone
 from orchestrator.engine.micro_batches import check_same_stream
 from orchestrator.engine.model_init import start_training
 from orchestrator.engine.notices import Notices
@@ -43,7 +43,7 @@ def set_up_model(loaded: LoadedTask, config: Config, strategy: Strategy, alone: 
     examples = whole_split(loaded, "train", plan.train_examples)
     if examples.is_stream and world.size > 1:
         check_same_stream(loaded, world)
-    model, notices = strategy.build_model(loaded), Notices(config, plan)
+    model, notices = strategy.build_model(loaded, alone), Notices(config, plan)
     if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
         raise InputError(
             "The model has SyncBatchNorm, which hangs when workers have unequal numbers of micro-batches. "

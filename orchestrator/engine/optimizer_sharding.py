@@ -4,7 +4,8 @@ An optimizer always lists the model's own parameters, so its `state_dict` number
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
@@ -32,6 +33,10 @@ ELEMENTWISE = (
 _TENSOR_BY_TENSOR = (*ELEMENTWISE, optim.Muon, optim.Adafactor)
 _SENT_ALONE_BYTES, _BUCKET_BYTES = 1 << 20, 25 << 20
 _TRIAL_STEPS, _TRIAL_SIDE = 5, 4
+_ONLY_A_PART = (
+    "The task's code reads the optimizer's state, of which each worker has only a part under training.sharding. What "
+    "it works out from that depends on the workers."
+)
 
 
 def parameters_in(optimizer: Optimizer) -> list[Any]:
@@ -61,6 +66,18 @@ class OptimizerSharding:
         """Its `state_dict`, with a `Shard` for each tensor that is not on every rank. Every rank calls this."""
         return optimizer.state_dict()
 
+    @contextmanager
+    def watching(self, optimizers: Sequence[Optimizer], warn: Callable[[str], None]) -> Iterator[None]:
+        """The context of the task's hooks, in which reading an optimizer's state warns if that is only a part."""
+        states = {optimizer: optimizer.state for optimizer in optimizers if self.is_sharded}
+        for optimizer, state in states.items():
+            optimizer.state = _WatchedState(state, warn)
+        yield
+        for optimizer, state in states.items():
+            now, optimizer.state = dict.items(optimizer.state), state
+            state.clear()
+            state.update(now)
+
     def to_load(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
         """This rank's part of a stored `state_dict`. Only that is read."""
         if not isinstance(members := state.get("state"), dict):
@@ -81,6 +98,21 @@ class OptimizerSharding:
         if isinstance(value, Tensor):
             return value
         return value.read().to(parameter.device) if value.ndim else value.read()
+
+
+class _WatchedState(defaultdict[Tensor, Any]):
+    def __init__(self, state: Mapping[Tensor, Any], warn: Callable[[str], None]) -> None:
+        super().__init__(dict, state)
+        self._warn = partial(warn, _ONLY_A_PART)
+
+    def __getitem__(self, parameter: Tensor) -> Any:
+        self._warn()
+        return super().__getitem__(parameter)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("get", "items", "values"):
+            self._warn()
+        return super().__getattribute__(name)
 
 
 class ByOwner(OptimizerSharding):
@@ -211,6 +243,13 @@ class ByRows(ByOwner):
         super().__init__(world, model, mesh.get_group(mesh.ndim - 1))
         self._mesh = mesh
 
+    def check(self, optimizer: Optimizer, warn: Callable[[str], None]) -> None:
+        parameters, own = set(map(id, parameters_in(optimizer))), (optimizer.param_groups, optimizer.state)
+        if names := [name for name, value in vars(optimizer).items() if _refers_to(value, parameters, own)]:
+            cause = f"{type(optimizer).__name__}.{names[0]} refers to parameters, and it would step copies of them"
+            raise cannot_shard(cause, "Keep what it needs of each in param_groups or state")
+        super().check(optimizer, warn)
+
     def adopt(self, optimizer: Optimizer) -> None:
         for parameter, state in optimizer.state.items():  # as the constructor has made it, or we have
             take = (lambda one: one.full_tensor()) if self._has_owner(optimizer, parameter) else local
@@ -266,6 +305,16 @@ class ByRows(ByOwner):
         sent = rows.new_empty(parameter.shape) if whole is None else whole.detach().contiguous()
         dist.broadcast(sent, group=self._group, group_src=self._owners[parameter])
         rows.copy_(sent[own_rows(self._mesh, len(sent))])
+
+
+def _refers_to(value: Any, ids: set[int], passed_over: Sequence[object], depth: int = 4) -> bool:
+    if id(value) in ids or (type(value) is int and value in ids):
+        return True
+    if not depth or isinstance(value, Tensor | type) or any(value is one for one in passed_over):
+        return False
+    members = value if isinstance(value, dict | list | tuple | set) else getattr(value, "__dict__", {})
+    members = [*members, *members.values()] if isinstance(members, dict) else members
+    return any(_refers_to(member, ids, passed_over, depth - 1) for member in members)
 
 
 def _rows_of(parameter: Tensor) -> Tensor:

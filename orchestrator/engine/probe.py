@@ -26,8 +26,7 @@ from orchestrator.data.seeding import preserve_rng_state, rng_positions, seed_fr
 from orchestrator.data.sketches import exact_digest
 from orchestrator.engine import task_state
 from orchestrator.engine.buffers import BATCH_NORMS, Snapshot, other_buffers, stored_buffers
-from orchestrator.engine.distributed import World, checksum
-from orchestrator.engine.evaluation import Alone
+from orchestrator.engine.distributed import Alone, World, checksum
 from orchestrator.engine.logged_values import LoggedValues
 from orchestrator.engine.losses import ONLY_TERM, loss_terms, term_name
 from orchestrator.engine.memory import release_memory

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from orchestrator import compat
 from orchestrator.engine import task_state
-from orchestrator.engine.distributed import World
+from orchestrator.engine.distributed import Alone, World
 from orchestrator.errors import cannot_shard
 from orchestrator.formatting import abbreviated_list
 from orchestrator.store.weights import aliases, check_storable
 from orchestrator.task import Task
 from orchestrator.tasks.loading import LoadedTask
-from orchestrator.tasks.weightless import drop_weights, replace_parameters
+from orchestrator.tasks.weightless import RandomValues, drop_weights, replace_parameters
 
 
 def stays_whole(parameter: Tensor) -> bool:
@@ -29,24 +29,38 @@ def stays_whole(parameter: Tensor) -> bool:
     return not (parameter.ndim and parameter.numel()) or parameter.is_complex()
 
 
-def build_on_rank_zero(loaded: LoadedTask, world: World) -> nn.Module:
-    """The model, which has weights only on rank 0. Every rank calls this."""
+def build_on_rank_zero(loaded: LoadedTask, world: World, alone: Alone) -> nn.Module:
+    """The model, which has weights only on rank 0. Every rank calls this, and builds it `alone`."""
     model = None
     if world.is_rank_zero:
-        check_storable(model := loaded.model(is_to_be_sharded=True))
+        with alone():
+            check_storable(model := loaded.model(is_to_be_sharded=True))
         _check_can_shard(model)
-    else:
-        with suppress(Exception):  # it may read a value that it has made
+    outline = world.broadcast_object(None if model is None else _outline(loaded.task, model))
+    if not world.is_rank_zero:
+        with suppress(Exception), alone(), (draws := RandomValues()):  # it may read a value that it has made
             model = loaded.weightless_model()
-    outline = _outline(loaded.task, model) if model is not None else None
-    lacks_values = world.all_gather_object(outline != world.broadcast_object(outline))
-    for rank in (rank for rank, lacks in enumerate(lacks_values) if lacks):  # in turns, for the host's memory
-        if rank == world.rank:
-            drop_weights(model := loaded.model(is_to_be_sharded=True))
+        if model is not None and (_outline(loaded.task, model) != outline or draws.outlive(model)):
+            model = None
+    for rank, lacks_values in enumerate(world.all_gather_object(model is None)):
+        if lacks_values and rank == world.rank:
+            with alone():
+                drop_weights(model := loaded.model(is_to_be_sharded=True))
             gc.collect()
-        world.barrier()
+        if lacks_values:  # in turns, for the host's memory
+            world.barrier()
     assert model is not None
+    _detach_derived_weights(model)
     return model
+
+
+def _detach_derived_weights(model: nn.Module) -> None:
+    """torch's older weight norm and its pruning keep a weight that they work out anew in each pass."""
+    for layer in model.modules():
+        for name in dict(layer.named_parameters(recurse=False)):
+            derived, _, ending = name.rpartition("_")
+            if ending in ("g", "orig") and isinstance(vars(layer).get(derived), Tensor):
+                vars(layer)[derived] = vars(layer)[derived].detach().clone()
 
 
 def _outline(task: Task, model: nn.Module) -> object:
@@ -54,7 +68,9 @@ def _outline(task: Task, model: nn.Module) -> object:
     tensors = chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
     shapes = {name: (one.shape, one.dtype, one.requires_grad) for name, one in tensors}
     has_values = not any(buffer.is_meta for buffer in model.buffers())
-    return shapes, has_values, [name for name, _ in model.named_parameters()], task_state.fingerprints(task, model)
+    found = task_state.fingerprints(task, model)
+    others = {path: value for path, value in found.items() if path.removeprefix("model.") not in shapes}
+    return shapes, has_values, [name for name, _ in model.named_parameters()], others
 
 
 def _check_can_shard(model: nn.Module) -> None:

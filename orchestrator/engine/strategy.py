@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from orchestrator import compat
 from orchestrator.config.schema import TrainingConfig
 from orchestrator.data.sampler import Indices
-from orchestrator.engine.distributed import World
+from orchestrator.engine.distributed import Alone, World
 from orchestrator.engine.losses import Count, LossModule
 from orchestrator.engine.optimizer_sharding import ByOwner, OptimizerSharding
 from orchestrator.engine.profiling import Stopwatch
@@ -80,7 +80,7 @@ class Strategy(ABC):
         self.training, self.plan, self.world, self.stopwatch = training, plan, world, stopwatch
         self._hooks = ExitStack()
 
-    def build_model(self, loaded: LoadedTask) -> nn.Module:
+    def build_model(self, loaded: LoadedTask, alone: Alone) -> nn.Module:
         check_storable(model := loaded.model())
         return model
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, ValuesView
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ from orchestrator import compat
 from orchestrator.callback import Callback, Run
 from orchestrator.data.seeding import seed_from
 from orchestrator.engine.logged_values import LoggedValues, add_rows, first_of_each, means_of
+from orchestrator.engine.optimizer_sharding import OptimizerSharding
 from orchestrator.engine.replicas import checksums_in
 from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
@@ -63,11 +64,12 @@ class TaskHooks:
         run: Run,
         seed: int,
         strategy: Strategy,
+        sharding: OptimizerSharding,
         keep: Callable[[int, list[Media]], None],
         warn: Callable[[str], None],
     ) -> None:
         self._task, self._run, self._seed, self._keep, self._warn = task, run, seed, keep, warn
-        self._strategy, self._world = strategy, strategy.world
+        self._strategy, self._sharding, self._world = strategy, sharding, strategy.world
         self._has_after_step, seen = defines(task, "after_step"), Counter[str]()
         self.follow_each_step = self._has_after_step or bool(callbacks)
         self.callbacks: dict[str, Callback] = {}
@@ -161,7 +163,10 @@ class TaskHooks:
     @contextmanager
     def _calling(self, now: Context, prefix: str, keeps_sums: bool = True) -> Iterator[LoggedValues]:
         logged = LoggedValues(self._world.device, prefix, keeps_sums)
-        with Scope(now, logged if self._world.is_rank_zero else None), torch.no_grad(), self._strategy.outside_loss():
+        with Scope(now, logged if self._world.is_rank_zero else None), torch.no_grad(), ExitStack() as guards:
+            if self._sharding.is_sharded:
+                guards.enter_context(self._strategy.outside_loss())
+                guards.enter_context(self._sharding.watching(self._run.optimizers, self._warn))
             yield logged
         if logged.media:
             self._keep(now.step, first_of_each(logged.media.values()))

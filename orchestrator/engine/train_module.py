@@ -14,8 +14,8 @@ from orchestrator.callback import Run
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import NamedExamples
 from orchestrator.engine.buffers import Snapshot, average_buffers, put_all
-from orchestrator.engine.distributed import World
-from orchestrator.engine.evaluation import Evaluator, as_only_rank
+from orchestrator.engine.distributed import World, as_only_rank
+from orchestrator.engine.evaluation import Evaluator
 from orchestrator.engine.learning_rates import LearningRates
 from orchestrator.engine.losses import MEAN_FOR_A_SUM
 from orchestrator.engine.micro_batches import MicroBatches, loader_for
@@ -33,7 +33,7 @@ from orchestrator.engine.unfreezing import TrainedParameters, requiring_grad
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.maths.batching import Step
-from orchestrator.planning.init_from import origin_file, origin_weights
+from orchestrator.planning.init_from import origin_weights, read_origin
 from orchestrator.planning.schedule import context_at
 from orchestrator.run_context import Scope
 from orchestrator.storage.paths import StoragePath
@@ -42,7 +42,7 @@ from orchestrator.store.frozen import frozen_keys
 from orchestrator.store.media import Media
 from orchestrator.store.records import Plan
 from orchestrator.store.tensor_files import read_stored
-from orchestrator.store.weights import Weights, distinct_weights, put_weights, read_for, read_weights
+from orchestrator.store.weights import Weights, distinct_weights, put_weights, read_for
 from orchestrator.task import defines, stop_reason
 from orchestrator.tasks.builtin import traits_of
 from orchestrator.tasks.loading import LoadedTask
@@ -107,7 +107,9 @@ class TrainModule:
         self._replicas = ReplicaCheck(model, self.optimizers, world, notices.warn, training.reproducible)
         run = Run(model, built.distinct, config.output, world.is_rank_zero, task.request_stop, notices.warn)
         callbacks = callbacks_of(task) if behaviour.may_have_callbacks else []
-        self.hooks = TaskHooks(task, callbacks, run, training.seed, self.strategy, self._keep_media, notices.warn)
+        self.hooks = TaskHooks(
+            task, callbacks, run, training.seed, self.strategy, sharding, self._keep_media, notices.warn
+        )
         is_watched = not config.task.is_built_in and world.size > 1 and defines(task, "metrics")
         self._evaluator = Evaluator(
             *(task, model, plan.evaluation_batch_size, training.seed, stepper.precision, loader, world, self._alone),
@@ -336,11 +338,10 @@ class TrainModule:
         # One rank alone reads the file, since the run that it belongs to may be about to replace it.
         source = origin_weights(self._config)
         weights: Weights = {}
-        with origin_file(self._config) if self._world.is_rank_zero else nullcontext() as file:
-            if file:
-                weights, notes = matching_weights(self.model, read_weights(source, file), str(source))
-                self.notices.note(*notes, first=True)
-            self.strategy.load_from_rank_zero(self.model, weights, source)
+        if self._world.is_rank_zero:
+            weights, notes = matching_weights(self.model, read_origin(self._config), str(source))
+            self.notices.note(*notes, first=True)
+        self.strategy.load_from_rank_zero(self.model, weights, source)
 
     def load_weights(self, weights: Weights | None, source: StoragePath) -> None:
         """Give every rank the weights that rank 0 is given, or else those that it has."""

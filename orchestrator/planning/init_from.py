@@ -1,8 +1,6 @@
 """The earlier run or weights file that `task.init_from` names."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +10,25 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.registry import task_spec
 from orchestrator.storage.paths import StoragePath
+from orchestrator.store.checkpoints import MANIFEST, STATE, WEIGHTS, open_checkpoint
+from orchestrator.store.frozen import stored_frozen
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.tensor_files import read_stored
+from orchestrator.store.weights import Weights, read_weights
 
 _KEY = "task.init_from"
 
 
 def origin_weights(config: Config) -> StoragePath:
-    """The weights file, checked to exist and to lie outside this run's folder."""
+    """The weights file, checked to exist and to lie outside this run's folder. A checkpoint may have it in parts."""
     path = StoragePath.from_user(str(config.task.init_from), _KEY, _KEY)
     file = RunFolder(path).model if path.exists() and not path.is_file() else path
     if file.parent.resolve() == StoragePath.of(config.output).resolve():
         raise InputError(f"{_KEY} is this run's own folder. Choose another output.", key=_KEY)
+    if _is_in_parts(file.parent):
+        if file.name != WEIGHTS:
+            raise InputError(f"{_KEY}: {file} is only a part of a checkpoint. Give its folder.", key=_KEY)
+        return file
     if not file.is_file():
         raise _unusable(file, "does not exist")
     if file.local:  # a bucket's is downloaded only by the worker that loads it
@@ -30,12 +36,22 @@ def origin_weights(config: Config) -> StoragePath:
     return file
 
 
-@contextmanager
-def origin_file(config: Config) -> Iterator[Path]:
-    """Yield the weights as a file on this machine's disk."""
-    with (path := origin_weights(config)).local_copy() as file:
+def _is_in_parts(folder: StoragePath) -> bool:
+    return folder.name.startswith("step-") and (folder / STATE).is_file() and (folder / MANIFEST).is_file()
+
+
+def read_origin(config: Config) -> Weights:
+    if _is_in_parts((path := origin_weights(config)).parent):
+        checkpoint = open_checkpoint(path.parent)
+        return dict(
+            read_stored(
+                checkpoint.weights().values
+                | stored_frozen(checkpoint.frozen, checkpoint.path, checkpoint.frozen_weights)
+            )
+        )
+    with path.local_copy() as file:
         _check_whole(file, path)
-        yield file
+        return read_weights(path, file)
 
 
 def origin_data_state(config: Config) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ from orchestrator.store.records import Footprint, Plan
 SHARDINGS: tuple[Sharding, ...] = get_args(Sharding)
 """From the quickest to the smallest."""
 
-_ERROR = 1.1  # of the estimate. Only what is further beyond the room is refused
+_SURE = 0.7  # of the activations, since other kernels may keep less. Only what is beyond the room even so is refused
 _HEADROOM = 0.9  # what an automatic micro-batch may fill
 _MORE_WORKERS = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 
@@ -125,14 +125,16 @@ def fit_to_room(config: Config, plan: Plan, room: Room | None, advice: list[str]
 
     `advice` has the task's own options that need less.
     """
-    assert plan.footprint is not None
+    footprint = plan.footprint
+    assert footprint is not None
     choices = [plan, *(replace(plan, sharding=sharding) for sharding in higher_shardings(config, plan))]
     if room:
         least = min(choices, key=lambda one: _least_bytes(config, one))
         plan = next((one for one in choices if _least_bytes(config, one) <= room.each), least)
-        if _least_bytes(config, plan) > _ERROR * room.size:
+        needed = worker_memory(footprint, _smallest(config, plan))
+        if needed.total - needed.activations * (1 if config.training.compile else 1 - _SURE) > room.size:
             raise TooLarge(too_large(config, plan, room, advice), key="training.sharding")
-    return replace(plan, memory_bytes=worker_memory(plan.footprint, fitted(config, plan, room)).total)  # type: ignore[arg-type]
+    return replace(plan, memory_bytes=_bytes(fitted(config, plan, room)))
 
 
 def fitted(config: Config, plan: Plan, room: Room | None) -> Plan:
@@ -155,8 +157,12 @@ def _bytes(plan: Plan) -> int:
     return worker_memory(plan.footprint, plan).total
 
 
+def _smallest(config: Config, plan: Plan) -> Plan:
+    return resize_plan(config, plan, micro_batch_size=1) if _shrinks(config, plan) else plan
+
+
 def _least_bytes(config: Config, plan: Plan) -> int:
-    return _bytes(resize_plan(config, plan, micro_batch_size=1) if _shrinks(config, plan) else plan)
+    return _bytes(_smallest(config, plan))
 
 
 def is_tight(config: Config, plan: Plan, room: Room) -> bool:
@@ -167,7 +173,7 @@ def too_large(config: Config, plan: Plan, room: Room, advice: list[str]) -> str:
     """Why a plan does not fit, and what would."""
     footprint = plan.footprint
     assert footprint is not None
-    smallest = resize_plan(config, plan, micro_batch_size=1) if _shrinks(config, plan) else plan
+    smallest = _smallest(config, plan)
     memory, training = worker_memory(footprint, smallest), config.training
     has = f"{room.name} has {byte_size(room.size)}" + (f" for {room.sharing} workers" if room.sharing > 1 else "")
     changes = {

@@ -9,8 +9,17 @@ from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.shards import is_sharded, shard_of
 from orchestrator.storage.paths import StoragePath
+from orchestrator.store.formats import DamagedFile
 from orchestrator.store.packing import is_plain
-from orchestrator.store.weights import Checksums, StoredWeights, distinct_weights, open_weights, put_weights, read_for
+from orchestrator.store.weights import (
+    Checksums,
+    StoredWeights,
+    Weights,
+    distinct_weights,
+    open_weights,
+    put_weights,
+    read_for,
+)
 
 AddUp = Callable[[Tensor], Tensor]
 """Sums a tensor over all ranks."""
@@ -60,7 +69,10 @@ def unchanged(model: nn.Module, frozen: Checksums, add_up: AddUp | None) -> Chec
 
 def also_in(path: StoragePath, model: nn.Module, frozen: Checksums, add_up: AddUp | None) -> Checksums:
     """Those of the checksums that a file's weights have too. One tensor is read at a time."""
-    state, stored = model.state_dict(), open_weights(path).values
+    try:
+        state, stored = model.state_dict(), open_weights(path).values
+    except (FileNotFoundError, DamagedFile):
+        return {}
     found = (checksums_of({key: read_for(state[key], stored[key])}, add_up) for key in frozen if key in stored)
     return {key: checksum for one in found for key, checksum in one.items() if checksum == frozen[key]}
 
@@ -75,14 +87,18 @@ def load_with_frozen(
     """Load weights that may refer to frozen ones. Those are read only where the model does not have them already."""
     state, at_hand = model.state_dict(), unchanged(model, weights.frozen, add_up)
     values = weights.values | {key: state[key] for key in at_hand}
-    if missing := {key: checksum for key, checksum in weights.frozen.items() if key not in values}:
-        stored = open_weights(frozen_file) if frozen_file.is_file() else StoredWeights({}, 0, {})
-        if not holds(stored.frozen, missing):
-            raise _lacking(missing, source, frozen_file)
-        values |= {key: stored.values[key] for key in missing}
-    put_weights(model, values, source)
+    missing = {key: checksum for key, checksum in weights.frozen.items() if key not in values}
+    put_weights(model, values | stored_frozen(missing, source, frozen_file), source)
     if damaged := missing.keys() - unchanged(model, missing, add_up).keys():
         raise _lacking(damaged, source, frozen_file)
+
+
+def stored_frozen(frozen: Checksums, source: StoragePath, frozen_file: StoragePath) -> Weights:
+    """The frozen weights that `source` refers to, not yet read."""
+    stored = open_weights(frozen_file) if frozen and frozen_file.is_file() else StoredWeights({}, 0, {})
+    if not holds(stored.frozen, frozen):
+        raise _lacking(frozen, source, frozen_file)
+    return {key: stored.values[key] for key in frozen}
 
 
 def _lacking(keys: Collection[str], source: StoragePath, frozen_file: StoragePath) -> InputError:

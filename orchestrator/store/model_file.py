@@ -10,7 +10,7 @@ from orchestrator.store.formats import DamagedFile
 from orchestrator.store.frozen import holds
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.tensor_files import open_tensors, write_tensors
-from orchestrator.store.weights import UPDATES, Checksums, StoredWeights, metadata_of
+from orchestrator.store.weights import UPDATES, StoredWeights, metadata_of
 
 MAX_REWRITTEN_BYTES = 1 << 27
 """With more frozen bytes than this, newer trained weights go in an update beside the file until the run stops."""
@@ -29,9 +29,6 @@ class ModelFile:
     def has_frozen_waiting(self) -> bool:
         return self._waiting is not None
 
-    def look_for(self, frozen: Checksums) -> None:
-        self.is_lacking = not holds(self._stored().frozen, frozen)
-
     def take_frozen(self, folder: StoragePath, weights: Callable[[], StoredWeights]) -> None:
         self._waiting = folder, weights
 
@@ -41,7 +38,7 @@ class ModelFile:
     def publish(self, trained: StoredWeights, is_final: bool) -> bool:
         """Make these the run's model. Return False where their frozen weights are nowhere to be had."""
         stored = self._waiting[1]() if self._waiting else self._stored()
-        if not holds(stored.frozen, trained.frozen):
+        if (trained.frozen and self.is_lacking and not self._waiting) or not holds(stored.frozen, trained.frozen):
             self.is_lacking = True
             return False
         frozen = {key: stored.values[key] for key in trained.frozen}

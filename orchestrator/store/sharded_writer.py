@@ -97,8 +97,11 @@ class ShardedWriter:
     def has_best(self) -> bool:
         return _BEST in self._latest
 
-    def resume_from(self, checkpoint: Checkpoint, best_step: int | None, frozen: Checksums) -> None:
-        """Put the run's model back to what it was then. A file of format 1 must agree with `frozen`."""
+    def resume_from(self, checkpoint: Checkpoint, best_step: int | None, frozen: Checksums, are_stored: bool) -> None:
+        """Put the run's model back to what it was then.
+
+        A checkpoint of format 1 must have the `frozen` weights. For format 2, they `are_stored` in the model or not.
+        """
         if best_step is not None:
             path = checkpoints.checkpoint_path(self._folder, best_step, _BEST)
             self._latest[_BEST] = _Save(_BEST, best_step, path, frozen, is_whole=True)
@@ -117,7 +120,7 @@ class ShardedWriter:
             checkpoint.weights if best_step is None else partial(checkpoints.open_best, self._folder, best_step)
         )
         self._is_published = checkpoint.version == 1
-        self._model.look_for(frozen)
+        self._model.is_lacking = not are_stored
         self._start_publishing()
 
     def store_frozen(self, weights: Weights, frozen: Checksums, may_change: bool) -> None:

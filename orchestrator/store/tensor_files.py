@@ -8,6 +8,7 @@ import json
 import math
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -142,12 +143,13 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 def _read_header(file: StoragePath) -> tuple[dict[str, Any], int]:
     """The header, and where the tensors' bytes begin."""
     file.read_into(memoryview(length := bytearray(_SIZE_BYTES)), 0)
-    size = int.from_bytes(length, "little")
-    file.read_into(memoryview(text := bytearray(min(size, file.size()))), _SIZE_BYTES)
-    try:
-        return dict(json.loads(text)), _SIZE_BYTES + size
-    except (ValueError, TypeError):
-        raise DamagedFile(f"{file} is cut short or damaged") from None
+    size, whole = int.from_bytes(length, "little"), file.size()
+    file.read_into(memoryview(text := bytearray(min(size, whole))), _SIZE_BYTES)
+    with suppress(ValueError, TypeError, AttributeError):
+        header = json.loads(text)
+        if _SIZE_BYTES + size + max((one.get("data_offsets", [0])[-1] for one in header.values()), default=0) == whole:
+            return header, _SIZE_BYTES + size
+    raise DamagedFile(f"{file} is cut short or damaged")
 
 
 @cache

@@ -3,6 +3,7 @@
 Only parameters go to the meta device. Buffers and plain tensors, such as masks and rotary angles, keep their values.
 """
 
+import gc
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,8 +16,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from orchestrator import compat
 from orchestrator.stand_in import stand_in
 
+_READS = ("item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__")
 _HUGE = 1 << 26  # numbers, from which even memory that is never written may be refused
 
 
@@ -45,6 +48,37 @@ class _HugeOnMeta(TorchFunctionMode):
         shape = args[0] if args and isinstance(args[0], tuple | list) else args
         is_huge = function is torch.empty and math.prod(shape) >= _HUGE
         return function(*args, **(kwargs or {}) | ({"device": "meta"} if is_huge else {}))
+
+
+class RandomValues(TorchFunctionMode):
+    """Follows what is drawn at random in a build without weights.
+
+    Drawing on the meta device leaves the generator where it is, so those values are not the ones of a whole build.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._storages, self._were_read = WeakIdKeyDictionary(), False
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = torch.get_rng_state()
+        returned = function(*args, **kwargs or {})
+        takes_any = bool(self._storages) and any(one in self._storages for one in _storages_in((args, kwargs)))
+        if takes_any or not torch.equal(before, torch.get_rng_state()):
+            self._storages.update(dict.fromkeys(_storages_in(args[0] if function is Tensor.__setitem__ else returned)))
+            self._were_read |= getattr(function, "__name__", "") in _READS
+        return returned
+
+    def outlive(self, model: nn.Module) -> bool:
+        """Whether any is left, other than in the model's buffers."""
+        if self._storages:
+            gc.collect()
+        buffers = set(map(id, _storages_in(list(model.buffers()))))
+        return self._were_read or any(id(one) not in buffers for one in self._storages)
+
+
+def _storages_in(tree: Any) -> list[Any]:
+    return [one.untyped_storage() for one in compat.tensors_in(tree) if one.layout == torch.strided and not one.is_meta]
 
 
 def meta_copy(model: nn.Module) -> nn.Module:

@@ -20,6 +20,7 @@ def same_rows(output):
     [
         *("", "tie across blocks", "reads a value", "random attribute", "side result", "changes an output"),
         *("a block twice", "checkpoints", "reentrant checkpoints", "clamps", "average in the model", "unfreezes"),
+        *("random closure", "random order", "old weight norm", "waits for rank 0", "returns a view", "assigns data"),
     ],
 )
 def test_it_matches_a_plain_loop_across_a_resume(ranks, tmp_path, does):
@@ -51,6 +52,9 @@ def test_a_parameter_that_only_some_ranks_or_steps_use_matches_a_plain_loop(rank
         ("calls the model", "blocks.0 is called outside loss"),
         ("gradient hook", "hook on the gradient of blocks.0.up.weight"),
         ("max_norm", "forward pass changes embedding.weight"),
+        ("writes later", "forward pass changes embedding.weight"),
+        ("saves the model", "saves or reads a weight's values"),
+        ("returns an object", "blocks.0 returns a Normal"),
         ("sparse", "embedding is sparse"),
         ("forces", "takes a gradient through blocks.0"),
     ],
@@ -115,6 +119,15 @@ def test_a_weight_average_and_a_callbacks_state_pass_between_all_shardings(ranks
     for state in later:
         average = {name: (average[name] + state[name]) / 2 for name in state}
     assert gap(tmp_path, average) < 1e-10
+
+
+@pytest.mark.parametrize(("does", "builds_whole"), [("", False), ("random closure", True)])
+def test_another_rank_builds_the_whole_model_only_where_it_must(ranks, tmp_path, monkeypatch, does, builds_whole):
+    mark = tmp_path / "built"
+    fault = ("orchestrator.engine.sharded_model:build_on_rank_zero", "gc.collect()", f"open('{mark}', 'w').close()")
+    monkeypatch.setattr(ranks, "fault", fault)
+    ranks.train(stack(tmp_path / "run", "full", does), 2)
+    assert mark.exists() == builds_whole
 
 
 def test_it_starts_from_another_runs_weights(ranks, tmp_path):

@@ -76,6 +76,22 @@ def test_an_optimizer_that_evaluates_other_weights_matches_a_plain_loop(ranks, t
     assert largest_difference(weights(tmp_path), train_recipe(Recipe(optimizer="averaged"))) < 1e-10
 
 
+def test_an_optimizer_with_a_list_of_its_own_is_refused_under_full(ranks, tmp_path):
+    with pytest.raises(InputError, match=r"Listing\.decayed refers to parameters"):
+        ranks.train(stack(tmp_path, "full", optimizer={"name": f"{TOYS.parent}/stacks.py:Listing"}), 2)
+
+
+@pytest.mark.parametrize("sharding", ["none", "optimizer"])
+def test_a_hook_that_reads_the_state_is_warned_where_that_is_a_part(ranks, tmp_path, sharding):
+    ranks.train(stack(tmp_path, sharding, "waits for rank 0", "ReadsMoments"), 2)
+    assert ("reads the optimizer's state" in ranks.warnings) == (sharding != "none")
+    assert gap(tmp_path, plain_stack()[-1]) < 1e-10
+
+
+def test_a_collective_in_model_does_not_hang_the_measuring(ranks, tmp_path):
+    assert ranks.train(stack(tmp_path, "auto", "waits for rank 0"), 2).is_finished
+
+
 def test_a_forward_pass_that_changes_each_ranks_weights_is_refused(ranks, tmp_path):
     with pytest.raises(InputError, match=r"forward pass changes embedding\.weight"):
         ranks.train(stack(tmp_path, "optimizer", "max_norm"), 2)

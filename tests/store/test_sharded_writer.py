@@ -154,6 +154,29 @@ def test_frozen_weights_from_another_run_come_back_without_that_run(ranks, tmp_p
         ranks.run(job)
 
 
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data[:-4096] + bytes(4096)], ids=["cut", "zeroed"]
+)
+@pytest.mark.parametrize("sharding", ["none", "full"])
+def test_a_resume_mends_damaged_frozen_weights_that_the_task_can_make_again(
+    ranks, tmp_path, expected, sharding, damage
+):
+    ranks.train(config := frozen(tmp_path, sharding), 2, stop_after=3)
+    (file := tmp_path / "model.safetensors").write_bytes(damage(file.read_bytes()))
+    ranks.train(config, 2)
+    assert gap(tmp_path, expected[-1]) < 1e-10
+
+
+def test_a_run_starts_from_a_checkpoint_in_parts_and_not_from_one_part(ranks, tmp_path, expected):
+    ranks.train(frozen(tmp_path / "origin", "full", checkpoints={"every": "6 steps"}), 2)
+    config = stack(tmp_path / "run", "none", options=WIDE, optimizer={"lr": 0})
+    config["task"]["init_from"] = str(tmp_path / "origin/checkpoints/step-000000006")
+    ranks.train(config, 1)
+    assert gap(tmp_path / "run", expected[5]) < 1e-10
+    with pytest.raises(InputError, match="only a part of a checkpoint"):
+        orchestrator.plan(config, {"task.init_from": f"{config['task']['init_from']}/model-00000.safetensors"})
+
+
 @pytest.mark.parametrize("does", ["average in the model", "unfreezes"])
 @pytest.mark.parametrize("sharding", ["optimizer", "full"])
 def test_a_frozen_weight_that_the_task_changes_is_saved(ranks, tmp_path, sharding, does):

@@ -1,9 +1,11 @@
 """A small model of blocks, whose sizes no worker count divides, and what tasks do that sharding may spoil."""
 
 import copy
+import io
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -30,6 +32,15 @@ class Block(nn.Module):
         if hasattr(self, "penalties"):
             self.penalties.append(self.down.weight.square().sum())
         return output
+
+
+class Table(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.rows = nn.Parameter(torch.rand(9, width))
+
+    def forward(self):
+        return self.rows[:4]
 
 
 class Net(nn.Module):
@@ -71,6 +82,21 @@ class Stack(Task):
             model.scale = first.up.weight.std().item()
         elif does == "random attribute":
             model.scale = torch.rand(())
+        elif does == "random closure":
+            shift = torch.randn(self.width)
+            first.register_forward_pre_hook(lambda _, inputs: (inputs[0] + shift, *inputs[1:]))
+        elif does == "random order":
+            order = torch.randperm(self.width).tolist()
+            first.register_forward_pre_hook(lambda _, inputs: (inputs[0][..., order], *inputs[1:]))
+        elif does == "old weight norm":
+            with warnings.catch_warnings(action="ignore"):
+                nn.utils.weight_norm(first.up)
+        elif does == "waits for rank 0" and torch.distributed.is_initialized():
+            torch.distributed.barrier()
+        elif does == "returns a view":
+            model.tables = nn.ModuleList([Table(self.width)])
+        elif does == "returns an object":
+            first.forward = lambda hidden, _: torch.distributions.Normal(first.norm(hidden), 1)
         elif does == "side result":
             first.penalties = []
         elif does == "gradient hook":
@@ -94,6 +120,8 @@ class Stack(Task):
         block, count = model.blocks[0], batch[:, 1:].numel()
         if self.does == "norm in loss":
             total = total * block.up.weight.norm().item()
+        elif self.does == "writes later" and orchestrator.context().step > 3 and model.training:
+            model.embedding.weight.data.clamp_(-1, 1)
         elif self.does == "penalty":
             total = total + count * sum(one.square().sum() for one in model.parameters()) / 100
         elif self.does == "side result":
@@ -103,7 +131,7 @@ class Stack(Task):
         return Loss(total, count, {"logits": logits})
 
     def logits(self, model, tokens):
-        hidden = model.embedding(tokens) + model.positions
+        hidden = model.embedding(tokens) + (model.tables[0]() if self.does == "returns a view" else model.positions)
         if self.does == "forces":
             hidden = hidden.detach().requires_grad_()
             with torch.enable_grad():
@@ -128,6 +156,10 @@ class Stack(Task):
             weight.clamp_(-0.2, 0.2)
         elif self.does == "normalises later" and step == 3:
             weight.div_(weight.norm().item())
+        elif self.does == "assigns data":
+            weight.data = weight.data.clamp(-0.2, 0.2)
+        elif self.does == "saves the model":
+            torch.save(model.state_dict(), io.BytesIO())
         elif self.does == "zeroes a row":
             weight[0].zero_()
         elif self.does == "adds noise":
@@ -187,6 +219,14 @@ class Averaged(Stack):
         return [WeightAverage(0.5), Counting()]
 
 
+class ReadsMoments(Stack, Callback):
+    def callbacks(self):
+        return [self]
+
+    def on_step_end(self, run):
+        orchestrator.log("moment", sum(state["exp_avg"].sum() for state in run.optimizers[0].state.values()))
+
+
 class Counting(Callback):
     def __init__(self):
         self.state = {"steps": torch.zeros(2), "seen": {(1, "a"): {3}}, "best": float("inf")}
@@ -216,6 +256,12 @@ class Factored(torch.optim.Optimizer):
                 norm = sum(one.grad.norm() for one in (used if group["is_global"] else [parameter]))
                 average = self.state[parameter].setdefault("average", torch.zeros_like(parameter))
                 parameter -= group["lr"] * average.lerp_(parameter.grad / (norm + 1e-3), 0.5)
+
+
+class Listing(torch.optim.SGD):
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.decayed = list(self.param_groups[0]["params"])
 
 
 class Wide(Task):
