@@ -71,10 +71,10 @@ class RandomValues(TorchFunctionMode):
 
     def outlive(self, model: nn.Module) -> bool:
         """Whether any is left, other than in the model's buffers."""
-        if self._storages:
-            gc.collect()
         buffers = set(map(id, _storages_in(list(model.buffers()))))
-        return self._were_read or any(id(one) not in buffers for one in self._storages)
+        if set(map(id, self._storages)) - buffers:
+            gc.collect()
+        return self._were_read or bool(set(map(id, self._storages)) - buffers)
 
 
 def _storages_in(tree: Any) -> list[Any]:

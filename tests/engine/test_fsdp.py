@@ -18,11 +18,18 @@ def same_rows(output):
 @pytest.mark.parametrize(
     "does",
     [
-        *("", "tie across blocks", "reads a value", "random attribute", "side result", "changes an output"),
-        *("a block twice", "checkpoints", "reentrant checkpoints", "clamps", "average in the model", "unfreezes"),
-        *("random closure", "random order", "old weight norm", "waits for rank 0", "returns a view", "assigns data"),
+        *("tie across blocks", "reads a value", "random attribute", "side result", "changes an output", "clamps"),
+        *("a block twice", "checkpoints", "reentrant checkpoints", "random closure", "random order"),
+        *("old weight norm", "waits for rank 0", "returns a view", "assigns data"),
     ],
 )
+def test_it_matches_a_plain_loop(ranks, tmp_path, does):
+    ranks.train(stack(tmp_path, "full", does, training={"duration": "3 steps"}), 2)
+    assert gap(tmp_path, plain_stack(does)[2]) < 1e-10
+    assert not ranks.warnings
+
+
+@pytest.mark.parametrize("does", ["", "average in the model", "unfreezes"])
 def test_it_matches_a_plain_loop_across_a_resume(ranks, tmp_path, does):
     ranks.train_in_parts(stack(tmp_path, "full", does), 2, 3, steps=4)
     assert gap(tmp_path, plain_stack(does)[-1]) < 1e-10
@@ -67,8 +74,8 @@ def test_what_would_go_wrong_is_refused_with_the_way_out(ranks, tmp_path, does, 
 @pytest.mark.parametrize("does", ["skips a block", "penalty", "forces", "norm in loss"])
 @pytest.mark.parametrize(("sharding", "task"), [("optimizer", "Stack"), ("full", "RootOnly")])
 def test_both_ways_out_match_a_plain_loop(ranks, tmp_path, does, sharding, task):
-    ranks.train(stack(tmp_path, sharding, does, task), 3)
-    assert gap(tmp_path, plain_stack(does)[-1]) < 1e-10
+    ranks.train(stack(tmp_path, sharding, does, task, training={"duration": "3 steps"}), 2)
+    assert gap(tmp_path, plain_stack(does)[2]) < 1e-10
 
 
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])

@@ -79,6 +79,7 @@ def _serve(rank, pipe):
         dist.destroy_process_group()
         if job.plan.sharding == "full":  # whose group closes its sockets only with the model
             gc.collect()
+            gc.freeze()  # or every later collection goes through all of torch
         pipe.send((answer, driver.events))
 
 
