@@ -2,7 +2,7 @@
 
 Never regenerate one. Beside each run stand the metrics that the same release gave without the stop. Its searches
 were cut short by their budget. `notebook/cells.json` has the cells that started its run, and `pickles/` has what
-`pickle` and `torch.save` made of the objects that the API returned.
+`pickle` and `torch.save` made of the objects that the API returned. Only checkpoints have a format 2.
 """
 
 import json
@@ -36,6 +36,16 @@ def test_a_stored_run_opens_and_resumes_to_the_same_figures(tmp_path, capsys, ve
     orchestrator.run(project / f"{name}.yaml", in_process=True)
     assert resumed_at(capsys.readouterr().out) == [5]
     assert released_rows(project / name) == unbroken_rows(project / f"{name}-unbroken.jsonl")
+
+
+@pytest.mark.parametrize("sharding", ["full", "optimizer"])
+def test_a_stored_sharded_run_with_frozen_weights_resumes_on_one_worker(tmp_path, capsys, sharding):
+    project = shutil.copytree(FORMATS / "2", tmp_path / "project")
+    best = orchestrator.load_model(project / sharding).state_dict()
+    orchestrator.run(project / f"{sharding}.yaml", ["resources.workers=1"], in_process=True)
+    assert resumed_at(capsys.readouterr().out) == [5]
+    assert released_rows(project / sharding) == unbroken_rows(project / "unbroken.jsonl")
+    assert largest_difference(weights(project / sharding), best) == 0  # since no later one is better
 
 
 @pytest.mark.parametrize("name", ["sizes", "space"])
