@@ -17,7 +17,7 @@ def measure(text, scratch):
     rows = rows_of(text, 9000, folder := scratch.folder())
     for name, sizes in LLAMAS.items():
         transformers.LlamaConfig(vocab_size=128256, num_key_value_heads=8, **sizes).save_pretrained(folder / name)
-        transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder / name)
+        transformers.AutoTokenizer.from_pretrained(SMOLLM, local_files_only=True).save_pretrained(folder / name)
     yield "| Llama 3.1, 2 × 2,048 tokens | cards | sharding | GiB a card, calculated |\n" + "| --- " * 4 + "|"
     for name, method, quantize, workers in CASES:
         settings = {"task.options.model": folder / name, "task.options.quantize": quantize, "data.train": rows}
