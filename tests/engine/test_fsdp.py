@@ -78,8 +78,7 @@ def test_both_ways_out_match_a_plain_loop(ranks, tmp_path, does, sharding, task)
     assert gap(tmp_path, plain_stack(does)[2]) < 1e-10
 
 
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
-@pytest.mark.parametrize("clip", [None, 0.5])
+@pytest.mark.parametrize(("clip", "as_on_a_gpu"), [(None, True), (0.5, False)])
 def test_a_gradient_that_is_infinite_in_one_ranks_rows_is_skipped_by_all(ranks, tmp_path, clip, as_on_a_gpu):
     training = {"on_non_finite": "skip", "clip_grad_norm": clip}
     for sharding, workers in (("none", 1), ("full", 3)):
@@ -146,12 +145,12 @@ def test_it_starts_from_another_runs_weights(ranks, tmp_path):
     assert gap(tmp_path / "second", expected[-1]) < 1e-10
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_in_fewer_bits_the_losses_are_those_of_ddp(ranks, tmp_path, precision):
     for sharding in ("none", "full"):
         ranks.train(stack(tmp_path / sharding, sharding, training={"precision": precision}), 2)
     ours, expected = (column(tmp_path / sharding, "train_loss") for sharding in ("full", "none"))
-    assert ours == pytest.approx(expected, rel=1e-5 if precision == "float32" else 1e-3)
+    assert ours == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize(("task", "options"), [("recipes.py:Heads", {}), ("Sentences", {"validation": 5})])

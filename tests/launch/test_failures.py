@@ -12,4 +12,4 @@ def test_a_smaller_batch_is_advised_only_where_a_batch_took_the_memory(tmp_path,
             toy("parental.py:Parent", tmp_path, options, training={"micro_batch_size": 8}), in_process=True
         )
     assert ("training.micro_batch_size" in str(caught.value)) == blames_the_batch
-    assert ("whole model" in str(caught.value)) != blames_the_batch
+    assert ("what the model needs" in str(caught.value)) != blames_the_batch

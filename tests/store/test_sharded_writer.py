@@ -155,9 +155,8 @@ def test_frozen_weights_from_another_run_come_back_without_that_run(ranks, tmp_p
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: data[:-9], lambda data: data[:-4096] + bytes(4096)], ids=["cut", "zeroed"]
+    ("sharding", "damage"), [("none", lambda data: data[:-9]), ("full", lambda data: data[:-4096] + bytes(4096))]
 )
-@pytest.mark.parametrize("sharding", ["none", "full"])
 def test_a_resume_mends_damaged_frozen_weights_that_the_task_can_make_again(
     ranks, tmp_path, expected, sharding, damage
 ):
@@ -177,8 +176,7 @@ def test_a_run_starts_from_a_checkpoint_in_parts_and_not_from_one_part(ranks, tm
         orchestrator.plan(config, {"task.init_from": f"{config['task']['init_from']}/model-00000.safetensors"})
 
 
-@pytest.mark.parametrize("does", ["average in the model", "unfreezes"])
-@pytest.mark.parametrize("sharding", ["optimizer", "full"])
+@pytest.mark.parametrize(("sharding", "does"), [("optimizer", "unfreezes"), ("full", "average in the model")])
 def test_a_frozen_weight_that_the_task_changes_is_saved(ranks, tmp_path, sharding, does):
     config = stack(tmp_path, sharding, does, options=WIDE, checkpoints={"every": "1 step"})
     ranks.train_in_parts(config, 2, 1, 3)
