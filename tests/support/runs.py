@@ -51,8 +51,9 @@ def weights(output):
 
 
 def last_weights(output):
-    """Those of the newest checkpoint, where `weights` are the best."""
-    return weights(max(Path(output, "checkpoints").glob("step-*")))
+    """Those of the newest checkpoint, where `weights` are the best. Format 2 leaves out the frozen ones."""
+    (file,) = max(Path(output, "checkpoints").glob("step-*")).glob("model*.safetensors")
+    return load_file(file)
 
 
 def recipe(output, task="Recipe", training=None, evaluation=None, **options):
