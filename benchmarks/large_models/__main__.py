@@ -8,7 +8,7 @@ It needs Linux, 12 GB of memory, and HuggingFaceTB/SmolLM2-135M-Instruct in Hugg
     lora      LoRA on SmolLM2: the size of a checkpoint, and the peak, beside HF Trainer
     shapes    the plan's estimates for Llama 3.1 8B and 70B. Nothing is trained
 
-`python -m benchmarks.speed --only sharding` has the speed.
+`python -m benchmarks.speed --only sharding --corpus tinyshakespeare.txt` has the speed.
 """
 
 import argparse
