@@ -45,6 +45,10 @@ class RankShare(NamedTuple):
     padding: Parts
     """FSDP expects as many passes from every rank, so one that is short first replays another's, at weight 0."""
 
+    def logged_as(self, number: int) -> int | None:
+        """None for a replay, whose values do not count."""
+        return None if self.is_idle or number in self.padding else number
+
     def positions(self) -> list[Indices]:
         return [np.arange(self.examples_in_step)[part] for part in self.parts.values()]
 

@@ -177,7 +177,7 @@ class Phase:
             self._training.seed, "dropout", work.step.number, number, *self._seed_parts, device=self._world.device
         )
         if work.logged:
-            work.logged.number = None if work.own.is_idle or number in work.own.padding else number
+            work.logged.number = work.own.logged_as(number)
 
     def _log_terms(self, logged: LoggedValues) -> None:
         for name, (total, count) in self._loss.terms.items():

@@ -112,9 +112,7 @@ class Stepper:
 
     def _placed(self, own: RankShare, batches: Iterator[Any], logged: LoggedValues) -> Iterator[Any]:
         for number in [*own.padding, *own.numbers]:
-            logged.number = (
-                None if own.is_idle or number in own.padding else number
-            )  # for what the dataset and `collate` log
+            logged.number = own.logged_as(number)  # for what the dataset and `collate` log
             yield self.precision.place(next(batches))
 
     def _log(self, work: StepWork, logged: LoggedValues, results: Sequence[PhaseResult], whole: PhaseResult) -> StepLog:

@@ -114,10 +114,7 @@ def saving_bytes(footprint: Footprint, plan: Plan) -> int:
 
 def higher_shardings(config: Config, plan: Plan) -> list[Sharding]:
     """Those that `auto` may still turn to."""
-    if config.training.sharding != "auto" or plan.workers == 1:
-        return []
-    later = SHARDINGS[SHARDINGS.index(plan.sharding) + 1 :]
-    return [sharding for sharding in later if not (sharding == "full" and config.training.reproducible)]
+    return _above(config, plan) if config.training.sharding == "auto" else []
 
 
 def fit_to_room(config: Config, plan: Plan, room: Room | None, advice: list[str]) -> Plan:
@@ -176,11 +173,7 @@ def too_large(config: Config, plan: Plan, room: Room, advice: list[str]) -> str:
     smallest = _smallest(config, plan)
     memory, training = worker_memory(footprint, smallest), config.training
     has = f"{room.name} has {byte_size(room.size)}" + (f" for {room.sharing} workers" if room.sharing > 1 else "")
-    changes = {
-        f"training.sharding: {one}": replace(smallest, sharding=one)
-        for one in _possible(config)
-        if plan.workers > 1 and SHARDINGS.index(one) > SHARDINGS.index(plan.sharding)
-    }
+    changes = {f"training.sharding: {one}": replace(smallest, sharding=one) for one in _above(config, plan)}
     if smallest.micro_batch_size > 1 and not plan.micro_batch_tokens:
         changes["training.micro_batch_size: 1"] = resize_plan(config, smallest, micro_batch_size=1)
     if footprint.frozen and not training.frozen_dtype:
@@ -204,6 +197,10 @@ def too_large(config: Config, plan: Plan, room: Room, advice: list[str]) -> str:
 
 def _possible(config: Config) -> tuple[Sharding, ...]:
     return SHARDINGS[:-1] if config.training.reproducible else SHARDINGS
+
+
+def _above(config: Config, plan: Plan) -> list[Sharding]:
+    return list(_possible(config)[SHARDINGS.index(plan.sharding) + 1 :]) if plan.workers > 1 else []
 
 
 def _on_enough_workers(config: Config, plan: Plan, room: Room) -> Plan | None:

@@ -1,6 +1,5 @@
 """A run's `model.safetensors`, where it is joined from the ranks' files and is the one home of the frozen weights."""
 
-import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,8 +8,8 @@ from orchestrator.storage.paths import StoragePath
 from orchestrator.store.formats import DamagedFile
 from orchestrator.store.frozen import holds
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.store.tensor_files import open_tensors, write_tensors
-from orchestrator.store.weights import UPDATES, StoredWeights, metadata_of
+from orchestrator.store.tensor_files import write_tensors
+from orchestrator.store.weights import UPDATES, StoredWeights, metadata_of, open_weights
 
 MAX_REWRITTEN_BYTES = 1 << 27
 """With more frozen bytes than this, newer trained weights go in an update beside the file until the run stops."""
@@ -60,9 +59,6 @@ class ModelFile:
             self._waiting = None
 
     def _stored(self) -> StoredWeights:
-        """The file without its update."""
         with suppress(FileNotFoundError, DamagedFile):
-            found = open_tensors([self._folder.model])
-            frozen = json.loads(found.metadata.get("frozen", "{}"))
-            return StoredWeights(found.values, int(found.metadata.get("step", 0)), frozen)
+            return open_weights(self._folder.model, with_update=False)
         return StoredWeights({}, 0, {})

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.shards import Shard, is_sharded, shard_of
+from orchestrator.shards import Shard
 
 _SEQUENCES = {"list": list, "tuple": tuple}
 
@@ -28,7 +28,7 @@ def to_json_and_tensors(state: Any) -> tuple[Any, dict[str, Any]]:
             }
         if type(value) in _SEQUENCES.values():
             return {type(value).__name__: [at(one, path, place) for place, one in enumerate(value)]}
-        tensors[path] = shard_of(value) if is_sharded(value) else value
+        tensors[path] = value
         return {"tensor": path}
 
     def at(value: Any, path: str, key: object) -> Any:

@@ -59,12 +59,12 @@ def metadata_of(step: int, frozen: Checksums) -> dict[str, str]:
     return metadata | {"frozen": json.dumps(frozen, sort_keys=True)} if frozen else metadata
 
 
-def open_weights(path: StoragePath) -> StoredWeights:
-    """Read the header of a weights file, and that of any update of it."""
+def open_weights(path: StoragePath, with_update: bool = True) -> StoredWeights:
+    """Read the header of a weights file, and any update of it."""
     found = open_tensors([path])
     frozen = json.loads(found.metadata.get("frozen", "{}"))
     step = int(found.metadata.get("step", 0))
-    update = update_of(path, found.metadata)
+    update = update_of(path, found.metadata) if with_update else StoredWeights({}, 0, {})
     return StoredWeights(found.values | update.values, update.step or step, frozen)
 
 

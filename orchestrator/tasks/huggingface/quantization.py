@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from orchestrator import compat
 from orchestrator.installation import require
+from orchestrator.maths.batching import ceil_divide
 
 BLOCK = 64
 """The weights that share a scale."""
@@ -49,8 +50,8 @@ class NF4Linear(nn.Linear):
             codes, state = import_kernels().quantize_4bit(on_device, blocksize=BLOCK, quant_type="nf4")
             codes, scales = codes.flatten().cpu(), state.absmax.cpu()
         else:
-            codes = weight.new_empty(-(-weight.numel() // 2), dtype=torch.uint8)
-            scales = weight.new_empty(-(-weight.numel() // BLOCK), dtype=torch.float32)
+            codes = weight.new_empty(ceil_divide(weight.numel(), 2), dtype=torch.uint8)
+            scales = weight.new_empty(ceil_divide(weight.numel(), BLOCK), dtype=torch.float32)
         self.weight = nn.Parameter(codes, requires_grad=False)
         self.scales = nn.Parameter(scales.view(torch.int32), requires_grad=False)  # as integers, which nothing casts
         self.bias = layer.bias
