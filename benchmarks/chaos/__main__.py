@@ -98,7 +98,7 @@ def disturbed_run(folder, chosen, undisturbed, options, random):
                 cluster.kill(cluster.by_name[host])  # nothing can end a worker on a node that is still cut off
             wait_until(lambda: not cluster.actors_left(), seconds=30)
         ended = result(run.output)
-        if ended["checksum"]:
+        if options.sharding != "full":
             print(f"  the checksum is {ended['checksum']}, and no process is left", flush=True)
             assert bits({"output": run.output}) == bits({"output": undisturbed})
         else:
