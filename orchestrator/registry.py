@@ -47,6 +47,8 @@ class TaskSpec:
     check_origin: Callable[[Config, Config], None] | None = None
     """Given the config of the run in `task.init_from` and this one, refuses weights that would not carry over."""
     plans_without_data: bool = False
+    takes_mixtures: bool = False
+    """Whether `data.train` may be a list of sources."""
     next_command: str = "predict"
     """What `init` suggests doing with the trained model."""
 

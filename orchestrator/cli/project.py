@@ -67,7 +67,7 @@ def _next_commands(config: "Config", file: Path) -> Iterator[list[str]]:
     yield ["tune", str(file)]
     if (spec := task_spec(config.task.name)) and spec.next_command == "generate":
         yield ["generate", run]
-    elif config.data.train:
+    elif isinstance(config.data.train, str):
         yield ["predict", run, short(config.data.train), "--out", str(file.with_name("predictions.csv"))]
 
 

@@ -27,10 +27,12 @@ from orchestrator.config.loading import (
 )
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.config.schema import Config
+from orchestrator.config.sources import map_locations
 from orchestrator.data.cache import Progress, log
 from orchestrator.data.examples import GIVEN, Examples, NamedExamples
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.seeding import preserve_rng_state, seed_from, seed_generators
+from orchestrator.data.splits import locations_of
 from orchestrator.engine.distributed import World
 from orchestrator.engine.evaluation import Evaluator
 from orchestrator.engine.micro_batches import loader_for
@@ -159,10 +161,15 @@ def _local_config(folder: RunFolder, overrides: Overrides) -> Config:
     except InputError:
         changes["resources.gpus"] = "auto"
     for key in (*DATA_PATH_KEYS, "task.name", "task.import_from"):
-        if str(stored[key]).startswith("/") and not _exists(stored[key]):
-            changes[key] = original if _exists(original := original_path(stored[key])) else stored[key]
+        changes[key] = map_locations(stored[key], _here)
     config = replace_settings(config, changes)
     return load_config(config.model_dump(), overrides)[0] if overrides else config
+
+
+def _here(path: str) -> str:
+    """The original of a job's copy, if only that is on this machine."""
+    is_gone = path.startswith("/") and not _exists(path)
+    return original if is_gone and _exists(original := original_path(path)) else path
 
 
 def _on_one_worker(config: Config) -> ResourcesConfig:
@@ -216,8 +223,7 @@ def _own_split(run: SavedRun, split: str | None) -> tuple[str, Examples]:
 def predict(run: SavedRun, location: str, out: Path, console: Console) -> None:
     """Write a row of results for each row of input, in order, with only a part of them in memory."""
     check_destination(out)
-    data = run.config.data
-    if any(_is_among(out, str(place)) for place in (location, data.train, data.validation, data.test)):
+    if any(_is_among(out, place) for place in (location, *locations_of(run.config.data).values())):
         raise InputError(f"--out: {out} is the data itself, or a part of it. Choose another file.")
     with run.on_device("Predicting") as (world, precision):
         loader = loader_for(run.loaded.task, run.config.training, world)

@@ -116,15 +116,21 @@ def _check_same_paths(stored: Config, config: Config, spec: JobSpec, output: Sto
     # In a bucket, a run takes a file of the same name for the old one if that is gone, as on a new cluster it is.
     if output.local:
         return
-    inputs, before, changes = read_inputs(output), flatten(stored.model_dump()), {}
-    for key, value in flatten(config.model_dump()).items():
+    inputs, before, changes = read_inputs(output), _with_each_source(stored), {}
+    for key, value in _with_each_source(config).items():
         if f"/{SUBMITTED}/" in str(value) and isinstance(value, str) and isinstance(before.get(key), str):
-            was, now = original_path(before[key]), original_path(value)
+            was, now = original_path(str(before[key])), original_path(value)
             has_moved = inputs and os.path.relpath(was, inputs.folder) == os.path.relpath(now, spec.working_folder)
             if was != now and not has_moved and key != "task.import_from":
                 changes[key] = (was, now)
     if changes:
         raise InputError(describe_differences(output, spec.kind, changes))
+
+
+def _with_each_source(config: Config) -> dict[str, object]:
+    """The dotted settings, with one more for each source of a mixture."""
+    sources = config.data.train if isinstance(config.data.train, list) else []
+    return flatten(config.model_dump()) | {f"data.train:{source.name}": source.path for source in sources}
 
 
 def _edited(now: dict[str, str], output: StoragePath) -> list[str]:

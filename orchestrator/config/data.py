@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from orchestrator.config.fields import Section, Text, auto_or_count, one_of, word, written_as
+from orchestrator.config.sources import LocationOrSources
 
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 _DELIMITER_NAMES = {character: name for name, character in DELIMITERS.items()} | {r"\t": "tab"}
@@ -77,7 +78,10 @@ DecimalMark = Annotated[
 class DataConfig(Section):
     """The `data` section."""
 
-    train: Text | None = Field(default=None, description="a file, folder, glob or URI")
+    train: LocationOrSources = Field(
+        default=None,
+        description="a file, folder, glob or URI, or a list of them with weights: [a mixture](data.md#mixtures)",
+    )
     validation: FractionOrPath = Field(
         default=0.2, description="a file, folder, glob or URI, or a share held out of `data.train`, or `null` for none"
     )

@@ -47,6 +47,8 @@ def differences(stored: Config, given: Config, free: tuple[str, ...] = FREE_IN_A
             return True
         if isinstance(was, list) and isinstance(now, list):
             return len(was) == len(now) and all(is_same(key, *pair) for pair in zip(was, now, strict=True))
+        if isinstance(was, dict) and isinstance(now, dict):
+            return was.keys() == now.keys() and all(is_same(f"{key}.{name}", was[name], now[name]) for name in was)
         if not all(isinstance(value, str) and value.startswith("/") for value in (was, now)):
             return False
         if original_path(was) == original_path(now):

@@ -18,6 +18,8 @@ from orchestrator.config.placeholders import describe_placeholder, find_placehol
 from orchestrator.config.problems import describe_problems
 from orchestrator.config.relocation import relocate, stored_configs
 from orchestrator.config.schema import Config
+from orchestrator.config.sources import map_locations
+from orchestrator.config.tune import searched_setting
 from orchestrator.config.yaml_io import (
     Document,
     UnusableYaml,
@@ -256,7 +258,7 @@ def _unfilled(values: dict[str, Any], origins: Origins) -> dict[str, str]:
 
     def exists(key: str, found: re.Match[str]) -> bool:
         up_to_it = found.string[: found.end()] + found.string[found.end() :].partition("/")[0].partition(":")[0]
-        return key in _FOLLOWING_A_RUN and os.path.lexists(_joined(origins.folder(key), up_to_it))
+        return searched_setting(key) in _FOLLOWING_A_RUN and os.path.lexists(_joined(origins.folder(key), up_to_it))
 
     placeholders = [pair for pair in find_placeholders(values, _FOLLOWING_A_RUN) if not exists(*pair)]
     stored: list[Any] = []
@@ -293,6 +295,8 @@ def _as_stored(value: Any) -> Any:
 
 def _with_absolute_paths(config: Config, origins: Origins) -> Config:
     def absolute(key: str, value: Any, folder: Path) -> Any:
+        if key in DATA_PATH_KEYS:
+            return map_locations(value, partial(_joined, folder))
         if not isinstance(value, str):
             return value
         if key in CLASS_KEYS:

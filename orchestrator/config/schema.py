@@ -566,4 +566,8 @@ class Config(Section):
         task = info.data.get("task")
         if task is not None and (spec := task_spec(task.name)) and not spec.plans_without_data and data.train is None:
             raise ValueError(f"the {task.name} task needs data.train: a file, folder or glob.")
+        if task is not None and spec and isinstance(data.train, list) and not spec.takes_mixtures:
+            raise ValueError(
+                f"the {task.name} task takes no mixture in data.train. For several files, give their folder or a glob."
+            )
         return data

@@ -49,7 +49,12 @@ class Range(Section):
 
 
 def searched_setting(key: str) -> str:
-    """The setting that `tune.space.data.train.grid` or `tune.repeat.data.train` has values for. Other keys stay."""
+    """The setting that `tune.space.data.train.grid` or `tune.repeat.data.train` has values for.
+
+    The path of a source in a mixture belongs to `data.train`. Other keys stay.
+    """
+    if "data.train." in key:
+        key = key.removesuffix(".path")
     if key.startswith("tune.space."):
         return key.removeprefix("tune.space.").rpartition(".")[0]
     return key.removeprefix("tune.repeat.")

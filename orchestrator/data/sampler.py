@@ -114,6 +114,36 @@ class RandomSampler(Sampler):
         return self._block
 
 
+class MixtureSampler(Sampler):
+    """Interleaves sources, which lie one after another, evenly by their whole-number weights.
+
+    The turns run on across epochs. Each source is gone through in an order of its own before any example comes again.
+    """
+
+    def __init__(self, sizes: Sequence[int], weights: Sequence[int], seed: int, shuffle: bool) -> None:
+        super().__init__(sum(sizes))
+        self._weights = weights
+        self._sources = [
+            make_sampler(size, derive_seed(seed, "source", number), shuffle) for number, size in enumerate(sizes)
+        ]
+
+    def indices_at(self, epoch: int, positions: Indices) -> Indices:
+        turns, total = positions + epoch * self.epoch_size, sum(self._weights)
+        if (int(turns.max(initial=0)) + 1) * total >= 1 << 63:
+            turns = turns.astype(object)
+        indices, places, first = np.empty(len(positions), np.int64), np.arange(len(positions)), 0
+        for source, weight in zip(self._sources, self._weights, strict=True):
+            # Each source takes its share of the turns that those before it have left.
+            drawn = turns * weight // total
+            is_own = (turns + 1) * weight // total > drawn
+            passes, offsets = np.divmod(drawn[is_own].astype(np.int64), source.epoch_size)
+            for number in np.unique(passes).tolist():
+                indices[places[is_own][passes == number]] = first + source.indices_at(number, offsets[passes == number])
+            turns, places = (turns - drawn)[~is_own], places[~is_own]
+            total, first = total - weight, first + source.epoch_size
+        return indices
+
+
 def _permute(positions: NDArray[np.uint64], size: int, key: int) -> NDArray[np.uint64]:
     """Permute the next power of four, and go round again with whatever lands outside the split."""
     half_bits = ((size - 1).bit_length() + 1) // 2

@@ -30,8 +30,15 @@ def held_out_fractions(data: DataConfig) -> dict[str, float]:
 
 
 def locations_of(data: DataConfig) -> dict[str, str]:
-    """The location of each split that has files of its own."""
-    return {split: place for split in ("train", *HELD_OUT) if isinstance(place := getattr(data, split), str)}
+    """The location of each split that has files of its own. A mixture has a `train:<name>` for each source."""
+    sources = {f"train:{source.name}": source.path for source in data.train} if isinstance(data.train, list) else {}
+    places = {split: place for split in ("train", *HELD_OUT) if isinstance(place := getattr(data, split), str)}
+    return sources | places
+
+
+def split_of(key: str) -> str:
+    """The split that a key of `locations_of` belongs to."""
+    return key.partition(":")[0]
 
 
 def split_rows(

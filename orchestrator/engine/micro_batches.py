@@ -12,6 +12,7 @@ import numpy as np
 from orchestrator.config.schema import Config, TrainingConfig
 from orchestrator.data.examples import Examples
 from orchestrator.data.loader import BatchLoader, Request
+from orchestrator.data.mixture import Mixture
 from orchestrator.data.sampler import Indices, assign_by_length, assign_by_tokens, make_sampler
 from orchestrator.data.sketches import exact_digest
 from orchestrator.engine.distributed import World
@@ -73,7 +74,11 @@ class MicroBatches:
         self._context = context_at(0, config, plan)
         self.taken = 0
         shuffles = training.shuffle and not examples.is_stream
-        self._sampler = make_sampler(plan.train_examples, training.seed, shuffles, examples.weights)
+        self._sampler = (
+            examples.dataset.sampler(training.seed, shuffles)
+            if isinstance(examples.dataset, Mixture)
+            else make_sampler(plan.train_examples, training.seed, shuffles, examples.weights)
+        )
         self._usual_sizes = {plan.micro_batch_size, *(size % plan.micro_batch_size for size in plan.full_batch_sizes)}
         self._batches: Generator[Any] | None = None
         # A share is needed twice, to load it and to train on it. Without lengths, the step's size alone decides it.

@@ -12,10 +12,11 @@ from uuid import uuid4
 
 import numpy as np
 
-from orchestrator.config.loading import DATA_PATH_KEYS, flatten
+from orchestrator.config.loading import flatten
 from orchestrator.config.schema import Config
 from orchestrator.data.files import find_files, reading
 from orchestrator.data.sketches import are_alike, sketch_of
+from orchestrator.data.splits import locations_of, split_of
 from orchestrator.data.tables.reader import IN_FOLDERS
 from orchestrator.errors import InputError
 from orchestrator.launch.job import DriverFingerprint
@@ -59,31 +60,32 @@ def write_marker(folder: RunFolder) -> Iterator[StoragePath]:
 
 def driver_fingerprint(config: Config, code: Mapping[Path, Path], marker: StoragePath) -> DriverFingerprint:
     settings = flatten(config.model_dump())
-    locations = {key: settings[key] for key in DATA_PATH_KEYS if config.task.is_built_in}
+    locations = locations_of(config.data) if config.task.is_built_in else {}
     return DriverFingerprint(
         host=socket.gethostname(),
         marker=marker,
-        data={key: _digest(config, location) for key, location in locations.items() if isinstance(location, str)},
+        data={key: _digest(config, location) for key, location in locations.items()},
         code={name: source.read_bytes() for name, source in code.items()},
         variables=credentials_to_lend() if any("s3://" in str(value) for value in settings.values()) else {},
     )
 
 
 def check_fingerprint(config: Config, fingerprint: DriverFingerprint) -> None:
-    host, settings = socket.gethostname(), flatten(config.model_dump())
+    host, locations = socket.gethostname(), locations_of(config.data)
     # A restart may fall in an outage, which is no fault of the host's.
     if problem := retry_io(f"reach {config.output} from {host}", partial(_problem_with, fingerprint.marker)):
         advice = "Give all nodes the same endpoint and credentials" if is_uri(config.output) else _SHARE_IT
         message = f"output: {host} does not see the {config.output} that {fingerprint.host} sees: {problem}. {advice}."
         raise InputError(message, key="output")
-    for key, digest in fingerprint.data.items():
-        if (settings[key], digest) in _found_same:
+    for name, digest in fingerprint.data.items():
+        key, location = f"data.{split_of(name)}", locations[name]
+        if (location, digest) in _found_same:
             continue
-        compare = partial(_problem_with_data, config, settings[key], digest)
-        if problem := retry_io(f"read {settings[key]} from {host}", compare):
-            message = f"{key}: {host} does not see the {settings[key]} that {fingerprint.host} sees: {problem}"
+        compare = partial(_problem_with_data, config, location, digest)
+        if problem := retry_io(f"read {location} from {host}", compare):
+            message = f"{key}: {host} does not see the {location} that {fingerprint.host} sees: {problem}"
             raise InputError(f"{message} {_SHARE_IT}, or the same copy on each.", key=key)
-        _found_same.add((settings[key], digest))
+        _found_same.add((location, digest))
 
 
 def check_same_examples(loaded: LoadedTask, samples: Samples, fingerprint: DriverFingerprint) -> None:

@@ -13,6 +13,7 @@ import torch
 from orchestrator.config.loading import source_folders
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import NeedsLargerBatch
+from orchestrator.data.mixture import Mixture
 from orchestrator.data.sampler import Indices
 from orchestrator.errors import InputError
 from orchestrator.planning.data_checks import cast_warnings, same_input_warnings, state_warnings, stream_warnings
@@ -118,7 +119,7 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
         data_state=data_state,
         folders=[*loaded.code.folders, *roots],
         code=code,
-        some_lengths=None if lengths is None else np.random.default_rng(0).choice(lengths, _SOME_LENGTHS),
+        some_lengths=None if lengths is None else _some_of(lengths, train.dataset),
         groups_by_length=_groups_by_length(task, config, has_lengths=lengths is not None),
         state_warnings=of_state,
         longest=0 if lengths is None else int(lengths.max()),
@@ -128,6 +129,12 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
         is_weighted=weights is not None,
         validation_sets=sets,
     )
+
+
+def _some_of(lengths: Indices, dataset: Any) -> Indices:
+    if isinstance(dataset, Mixture):
+        return lengths[dataset.sampler(seed=0, shuffle=True).indices(0, 0, _SOME_LENGTHS)]
+    return np.random.default_rng(0).choice(lengths, _SOME_LENGTHS)
 
 
 def _sample(loaded: LoadedTask, config: Config) -> tuple[list[str], list[str]]:

@@ -61,7 +61,9 @@ def check_can_monitor(
             )
         return
     if isinstance(task, BuiltInTask):
-        offered = ["val_loss", *(f"val_{name}" for name in task.metric_names())]
+        prefixes = [f"val_{name}_" for name in sets] or ["val_"]
+        names = [prefix + name for prefix in prefixes for name in ("loss", *task.metric_names())]
+        offered = ["val_loss", *names] if sets else names
     elif defines(task, "metrics") or defines(task, "counts") or _may_log(task, code):
         return  # the task's own metrics are known only once it has evaluated
     else:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.config.data import DataConfig
+from orchestrator.data.splits import split_of
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Task
@@ -27,7 +28,7 @@ class ChangedData(InputError):
 
     def __init__(self, things: str, location: str, split: str) -> None:
         self.finding = f"The {things} in {location} have changed since this run started"
-        super().__init__(f"{self.finding}. {CHANGED_DATA_ADVICE}", key=f"data.{split}")
+        super().__init__(f"{self.finding}. {CHANGED_DATA_ADVICE}", key=f"data.{split_of(split)}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it as a plain `InputError`, which another process can build again from its message."""
@@ -141,8 +142,8 @@ class BuiltInTask(Task, TaskTraits):
         return ClassTotals(classes) if examples * classes > MAX_SCORES_KEPT else None
 
     def check_unchanged(self, split: str) -> None:
-        """Raise `ChangedData` unless this split, which has files of its own, is what `data_state` was made from."""
-        self.dataset(split)
+        """Raise `ChangedData` unless the files under this key of `locations_of` are what `data_state` was made from."""
+        self.dataset(split_of(split))
 
     def compares_only_samples(self, location: str) -> bool:
         return False

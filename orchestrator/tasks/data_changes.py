@@ -21,7 +21,7 @@ from orchestrator.config.loading import flatten
 from orchestrator.config.schema import Config
 from orchestrator.config.secrets import is_secret
 from orchestrator.data.files import reading, stored_size
-from orchestrator.data.splits import locations_of
+from orchestrator.data.splits import locations_of, split_of
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.storage.buckets import BucketError
@@ -141,6 +141,7 @@ def _naming_files(task: BuiltInTask, split: str, location: str, inventory: FileI
     except InputError as error:
         if isinstance(error.__context__, BucketError):  # an outage says nothing of the files
             raise
+        key = f"data.{split_of(split)}"
         changes: list[str] = []
         with suppress(InputError):
             changes = inventory.changes(location, task.files_at(location)) if inventory else []
@@ -151,8 +152,8 @@ def _naming_files(task: BuiltInTask, split: str, location: str, inventory: FileI
             raise
         else:
             have = "have" if changes else "may have"
-            finding = f"{error}\nThe files of data.{split} {have} changed since this run started"
-        raise InputError(f"{finding}{named}. {CHANGED_DATA_ADVICE}", key=error.key or f"data.{split}") from None
+            finding = f"{error}\nThe files of {key} {have} changed since this run started"
+        raise InputError(f"{finding}{named}. {CHANGED_DATA_ADVICE}", key=error.key or key) from None
 
 
 def _describe(happened: Mapping[str, Sequence[object]]) -> list[str]:

@@ -206,7 +206,10 @@ class LoadedTask:
         if (dataset := self._dataset(open_with)) is None:
             return None
         if self._config.task.is_built_in:
-            return Examples(self.task, dataset, split, self._seed)
+            opened = partial(Examples, self.task, split=split, seed=self._seed)
+            if isinstance(dataset, dict):  # a held-out part of each source of a mixture
+                return NamedExamples({name: opened(one, name=name) for name, one in dataset.items()})
+            return opened(dataset)
         self._watch(split, dataset)
         if split == "train" or not are_named_sets(dataset):
             return self._own_examples(dataset, split, open_with)

@@ -19,6 +19,7 @@ from orchestrator.config.data import DataConfig
 from orchestrator.config.schema import Config
 from orchestrator.data.cache import CacheEntry, Progress, fingerprint
 from orchestrator.data.files import PARQUET, find_files, stored_size
+from orchestrator.data.mixture import sources_of
 from orchestrator.data.tables import Conventions
 from orchestrator.data.tables.reader import estimate_rows, estimate_text_bytes
 from orchestrator.errors import InputError
@@ -86,6 +87,13 @@ def data_files(config: Config, location: str) -> list[StoragePath]:
 def source_of(split: str, data: DataConfig) -> str:
     """The split whose files hold this one."""
     return "train" if isinstance(getattr(data, split), float) else split
+
+
+def sources_in(split: str, data: DataConfig) -> dict[str | None, str]:
+    """The key in `locations_of` of each stream that holds a part of this split, by its name in a mixture."""
+    if (owner := source_of(split, data)) == "train" and (sources := sources_of(data)):
+        return {name: f"train:{name}" for name in sources}
+    return {None: owner}
 
 
 def span_of(split: str, data: DataConfig, length: int) -> range:

@@ -4,9 +4,9 @@ import json
 from collections.abc import Collection
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.splits import HELD_OUT, locations_of
+from orchestrator.data.splits import HELD_OUT, locations_of, split_of
 from orchestrator.errors import InputError
-from orchestrator.tasks.language_model.corpus import Corpus, source_of, span_of
+from orchestrator.tasks.language_model.corpus import Corpus, sources_in, span_of
 from orchestrator.tasks.language_model.spec import BYTES, CHARACTERS, GPT2_TOKENIZER, PRESETS, LanguageModelOptions
 from orchestrator.tasks.language_model.state import LanguageModelState, Shape, Vocabulary
 from orchestrator.tasks.language_model.token_files import TokenStream
@@ -28,29 +28,30 @@ def fit(
     shape = choose_shape(options, origin.shape if origin else None)
     corpora, conventions = {}, None
     for split, location in locations_of(data).items():  # train comes first
-        corpora[split] = Corpus(location, data, options.text, estimate, conventions)
+        corpora[split] = Corpus(location, data, options.text, estimate, conventions if split in HELD_OUT else None)
         conventions = conventions or corpora[split].conventions()
     vocabulary, caveats = _choose_vocabulary(options, origin.vocabulary if origin else None, corpora.values(), estimate)
     streams: dict[str, TokenStream] = {}
+    width = None
     for split, corpus in corpora.items():
-        streams[split] = corpus.stream(vocabulary, streams["train"].width if "train" in streams else None)
+        streams[split] = corpus.stream(vocabulary, width if split in HELD_OUT else None)
+        width = width if split in HELD_OUT else width or streams[split].width
     warnings = [warning for stream in streams.values() for warning in stream.warnings]
     if data.train is None:
         streams["train"] = TokenStream.placeholder(_ASSUMED_TOKENS, "assumed")
         warnings.append(f"data.train is not set, so this assumes {_ASSUMED_TOKENS:,} tokens. Pass data.train=PATH.")
     lengths = {
-        split: len(span_of(split, data, streams[source_of(split, data)].length))
+        split: sum(_checked_length(split, key, streams[key], data, shape) for key in sources_in(split, data).values())
         for split in ("train", *HELD_OUT)
         if split == "train" or getattr(data, split)
     }
-    _check_lengths(lengths, data, shape)
     state = LanguageModelState(
         shape=shape,
         vocabulary=vocabulary,
         lengths={split: stream.length for split, stream in streams.items()},
         checksums={split: stream.checksum for split, stream in streams.items()},
         conventions=conventions,
-        token_width=streams["train"].width,
+        token_width=width,
         description=_description(shape, vocabulary, streams, lengths),
         warnings=warnings + caveats + (_warnings(data, corpora, lengths) if data.train else []),
     )
@@ -137,17 +138,22 @@ def _has_same_tokens(name: str, origin: Vocabulary) -> bool:
     return all(ours["model"].get(part) == theirs["model"].get(part) for part in ("vocab", "merges"))
 
 
-def _check_lengths(lengths: dict[str, int], data: DataConfig, shape: Shape) -> None:
-    if lengths["train"] <= shape.context:
+def _checked_length(split: str, source: str, stream: TokenStream, data: DataConfig, shape: Shape) -> int:
+    """The tokens of a split in one of its streams."""
+    length, location = len(span_of(split, data, stream.length)), locations_of(data).get(source)
+    if split == "train" and length <= shape.context:
         raise InputError(
-            f"{data.train} leaves {lengths['train']:,} token(s) for training, and one example needs "
+            f"{location} leaves {length:,} token(s) for training, and one example needs "
             f"{shape.context + 1:,}. Give more text, or lower task.options.context.",
             key="data.train",
         )
-    for split, length in lengths.items():
-        if length < 2:
-            message = f"data.{split} has {length} token(s), so there is none to predict. Give more, or set it to null."
-            raise InputError(message, key=f"data.{split}")
+    if length < 2:
+        raise InputError(
+            f"data.{split} has {length} token(s) of {location}, so there is none to predict. Give more, or set it to "
+            "null.",
+            key=f"data.{split}",
+        )
+    return length
 
 
 def _description(
@@ -164,7 +170,8 @@ def _description(
 
 
 def _warnings(data: DataConfig, corpora: dict[str, Corpus], lengths: dict[str, int]) -> list[str]:
-    warnings, trained_on = [], {file.path for file in corpora["train"].files}
+    warnings = []
+    trained_on = {file.path for key, corpus in corpora.items() if split_of(key) == "train" for file in corpus.files}
     for split in HELD_OUT:
         if split in corpora:
             if shared := [file.path for file in corpora[split].files if file.path in trained_on]:

@@ -104,5 +104,6 @@ SPEC = TaskSpec(
     packages=_packages,
     data_files="orchestrator.tasks.language_model.corpus:data_files",
     plans_without_data=True,
+    takes_mixtures=True,
     next_command="generate",
 )

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.config.data import DataConfig
+from orchestrator.data.mixture import Mixture, sources_of
+from orchestrator.data.splits import locations_of, split_of
 from orchestrator.errors import InputError
 from orchestrator.maths.flops import transformer_flops
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Sampling, decaying_only_matrices
-from orchestrator.tasks.language_model.corpus import Corpus, source_of, span_of
+from orchestrator.tasks.language_model.corpus import Corpus, sources_in, span_of
 from orchestrator.tasks.language_model.documents import Piece
 from orchestrator.tasks.language_model.model import GPT2, NO_TARGET, KVCache
 from orchestrator.tasks.language_model.prepare import fit
@@ -62,10 +64,17 @@ class LanguageModelTask(BuiltInTask):
     def optimizer(self, model: nn.Module, lr: float) -> list[dict[str, Any]]:
         return decaying_only_matrices(model)
 
-    def dataset(self, split: str) -> Windows | None:
+    def dataset(self, split: str) -> Any:
         if split != "train" and getattr(self._data, split) is None:
             return None
-        source = source_of(split, self._data)
+        parts = {name: self._windows(split, source) for name, source in sources_in(split, self._data).items()}
+        named = {name: part for name, part in parts.items() if name}
+        return Mixture(named, self._data) if named and split == "train" else named or parts[None]
+
+    def check_unchanged(self, split: str) -> None:
+        self._windows(split_of(split), split)
+
+    def _windows(self, split: str, source: str) -> Windows:
         if source not in self._streams:
             self._streams[source] = self._read_again(source)
         span = span_of(split, self._data, self._streams[source].length)
@@ -107,7 +116,7 @@ class LanguageModelTask(BuiltInTask):
         return ["perplexity"]
 
     def describe(self) -> list[str]:
-        return self._state.description
+        return self._state.description + ([self.dataset("train").describe()] if sources_of(self._data) else [])
 
     def warnings(self) -> list[str]:
         return self._state.warnings
@@ -123,8 +132,8 @@ class LanguageModelTask(BuiltInTask):
         return Corpus(location, self._data, self._options.text, trained=trained).stream(self._vocabulary, width)
 
     def _read_again(self, split: str) -> TokenStream:
-        location = getattr(self._data, split)
-        stream = self._read(location, is_train=split == "train")
+        location = locations_of(self._data)[split]
+        stream = self._read(location, is_train=split_of(split) == "train")
         if stream.checksum != self._state.checksums[split]:
             raise ChangedData("tokens", location, split)
         return stream

@@ -34,6 +34,16 @@ def test_a_glob_a_local_model_and_the_choices_of_a_search_are_uploaded(sim):
     assert values["tune"]["space"]["task.options.tokenizer"]["choice"] == ["byte", str(sim.there("two"))]
 
 
+def test_each_source_of_a_mixture_is_uploaded(sim):
+    sim.write({"web/a.txt": "", "books.txt": ""})
+    values = sim.pack("tabular.yaml", "task.name=language-model", "data={train: [web, books.txt]}").values
+    assert sim.sent == {"web/a.txt", "books.txt"}
+    assert [source["path"] for source in values["data"]["train"]] == [
+        str(sim.there("web")),
+        str(sim.there("books.txt")),
+    ]
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
