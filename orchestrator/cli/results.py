@@ -60,12 +60,15 @@ def predict(folder: str, path: str, overrides: tuple[str, ...], out: Path) -> No
 @_run_folder
 @overrides_argument
 @click.option("--prompt", default="", help="The text to go on from.")
+@click.option("--system", help="A system message to go before it, after training on chats.")
 @click.option("--max-tokens", default=200, show_default=True, type=click.IntRange(min=1), help="The most to add.")
 @click.option("--temperature", default=0.8, show_default=True, type=click.FloatRange(0, 100), help="0 is greedy.")
 @click.option("--top-k", type=click.IntRange(min=1), help="Draw only from so many of the likeliest tokens.")
 @click.option("--seed", default=0, show_default=True, type=click.IntRange(0, 2**32 - 1), help="For another sample.")
 @json_flag
-def generate(folder: str, overrides: tuple[str, ...], prompt: str, seed: int, as_json: bool, **sampling: Any) -> None:
+def generate(
+    folder: str, overrides: tuple[str, ...], prompt: str, system: str | None, seed: int, as_json: bool, **sampling: Any
+) -> None:
     """Write text with a language model's run.
 
     \b
@@ -76,7 +79,7 @@ def generate(folder: str, overrides: tuple[str, ...], prompt: str, seed: int, as
         from orchestrator.tasks.builtin import Sampling
 
         run = inference.open_run(folder, overrides, for_a_device=True)
-        completion = inference.generate(run, prompt, Sampling(**sampling), seed)
+        completion = inference.generate(run, prompt, Sampling(**sampling), seed, system)
         answer({"prompt": prompt, "completion": completion})
 
 

@@ -118,7 +118,14 @@ def _once(
 @click.option(
     "--cluster", "cluster_file", type=PATH, metavar="FILE", help="Plan for the cluster that this file describes."
 )
-def plan(config: str, overrides: tuple[str, ...], as_json: bool, cluster_file: str | None) -> None:
+@click.option(
+    "--show-rows",
+    default=0,
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Print N rows, with what is scored in [[ ]].",
+)
+def plan(config: str, overrides: tuple[str, ...], as_json: bool, cluster_file: str | None, show_rows: int) -> None:
     """Say which batch, rate and schedule a run would use, and why.
 
     \b
@@ -138,19 +145,19 @@ def plan(config: str, overrides: tuple[str, ...], as_json: bool, cluster_file: s
             from orchestrator.cli.watching import watched
 
             with watched(checked.resources, _PREPARING):
-                text, record = _plan(checked, cluster_file)
+                text, record = _plan(checked, cluster_file, show_rows)
         print(text)
         answer(record)
 
 
-def _plan(config: "Config", cluster_file: str | None) -> tuple[str, object]:
+def _plan(config: "Config", cluster_file: str | None, rows: int) -> tuple[str, object]:
     if cluster_file is not None:
         from orchestrator.commands.cluster import plan_on
 
-        return plan_on(Path(cluster_file), config)
+        return plan_on(Path(cluster_file), config, rows)
     from orchestrator.commands import plan as command
 
-    made = command.plan(config)
+    made = command.plan(config, rows=rows)
     return str(made), made
 
 

@@ -48,7 +48,7 @@ def check(path: Path) -> tuple[str, dict[str, Any]]:
     }
 
 
-def plan_on(path: Path, config: Config) -> tuple[str, dict[str, Any]]:
+def plan_on(path: Path, config: Config, rows: int = 0) -> tuple[str, dict[str, Any]]:
     """The run's plan on the file's cluster, as text and as JSON. A misfit is refused before the data is read."""
     cluster = read_cluster(path)
     fit = fit_on(cluster, config.resources, str(path))
@@ -56,7 +56,7 @@ def plan_on(path: Path, config: Config) -> tuple[str, dict[str, Any]]:
     from orchestrator.commands.plan import plan  # only now, since it imports torch
 
     there = config.model_copy(update={"resources": config.resources.model_copy(update={"address": None})})
-    made = plan(there, fit.devices)
+    made = plan(there, fit.devices, rows)
     sentences = labelled({"Cluster": _describe_fit(fit, config, path)})
     made = replace(made, explanation=sentences + made.explanation, warnings=made.warnings + cluster.warnings)
     used = [{"name": one.node_type.name, "nodes": one.nodes, "workers": one.workers} for one in fit.used]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from glob import glob, iglob
 from itertools import islice
 from pathlib import Path
@@ -304,7 +305,7 @@ def _side_by_side(rows: pa.Table, predicted: pa.Table) -> pa.Table:
     return pa.table([*rows.columns, *predicted.columns], [*names, *predicted.column_names])
 
 
-def generate(run: SavedRun, prompt: str, sampling: Sampling, seed: int) -> str:
+def generate(run: SavedRun, prompt: str, sampling: Sampling, seed: int, system: str | None = None) -> str:
     """Print the prompt and the text that follows it as it comes, and return that text."""
     task = run.loaded.task
     if not isinstance(task, BuiltInTask):
@@ -312,7 +313,8 @@ def generate(run: SavedRun, prompt: str, sampling: Sampling, seed: int) -> str:
     pieces: list[str] = []
     with run.on_device("Generating") as (world, precision), precision.autocast():
         seed_generators(seed, world.device)
-        for piece in task.generate(run.model, prompt, sampling):
+        write = task.generate if system is None else partial(task.reply, system=system)
+        for piece in write(run.model, prompt, sampling):
             sys.stdout.write(piece if pieces else prompt + task.after_prompt() + piece)
             sys.stdout.flush()
             pieces.append(piece)

@@ -17,10 +17,16 @@ from orchestrator.planning.gpus import installed_gpus
 from orchestrator.planning.preflight import check_can_compile, check_torch_suits
 from orchestrator.planning.task_info import inspect_task, load_new_task
 from orchestrator.store.records import Plan
+from orchestrator.tasks.builtin import NO_ROWS_TO_SHOW, BuiltInTask
 
 
-def plan(config: Config, devices: Devices | None = None) -> Plan:
-    """Plan a run. `devices` stands in for those of this machine, or of `resources.address`."""
+def plan(config: Config, devices: Devices | None = None, rows: int = 0) -> Plan:
+    """Plan a run. `devices` stands in for those of this machine, or of `resources.address`.
+
+    The explanation ends with so many training `rows`.
+    """
+    if rows and not config.task.is_built_in:
+        raise InputError(NO_ROWS_TO_SHOW)
     try:
         earlier, notes = find_stored_run(config), []
     except DifferentRun:
@@ -31,6 +37,8 @@ def plan(config: Config, devices: Devices | None = None) -> Plan:
     with preserve_rng_state():
         task = earlier.reopen(config, estimate=True) if earlier else load_new_task(config, estimate=True)
         info = inspect_task(task, config)
+    if rows and isinstance(task.task, BuiltInTask):
+        notes += [f"\n{title}\n{text}" for title, text in task.task.show_rows(rows).items()]
     devices = devices or _devices(config)
     made = with_memory(task, config, explain_plan(config, info, devices, earlier.plan if earlier else None), devices)
     warnings = earlier.code_warnings(config, info.code) if earlier else []

@@ -20,12 +20,12 @@ class Units:
     """Converts between the units of one run. A percentage is of its steps, or with stages of its examples."""
 
     batching: Batching
-    tokens_per_example: int | None
+    tokens_per_example: float | None
     total_steps: int = 0
 
     @classmethod
     def of(cls, plan: Plan) -> "Units":
-        return cls(plan.batching, plan.tokens_per_example, plan.total_steps)
+        return cls(plan.batching, plan.tokens_per_example or plan.mean_tokens, plan.total_steps)
 
     def steps(self, duration: Duration, key: str) -> int:
         """The first step that reaches the duration."""
@@ -62,7 +62,7 @@ class Units:
                 f"{key}: tokens need a task with a fixed tokens_per_example. Use epochs, steps or examples.",
                 key=key,
             )
-        return duration.amount / self.tokens_per_example
+        return duration.amount / Fraction(self.tokens_per_example).limit_denominator()
 
 
 def milestones_of(config: Config, plan: Plan) -> tuple[int, ...]:

@@ -34,6 +34,8 @@ def validation_sets(examples: Examples | None, config: Config) -> dict[str, int]
 
 def check_settings_apply(task: Task, config: Config, has_validation: bool) -> None:
     """Refuse settings that this task would leave without effect."""
+    if config.task.init_from and isinstance(task, BuiltInTask):
+        task.check_can_start_from_other_weights()
     schedule, is_joint = config.optimizer.schedule, isinstance(task, GlobalBatchTask)
     if schedule != "constant" and hook(task, "scheduler"):
         key, problem = "optimizer.schedule", f"{schedule} and the task's scheduler() would both act. Set it to constant"

@@ -101,6 +101,10 @@ class Plan:
     memory_bytes: int | None = None
     """A worker's estimated peak, where the model has been measured."""
     footprint: Footprint | None = field(default=None, repr=False)
+    mean_tokens: float | None = None
+    """Those of the average training example, where `tokens_per_example` is None because examples differ."""
+    packs: bool = False
+    """Whether a micro-batch's examples are joined, so that `micro_batch_tokens` has no padding."""
 
     @property
     def batching(self) -> Batching:

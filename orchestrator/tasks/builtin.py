@@ -20,6 +20,8 @@ from orchestrator.tasks.metrics import MAX_SCORES_KEPT, ClassTotals
 
 DataState = dict[str, Any]
 NO_ADAPTER = "--adapter: this run's model has no LoRA adapter. Leave the flag out to export the whole model."
+NO_ROWS_TO_SHOW = "--show-rows is for the huggingface task. Leave it out."
+NO_SYSTEM_PROMPT = "--system: this run did not train on chats. Put that text into --prompt."
 CHANGED_DATA_ADVICE = "Put the earlier ones back, or start afresh with --restart."
 
 
@@ -69,6 +71,15 @@ class TaskTraits:
     """Whether every micro-batch gives every trainable parameter a gradient."""
     decodes = False
     """Whether examples are so slow to fetch that loader processes pay."""
+
+    @property
+    def packs(self) -> bool:
+        """Whether a micro-batch's examples are joined, and not padded to the longest."""
+        return False
+
+    def mean_tokens(self) -> float | None:
+        """The tokens of the average training example, for durations in tokens where examples differ in length."""
+        return None
 
     def totals(self, examples: int) -> Totals | None:
         """What stands in for `metrics` on a split of this size, if its outputs are too many to keep."""
@@ -152,6 +163,13 @@ class BuiltInTask(Task, TaskTraits):
         """Sentences for the plan about what looks wrong in the data but does not stop training."""
         return []
 
+    def show_rows(self, count: int) -> dict[str, str]:
+        """The first training rows as the model sees them, each under its title."""
+        raise InputError(NO_ROWS_TO_SHOW)
+
+    def check_can_start_from_other_weights(self) -> None:
+        """Refuse `task.init_from`, if it would give a wrong result."""
+
     def has_dropout(self) -> bool:
         """Whether the weights may depend on which examples share a micro-batch."""
         return True
@@ -175,6 +193,10 @@ class BuiltInTask(Task, TaskTraits):
     def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
         """Yield the text that follows the prompt, piece by piece. The global generators are seeded."""
         raise InputError("This run's model does not generate text. Use predict.")
+
+    def reply(self, model: nn.Module, prompt: str, sampling: Sampling, system: str) -> Iterator[str]:
+        """As `generate`, in a chat that starts with a system message."""
+        raise InputError(NO_SYSTEM_PROMPT)
 
     def export(self, model: nn.Module, folder: Path) -> None:
         """Fill an empty folder with what transformers' `from_pretrained` loads."""

@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
@@ -15,39 +17,97 @@ from torch import nn
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.installation import is_installed, require
 from orchestrator.tasks.casting import cast_parameters
+from orchestrator.tasks.huggingface.experts import expert_parameters
 from orchestrator.tasks.huggingface.quantization import NF4Linear, import_kernels
-from orchestrator.tasks.huggingface.spec import HuggingFaceOptions
+from orchestrator.tasks.huggingface.spec import HuggingFaceOptions, LoraOptions
 
-_MODULES_KEY = "task.options.lora.modules"
-_ADAPTER = "default"
+REFERENCE = "reference"
+"""The attribute that holds DPO's frozen copy of a model, where it needs one."""
+
+_MODULES_KEY, _IN_FULL_KEY, _EXPERTS_KEY = (
+    f"task.options.lora.{name}" for name in ("modules", "modules_to_save", "experts")
+)
+_ADAPTER, _IN_FULL = "default", "_orchestrator_modules_to_save"
+_FUSED = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
 
 
-def add_adapters(model: Any, options: HuggingFaceOptions, head: set[nn.Module], has_values: bool) -> None:
-    """Put LoRA adapters into the model itself, so that its other keys stay as they are, and freeze the rest."""
+def add_adapters(
+    model: Any, options: HuggingFaceOptions, head: set[nn.Module], in_full: set[nn.Module], has_values: bool
+) -> None:
+    """Put LoRA adapters into the model itself, so that its other keys stay, and freeze all but `in_full`."""
     require("LoRA", "peft", key="task.options.method")
     if is_installed("bitsandbytes"):  # before peft does
         import_kernels()
     import peft
 
-    lora, layers = options.lora, _linear_layers(model, head)
+    lora, has_narrow_base = options.lora, model.dtype.itemsize == 2
     assert lora is not None
-    targets, has_narrow_base = _targets(layers, lora.modules), model.dtype.itemsize == 2
+    in_full = in_full | _modules_to_save(model, lora.modules_to_save)
+    layers = _linear_layers(model, head | in_full)
+    targets, experts = _targets(layers, expert_parameters(model), lora)
     for name in layers if options.quantize else ():
         model.set_submodule(name, NF4Linear(model.get_submodule(name), has_values))
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets)
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=targets,
+        target_parameters=experts or None,
+    )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for each layer, and says so
         try:
             peft.inject_adapter_in_model(config, model)
         except ValueError as error:
             raise InputError(f"{_MODULES_KEY}: {error} Name the layers to adapt.", key=_MODULES_KEY) from None
+    for module in in_full:
+        module.requires_grad_()
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft has given it the type of its frozen layer
             parameter.data = parameter.data.float()
     for layer in model.modules() if has_narrow_base else ():
         if hasattr(layer, "lora_A"):  # or each input is widened and narrowed again, and that copy is kept for backward
             layer.cast_input_dtype_enabled = False
-    model.save_pretrained = partial(_save_merged, model)
+    vars(model)[_IN_FULL] = [name for name, module in model.named_modules() if module in in_full]
+    model.save_pretrained = partial(save_merged, model)
+
+
+def embeddings_of(model: Any) -> set[nn.Module]:
+    """The modules that have a row for each token."""
+    ends = {model.get_input_embeddings(), model.get_output_embeddings()} - {None}
+    return _with_tied(model, ends)
+
+
+@contextmanager
+def without_adapters(model: nn.Module) -> Iterator[None]:
+    """peft's own switch would also change which parameters train."""
+    scalings = [
+        (layer.scaling, layer.scaling[_ADAPTER]) for layer in cast(Any, model).modules() if hasattr(layer, "lora_A")
+    ]
+    for scaling, _ in scalings:
+        scaling[_ADAPTER] = 0.0
+    try:
+        yield
+    finally:
+        for scaling, usual in scalings:
+            scaling[_ADAPTER] = usual
+
+
+def _modules_to_save(model: Any, wanted: list[str]) -> set[nn.Module]:
+    modules = {name: module for name, module in model.named_modules() if next(module.parameters(), None) is not None}
+    for end in wanted:
+        if not any(_ends_in(name, end) for name in modules):
+            ends = [name.rpartition(".")[2] for name, module in modules.items() if module in embeddings_of(model)]
+            hint = did_you_mean(end, {name.rpartition(".")[2] for name in modules})
+            message = f"{_IN_FULL_KEY}: the model has no {end}.{hint} Its embeddings are {', '.join(ends)}."
+            raise InputError(message, key=_IN_FULL_KEY)
+    named = [module for name, module in modules.items() if any(_ends_in(name, end) for end in wanted)]
+    return _with_tied(model, {part for module in named for part in module.modules()})
+
+
+def _with_tied(model: nn.Module, modules: set[nn.Module]) -> set[nn.Module]:
+    held = {parameter for module in modules for parameter in module.parameters(recurse=False)}
+    return {module for module in model.modules() if held.intersection(module.parameters(recurse=False))}
 
 
 def _linear_layers(model: Any, head: set[nn.Module]) -> list[str]:
@@ -56,16 +116,25 @@ def _linear_layers(model: Any, head: set[nn.Module]) -> list[str]:
     return [n for n, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D) and module not in head]
 
 
-def _targets(names: list[str], wanted: list[str]) -> list[str]:
-    for end in wanted:
-        if not any(_ends_in(name, end) for name in names):
-            ends = list(dict.fromkeys(name.rpartition(".")[2] for name in names))
+def _targets(layers: list[str], experts: list[str], lora: LoraOptions) -> tuple[list[str], list[str]]:
+    """The linear layers and the experts' parameters to adapt. A name means experts only if no linear layer has it."""
+    if lora.experts and not experts:
+        raise InputError(f"{_EXPERTS_KEY}: the model has no experts. Set it to false.", key=_EXPERTS_KEY)
+    chosen = set(experts if lora.experts else ()) | set(() if lora.modules else layers)
+    for end in lora.modules:
+        found = [name for name in layers if _ends_in(name, end)]
+        if not (found := found or [name for name in experts if _ends_in(name, _FUSED.get(end, end))]):
+            ends = list(dict.fromkeys(name.rpartition(".")[2] for name in (*layers, *experts)))
             raise InputError(
                 f"{_MODULES_KEY}: no linear layer below the head is called {end}.{did_you_mean(end, ends)} "
-                f"The model has {', '.join(ends)}. Name none to adapt them all.",
+                f"The model has {', '.join(ends)}. Name none to adapt them all. Embeddings go in {_IN_FULL_KEY}.",
                 key=_MODULES_KEY,
             )
-    return [name for name in names if not wanted or any(_ends_in(name, end) for end in wanted)]
+        chosen.update(found)
+    if lora.dropout and chosen.intersection(experts):
+        key = "task.options.lora.dropout"
+        raise InputError(f"{key}: the adapters of experts cannot have dropout. Set it to 0.", key=key)
+    return [name for name in layers if name in chosen], [name for name in experts if name in chosen]
 
 
 def _ends_in(name: str, end: str) -> bool:
@@ -75,7 +144,12 @@ def _ends_in(name: str, end: str) -> bool:
 @torch.no_grad()
 def merge(model: nn.Module, dtype: torch.dtype) -> None:
     """Replace each adapted or quantized layer by a plain one. A sum is rounded to `dtype` only once."""
+    if hasattr(model, REFERENCE):
+        delattr(model, REFERENCE)
     for name, child in list(model.named_children()):
+        if hasattr(child, "parameter_name"):
+            setattr(model, name, _merged_experts(child, dtype))
+            continue
         layer: Any = getattr(child, "base_layer", child)
         if layer is child and not isinstance(layer, NF4Linear):
             merge(child, dtype)
@@ -91,6 +165,18 @@ def merge(model: nn.Module, dtype: torch.dtype) -> None:
         vars(model).pop(name, None)
 
 
+def _merged_experts(wrapper: Any, dtype: torch.dtype) -> Any:
+    """peft wraps the experts' module once for each of its parameters."""
+    experts = wrapper.get_base_layer()
+    while wrapper is not experts:
+        name, weight = wrapper.parameter_name, wrapper.get_param()
+        wide = nn.Parameter(weight.to(torch.promote_types(weight.dtype, torch.float32)), requires_grad=False)
+        setattr(experts, name, wide)  # whose type the product takes
+        setattr(experts, name, nn.Parameter((wide + wrapper.get_delta_weight(_ADAPTER)).to(dtype), requires_grad=False))
+        wrapper = wrapper.base_layer
+    return experts
+
+
 def _plain_layer(quantized: NF4Linear) -> Any:
     from transformers.pytorch_utils import Conv1D
 
@@ -101,31 +187,40 @@ def _plain_layer(quantized: NF4Linear) -> Any:
     return layer
 
 
-def _save_merged(model: Any, *arguments: Any, **options: Any) -> Any:
-    """`save_pretrained` for a model with adapters, under whose own keys `from_pretrained` would find no weights."""
+def save_merged(model: Any, *arguments: Any, **options: Any) -> Any:
+    """`save_pretrained` for a model with adapters or a reference, whose keys `from_pretrained` does not know."""
     same_memory: dict[int, Any] = {id(one): one for one in model.buffers()}
     same_memory |= {id(one): nn.Parameter(one.detach(), requires_grad=False) for one in model.parameters()}
     merged = copy.deepcopy(model, same_memory)
-    dtype = next(one.dtype for name, one in model.named_parameters() if ".lora_" in name)
+    dtype = max((one.dtype for one in model.parameters() if one.is_floating_point()), key=lambda kind: kind.itemsize)
     merge(merged, dtype)
     return cast_parameters(merged, dtype).save_pretrained(*arguments, **options)
 
 
 def export_adapter(
-    model: Any, head: set[nn.Module], base: str, revision: str | None, folder: Path, dtype: torch.dtype
+    model: Any, task_type: str, base: str, revision: str | None, folder: Path, dtype: torch.dtype
 ) -> None:
-    """Write what `PeftModel.save_pretrained` would. `head` has the modules that train beside the adapters."""
+    """Write what `PeftModel.save_pretrained` would."""
+    if hasattr(model, REFERENCE):
+        delattr(model, REFERENCE)
     state = {key: value for key, value in model.state_dict().items() if ".lora_" in key}
-    whole = {name: one for name, one in model.named_modules() if one in head and list(one.parameters(recurse=False))}
+    in_full = {name: model.get_submodule(name) for name in vars(model)[_IN_FULL]}
+    whole = {name: one for name, one in in_full.items() if list(one.parameters(recurse=False))}
     state |= dict(chain(*(one.state_dict(prefix=f"{name}.").items() for name, one in whole.items())))
-    tensors = {f"base_model.model.{key.replace(f'.{_ADAPTER}.', '.')}": one.to(dtype) for key, one in state.items()}
+    tensors = {
+        f"base_model.model.{key.replace(f'.{_ADAPTER}.', '.')}": one.to(dtype, copy=True) for key, one in state.items()
+    }
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    adapted = {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
+    adapted = {
+        name: layer
+        for name, layer in model.named_modules()
+        if hasattr(layer, "lora_A") and not hasattr(layer, "parameter_name")
+    }
     config = dataclasses.replace(
         model.peft_config[_ADAPTER],
         base_model_name_or_path=base,
         revision=revision,
-        task_type="SEQ_CLS" if whole else "CAUSAL_LM",
+        task_type=task_type,
         target_modules=_shortest_names(model, list(adapted)),
         modules_to_save=sorted(whole) or None,
         fan_in_fan_out=any(

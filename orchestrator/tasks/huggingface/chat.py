@@ -19,6 +19,15 @@ from orchestrator.errors import InputError
 Message = dict[str, Any]
 
 TEMPLATE_KEY = "task.options.chat_template"
+THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought")
+ALPACA_TEMPLATE = (
+    "{{ bos_token if bos_token and bos_token != eos_token }}{% for m in messages %}"
+    "{% if m.role == 'system' %}{{ m.content + '\\n\\n' }}"
+    "{% elif m.role == 'user' %}{{ '### Instruction:\\n' + m.content + '\\n\\n' }}"
+    "{% elif m.role == 'assistant' %}{{ '### Response:\\n' + m.content + eos_token }}{% endif %}{% endfor %}"
+    "{{ '### Response:\\n' if add_generation_prompt }}"
+)
+"""For instructions, where the model has no template of its own."""
 _MARK = "\ue000"  # of the private use area, so in no template
 _EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
 
@@ -28,6 +37,8 @@ class Chat(NamedTuple):
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] | None = None
+    """For the template, such as `enable_thinking`."""
 
     def up_to(self, count: int) -> "Chat":
         return self._replace(messages=self.messages[:count])
@@ -74,13 +85,24 @@ class ChatTemplate:
         """The text after which the assistant answers."""
         return self._render(chat, add_generation_prompt=True)
 
-    def segments(self, chat: Chat) -> list[str]:
-        """The rendered text, cut alternately into context and scored turn, up to the last such turn."""
+    @cached_property
+    def thought_fields(self) -> list[str]:
+        """The names under which the template takes an assistant's reasoning."""
+        plain = self._render(exchange := Chat(_EXCHANGE))
+        trials = {name: exchange.replacing(1, _EXCHANGE[1] | {name: "?"}) for name in THOUGHT_FIELDS}
+        return [name for name, chat in trials.items() if not self._renders_as(chat, plain)]
+
+    def segments(self, chat: Chat, to_the_end: bool = False) -> list[str]:
+        """The rendered text, cut alternately into context and scored turn, up to the last such turn.
+
+        With `to_the_end`, a turn that is the chat's last takes in what the template writes after it.
+        """
         whole, cuts = self._render(chat), [0]
         for number, message in enumerate(chat.messages):
             if message["role"] == "assistant" and message.get("weight") != 0:
                 start = max(self._start(chat, number, whole, cuts[-1]), cuts[-1])
-                cuts += [start, self._end(chat, number, whole, start)]
+                is_open = to_the_end and number == len(chat.messages) - 1
+                cuts += [start, len(whole) if is_open else self._end(chat, number, whole, start)]
         return [whole[start:end] for start, end in pairwise(cuts)]
 
     def with_fitting_arguments(self, chat: Chat) -> Chat:
@@ -96,6 +118,8 @@ class ChatTemplate:
 
     def unwritten_field(self, chat: Chat) -> tuple[str, str] | None:
         """The name and a description of the first field without which the rendered text would be the same."""
+        if unknown := [name for name in chat.variables or () if name not in self._template]:
+            return "chat_template_kwargs", f"{unknown[0]!r} in chat_template_kwargs"
         trials = list(_without_each_field(chat))
         # Whether a template writes a field hangs on the roles and fields around it, so most rows need no trial.
         form = hash((*(message["role"] for message in chat.messages), *(trial[:3] for trial in trials)))
@@ -177,7 +201,12 @@ class ChatTemplate:
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    chat.messages, tools=chat.tools, chat_template=self._template, tokenize=False, **options
+                    chat.messages,
+                    tools=chat.tools,
+                    chat_template=self._template,
+                    tokenize=False,
+                    **options,
+                    **chat.variables or {},
                 )
             )
         except Exception as error:  # a template is a program, and may fail in any way

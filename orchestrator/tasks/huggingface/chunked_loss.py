@@ -23,20 +23,20 @@ def chunk_size(model: Any) -> int | None:
     return max(_MIN_TOKENS, _MIN_LOGITS // int(model.config.get_text_config().vocab_size))
 
 
-def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+def token_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return cross_entropy(wide, labels, ignore_index=IGNORED, reduction="sum")
+    return cross_entropy(wide, labels, ignore_index=IGNORED, reduction="none")
 
 
 def chunked_cross_entropy(model: Any, hidden: Tensor, labels: Tensor, size: int) -> Tensor:
     """`hidden` has a row for each label. A chunk's logits are made again in the backward pass, but for the last's."""
 
     def of_chunk(rows: Tensor, its_labels: Tensor) -> Tensor:
-        return summed_cross_entropy(_logits(model, rows), its_labels)
+        return token_cross_entropy(_logits(model, rows), its_labels)
 
     *first, last = zip(hidden.split(size), labels.split(size), strict=True)
     again = partial(checkpoint, of_chunk, use_reentrant=False, preserve_rng_state=False)
-    return torch.stack([*(again(*chunk) for chunk in first), of_chunk(*last)]).sum()
+    return torch.cat([*(again(*chunk) for chunk in first), of_chunk(*last)])
 
 
 def _logits(model: Any, hidden: Tensor) -> Tensor:

@@ -1,105 +1,116 @@
-"""Reading the chats of a table as they were written, and refusing rows that say more than would be learnt."""
+"""Reading the rows of a table as chats, whichever columns they are spread over."""
 
-import json
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from itertools import takewhile
 from typing import Any
 
 from orchestrator.data.files import PARQUET
 from orchestrator.data.tables import Table
-from orchestrator.data.tables.sheet import loosely, matching
 from orchestrator.storage.paths import StoragePath
 from orchestrator.tasks.huggingface.chat import Chat, Message
+from orchestrator.tasks.huggingface.forms import HISTORY, SYSTEM, TOOLS, VARIABLES, instructions, optional_cells
+from orchestrator.tasks.huggingface.messages import BadCell, MessageReader, is_sharegpt, parsed, without_nulls
 from orchestrator.tasks.huggingface.state import IGNORE_KEY, TextColumns
 
-TOOLS = "tools"
-_EXAMPLE = '[{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]'
-_ALPACA = ("instruction", "input")
-_BESIDE_MESSAGES = ("system", "chat_template_kwargs")
+
+class ChatReader:
+    """Reads one table's rows. A prompt's own turns get the weight 0, so that only what answers it is scored."""
+
+    def __init__(self, table: Table, columns: TextColumns, reader: MessageReader, ignored: Collection[str]) -> None:
+        self._table, self._columns, self._reader = table, columns, reader
+        # Such a file gives every object the keys of all the others, so there a null was never written.
+        self._fills_in_nulls = StoragePath(table.paths[0]).extension in PARQUET
+        self._beside = {name: optional_cells(table, name, ignored) for name in (TOOLS, SYSTEM, VARIABLES, HISTORY)}
+        self._cells: dict[str, list[Any]] = {}
+
+    def chats(self) -> Iterator[list[Chat]]:
+        """Each row's chat, or its chosen and its rejected one."""
+        columns = self._columns
+        for row in range(len(self._table)):
+            if columns.kind == "chat":
+                yield [self._chat(row, self._prompt(row))]
+                continue
+            prompt, answers = self._prompt_and_answers(row)
+            context = [one | {"weight": 0} if one["role"] == "assistant" else one for one in prompt]
+            yield [self._chat(row, context + answer) for answer in answers]
+
+    def prompts(self) -> Iterator[list[Chat]]:
+        """Each row's chat up to where the model is to answer."""
+        for row in range(len(self._table)):
+            prompt = self._prompt(row) if self._columns.inputs else self._prompt_and_answers(row)[0]
+            yield [self._chat(row, prompt[:-1] if prompt[-1]["role"] == "assistant" else prompt)]
+
+    def _prompt(self, row: int) -> list[Message]:
+        columns = self._columns
+        if columns.kind != "instruction":
+            role = None if columns.kind == "chat" else "user"
+            return self._turns(columns.inputs[0], row, role) if columns.inputs else []
+        if columns.kind not in self._cells:
+            self._cells[columns.kind] = instructions(self._table, columns)
+        history = self._value(self._beside[HISTORY][row]) or []
+        if not (isinstance(history, list) and all(map(_is_exchange, history))):
+            raise self._table.error(HISTORY, row, 'is not a list of pairs, as in [["question", "answer"]]. Mend it.')
+        texts = [*(text for pair in history for text in pair), self._cells[columns.kind][row]]
+        return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+
+    def _prompt_and_answers(self, row: int) -> tuple[list[Message], list[list[Message]]]:
+        names = self._columns.names[len(self._columns.inputs) :]
+        prompt, answers = self._prompt(row), [self._turns(name, row, "assistant") for name in names]
+        if all(answer[0]["role"] == "assistant" for answer in answers) and prompt:
+            return prompt, answers
+        # The answers are whole chats, which start with the prompt.
+        pairs = zip(*(answer[:-1] for answer in answers), strict=False)
+        shared = [turns[0] for turns in takewhile(lambda turns: turns[0] == turns[-1], pairs)]
+        said = "\n".join(message["content"] for message in shared)
+        if not shared or any(message["content"].strip() not in said for message in prompt):
+            problem = "neither starts with the assistant's turn, nor with the row's prompt. Make it do one of these."
+            raise self._table.error(names[0], row, problem)
+        return shared, [answer[len(shared) :] for answer in answers]
+
+    def _turns(self, name: str, row: int, role: str | None) -> list[Message]:
+        """A cell's messages. With `role`, plain text is one turn of that role."""
+        if name not in self._cells:
+            self._cells[name] = self._table.values(name)
+        value = self._value(cell := self._cells[name][row])
+        if role and type(cell) in (str, int) and not self._reader.holds_messages(value):
+            return [{"role": role, "content": str(cell)}]
+        try:
+            if cell is None:
+                raise BadCell("has no value. Fill it in or remove the row.")
+            return self._reader.read([value] if role and isinstance(value, dict) else value)
+        except BadCell as error:
+            raise self._table.error(name, row, str(error)) from None
+
+    def _chat(self, row: int, messages: list[Message]) -> Chat:
+        system, variables = self._beside[SYSTEM][row], self._value(self._beside[VARIABLES][row]) or {}
+        if system and (text := str(system).strip()):
+            first = messages[0] if messages else {"role": "", "content": ""}
+            if first["role"] != "system":
+                messages = [{"role": "system", "content": str(system)}, *messages]
+            elif text not in first["content"]:
+                problem = f"is not the chat's own system message. Remove one, or add {SYSTEM} to {IGNORE_KEY}."
+                raise self._table.error(SYSTEM, row, problem)
+        if not isinstance(variables, dict):
+            raise self._table.error(
+                VARIABLES, row, 'is not a JSON object, such as {"enable_thinking": false}. Mend it.'
+            )
+        return Chat(messages, self._tools(row), variables)
+
+    def _tools(self, row: int) -> list[dict[str, Any]] | None:
+        if not (tools := self._value(self._beside[TOOLS][row])):
+            return None
+        if not (isinstance(tools, list) and all(isinstance(parsed(tool), dict) for tool in tools)):
+            raise self._table.error(
+                TOOLS, row, f"is not a list of JSON objects. Mend it, or add {TOOLS} to {IGNORE_KEY}."
+            )
+        tools, first = list(map(parsed, tools)), self._cells.get(self._columns.names[0])
+        if first and is_sharegpt(parsed(first[row])):  # which leaves out what OpenAI's form has around each
+            return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+        return tools
+
+    def _value(self, cell: Any) -> Any:
+        return without_nulls(cell) if self._fills_in_nulls and not isinstance(cell, str) else parsed(cell)
 
 
-def read_chats(table: Table, name: str, ignored: Collection[str]) -> list[Chat]:
-    """The chats in a column, each with its row's tools, and without the `ignored` fields."""
-    chats = []
-    for row, (cell, tools) in enumerate(zip(table.values(name), tool_cells(table, ignored), strict=True)):
-        messages, tools = _as_written(cell, table), _as_written(tools, table)
-        if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-            advice = "Rename ShareGPT's from and value, and join content that is in parts."
-            raise table.error(name, row, f"is not a list of messages with a role and text, as in {_EXAMPLE}. {advice}")
-        if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-            raise table.error(TOOLS, row, f"is not a list of JSON objects. Mend it, or add {TOOLS} to {IGNORE_KEY}.")
-        chats.append(Chat([_message(message, ignored) for message in messages], tools or None))
-    return chats
-
-
-def tool_cells(table: Table, ignored: Collection[str]) -> list[Any]:
-    return _cells(table, TOOLS, ignored) or [None] * len(table)
-
-
-def check_no_preferences(table: Table, columns: TextColumns, ignored: Collection[str]) -> None:
-    """Refuse an answer that its row marks as a bad one."""
-    for row, label in enumerate([] if columns.kind == "text" else _cells(table, "label", [*ignored, *columns.names])):
-        if str(label).lower() == "false":
-            problem = "is false, but the row would be learnt like any other, as preferences are no objective here"
-            raise table.error("label", row, f"{problem}. Remove such rows, or add label to {IGNORE_KEY}.")
-
-
-def check_parts_of_prompts(table: Table, columns: TextColumns, ignored: Collection[str]) -> None:
-    """Refuse the columns in which well-known formats keep a part of the prompt, unless the prompt has it too."""
-    if columns.kind == "text":
-        return
-    first, unread = columns.inputs[0], [*ignored, *columns.names]
-    parts = _BESIDE_MESSAGES if columns.kind == "chat" else (*_BESIDE_MESSAGES, TOOLS)
-    for name in (*parts, *(_ALPACA if loosely(first) in _ALPACA else ())):
-        if cells := _cells(table, name, unread):
-            for row, (cell, given) in enumerate(zip(cells, table.values(first), strict=True)):
-                if cell and str(cell).strip() not in _text_of(given):
-                    advice = f"Write it into {first!r}, or add {name} to {IGNORE_KEY}."
-                    raise table.error(name, row, f"is not read, so the model would not see it. {advice}")
-
-
-def without_nulls(value: Any, kept: Collection[str] = ()) -> Any:
-    """Drop the keys whose value is null, except inside the values of the `kept` keys."""
-    if isinstance(value, dict):
-        members = ((key, member) for key, member in value.items() if member is not None)
-        return {key: member if key in kept else without_nulls(member, kept) for key, member in members}
-    return [without_nulls(member, kept) for member in value] if isinstance(value, list) else value
-
-
-def _cells(table: Table, wanted: str, unread: Collection[str]) -> list[Any]:
-    """The cells of a column that may be absent."""
-    names = [] if wanted in map(loosely, unread) else matching(wanted, table.names)
-    return table.values(names[0]) if names else []
-
-
-def _as_written(cell: Any, table: Table) -> Any:
-    if isinstance(cell, str):
-        return _parsed(cell)
-    # Parquet gives every object the keys of all the others, so there a null was never written.
-    return without_nulls(cell) if StoragePath(table.paths[0]).extension in PARQUET else cell
-
-
-def _parsed(text: str) -> Any:
-    with suppress(json.JSONDecodeError):
-        return json.loads(text)
-    return text
-
-
-def _text_of(cell: Any) -> str:
-    messages = _parsed(cell) if isinstance(cell, str) else cell
-    if isinstance(messages, list) and messages and all(map(_is_message, messages)):
-        return "\n".join(message.get("content") or "" for message in messages)
-    return str(cell)
-
-
-def _is_message(value: Any) -> bool:
-    if not (isinstance(value, dict) and isinstance(value.get("role"), str)):
-        return False
-    content, calls = value.get("content"), value.get("tool_calls")
-    return isinstance(content, str) or (content is None and calls is not None)
-
-
-def _message(written: Message, ignored: Collection[str]) -> Message:
-    # A template may ask only whether a field is there. In a call's arguments, null is a value like any other.
-    fields = without_nulls(written, kept=("arguments",))
-    return {"content": ""} | {name: value for name, value in fields.items() if name == "role" or name not in ignored}
+def _is_exchange(pair: Any) -> bool:
+    return isinstance(pair, list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)

@@ -1,4 +1,4 @@
-"""Text generation with a causal model, for `predict` and `generate`."""
+"""Text generation for `predict` and `generate`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from orchestrator.errors import InputError
-from orchestrator.tasks.builtin import Sampling
+from orchestrator.tasks.builtin import NO_SYSTEM_PROMPT, Sampling
+from orchestrator.tasks.huggingface.batches import Batch, rows_of
 from orchestrator.tasks.huggingface.chat import Chat, TemplateError
 from orchestrator.tasks.huggingface.encoding import Encoder
-from orchestrator.tasks.huggingface.model import keeping_float64
-from orchestrator.tasks.huggingface.objectives import Batch
+from orchestrator.tasks.huggingface.float64 import keeping_float64
 from orchestrator.tasks.huggingface.state import context_length
+
+_OPENINGS = ("decoder_start_token_id", "forced_bos_token_id")  # how a decoder's text begins
 
 
 class TextGenerator:
@@ -25,30 +27,36 @@ class TextGenerator:
 
     def __init__(self, encoder: Encoder, config: Any, generation: dict[str, Any]) -> None:
         self._encoder, self._tokenizer = encoder, encoder.tokenizer
-        self.context = context_length(config, self._tokenizer, classifies=False)
+        self._has_encoder = encoder.reading.objective == "seq2seq"
+        self._context = context_length(config, self._tokenizer, encoder.reading.objective)
+        self._openings = {name: generation[name] for name in _OPENINGS if self._has_encoder and name in generation}
         end_tokens = self._tokenizer.convert_tokens_to_ids(encoder.chat.end_tokens) if encoder.chat else []
         usual = generation.get("eos_token_id")
         stops = [*end_tokens, self._tokenizer.eos_token_id, *(usual if isinstance(usual, list) else [usual])]
         self.stops = [token for token in dict.fromkeys(stops) if token is not None]
+        start = {"decoder_start_token_id": config.decoder_start_token_id} if self._has_encoder else {}
+        self.settings = start | generation | {"eos_token_id": self.stops}
+        """For the generation_config.json of an export."""
 
     def complete(self, model: Any, batch: Batch, max_tokens: int) -> list[str]:
         """The greedy completion of each row."""
-        lengths = batch["attention_mask"].sum(1).tolist()
-        prompts = [tokens[:length] for tokens, length in zip(batch["input_ids"], lengths, strict=True)]
+        prompts = rows_of(batch)
         # Rows with less room left in the context go apart, so that none is cut short by its neighbours.
         by_room, completions = defaultdict(list), {}
-        for row, length in enumerate(lengths):
-            by_room[min(max_tokens, self.context - length)].append(row)
+        for row, prompt in enumerate(prompts):
+            by_room[min(max_tokens, self.room_after(len(prompt)))].append(row)
         for room, rows in by_room.items():
             generated = self._generate(model, [prompts[row] for row in rows], Sampling(room, 0, None))
             for row, tokens in zip(rows, generated.tolist(), strict=True):
                 completions[row] = self._text(prompts[row].tolist(), tokens)
         return [completions[row] for row in range(len(prompts))]
 
-    def stream(self, model: Any, text: str, sampling: Sampling) -> Iterator[str]:
+    def stream(self, model: Any, text: str, sampling: Sampling, system: str | None = None) -> Iterator[str]:
         """Yield the completion of a text, piece by piece."""
-        prompt, shown = self._prompt(text), ""
-        sampling = Sampling(min(sampling.max_tokens, self.context - len(prompt)), sampling.temperature, sampling.top_k)
+        prompt, shown = self._prompt(text, system), ""
+        sampling = Sampling(
+            min(sampling.max_tokens, self.room_after(len(prompt))), sampling.temperature, sampling.top_k
+        )
         generated: list[int] = []
         for token in self._tokens(model, torch.tensor(prompt, device=model.device), sampling):
             generated.append(token)
@@ -58,17 +66,26 @@ class TextGenerator:
             shown = max(shown, so_far, key=len)
         yield self._text(prompt, generated)[len(shown) :]
 
-    def too_long(self, length: int) -> str:
-        return f"has {length:,} tokens, which leaves no room in the model's context of {self.context:,}. Shorten it."
+    def room_after(self, length: int) -> int:
+        """The tokens that can be written after a prompt of so many."""
+        return self._context - (1 if self._has_encoder else length)
 
-    def _prompt(self, text: str) -> list[int]:
-        if chat := self._encoder.chat:
+    def too_long(self, length: int) -> str:
+        return f"has {length:,} tokens, which leaves no room in the model's context of {self._context:,}. Shorten it."
+
+    def _prompt(self, text: str, system: str | None) -> list[int]:
+        if system is not None and not self._encoder.chat:
+            raise InputError(NO_SYSTEM_PROMPT)
+        if template := self._encoder.chat:
+            before = [] if system is None else [{"role": "system", "content": system}]
             try:
-                text = chat.prompt(Chat([{"role": "user", "content": text}]))
+                if template.unwritten_field(chat := Chat([*before, {"role": "user", "content": text}])):
+                    raise TemplateError("it writes no system message. Put that text into --prompt")
+                text = template.prompt(chat)
             except TemplateError as error:
                 raise InputError(f"The chat template refuses the prompt: {error}.") from None
         (tokens,) = self._encoder.prompts([text])
-        if len(tokens) >= self.context:
+        if self.room_after(len(tokens)) < 1:
             raise InputError(f"The prompt {self.too_long(len(tokens))}")
         return tokens
 
@@ -86,8 +103,9 @@ class TextGenerator:
             job.result()
 
     def _generate(self, model: Any, prompts: list[Tensor], sampling: Sampling, **options: Any) -> Tensor:
-        tokens = pad_sequence(prompts, batch_first=True, padding_value=self.stops[0], padding_side="left")
-        mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
+        side = "right" if self._has_encoder else "left"
+        tokens = pad_sequence(prompts, batch_first=True, padding_value=self.stops[0], padding_side=side)
+        mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side=side)
         if sampling.temperature:
             options |= {"temperature": float(sampling.temperature), "top_k": sampling.top_k or 0}
         with keeping_float64(model):
@@ -99,13 +117,15 @@ class TextGenerator:
                 eos_token_id=self.stops,
                 pad_token_id=self.stops[0],
                 use_cache=True,
-                **options,
+                **self._openings | options,
             )
-        return generated[:, tokens.shape[1] :]
+        return generated[:, 1 if self._has_encoder else tokens.shape[1] :]
 
     def _text(self, prompt: list[int], generated: list[int]) -> str:
         """Decode a completion together with its prompt, since alone it could lose its first space."""
         answer = list(takewhile(lambda token: token not in self.stops, generated))
+        if self._has_encoder:
+            return str(self._tokenizer.decode(answer, skip_special_tokens=True))
         before, both = self._tokenizer.decode([prompt, prompt + answer], clean_up_tokenization_spaces=False)
         text = str(both[len(before) :])
         return text.lstrip() if self._encoder.chat else text

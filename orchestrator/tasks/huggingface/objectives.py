@@ -1,89 +1,151 @@
-"""The objectives, classification and causal language modelling: how each collates a batch, and its loss.
+"""The objectives: how each collates a batch, what its loss is, and what it reports.
 
-Batches are padded on the right. Losses are summed here: transformers' own are means, and always in float32.
+Losses are summed here: transformers' own are means, and always in float32.
 """
 
-import inspect
-from collections.abc import Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import logsigmoid
 
+from orchestrator.run_context import log
 from orchestrator.task import Loss
-from orchestrator.tasks.huggingface.chunked_loss import IGNORED, chunk_size, chunked_cross_entropy, summed_cross_entropy
-from orchestrator.tasks.huggingface.data import Example
-from orchestrator.tasks.huggingface.model import keeping_float64
-
-Batch = dict[str, Tensor]
-
-
-def collate_classification(examples: Sequence[Example], padding: int, *, has_types: bool) -> Batch:
-    batch = _inputs(examples, padding) | {"labels": torch.tensor([example.label for example in examples])}
-    return batch | {"token_type_ids": _padded([example.marks for example in examples], 0)} if has_types else batch
-
-
-def class_logits(model: Any, batch: Batch) -> Tensor:
-    return _logits(model, {name: tensor for name, tensor in batch.items() if name != "labels"})
-
-
-def classification_loss(model: Any, batch: Batch) -> Loss:
-    logits, labels = class_logits(model, batch), batch["labels"]
-    outputs = {} if model.training else {"logits": logits, "labels": labels}
-    return Loss(cross_entropy(logits, labels, reduction="sum"), len(labels), outputs)
+from orchestrator.tasks.huggingface.adapters import without_adapters
+from orchestrator.tasks.huggingface.batches import (
+    Batch,
+    Example,
+    causal_batch,
+    forward,
+    membership,
+    padded,
+    padded_inputs,
+    sum_by_row,
+    token_losses,
+)
+from orchestrator.tasks.huggingface.chunked_loss import IGNORED, token_cross_entropy
+from orchestrator.tasks.huggingface.experts import balance_by_row
+from orchestrator.tasks.huggingface.model import reference_of
+from orchestrator.tasks.metrics import CLASSIFICATION_METRICS
 
 
-def collate_causal(examples: Sequence[Example], padding: int) -> Batch:
-    """Collate a batch in which `labels` are the scored tokens, and `positions` those that they are predicted from.
+class Objective(ABC):
+    """What a model is trained to do with its rows."""
 
-    They are found here, since finding them on the device would make the host wait.
-    """
-    scored = [np.flatnonzero(example.marks) for example in examples]
-    labels = [np.asarray(example.tokens)[indices] for example, indices in zip(examples, scored, strict=True)]
-    positions = _padded([indices - 1 for indices in scored], 0)
-    return _inputs(examples, padding) | {"positions": positions, "labels": _padded(labels, IGNORED)}
+    metric_names: ClassVar[Sequence[str]] = ("perplexity",)
+    sequence_names: ClassVar[Sequence[str]] = ("",)
+    """What the sequences of an example are called."""
+
+    @abstractmethod
+    def collate(self, examples: Sequence[Example]) -> Batch: ...
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Batch) -> Loss: ...
+
+    def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, float]:
+        return {"perplexity": float((outputs["total"].double().sum() / outputs["count"].sum()).exp())}
 
 
-def causal_loss(model: Any, batch: Batch) -> Loss:
-    inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-    positions, labels = batch["positions"], batch["labels"].flatten()
-    # Logits are the largest activation, and a prompt needs none.
-    if (size := chunk_size(model)) and len(labels) > size:
-        with keeping_float64(model):
-            hidden = model.base_model(**inputs, use_cache=False)[0]
-        scored = hidden.gather(1, positions[..., None].expand(-1, -1, hidden.shape[-1]))
-        total = chunked_cross_entropy(model, scored.flatten(0, 1), labels, size)
-    elif _takes(model, "logits_to_keep"):
-        total = summed_cross_entropy(_logits(model, inputs | {"logits_to_keep": positions}).flatten(0, 1), labels)
-    else:
-        logits = _logits(model, inputs).take_along_dim(positions[..., None], dim=1)
-        total = summed_cross_entropy(logits.flatten(0, 1), labels)
-    count = (labels != IGNORED).sum()
+@dataclass(frozen=True)
+class Classification(Objective):
+    """Predicts a row's class."""
+
+    padding: int
+    has_token_types: bool
+    metric_names: ClassVar = tuple(CLASSIFICATION_METRICS)
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        batch = padded_inputs(examples, self.padding) | {"labels": torch.tensor([one.label for one in examples])}
+        return batch | {"token_type_ids": padded([one.marks for one in examples], 0)} if self.has_token_types else batch
+
+    def loss(self, model: Any, batch: Batch) -> Loss:
+        logits, labels = self.logits(model, batch), batch["labels"]
+        outputs = {} if model.training else {"logits": logits, "labels": labels}
+        return Loss(torch.nn.functional.cross_entropy(logits, labels, reduction="sum"), len(labels), outputs)
+
+    def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, float]:
+        probabilities, labels = outputs["logits"].double().softmax(dim=1).numpy(), outputs["labels"].numpy()
+        return {name: metric(probabilities, labels) for name, metric in CLASSIFICATION_METRICS.items()}
+
+    def logits(self, model: Any, batch: Batch) -> Tensor:
+        logits: Tensor = forward(model, {name: tensor for name, tensor in batch.items() if name != "labels"}).logits
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+@dataclass(frozen=True)
+class Causal(Objective):
+    """Predicts each scored token from those before it."""
+
+    packs: bool
+    router_coefficient: float
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        return causal_batch(examples, packs=self.packs)
+
+    def loss(self, model: Any, batch: Batch) -> Loss:
+        if not (self.router_coefficient and model.training):
+            return _per_token(model, token_losses(model, batch)[0], batch["labels"])
+        losses, outputs = token_losses(model, batch, output_router_logits=True)
+        top_k, scored = (
+            model.config.get_text_config().num_experts_per_tok,
+            sum_by_row(batch, batch["labels"] != IGNORED),
+        )
+        balance = (balance_by_row(outputs.router_logits, top_k, membership(batch)) * scored).sum()
+        log("router_loss", balance, count=scored.sum())
+        return Loss(losses.sum() + self.router_coefficient * balance, scored.sum())
+
+
+@dataclass(frozen=True)
+class Preference(Objective):
+    """DPO (Rafailov et al. 2023): makes the chosen answer likelier than the rejected one, beside a reference model."""
+
+    packs: bool
+    beta: float
+    metric_names: ClassVar = ("accuracy", "margin", "chosen_reward", "rejected_reward")
+    sequence_names: ClassVar = ("chosen", "rejected")
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        return causal_batch([part for example in examples for part in example.sequences()], packs=self.packs)
+
+    def loss(self, model: Any, batch: Batch) -> Loss:
+        # The policy goes first: autocast would keep the casts that a pass without gradients makes of its weights.
+        policy = token_losses(model, batch)[0]
+        with torch.no_grad(), without_adapters(reference := reference_of(model)):
+            before = token_losses(reference, batch)[0]
+        chosen, rejected = (self.beta * sum_by_row(batch, before - policy)).view(-1, 2).unbind(1)
+        counts = sum_by_row(batch, batch["labels"] != IGNORED).view(-1, 2).all(1)  # not if the prompt fills the row
+        margin, pairs = chosen - rejected, counts.sum()
+        for name, values in zip(self.metric_names, (margin > 0, margin, chosen, rejected), strict=True):
+            log(name, (values * counts).sum(), count=pairs)
+        return Loss(-(logsigmoid(margin) * counts).sum(), pairs)
+
+    def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, float]:
+        return {}  # all are logged
+
+
+@dataclass(frozen=True)
+class SequenceToSequence(Objective):
+    """Has a decoder write the target, from what an encoder makes of the source."""
+
+    sequence_names: ClassVar = ("source", "target")
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        sources = [example.sequences()[0] for example in examples]
+        targets = [example.tokens[len(source.tokens) :] for example, source in zip(examples, sources, strict=True)]
+        return padded_inputs(sources, 0) | {"labels": padded(targets, IGNORED)}
+
+    def loss(self, model: Any, batch: Batch) -> Loss:
+        inputs, labels = dict(batch), batch["labels"]
+        if shift := getattr(model, "prepare_decoder_input_ids_from_labels", None):  # the others shift labels in forward
+            inputs["decoder_input_ids"] = shift(labels=inputs.pop("labels"))
+        return _per_token(
+            model, token_cross_entropy(forward(model, inputs).logits.flatten(0, 1), labels.flatten()), labels
+        )
+
+
+def _per_token(model: Any, losses: Tensor, labels: Tensor) -> Loss:
+    total, count = losses.sum(), (labels != IGNORED).sum()
     return Loss(total, count, {} if model.training else {"total": total, "count": count})
-
-
-def _inputs(examples: Sequence[Example], padding: int) -> Batch:
-    # The mask comes from the lengths, since the padding token may also be a real one.
-    return {
-        "input_ids": _padded([example.tokens for example in examples], padding),
-        "attention_mask": _padded([np.ones(len(example.tokens)) for example in examples], 0),
-    }
-
-
-def _padded(rows: Sequence[Any], padding: int) -> Tensor:
-    block = np.full((len(rows), max(1, *map(len, rows))), padding, np.int64)
-    for line, row in zip(block, rows, strict=True):
-        line[: len(row)] = row
-    return torch.from_numpy(block)
-
-
-def _logits(model: Any, inputs: Batch) -> Tensor:
-    with keeping_float64(model):
-        logits: Tensor = model(**inputs, **({"use_cache": False} if _takes(model, "use_cache") else {})).logits
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
-
-
-def _takes(model: Any, argument: str) -> bool:
-    return argument in inspect.signature(type(model).forward).parameters

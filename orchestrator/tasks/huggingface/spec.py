@@ -45,6 +45,21 @@ class LoraOptions(Section):
         default=[],
         description="the ends of linear layers' names, such as `[q_proj, v_proj]`; `[]` is all below the head",
     )
+    experts: bool = Field(default=False, description="also adapts every expert of a mixture of experts")
+    modules_to_save: Texts = Field(
+        default=[], description="the modules that train in full beside the adapters, such as `[embed_tokens, lm_head]`"
+    )
+
+
+class MessageFields(Section):
+    role: Text | None = Field(default=None, description="a message's key for who speaks; `null` is `role` or `from`")
+    content: Text | None = Field(default=None, description="its key for what is said; `null` is `content` or `value`")
+    weight: Text | None = Field(default=None, description="its key for whether a turn is learnt; `null` is `weight`")
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        """Our name for each key of the files."""
+        return {theirs: ours for ours, theirs in self.model_dump().items() if theirs}
 
 
 class HuggingFaceOptions(Section):
@@ -52,15 +67,55 @@ class HuggingFaceOptions(Section):
         description="a name on the Hugging Face Hub, or a folder that `save_pretrained` or `export` wrote"
     )
     revision: Text | None = Field(default=None, description="a branch, tag or commit on the hub; `null` is `main`")
-    objective: Annotated[Literal["auto", "classification", "causal"], one_of("auto", "classification", "causal")] = (
-        Field(
-            default="auto", description="`classification` or `causal`; `auto` is classification if `data.target` is set"
-        )
+    pretrained: bool = Field(
+        default=True, description="`false` starts from random weights. `model` may then be a type, such as `llama`"
+    )
+    config: dict[str, Any] = Field(default={}, description="changes to the model's config.json")
+    tokenizer: Text | None = Field(default=None, description="a name or folder whose tokenizer replaces the model's")
+    new_tokens: Texts = Field(
+        default=[], description="special tokens to add. The embeddings then train, under LoRA too"
+    )
+    eos_token: Text | None = Field(
+        default=None, description="replaces the end-of-text token, and is added if it is new"
+    )
+    objective: Annotated[
+        Literal["auto", "classification", "causal", "preference", "seq2seq"],
+        one_of(
+            "auto", "classification", "causal", "preference", "seq2seq", aliases={"dpo": "preference", "sft": "causal"}
+        ),
+    ] = Field(
+        default="auto",
+        description="`classification`, `causal`, `preference` (DPO) or `seq2seq`; `auto` goes by `data.target`, the "
+        "model and the columns",
+    )
+    beta: Annotated[Real, Field(gt=0)] | None = Field(
+        default=None, description="how near DPO keeps to the reference model; `null` is 0.1"
+    )
+    router_loss: Annotated[Real, Field(ge=0)] | Literal["auto"] | None = Field(
+        default=None,
+        description="the weight of the routers' load-balancing loss; `auto` is the model's own, and `null` is none",
     )
     text: Texts = Field(default=[], description="the column of plain text, or for classification one column or a pair")
     prompt: Text | None = Field(default=None, description="the column of prompts")
     completion: Text | None = Field(default=None, description="the column of their completions")
     messages: Text | None = Field(default=None, description="the column of chats")
+    chosen: Text | None = Field(default=None, description="the column of preferred answers")
+    rejected: Text | None = Field(default=None, description="the column of the answers that they are preferred to")
+    message_fields: MessageFields = Field(default=MessageFields(), description="other names of a message's keys")
+    roles: dict[Text, Text] = Field(default={}, description="other names of roles, as in `{bot: assistant}`")
+    as_chat: bool = Field(
+        default=False, description="takes a prompt and its answer in plain text as a user's and an assistant's turn"
+    )
+    prefix: Text | None = Field(
+        default=None, description="for `seq2seq`, the text before each prompt, such as `summarize: `"
+    )
+    concatenate: bool = Field(
+        default=False,
+        description="joins rows of plain text and cuts them into windows of `max_length`, as is done with text files",
+    )
+    packing: bool = Field(
+        default=False, description="joins a micro-batch's rows without padding, and keeps attention inside each row"
+    )
     chat_template: Text | None = Field(
         default=None, description="the text of a Jinja template, in place of the tokenizer's"
     )
@@ -111,6 +166,10 @@ class HuggingFaceOptions(Section):
     def _one_kind_of_row(self) -> Self:
         if sum(map(bool, (self.text, self.prompt or self.completion, self.messages))) > 1:
             raise ValueError("name the columns of one kind of row: text, or prompt and completion, or messages.")
+        if (self.chosen or self.rejected) and (self.text or self.completion or self.messages):
+            raise ValueError("chosen and rejected go with a prompt, and with no text, completion or messages.")
+        if not self.pretrained and self.method != "full":
+            raise ValueError("random weights must all train. Choose `method: full`, or set pretrained to true.")
         return self
 
 
@@ -210,5 +269,7 @@ SPEC = TaskSpec(
     HuggingFaceOptions,
     _starter,
     packages=_packages,
+    data_files="orchestrator.tasks.huggingface.data:data_files",
+    takes_mixtures=True,
     check_origin=_check_same_alpha,
 )

@@ -122,7 +122,12 @@ def test_a_rows_tools_are_in_its_prompt_and_a_change_to_them_is_noticed(tmp_path
         ({"messages": [USER, says("a", train=False), USER, says("a")]}, {}, "'train' of message 2", "train"),
         ({"messages": [USER, says("a", weight=0.5)]}, {}, "weight 0.5", "weight"),
         ({"messages": chat("a", "a"), "tools": TOOLS}, {}, "tools", "tools"),
-        ({"messages": chat("a", "a"), "system": "Be brief."}, {}, "'system'", "system"),
+        (
+            {"messages": [{"role": "system", "content": "a"}, USER, says("a")], "system": "Be brief."},
+            {},
+            "'system'",
+            "system",
+        ),
         ({"prompt": "a", "completion": "b", "label": False}, {"data": {"target": None}}, "'label'", "label"),
         (
             {"instruction": "a", "input": "lemon", "output": "b"},

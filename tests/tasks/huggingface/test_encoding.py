@@ -130,8 +130,8 @@ def test_a_pair_is_tokenized_and_cut_as_transformers_does_it(tmp_path, bert):
     tokenizer = AutoTokenizer.from_pretrained(bert)
     theirs = [tokenizer(row["premise"], row["hypothesis"], truncation=True, max_length=10) for row in rows]
     assert examples_of(config) == [(row["input_ids"], row["token_type_ids"]) for row in theirs]
-    assert task_of(config).dataset("train").lengths.tolist() == [8, 10, 10, 10]
-    assert re.search(r"\b2 are cut\D+10\b", " ".join(task_of(config).describe()))
+    assert (task := task_of(config)).example_lengths(task.dataset("train")).tolist() == [8, 10, 10, 10]
+    assert re.search(r"\b2 are cut\D+10\D+6 tokens", " ".join(task.describe()))
 
 
 def test_cut_rows_are_counted_and_those_left_with_nothing_to_learn_are_named(tmp_path, gpt2):

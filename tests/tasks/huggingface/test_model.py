@@ -28,7 +28,7 @@ def saved_with_tokenizer(folder, model, tokenizer_folder):
 def test_padding_changes_no_rows_loss(tmp_path, base, rows):
     task = task_of(config_for(tmp_path, base, rows))
     model, split = task.model().double().eval(), task.dataset("train")
-    assert len(set(split.lengths)) > 1
+    assert len(set(task.example_lengths(split))) > 1
     together = task.loss(model, whole_batch(task))
     alone = [task.loss(model, task.collate([split[n]])) for n in range(len(split))]
     assert together.total.item() == pytest.approx(sum(loss.total.item() for loss in alone), abs=1e-12)
@@ -55,7 +55,7 @@ def test_a_model_that_mixes_padding_into_a_row_is_refused(tmp_path, bert):
 def test_the_attention_keeps_its_registered_name_and_stays_as_it_is_where_that_is_unknown(tmp_path, gpt2, monkeypatch):
     task = task_of(config_for(tmp_path, gpt2, completions(5)))
     quick = task.model().eval()
-    monkeypatch.setattr("orchestrator.tasks.huggingface.model.uses_sdpa", lambda config: False)
+    monkeypatch.setattr("orchestrator.tasks.huggingface.attention.uses_sdpa", lambda config: False)
     usual = task.model().eval()
     assert (quick.config._attn_implementation, usual.config._attn_implementation) == ("sdpa_right_padded", "sdpa")
     torch.testing.assert_close(*(task.loss(model, whole_batch(task)).total for model in (quick, usual)))

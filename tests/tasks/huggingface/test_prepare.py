@@ -50,8 +50,8 @@ def test_the_objective_and_its_columns_are_found_or_set_and_said(tmp_path, llama
         ([{"a": "the", "b": "cat", "label": 1}], {}, r"task\.options\.text must name"),
         (reviews(), {"text": "txt"}, "no column 'txt'.*Did you mean text"),
         ([*completions(2), {"prompt": "a"}], {}, r"train\.jsonl:3.*'completion'.*no value"),
-        ([{"prompt": chat("a"), "completion": "b"}], {}, r"train\.jsonl:1.*task\.options\.messages"),
-        ([*chats(1), {"messages": [{"from": "human", "value": "a"}]}], {}, r"train\.jsonl:2.*a role"),
+        ([*completions(1), {"prompt": chat("a"), "completion": "b"}], {}, r"train\.jsonl:2.*as_chat"),
+        ([*chats(1), {"messages": [{"who": "human", "says": "a"}]}], {}, r"train\.jsonl:2.*a role.*message_fields"),
         ([*chats(1), {"messages": chat("a", "b")[::-1]}], {"chat_template": STRICT}, r"jsonl:2.*Start with the user"),
         (chats(1), {"chat_template": "{% for m in messages %}"}, "The chat template fails"),
         ([{"messages": chat("a")}], {}, 'anything to learn.*"assistant"'),
@@ -111,14 +111,14 @@ def test_a_resume_takes_a_rewritten_file_but_not_a_changed_one(tmp_path, gpt2):
     write(tmp_path / "train.jsonl", [*rows[:-1], rows[-1] | {"completion": " no no"}])
     with pytest.raises(InputError, match="have changed"):
         reopened(config, task.data_state).dataset("train")
-    with pytest.raises(InputError, match="format 2"):
-        reopened(config, task.data_state | {"format_version": 2})
+    with pytest.raises(InputError, match="format 3"):
+        reopened(config, task.data_state | {"format_version": 3})
 
 
 def test_rows_are_tokenized_once(tmp_path, gpt2, monkeypatch):
     config = config_for(tmp_path, gpt2, completions())
     data_state = task_of(config).data_state
-    monkeypatch.delattr(data, "write_rows")
+    monkeypatch.delattr(data.TableSource, "write")
     assert len(reopened(config, data_state).dataset("train")) == len(task_of(config).dataset("train")) == 19
 
 
