@@ -8,7 +8,7 @@ from tests.support.plain import largest_difference
 from tests.support.ranks import TwoOnEachHost
 from tests.support.runs import column, rows, toy, weights
 from tests.support.sharded import gap, plain_stack, stack
-from tests.support.stacks import Stack
+from tests.support.stacks import SHARDS_UNUSED, Stack
 
 
 def same_rows(output):
@@ -36,11 +36,18 @@ def test_it_matches_a_plain_loop_across_a_resume(ranks, tmp_path, does):
     assert not ranks.warnings
 
 
+@pytest.mark.skipif(not SHARDS_UNUSED, reason="needs torch 2.13")
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_a_parameter_that_only_some_ranks_or_steps_use_matches_a_plain_loop(ranks, tmp_path, as_on_a_gpu):
     training = {"micro_batch_size": 1}
     ranks.train(stack(tmp_path, "full", "other parameters", training=training), 3, as_on_a_gpu=as_on_a_gpu)
     assert gap(tmp_path, plain_stack("other parameters")[-1]) < 1e-10
+
+
+@pytest.mark.skipif(SHARDS_UNUSED, reason="needs a torch before 2.13")
+def test_an_older_torch_refuses_such_a_parameter(ranks, tmp_path):
+    with pytest.raises(InputError, match=r"does not use blocks.*Upgrade torch"):
+        ranks.train(stack(tmp_path, "full", "other parameters"), 2)
 
 
 @pytest.mark.parametrize(

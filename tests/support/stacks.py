@@ -17,6 +17,8 @@ import orchestrator
 from orchestrator import Callback, Loss, Task, WeightAverage
 
 VOCABULARY, WIDTH = 13, 7
+SHARDS_UNUSED = torch.__version__ >= "2.13"
+"""Whether `full` takes a parameter that a micro-batch leaves unused."""
 
 
 class Block(nn.Module):
@@ -69,6 +71,8 @@ class Stack(Task):
 
     def model(self):
         model, does = Net(self.width, self.dropout), self.does
+        for block in model.blocks if does != "other parameters" and not SHARDS_UNUSED else ():
+            del block.other
         first, second, _ = model.blocks
         if does == "tie across blocks":
             second.up.weight = first.up.weight
@@ -202,7 +206,7 @@ class NeverWaiting(Stack):
     def model(self):
         model = super().model()
         for block in model.blocks:
-            del block.other
+            block.other = None
         return model
 
     def after_step(self, model, step):
