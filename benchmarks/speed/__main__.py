@@ -17,7 +17,7 @@ It needs Linux and the dev, huggingface and images extras. Run nothing else mean
     baseline-step, baseline-start the MLP, the GPT and the tiny job against another checkout, if --baseline names one
 
 Each ratio is ours to the other's within one round, and the table has the median and quartiles over the rounds.
-With --device cuda, which has never been run, all the contestants of a part hold their GPU memory at once.
+With --device cuda, all the contestants of a part hold their GPU memory at once.
 Every connection is over loopback, but the peers' rendezvous store, which is torch's, listens on all interfaces.
 """
 
@@ -67,6 +67,7 @@ def read_options():
     add("--memory-rounds", type=count, default=1, help="(default: 1)")
     add("--workers", type=int, choices=[1, 2, 4, 8], default=2, help="in the steady state (default: 2)")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda takes bfloat16, GPT-2 small and BERT-base")
+    add("--in-process", action="store_true", help="run ours without Ray, in the first four parts with --workers 1")
     add("--fashion-mnist", type=Path, default="/usr/share/datasets/fashion-mnist", help="the folder of its idx files")
     add("--corpus", type=Path, help="Tiny Shakespeare, or other text with a blank line between speeches")
     add("--photos", type=Path, help="a folder of JPEGs to cut pictures from (default: scikit-learn's two)")
@@ -74,6 +75,8 @@ def read_options():
     options = parser.parse_args()
 
     parts = set(options.only)
+    if options.in_process and (options.workers > 1 or parts - set(steady.WORKLOADS)):
+        parser.error(f"--in-process: add --workers 1, and --only with some of {', '.join(steady.WORKLOADS)}.")
     if parts & set(BASELINE_PARTS) and not (options.baseline and (options.baseline / "orchestrator").is_dir()):
         parser.error("--baseline: name the folder of another checkout of orchestrator.")
     if parts & {"mlp", "baseline-step"} and not (options.fashion_mnist / "train-images-idx3-ubyte.gz").is_file():

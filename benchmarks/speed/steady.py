@@ -3,7 +3,7 @@
 import pkgutil
 from functools import partial
 
-from benchmarks.speed.contestants.commands import PEERS
+from benchmarks.speed.contestants.commands import OURS, PEERS
 from benchmarks.speed.table import Ratio
 from benchmarks.speed.turns import Contestant, race
 from benchmarks.speed.workloads.gpt import SMALL
@@ -59,7 +59,11 @@ def sharding(options, scratch):
 
 
 def _race(names, workload, options, scratch):
-    return race({name: partial(Contestant, name, workload, options.workers, scratch) for name in names}, options)
+    def start(name):
+        flags = ["--in-process"] if options.in_process and name in OURS else []
+        return Contestant(name, workload, options.workers, scratch, overrides=flags)
+
+    return race({name: partial(start, name) for name in names}, options)
 
 
 def _reproducible(title, rates, target):

@@ -46,6 +46,9 @@ def race(starters, options):
     contestants = {}
     for name, start in starters.items():
         contestants[name] = contestant = start()
+        if options.device == "cpu":  # whose few cores several starts of Ray would overload
+            contestant.family.wait_until(contestant.clock.all_are_waiting)
+    for contestant in contestants.values():
         contestant.family.wait_until(contestant.clock.all_are_waiting)
     # Only now, so that none is ever frozen for longer than a round, which no health check minds.
     for contestant in contestants.values():

@@ -17,7 +17,7 @@ PEERS = {
     "lightning": "Lightning",
     "ray-train": "Ray Train",
 }
-_OURS = {"ours": False, "reproducible": True}
+OURS = {"ours": False, "reproducible": True}
 
 _HERE = Path(__file__).resolve().parent
 _SCRIPTS = {
@@ -35,8 +35,8 @@ _UNDER_TORCHRUN = ("hand_tuned", "hand_written_fsdp", "with_accelerate")
 
 def command(name, workload, workers, folder):
     """Python's arguments, to be run in `folder`."""
-    if name in _OURS:
-        (folder / "config.yaml").write_text(json.dumps(_config(workload, workers, _OURS[name])))
+    if name in OURS:
+        (folder / "config.yaml").write_text(json.dumps(_config(workload, workers, OURS[name])))
         return ["-m", "orchestrator", "run", "config.yaml"]
     script, *flags = _SCRIPTS[name]
     (folder / "workload").write_bytes(pickle.dumps(workload))
