@@ -3,20 +3,26 @@
 import gzip
 import json
 import os
+import shutil
 import signal
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 import orchestrator
+from orchestrator.config.loading import load_config
 from orchestrator.engine.memory import is_out_of_memory
 from orchestrator.engine.precision import allowing_tf32
 from orchestrator.planning.gpus import installed_gpus
 from tests.support import plain
 from tests.support.command import wait_until
 from tests.support.gpus import GPUS, last_cards, needs_two, on_a_gpu
+from tests.support.reproducible import bits
 from tests.support.runs import ROOT, column, job_for, result, toy, weights, written
+from tests.support.sharded import gap, plain_stack, stack
+from tests.tasks.huggingface import tiny
 
 pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu]
 
@@ -25,6 +31,57 @@ def test_nvidia_smi_describes_the_cards_as_torch_does():
     card = torch.cuda.get_device_properties(0)
     (listed,) = (gpu for gpu in installed_gpus() if gpu.has_uuid(card.uuid))
     assert (listed.name, listed.capability) == (card.name, f"{card.major}.{card.minor}")
+
+
+@pytest.fixture(params=["none", "optimizer", "full"])
+def on_one_nccl_rank(request, ranks, monkeypatch):
+    """Trains as several workers would, though on one. That is all of NCCL and its streams that one card can show."""
+    monkeypatch.setattr(ranks, "fault", ("orchestrator.engine.entry:choose_strategy", "world.size > 1", "True"))
+
+    def run(config):
+        job = job_for(config, 1, "cuda")
+        return ranks.run(replace(job, plan=replace(job.plan, sharding=request.param)))
+
+    return run
+
+
+def test_one_nccl_rank_matches_a_plain_loop(on_one_nccl_rank, tmp_path):
+    on_one_nccl_rank(stack(tmp_path, "none"))
+    assert gap(tmp_path, plain_stack()[-1]) < 1e-10
+
+
+def test_one_nccl_rank_never_makes_the_host_wait(on_one_nccl_rank, tmp_path):
+    sections = {"training": {"precision": "float16", "log_every": "5 steps"}, "evaluation": {"every": "100%"}}
+    assert on_one_nccl_rank(stack(tmp_path, "none", task="NeverWaiting", **sections)).is_finished
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("tabular", {}),
+        ("images", {}),
+        ("images", {"task.options.model": "cnn"}),
+        ("language-model", {"task.options.width": 128, "task.options.context": 512, "data.train": ROOT / "README.md"}),
+        ("huggingface", {}),
+    ],
+    ids=["tabular", "pretrained images", "images", "language-model", "huggingface"],
+)
+def test_a_built_in_task_has_the_same_bits_on_one_rank_and_two(ranks, tmp_path, name, changes):
+    project, found = shutil.copytree(ROOT / "tests/store/formats/1", tmp_path / "project"), []
+    for workers in (1, 2):
+        settings = {"training.reproducible": True, "training.precision": "bfloat16", "output": tmp_path / str(workers)}
+        config = load_config(project / f"{name}.yaml", changes | settings)[0].model_dump(mode="json")
+        ranks.run(job_for(config, workers, "cuda"))
+        found.append(bits(config))
+    assert found[0] == found[1]
+
+
+def test_a_llama_has_the_same_bits_on_one_rank_and_two(ranks, tmp_path, llama):
+    training = {"reproducible": True, "precision": "bfloat16"}
+    configs = [tiny.config_for(tmp_path, llama, tiny.chats(), output=name, training=training) for name in "12"]
+    for workers, config in enumerate(configs, 1):
+        ranks.run(job_for(config, workers, "cuda"))
+    assert bits(configs[0]) == bits(configs[1])
 
 
 def test_compiling_leaves_the_losses_alone(tmp_path):

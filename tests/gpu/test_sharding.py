@@ -12,9 +12,8 @@ pytestmark = pytest.mark.gpu
 WIDE = {"width": 300}
 
 
-@needs_two
 @pytest.mark.parametrize("sharding", ["optimizer", "full"])
-def test_two_cards_and_a_resume_on_one_match_a_plain_loop(ranks, tmp_path, sharding):
+def test_two_ranks_and_a_resume_on_one_match_a_plain_loop(ranks, tmp_path, sharding):
     config = stack(tmp_path, sharding, "average in the model", options=WIDE, evaluation={"keep": "last"})
     config["task"]["freeze"] = ["embedding"]
     ranks.run(job_for(config, 2, "cuda"), stop_after=2)
@@ -31,7 +30,6 @@ def test_a_step_never_makes_the_host_wait(ranks, tmp_path, sharding):
     assert ranks.run(job_for(stack(tmp_path, sharding, task="NeverWaiting", **sections), 2, "cuda")).is_finished
 
 
-@needs_two
 def test_sharded_qlora_with_muon_follows_its_losses_on_cpus(ranks, tmp_path):
     base, training = tiny.save_llama(tmp_path / "llama"), {"precision": "bfloat16", "frozen_dtype": "bfloat16"}
     (base / "config.json").write_text((base / "config.json").read_text().replace('dropout": 0.1', 'dropout": 0.0'))

@@ -206,7 +206,7 @@ class _Rules(TorchFunctionMode):
             return _METHODS[name](*args, **kwargs)
         tensors = _tensors_in([*args, *kwargs.values()] if name != "__deepcopy__" else args[:1])
         cards = [*dict.fromkeys(filter(None, map(card_of, tensors)))]
-        if name in nccl.COLLECTIVES:
+        if name in nccl.COLLECTIVES and function is getattr(torch.distributed, name, None):  # torch has a gather too
             nccl.check(tensors, cards, kwargs.get("group"))
         elif cards and name not in _MAY_MIX and name not in _FROM_DATA and name != "backward":
             _check_same_device(name, tensors, cards)
