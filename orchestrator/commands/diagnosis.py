@@ -80,7 +80,9 @@ class _Replay:
         assert examples is not None
         precision = Precision.of(training, torch.device("cpu"))
         size = min(plan.micro_batch_size, len(examples))
-        indices = make_sampler(len(examples), training.seed, training.shuffle).indices(0, 0, size)
+        indices = make_sampler(len(examples), training.seed, training.shuffle and not examples.is_stream).indices(
+            0, 0, size
+        )
         self.weights = [parameter.detach() for parameter in model.parameters()]
         self.batches = [examples.batch(indices, epoch=0) for _ in range(2)]
         self.losses, optimizers = [], loaded.task.optimizer(model, plan.lr)

@@ -1,12 +1,10 @@
 """Fetching the examples of one split by position, as collated batches."""
 
 import copy
-import os
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,19 +14,21 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from orchestrator.data.forking import in_loader_process
 from orchestrator.data.sampler import Indices
-from orchestrator.data.seeding import RngState, preserve_rng_state, rng_positions, seed_from
+from orchestrator.data.seeding import preserve_rng_state, rng_positions, seed_from
+from orchestrator.data.shard_reader import count_rows
+from orchestrator.data.shard_source import ShardSource
+from orchestrator.data.sharded_reader import ShardedReader
+from orchestrator.data.sharded_stream import ShardedStream
+from orchestrator.data.stream_reader import ENDLESS as ENDLESS
+from orchestrator.data.stream_reader import StreamReader
 from orchestrator.errors import InputError
 from orchestrator.run_context import FOR_A_SAMPLE, Context, Scope
 from orchestrator.task import Task, defines, hook
 
-ENDLESS = sys.maxsize
-"""The size of a training stream that has no length. It starts again whenever it runs out."""
 GIVEN = "given"
 """The split name of data that was given to a command, such as `evaluate --data`."""
 
-_MAX_COUNTED = 1_000_000
 _MAX_COLUMNS = 5  # a longer tuple of tensors is taken for examples, as `unbind` gives them
-_END = object()
 
 
 class NeedsLargerBatch(InputError):
@@ -37,6 +37,9 @@ class NeedsLargerBatch(InputError):
 
 class Examples:
     """One split's examples. Their randomness depends on the seed, epoch and example, never on who fetches them."""
+
+    sharded: ShardedReader | None = None
+    """The reader, if they are a `ShardedStream`."""
 
     def __init__(
         self,
@@ -49,15 +52,25 @@ class Examples:
         forks: bool = False,
         reopen: Callable[[], Any] | None = None,
         name: str | None = None,
+        measure: Callable[[ShardSource], Sequence[int] | None] = count_rows,
     ) -> None:
-        """With `forks`, each batch is fetched by a process of its own. `reopen` replaces a stream that is used up."""
+        """With `forks`, each batch is fetched by a process of its own. `reopen` replaces a stream that is used up.
+
+        `measure` gives the shards' lengths of a `ShardedStream`, or None for training that can do without them.
+        """
         call = f"{type(task).__name__}.dataset({split!r})" if split != GIVEN else f"{type(task).__name__}.dataset_at"
         call += f"[{name!r}]" if name else ""
         collates = defines(task, "collate") or "collate" in vars(task)
         is_stream = isinstance(dataset, IterableDataset)
         if not is_stream:
             _check_indexable(dataset, call, collates)
-        self._stream = StreamReader(dataset, call, split, seed, reopen) if is_stream else None
+        self._stream: StreamReader | ShardedReader | None = None
+        if isinstance(dataset, ShardedStream):
+            source = ShardSource(dataset, call, split, seed, dataset.lengths)
+            self.sharded = self._stream = ShardedReader(replace(source, lengths=measure(source)), forks)
+            forks = False  # only its reading is for loader processes
+        elif is_stream:
+            self._stream = StreamReader(dataset, call, split, seed, reopen)
         self._task, self._split, self._seed, self._name = task, split, seed, name
         self._global_batch_size, self._forks = global_batch_size, forks
         self._size = self._stream.size if self._stream else len(dataset)
@@ -152,12 +165,20 @@ class Examples:
                 return in_loader_process(partial(self._collated, indices, epoch, draws))
             return self._collated(indices, epoch, draws)
 
+    def batch_of(self, examples: list[Any], indices: Indices, epoch: int, now: Context) -> Any:
+        """As `batch`, for examples of a stream that have been read already."""
+        with Scope(self.context(now), Scope.active.recorder):
+            seed_from(self._seed, self._split, epoch, int(indices[-1]))
+            return self._collate(examples, indices, epoch)
+
     def _collated(self, indices: Indices, epoch: int, draws: Indices | None) -> Any:
-        examples = self._fetch(indices, epoch, draws)
+        return self._collate(self._fetch(indices, epoch, draws), indices, epoch)
+
+    def _collate(self, examples: Any, indices: Indices, epoch: int) -> Any:
         try:
             return self._task.collate(examples)
         except Exception as error:
-            if not self._collates_among_more(indices, epoch):
+            if not self._collates_among_more(examples, indices, epoch):
                 raise
             key = "training.micro_batch_size" if self._split == "train" else "evaluation.batch_size"
             raise NeedsLargerBatch(
@@ -167,13 +188,16 @@ class Examples:
                 key=key,
             ) from error
 
-    def _collates_among_more(self, indices: Indices, epoch: int) -> bool:
+    def _collates_among_more(self, examples: Any, indices: Indices, epoch: int) -> bool:
         if (missing := min(self._global_batch_size, self._size) - len(indices)) <= 0:
             return False
         others = np.arange(missing) * (1 if self._stream else self._size // missing)
         with suppress(Exception):
-            more = (int(indices.max()) + 1 + others) % self._size
-            self._task.collate(self._fetch(np.concatenate([indices, more]), epoch))
+            if self.sharded:  # in training, a position does not say where in the shards an example is
+                self._task.collate(examples + self._fetch(others, epoch))
+            else:
+                more = (int(indices.max()) + 1 + others) % self._size
+                self._task.collate(self._fetch(np.concatenate([indices, more]), epoch))
             return True
         return False
 
@@ -302,70 +326,3 @@ def _are_columns(parts: Any) -> bool:
         holds_examples = any(isinstance(part, Dataset) or isinstance(part[0], tuple | dict) for part in parts)
         return not holds_examples and len({len(part) for part in parts}) == 1
     return False
-
-
-class StreamReader:
-    """Reads an `IterableDataset` by position.
-
-    Every worker reads the whole stream and keeps its own micro-batches, so the result is the same on any number
-    of workers. The price is that reading does not get quicker with more of them, and that a resume reads again
-    up to where it stopped.
-    """
-
-    def __init__(self, dataset: Any, call: str, split: str, seed: int, reopen: Callable[[], Any] | None = None) -> None:
-        self._dataset, self._call, self._split, self._seed = dataset, call, split, seed
-        self._reopen, self._is_one_shot = reopen, False
-        self._reading: tuple[int, int] | None = None  # the process too, since a forked one shares open files
-        self._items: Iterator[Any] = iter(())
-        self._position, self._rng_state = 0, RngState.now()
-        try:
-            self.size = len(dataset)
-        except (TypeError, NotImplementedError):
-            self.size = ENDLESS if split == "train" else self._count()
-
-    def examples(self, positions: Indices, epoch: int) -> list[Any]:
-        wanted = sorted(set(positions.tolist()))
-        if self._reading != (os.getpid(), epoch) or wanted[0] < self._position:
-            self._start(epoch)
-        self._rng_state.restore()  # the stream must not notice what training drew meanwhile
-        found = {}
-        for position in wanted:
-            found[position] = next(islice(self._items, position - self._position, None), _END)
-            self._position = position + 1
-            if found[position] is _END:
-                raise InputError(f"{self._call} ended before the {self.size:,} examples that it should have.")
-        self._rng_state = RngState.now()
-        return [found[position] for position in positions.tolist()]
-
-    def _start(self, epoch: int) -> None:
-        self._reading, self._position = (os.getpid(), epoch), 0
-        self._items = self._passes() if self.size == ENDLESS else self._pass(epoch)
-        self._rng_state = RngState.now()
-
-    def _pass(self, number: int) -> Iterator[Any]:
-        items = iter(()) if self._is_one_shot else self._read(number)
-        first = next(items, _END)
-        if first is _END and self._reopen:
-            self._dataset, self._is_one_shot = self._reopen(), True
-            first = next(items := self._read(number), _END)
-        if first is _END:
-            cause = " when it is read again. Open its source in __iter__" if number or self._reopen else ""
-            raise InputError(f"{self._call} has no examples{cause}.")
-        yield first
-        yield from items
-
-    def _read(self, number: int) -> Iterator[Any]:
-        seed_from(self._seed, self._split, "stream", number)
-        if hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(number)
-        yield from self._dataset
-
-    def _passes(self) -> Iterator[Any]:
-        for number in range(ENDLESS):
-            yield from self._pass(number)
-
-    def _count(self) -> int:
-        count = sum(1 for _ in islice(self._read(0), _MAX_COUNTED + 1))
-        if count > _MAX_COUNTED:
-            raise InputError(f"{self._call} goes on past {_MAX_COUNTED:,} examples. End it, or give it a __len__.")
-        return count

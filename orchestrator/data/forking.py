@@ -3,7 +3,8 @@
 import gc
 import multiprocessing
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,6 +13,18 @@ from torch.utils.data import DataLoader
 from orchestrator.errors import InputError
 
 _T = TypeVar("_T")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """The context in which to fork. A fork would crash on freeing its parent's garbage, such as a process group."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def in_loader_process(function: Callable[[], _T]) -> _T:
@@ -29,16 +42,12 @@ def in_loader_process(function: Callable[[], _T]) -> _T:
     loader = DataLoader(
         request, num_workers=1, collate_fn=answer, multiprocessing_context="fork", generator=torch.Generator()
     )
-    was_on = gc.isenabled()
-    gc.disable()  # a fork would crash on freeing its parent's garbage, such as an old process group
     try:
-        (returned,) = map(pickle.loads, loader)
+        with collector_paused():
+            (returned,) = map(pickle.loads, loader)
     except Exception as error:
         # Its text has the fork's traceback. Ours would keep the loader until a collection, which then takes 5 seconds.
         raise error.with_traceback(None) from None
-    finally:
-        if was_on:
-            gc.enable()
     if isinstance(returned, InputError):
         raise returned
     return cast(_T, returned)

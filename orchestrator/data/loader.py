@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from orchestrator.data.examples import Examples
+from orchestrator.data.forking import collector_paused
 from orchestrator.data.sampler import Indices
 from orchestrator.data.shielding import heed_only_the_parent
 from orchestrator.data.sketches import Contents
@@ -46,7 +47,7 @@ class BatchLoader:
             prefetch_factor=_BATCHES_AHEAD,
             pin_memory=self.pins_memory,
             multiprocessing_context="fork",  # so that they share the dataset, which need not pickle
-            worker_init_fn=_init_process,
+            worker_init_fn=init_process,
             generator=torch.Generator(),
         )
         for batch in _started(loader):  # in no variable, through which a traceback would keep its processes
@@ -96,17 +97,12 @@ def _shared(batch: Any) -> Any:
 
 
 def _started(loader: DataLoader[Any]) -> Iterator[Any]:
-    """Start the loader's processes, with the garbage collector off until `_init_process` has run."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
+    with collector_paused():
         return iter(loader)
-    finally:
-        if was_on:
-            gc.enable()
 
 
-def _init_process(_: int) -> None:
+def init_process(_: int = 0) -> None:
+    """Set up a loader process that was forked under `collector_paused`."""
     # A fork inherits its parent's garbage, and would crash on freeing an old process group or a GPU's tensor.
     gc.freeze()
     gc.enable()

@@ -62,6 +62,13 @@ def _losses(sums: Mapping[str, Sequence[float]]) -> dict[str, float]:
     return metrics | {f"loss_{name}": mean for name, mean in means.items() if name != ONLY_TERM}
 
 
+def _dealt(examples: Examples, numbers: range, rank: int, workers: int) -> range:
+    """A rank's batches. Those of a sharded stream follow one another, so that it opens only their shards."""
+    if not examples.sharded:
+        return numbers[rank::workers] if rank < workers else range(0)
+    return numbers[ceil_divide(rank * len(numbers), workers) : ceil_divide((rank + 1) * len(numbers), workers)]
+
+
 @dataclass(frozen=True)
 class Evaluator:
     """Evaluates a model on a split, shared among the ranks."""
@@ -108,7 +115,7 @@ class Evaluator:
         """Rank 0 works the metrics out for all, so that no two ranks can disagree."""
         world, numbers = self.world, range(ceil_divide(len(examples), self.batch_size))
         sharing = world.size if self.is_shared else 1
-        own_numbers = [number for number in numbers if number % sharing == world.rank]
+        own_numbers = _dealt(examples, numbers, world.rank, sharing)
         with self._evaluating(), Scope(examples.context()):
             world.heartbeat.is_evaluating, before = True, self._state()
             buffers = Snapshot(self.model, stored_buffers(self.model) if self.guards_buffers else ())
@@ -130,7 +137,8 @@ class Evaluator:
             with self.alone():
                 if needs_all:
                     # The probe missed what `loss` adds up for `metrics`, so this rank's must see the other batches too.
-                    self._evaluate_batches(examples, [number for number in numbers if number % world.size], prefix)
+                    seen = _dealt(examples, numbers, 0, world.size)
+                    self._evaluate_batches(examples, [number for number in numbers if number not in seen], prefix)
                 world.heartbeat.is_evaluating = False
                 with world.heartbeat.phase("working out the metrics"):
                     if world.is_rank_zero:

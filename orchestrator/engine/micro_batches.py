@@ -14,9 +14,11 @@ from orchestrator.data.examples import Examples
 from orchestrator.data.loader import BatchLoader, Request
 from orchestrator.data.mixture import Mixture
 from orchestrator.data.sampler import Indices, assign_by_length, assign_by_tokens, make_sampler
+from orchestrator.data.shard_reader import unpack
 from orchestrator.data.sketches import exact_digest
 from orchestrator.engine.distributed import World
 from orchestrator.engine.strategy import Assigner, Parts, Strategy
+from orchestrator.engine.stream_exchange import StreamExchange
 from orchestrator.errors import InputError
 from orchestrator.machine import core_count
 from orchestrator.maths.batching import Step, assign_micro_batches
@@ -84,9 +86,14 @@ class MicroBatches:
         # A share is needed twice, to load it and to train on it. Without lengths, the step's size alone decides it.
         self._by_size: dict[int, RankShare] = {}
         self._by_step: dict[int, RankShare] = {}
+        self.exchange: StreamExchange | None = None
+        if examples.sharded:
+            self.exchange = StreamExchange(examples.sharded.source, training.shuffle, loader.processes, strategy.world)
 
     def of(self, step: Step) -> tuple[RankShare, Iterator[Any]]:
-        if self._batches is None:
+        if self._batches is None and self.exchange:
+            self._batches = self._exchanged(self.exchange, step.number)
+        elif self._batches is None:
             self._batches = self._loader.batches(self._examples, self._requests(step.number))
             if not self._examples.is_stream:  # which must first be read up to this step, however long that takes
                 self._strategy.world.heartbeat.beat()
@@ -116,9 +123,38 @@ class MicroBatches:
         """The examples of a step's whole global batch."""
         return self._sampler.indices(step.epoch, step.start, step.stop)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Only a sharded stream has state. For all other data, the step says what comes next."""
+        return {"stream": self.exchange.state_dict()} if self.exchange else {}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        if ("stream" in stored) != bool(self.exchange):
+            raise InputError(
+                f"The training data was {'no' if self.exchange else 'a'} ShardedStream when this run began, so the run "
+                "cannot go on exactly. Put the earlier dataset back, or start afresh with --restart."
+            )
+        if self.exchange:
+            self.exchange.load_state_dict(stored["stream"])
+
     def close(self) -> None:
         if self._batches is not None:
             self._batches.close()
+        if self.exchange:
+            self.exchange.close()
+
+    def _exchanged(self, exchange: StreamExchange, first: int) -> Generator[Any]:
+        """All ranks take a step's examples together, as each asks for its first micro-batch."""
+        plan, batching = self._plan, self._plan.batching
+        for step in map(batching.step, range(first, plan.total_steps + 1)):
+            share, now = self._share_of(step), self._context.at(step.number, step.epoch)
+            parts = [
+                np.arange(share.examples_in_step)[part] for part in [*share.padding.values(), *share.parts.values()]
+            ]
+            left = plan.total_examples - batching.examples_after(step.number)
+            rows = exchange.take(step, np.unique(np.concatenate(parts)).tolist(), left)
+            for part in parts:
+                examples = [unpack(rows[position]) for position in part.tolist()]
+                yield self._examples.batch_of(examples, step.start + part, step.epoch, now)
 
     def _assigner(self, step: Step) -> Assigner:
         size, plan = step.stop - step.start, self._plan
@@ -186,5 +222,6 @@ def check_same_stream(loaded: LoadedTask, world: World) -> None:
     if len(set(world.all_gather_object(digest))) > 1:
         raise InputError(
             "The training stream starts with other examples on each worker. It must be the same in every process, "
-            "as it is shared out for you: do not split it by rank, and shuffle it with the global generators."
+            "as it is shared out for you: do not split it by rank, and shuffle it with the global generators. To have "
+            "each worker read only a part, return an orchestrator.ShardedStream."
         )

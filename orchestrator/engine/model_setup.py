@@ -41,7 +41,7 @@ def set_up_model(loaded: LoadedTask, config: Config, strategy: Strategy, alone: 
     # First, so that the probe's model and data are gone before the real ones come.
     behaviour = None if config.task.is_built_in else probed()
     examples = whole_split(loaded, "train", plan.train_examples)
-    if examples.is_stream and world.size > 1:
+    if examples.is_stream and not examples.sharded and world.size > 1:
         check_same_stream(loaded, world)
     model, notices = strategy.build_model(loaded, alone), Notices(config, plan)
     if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):

@@ -51,6 +51,8 @@ class NonFiniteGuard:
         return self._module.strategy.count_non_finite(self._module.optimizers.parameters)
 
     def _name_examples(self, result: StepResult) -> str:
+        if exchange := self._module.micro_batches.exchange:
+            return f"Counted from 0, its training examples are {abbreviated_list(exchange.describe(result.step), 20)}"
         indices = self._module.micro_batches.indices_of(self._batching.step(result.step))
         self._searches += 1
         is_worth_it = result.not_finite == "loss" and self._searches <= _MAX_SEARCHES

@@ -23,6 +23,7 @@ from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
 from orchestrator.data.sampler import Indices, make_sampler
 from orchestrator.data.seeding import preserve_rng_state, rng_positions, seed_from
+from orchestrator.data.sharded_reader import SAMPLE_SIZE
 from orchestrator.data.sketches import exact_digest
 from orchestrator.engine import task_state
 from orchestrator.engine.buffers import BATCH_NORMS, Snapshot, other_buffers, stored_buffers
@@ -157,7 +158,9 @@ class _Probe:
         self._loaded, self._task, self._examples = loaded, loaded.task, examples
         self._model = loaded.model(is_to_be_sharded=plan.sharding == "full")
         self._precision, self._plan = Precision.of(training, device), plan
-        size = min(max(plan.micro_batch_size, 2), plan.train_examples, _MAX_EXAMPLES)
+        size = min(
+            max(plan.micro_batch_size, 2), plan.train_examples, SAMPLE_SIZE if examples.sharded else _MAX_EXAMPLES
+        )
         sampler = make_sampler(plan.train_examples, training.seed, training.shuffle and not examples.is_stream)
         self._indices = sampler.indices(0, 0, size)
         self._is_mixed, self._needs_autocast = training.precision.endswith("16"), False

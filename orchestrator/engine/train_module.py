@@ -286,7 +286,7 @@ class TrainModule:
         state = self.optimizers.state_dict()
         if self._training_weights and self._swapped:
             state["training_weights"] = {name: self._training_weights.copies[name] for name in self._swapped}
-        state |= self._recipe_state()
+        state |= self._recipe_state() | self.micro_batches.state_dict()
         if keys := self._replicas.rank_state:
             parts = self.optimizers.state_parts()
             state["rank_state"] = self._world.gather({key: compat.on_cpu(parts.get(key)) for key in keys})
@@ -311,6 +311,7 @@ class TrainModule:
         # State that is only passing through is mapped, so a host's ranks share one copy, which the kernel can drop.
         stored = checkpoint.read_state(is_mapped=is_sharded or world.device.type == "cuda")
         stored |= {key: read_stored(stored[key]) for key in ("rank_state", "schedulers", "callbacks") if key in stored}
+        self.micro_batches.load_state_dict(stored)
         if len(of_ranks := stored.get("rank_state") or [None] * world.size) != world.size:
             raise InputError(
                 f"In {checkpoint.path}, each of {len(of_ranks)} workers has optimizer state of its own, so it cannot "

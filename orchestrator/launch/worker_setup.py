@@ -52,6 +52,7 @@ def fetch_code(job: Job) -> None:
 def load_job_task(job: Job) -> LoadedTask:
     fetch_code(job)
     loaded = LoadedTask(job.config, job.folders, job.data_state)
+    loaded.shard_lengths.is_on_a_worker = True
     if job.fingerprint and not job.config.task.is_built_in:
         with loaded.scratch() as scratch:
             check_same_examples(scratch, (job.data_state or {}).get("samples", {}), job.fingerprint)

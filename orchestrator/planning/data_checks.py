@@ -24,6 +24,10 @@ _MAX_COLUMNS = 4096
 _LOST_FRACTION = 0.01  # of a difference between two numbers
 _LOST_AMOUNT = 1e-4  # less is lost in ordinary columns, such as probabilities that are all close to 1
 _FLOAT64_NOISE = 1e-12
+_UNSTEADY_SHARD = (
+    "A training shard starts with other examples each time it is read, so the result may depend on the workers, and a "
+    "resume may lose or repeat examples. Have read keep no state between calls, and draw from the global generators."
+)
 
 
 def same_input_warnings(batches: Mapping[str, Any]) -> list[str]:
@@ -72,6 +76,8 @@ def stream_warnings(loaded: LoadedTask, indices: Indices) -> list[str]:
             return start_of(scratch)
 
     with suppress(Exception):
+        if (train := loaded.examples("train")) and train.sharded:
+            return [] if train.sharded.starts_alike() else [_UNSTEADY_SHARD]
         # The first comparison spares most streams from being opened again.
         if start_of(loaded) != start_of(loaded) and start_of_a_new_task() != start_of_a_new_task():
             return [

@@ -11,7 +11,7 @@ from orchestrator.maths.schedules import LARGEST_TESTED_BATCH, LARGEST_TESTED_RA
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve, tuned_batch_size
 from orchestrator.planning.schedule import Schedule, Units, milestones_of, unfreezing_steps
-from orchestrator.planning.task_info import TaskInfo
+from orchestrator.planning.task_info import Shards, TaskInfo
 from orchestrator.store.records import Plan
 
 
@@ -21,7 +21,7 @@ def explain_plan(config: Config, info: TaskInfo, devices: Devices, earlier: Plan
     other_workers = 8 if plan.workers < 8 else 2 * plan.workers
     other = resolve(config, info, Devices(other_workers, devices.kind), earlier)
     topics = {
-        "Data": _data(plan, info),
+        "Data": _data(config, plan, info),
         "Start": _start(config, plan),
         "Workers": [_workers(config, plan)],
         "Batch": _batch(config, plan, earlier),
@@ -39,20 +39,36 @@ def explain_plan(config: Config, info: TaskInfo, devices: Devices, earlier: Plan
     return replace(plan, explanation=labelled(topics), warnings=warnings)
 
 
-def _data(plan: Plan, info: TaskInfo) -> list[str]:
+def _data(config: Config, plan: Plan, info: TaskInfo) -> list[str]:
     sizes = {"training": plan.train_examples, "validation": plan.validation_examples, "test": plan.test_examples}
     sentences = [f"Examples: {', '.join(f'{size:,} {split}' for split, size in sizes.items() if size)}."]
     if sets := info.validation_sets:
         sentences.append(f"Validation sets: {', '.join(f'{name} ({size:,})' for name, size in sets.items())}.")
     if info.is_weighted:
         sentences.append("An epoch draws as many as there are by the task's weights, with replacement.")
-    if info.is_stream:
+    if info.shards:
+        sentences += _shards(config, plan, info.shards)
+    elif info.is_stream:
         sentences.append(
-            "Training reads a stream in its own order. Every worker reads all of it, and a resume reads it again."
+            "Training reads a stream in its own order. Every worker reads all of it, and a resume reads it again; "
+            "orchestrator.ShardedStream divides the reading."
         )
-        if info.sizes["train"] == ENDLESS:
-            sentences.append("It has no length, so the whole run counts as one epoch.")
+    if info.sizes["train"] == ENDLESS:
+        sentences.append("It has no length, so the whole run counts as one epoch.")
     return sentences + info.description
+
+
+def _shards(config: Config, plan: Plan, shards: Shards) -> list[str]:
+    order = "in a new order in each pass" if config.training.shuffle else "as they are listed"
+    sentences = [
+        f"Training reads a stream of {counted(shards.number, 'shard')}, {shards.lanes:,} at a time, {order}. "
+        "Each is read by one worker, from its first example to its last."
+    ]
+    if shards.lanes < min(max(plan.workers, 2), shards.number):
+        sentences.append("More lanes in ShardedStream would mix more shards in a batch, and read more at once.")
+    if shards.are_counted:
+        sentences.append("A new run first reads all of it to count an epoch, unless ShardedStream is given lengths.")
+    return sentences
 
 
 def _start(config: Config, plan: Plan) -> list[str]:

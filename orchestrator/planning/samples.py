@@ -29,6 +29,7 @@ from orchestrator.formatting import abbreviated_list
 from orchestrator.maths.batching import ceil_divide
 from orchestrator.tasks.data_changes import checksums_of_options
 from orchestrator.tasks.loading import SPLITS, LoadedTask
+from orchestrator.tasks.stream_records import changed_streams, stream_records
 
 FORMAT_VERSION = 1
 _SAMPLE_SIZE, _SECONDS_A_SPLIT = 64, 2.0
@@ -53,12 +54,16 @@ def check_samples(loaded: LoadedTask, config: Config, code: Mapping[Path, Path])
         "sizes": sizes,
         "options": checksums_of_options(config, loaded.code.imported_at),
     }
+    if streams := stream_records({split: loaded.examples(split) for split in SPLITS}):
+        record["streams"] = streams
+    of_streams = changed_streams(earlier.get("streams", {}), streams) if earlier else []
     # The plan of a resume refuses another size of the splits that decide its result.
     resized = {split: was for split, was in earlier.get("sizes", {}).items() if was != sizes[split]}
     warnings = [
         f"The {split} split had {was:,} examples, and has {sizes[split]:,} now. {_ADVICE}"
         for split, was in resized.items()
     ]
+    warnings += [f"{change} {_ADVICE}" for change in of_streams]
     if earlier:
         is_comparable = earlier["circumstances"] == record["circumstances"] and not torch.cuda.is_initialized()
         if "options" not in earlier:  # that release fetched an example that `__getitems__` augments with `__getitem__`

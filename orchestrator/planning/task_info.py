@@ -15,6 +15,7 @@ from orchestrator.config.schema import Config
 from orchestrator.data.examples import NeedsLargerBatch
 from orchestrator.data.mixture import Mixture
 from orchestrator.data.sampler import Indices
+from orchestrator.data.shard_source import ShardSource
 from orchestrator.errors import InputError
 from orchestrator.planning.data_checks import cast_warnings, same_input_warnings, state_warnings, stream_warnings
 from orchestrator.planning.init_from import check_same_heads, origin_data_state
@@ -33,6 +34,15 @@ _NEAR_MISSES = {
     "compute_metrics": "metrics",
     "configure_optimizers": "optimizer",
 }
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Those of a `ShardedStream` for training."""
+
+    number: int
+    lanes: int
+    are_counted: bool
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,7 @@ class TaskInfo:
     is_weighted: bool = False
     validation_sets: dict[str, int] = field(default_factory=dict)
     """The examples in each, where they have names."""
+    shards: Shards | None = None
 
 
 def load_new_task(config: Config, estimate: bool = False) -> LoadedTask:
@@ -128,7 +139,13 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
         has_callbacks=hook(task, "callbacks") is not None,
         is_weighted=weights is not None,
         validation_sets=sets,
+        shards=_shards(train.sharded.source, config) if train.sharded else None,
     )
+
+
+def _shards(source: ShardSource, config: Config) -> Shards:
+    stream = source.stream
+    return Shards(len(stream.shards), source.lanes(config.training.shuffle), source.lengths != stream.lengths)
 
 
 def _some_of(lengths: Indices, dataset: Any) -> Indices:

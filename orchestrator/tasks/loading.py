@@ -31,6 +31,7 @@ from orchestrator.tasks.casting import cast_weights, never_trained
 from orchestrator.tasks.data_changes import check_unchanged, take_inventories
 from orchestrator.tasks.model_states import ModelStates
 from orchestrator.tasks.pretrained import decline_hub_kernels
+from orchestrator.tasks.stream_records import ShardLengths
 from orchestrator.tasks.traces import SavedGlobals
 from orchestrator.tasks.user_code import UserCode, user_code_errors
 from orchestrator.tasks.weightless import meta_copy, without_weights
@@ -64,7 +65,8 @@ class LoadedTask:
         self._purpose: Literal["run", "scratch", "trial"] = "run"
         self._snapshots: dict[str, tuple[Any, object]] | None = None  # of what trials share, before its first use
         self._first_globals: SavedGlobals | None = None
-        # All copies share these three.
+        # All copies share these four.
+        self.shard_lengths = ShardLengths(config, (data_state or {}).get("streams", {}))
         self._filled_caches: list[Any] = []
         self._model_states = ModelStates()
         self._made: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -237,6 +239,7 @@ class LoadedTask:
             # Counting a held-out stream reads it, and so does each evaluation.
             reopen=None if split == "train" else partial(unused._reopen, split, open_with),
             name=name,
+            measure=partial(self.shard_lengths.measure, name),
         )
 
     def _reopen(self, split: str, open_with: Callable[[Task], Any]) -> Any:

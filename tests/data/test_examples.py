@@ -16,7 +16,8 @@ from torch.utils.data import (
 
 import orchestrator
 from orchestrator import InputError
-from orchestrator.data.examples import Examples, NeedsLargerBatch, StreamReader
+from orchestrator.data.examples import Examples, NeedsLargerBatch
+from orchestrator.data.stream_reader import StreamReader
 from tests.support import plain
 from tests.support.runs import column, toy, weights
 from tests.support.toys import Noisy, Points, points
