@@ -177,10 +177,35 @@ def assign_by_tokens(lengths: Indices, tokens: int, rank: int, workers: int, sor
     return _deal(lengths, order, _starts(lengths[order], tokens), rank, workers)
 
 
-def typical_micro_batch_size(lengths: Indices, global_batch_size: int, tokens: int) -> int:
+def assign_packed(lengths: Indices, tokens: int, rank: int, workers: int, sorts: bool = True) -> dict[int, Indices]:
+    """As `assign_by_tokens`, for examples that are joined without padding."""
+    parts = _packed(lengths, tokens, sorts)
+    return {number: parts[number] for number in _dealt([int(lengths[part].sum()) for part in parts], rank, workers)}
+
+
+def _packed(lengths: Indices, tokens: int, sorts: bool) -> list[Indices]:
+    """Few micro-batches of even size: each example, longest first, goes to the one that has least so far."""
+    sizes = np.minimum(lengths, tokens).tolist()  # an example that is longer has one to itself
+    order = np.argsort(-lengths, kind="stable").tolist() if sorts else range(len(sizes))
+    parts: list[list[int]] = [[] for _ in range(max(-(-sum(sizes) // tokens), 1))]
+    loads = [(0, number) for number in range(len(parts))]
+    for place in order:
+        if loads[0][0] + sizes[place] > tokens:
+            heapq.heappush(loads, (0, len(parts)))
+            parts.append([])
+        load, number = loads[0]
+        heapq.heapreplace(loads, (load + sizes[place], number))
+        parts[number].append(place)
+    return [np.array(part, np.int64) for part in parts if part]
+
+
+def typical_micro_batch_size(lengths: Indices, global_batch_size: int, tokens: int, packs: bool = False) -> int:
     """The mean size of the micro-batches of `tokens`, in global batches of these examples."""
     batches = np.resize(lengths, (max(len(lengths) // global_batch_size, 1), global_batch_size))
-    return max(round(batches.size / sum(len(_starts(np.sort(batch), tokens)) for batch in batches)), 1)
+    counts = (
+        len(_packed(batch, tokens, sorts=True) if packs else _starts(np.sort(batch), tokens)) for batch in batches
+    )
+    return max(round(batches.size / sum(counts)), 1)
 
 
 def _starts(lengths: Indices, tokens: int) -> list[int]:
@@ -196,12 +221,16 @@ def _starts(lengths: Indices, tokens: int) -> list[int]:
 
 def _deal(lengths: Indices, order: Indices, starts: list[int], rank: int, workers: int) -> dict[int, Indices]:
     costs, stops = _padded_sizes(lengths[order], starts).tolist(), [*starts[1:], len(order)]
-    loads, own = [(0, worker) for worker in range(workers)], {}
+    return {number: order[starts[number] : stops[number]] for number in _dealt(costs, rank, workers)}
+
+
+def _dealt(costs: list[int], rank: int, workers: int) -> list[int]:
+    loads, own = [(0, worker) for worker in range(workers)], []
     for number in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
         load, worker = loads[0]
         heapq.heapreplace(loads, (load + max(costs[number], 1), worker))
         if worker == rank:
-            own[number] = order[starts[number] : stops[number]]
+            own.append(number)
     return own
 
 

@@ -13,7 +13,7 @@ from orchestrator.config.schema import Config, TrainingConfig
 from orchestrator.data.examples import Examples
 from orchestrator.data.loader import BatchLoader, Request
 from orchestrator.data.mixture import Mixture
-from orchestrator.data.sampler import Indices, assign_by_length, assign_by_tokens, make_sampler
+from orchestrator.data.sampler import Indices, assign_by_length, assign_by_tokens, assign_packed, make_sampler
 from orchestrator.data.shard_reader import unpack
 from orchestrator.data.sketches import exact_digest
 from orchestrator.engine.distributed import World
@@ -163,7 +163,8 @@ class MicroBatches:
         # The noise scale compares micro-batches that are random samples.
         lengths, sorts = self._lengths[self.indices_of(step)], not self._noise_steps.is_due(step.number)
         if plan.micro_batch_tokens:
-            return partial(assign_by_tokens, lengths, plan.micro_batch_tokens, sorts=sorts)
+            assign = assign_packed if plan.packs else assign_by_tokens
+            return partial(assign, lengths, plan.micro_batch_tokens, sorts=sorts)
         return partial(self._assign, size, lengths if sorts and size > plan.micro_batch_size else None)
 
     def _assign(self, size: int, lengths: Indices | None, rank: int, workers: int) -> Parts:

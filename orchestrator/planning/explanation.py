@@ -93,11 +93,14 @@ def _batch(config: Config, plan: Plan, earlier: Plan | None) -> list[str]:
         return [f"The global batch changes in {len(plan.stages)} stages. Every epoch still uses each example once."]
     sentences = [f"Global batch {_split(plan, plan.full_batch_size)}."]
     if plan.micro_batch_tokens:
-        sentences.append(f"That is a typical step: a micro-batch has up to {plan.micro_batch_tokens:,} padded tokens.")
+        tokens = f"{plan.micro_batch_tokens:,} {'packed' if plan.packs else 'padded'} tokens"
+        sentences.append(f"That is a typical step: a micro-batch has up to {tokens}.")
     if plan.joint_batch_size:
         sentences.append("The loss sees the whole global batch at once.")
     if plan.tokens_per_example:
         sentences.append(f"That is {counted(plan.full_batch_size * plan.tokens_per_example, 'token')}.")
+    elif plan.mean_tokens:
+        sentences.append(f"That is about {counted(round(plan.full_batch_size * plan.mean_tokens), 'token')}.")
     if size := config.training.per_worker_batch_size:
         when = "when the run first started" if earlier else "and is fixed once the run starts"
         sentences.append(f"It follows from per_worker_batch_size {size} {when}.")
@@ -156,6 +159,8 @@ def _reproducible(config: Config, plan: Plan) -> list[str]:
 
 
 def _padding(config: Config, plan: Plan, info: TaskInfo) -> list[str]:
+    if plan.packs:
+        return ["The examples of a micro-batch are packed, so there is no padding."]
     lengths = info.some_lengths
     saved = 0 if lengths is None else fraction_saved(lengths, plan.full_batch_size, plan.micro_batch_size)
     if saved < 0.05:
@@ -233,6 +238,8 @@ def _length(plan: Plan, steps: int) -> str:
     amounts = [counted(steps, "step"), counted(examples, "example"), counted(epochs, "epoch")]
     if plan.tokens_per_example:
         amounts.append(counted(examples * plan.tokens_per_example, "token"))
+    elif plan.mean_tokens:
+        amounts.append(f"about {counted(round(examples * plan.mean_tokens), 'token')}")
     return " = ".join(amounts) + "."
 
 

@@ -42,11 +42,11 @@ def resolve(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | No
     micro_batch_size = evaluation_limit = _micro_batch_size(config, smallest_batch, workers, earlier)
     if tokens := training.micro_batch_tokens:
         assert info.some_lengths is not None
-        micro_batch_size = typical_micro_batch_size(info.some_lengths, smallest_batch, tokens)
+        micro_batch_size = typical_micro_batch_size(info.some_lengths, smallest_batch, tokens, info.packs)
         evaluation_limit = max(tokens // max(info.longest, 1), 1)
 
-    total_steps = Units(batching, info.tokens_per_example).steps(training.duration, "training.duration")
-    units = Units(batching, info.tokens_per_example, total_steps)
+    total_steps = Units(batching, info.tokens_for_durations).steps(training.duration, "training.duration")
+    units = Units(batching, info.tokens_for_durations, total_steps)
     warmup_steps = units.steps(optimizer.warmup, "optimizer.warmup") if optimizer.warmup else 0
     lr, rule = optimizer.lr, _scaling_rule(config, info)
     if optimizer.scale_lr and rule:
@@ -76,6 +76,8 @@ def resolve(config: Config, info: TaskInfo, devices: Devices, earlier: Plan | No
         validation_examples=info.sizes["validation"],
         test_examples=info.sizes["test"],
         tokens_per_example=info.tokens_per_example,
+        mean_tokens=info.mean_tokens,
+        packs=info.packs,
         find_unused_parameters=finds_unused and not info.uses_all_parameters,
         stages=_stages(batching, total_steps, lr, rule) if batching.ramp else [],
         groups_by_length=info.groups_by_length,
@@ -114,11 +116,11 @@ def in_examples(size: int | Duration, info: TaskInfo, key: str) -> int:
     """A batch size in examples. One in tokens becomes the nearest whole number of them."""
     if isinstance(size, int):
         return size
-    if not info.tokens_per_example:
+    if not info.tokens_for_durations:
         raise InputError(f"{key}: tokens need a task with a fixed tokens_per_example. Give examples.", key=key)
-    if size.amount < info.tokens_per_example:
-        raise InputError(f"{key}: {size} is less than one example of {info.tokens_per_example:,}.", key=key)
-    return round(size.amount / info.tokens_per_example)
+    if size.amount < info.tokens_for_durations:
+        raise InputError(f"{key}: {size} is less than one example of {info.tokens_for_durations:,.0f}.", key=key)
+    return round(size.amount / info.tokens_for_durations)
 
 
 def tuned_batch_size(config: Config, info: TaskInfo) -> int:
@@ -161,7 +163,7 @@ def _ramp(training: TrainingConfig, info: TaskInfo) -> tuple[Stage, ...]:
 
 
 def _stage_end(until: Duration, duration: Duration, info: TaskInfo) -> Fraction:
-    units = Units(Batching(info.sizes["train"], 1), info.tokens_per_example)
+    units = Units(Batching(info.sizes["train"], 1), info.tokens_for_durations)
     if until.unit == "epochs" and info.sizes["train"] == ENDLESS:
         message = f"{_KEY}: the training stream has no __len__, so it has no epochs. Use examples or %."
         raise InputError(message, key=_KEY)
@@ -186,7 +188,7 @@ def _epoch_size(config: Config, info: TaskInfo, batching: Batching) -> int:
         if length is not None and length.unit == "epochs":
             message = f"{key}: the training stream has no __len__, so it has no epochs. Use steps or examples."
             raise InputError(message, key=key)
-    return batching.examples_after(Units(batching, info.tokens_per_example).steps(duration, "training.duration"))
+    return batching.examples_after(Units(batching, info.tokens_for_durations).steps(duration, "training.duration"))
 
 
 def _dropped_examples(config: Config, info: TaskInfo, batching: Batching) -> int:

@@ -22,7 +22,7 @@ from orchestrator.planning.init_from import check_same_heads, origin_data_state
 from orchestrator.planning.samples import check_samples
 from orchestrator.planning.task_settings import check_can_monitor, check_settings_apply, validation_sets
 from orchestrator.task import HOOKS, GlobalBatchTask, Task, defines, hook
-from orchestrator.tasks.builtin import BuiltInTask
+from orchestrator.tasks.builtin import BuiltInTask, traits_of
 from orchestrator.tasks.loading import SPLITS, LoadedTask, check_options
 from orchestrator.tasks.traces import names_in
 from orchestrator.tasks.user_code import import_root_of, user_code_errors
@@ -76,6 +76,14 @@ class TaskInfo:
     is_weighted: bool = False
     validation_sets: dict[str, int] = field(default_factory=dict)
     """The examples in each, where they have names."""
+    mean_tokens: float | None = None
+    packs: bool = False
+
+    @property
+    def tokens_for_durations(self) -> float | None:
+        """The tokens that one example counts for."""
+        return self.tokens_per_example or self.mean_tokens
+
     shards: Shards | None = None
 
 
@@ -139,6 +147,8 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
         has_callbacks=hook(task, "callbacks") is not None,
         is_weighted=weights is not None,
         validation_sets=sets,
+        mean_tokens=traits_of(task).mean_tokens(),
+        packs=traits_of(task).packs,
         shards=_shards(train.sharded.source, config) if train.sharded else None,
     )
 
@@ -185,7 +195,7 @@ def _groups_by_length(task: Task, config: Config, has_lengths: bool) -> bool:
             raise InputError(f"{key}: training.micro_batch_tokens groups by length. Set this to auto.", key=key)
         asked, key = True, "training.micro_batch_tokens"
     if asked == "auto":
-        return has_lengths and not (isinstance(task, BuiltInTask) and task.has_dropout())
+        return has_lengths and not (isinstance(task, BuiltInTask) and (task.packs or task.has_dropout()))
     if asked and not has_lengths:
         raise InputError(
             f"{key} needs the huggingface task, or a task with example_lengths(dataset) whose training set is no "

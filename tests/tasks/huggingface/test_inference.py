@@ -9,7 +9,7 @@ import peft
 import pyarrow.parquet
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import orchestrator
 from orchestrator.commands.export import export
@@ -17,7 +17,7 @@ from orchestrator.commands.inference import evaluate, generate, open_run, predic
 from orchestrator.errors import InputError
 from orchestrator.reporting.console import Console
 from orchestrator.tasks.builtin import Sampling
-from tests.tasks.huggingface.tiny import chat, chats, completions, config_for, reviews, task_of, write
+from tests.tasks.huggingface.tiny import chat, chats, completions, config_for, preferences, reviews, task_of, write
 
 QUIET = Console(io.StringIO())
 
@@ -121,3 +121,86 @@ def test_a_users_own_model_with_injected_adapters_is_not_exported_without_them(t
     with pytest.raises(InputError, match="LoRA layers"):
         export(SimpleNamespace(model=model, loaded=SimpleNamespace(task=None)), tmp_path / "export", False, "float32")
     assert not (tmp_path / "export").exists()
+
+
+def test_generate_takes_a_system_prompt_after_chats_and_refuses_it_otherwise(tmp_path, llama):
+    run, _, exported = moved_run(tmp_path, llama, chats(), packing=True)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(exported), AutoTokenizer.from_pretrained(exported)
+    answers = []
+    for system in ("the dog ran", None):
+        messages = [{"role": "system", "content": system}] * bool(system) + chat("cat")
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        answers.append(tokenizer.decode(greedy(model, prompt, 6, [1, 3])).lstrip())
+        assert generate(open_run(run), "cat", Sampling(6, 0, None), 0, system) == answers[-1]
+    assert answers[0] != answers[1]
+    rows = predictions(run, [{"messages": chat("cat"), "system": system} for system in ("the dog ran", None)])
+    assert all(row["prediction"].startswith(answer) for row, answer in zip(rows, answers, strict=True))
+    with pytest.raises(InputError, match="--system"):
+        list(task_of(config_for(tmp_path, llama, completions())).reply(model, "cat", Sampling(6, 0, None), "mat"))
+
+
+def test_t5_predicts_and_generates_what_its_export_does_in_transformers(tmp_path, t5):
+    run, _, exported = moved_run(tmp_path, t5, completions(), method="lora", prefix="yes ", max_new_tokens=5)
+    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(exported), AutoTokenizer.from_pretrained(exported)
+    prompts = [row["prompt"] for row in completions(5)]
+    written = (model.generate(**tokenizer("yes " + one, return_tensors="pt"), max_new_tokens=5)[0] for one in prompts)
+    expected = [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in written]
+    assert any(expected)
+    assert [row["prediction"] for row in predictions(run, [{"prompt": one} for one in prompts])] == expected
+    assert generate(open_run(run), prompts[0], Sampling(5, 0, None), seed=0) == expected[0]
+
+
+def test_a_run_of_dpo_exports_its_policy_alone_and_completes_prompts(tmp_path, gpt2):
+    run, loss, exported = moved_run(tmp_path, gpt2, preferences(), max_new_tokens=4)
+    model, report = AutoModelForCausalLM.from_pretrained(exported, output_loading_info=True)
+    assert not any(report.values())
+    assert evaluate(open_run(run), write(tmp_path / "given.jsonl", preferences()), None, QUIET)[
+        "loss"
+    ] == pytest.approx(loss)
+    tokenizer = AutoTokenizer.from_pretrained(exported)
+    expected = tokenizer.decode(greedy(model, tokenizer("the cat")["input_ids"], 4, [0]))
+    assert predictions(run, [{"prompt": "the cat"}])[0]["prediction"] == expected
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+)
+NEW_TOKENS = {"new_tokens": "<|im_start|>", "eos_token": "<|im_end|>", "chat_template": CHATML}
+
+
+@pytest.mark.parametrize(
+    ("base", "options", "trained"),
+    [
+        ("gpt2", NEW_TOKENS, "wte"),
+        ("llama", {"lora": {"modules_to_save": ["lm_head"]}}, "lm_head"),
+        ("experts", {"lora": {"modules": ["q_proj", "gate_proj", "down_proj"]}}, "experts.down_proj"),
+    ],
+    indirect=["base"],
+)
+def test_trained_embeddings_and_adapted_experts_are_in_both_exports(tmp_path, base, options, trained):
+    run, _, exported = moved_run(tmp_path, base, chats(), method="lora", **options)
+    export(open_run(run), tmp_path / "adapter", is_adapter=True)
+    merged, report = AutoModelForCausalLM.from_pretrained(exported, output_loading_info=True)
+    assert not any(report.values())
+    tokenizer, original = (
+        AutoTokenizer.from_pretrained(exported),
+        AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32),
+    )
+    for name, before in original.named_parameters():
+        if trained in name or "norm" in name:
+            assert torch.equal(before, merged.get_parameter(name)[: len(before)]) == ("norm" in name)
+    original.resize_token_embeddings(len(tokenizer))
+    adapted = peft.PeftModel.from_pretrained(original, tmp_path / "adapter")
+    tokens = tokenizer.apply_chat_template(chat("cat", "yes"), return_tensors="pt")["input_ids"]
+    for model in (merged, adapted):
+        torch.testing.assert_close(model(tokens).logits, orchestrator.load_model(run)(tokens).logits, rtol=0, atol=1e-4)
+
+
+def test_new_tokens_start_at_the_mean_of_the_others(tmp_path, llama):
+    task = task_of(config_for(tmp_path, llama, chats(), **NEW_TOKENS))
+    assert task.show_rows(1)["Row 1"].endswith("<|im_end|>]]")
+    model, base = task.model(), AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        before = base.get_parameter(name)
+        torch.testing.assert_close(model.get_parameter(name), torch.cat([before, before.mean(0).expand(2, -1)]))

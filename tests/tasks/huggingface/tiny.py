@@ -35,6 +35,21 @@ def chats(count=19):
     return [{"messages": chat(*(sentence(9 * n + k, 3) for k in range(2 + n % 2 * 2)))} for n in range(count)]
 
 
+def preferences(count=19):
+    return [
+        {"prompt": sentence(n), "chosen": " " + sentence(-n - 1, 4), "rejected": " " + sentence(n + 99, 5)}
+        for n in range(count)
+    ]
+
+
+def chat_preferences(count=19):
+    turns = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    return [
+        {name: [{"role": role, "content": row[name].strip()}] for name, role in turns.items()}
+        for row in preferences(count)
+    ]
+
+
 def reviews(count=19, classes=("bad", "fair", "good")):
     return [{"text": sentence(n), "label": classes[n % len(classes)]} for n in range(count)]
 
@@ -74,6 +89,31 @@ def save_bert(folder):
     return _save(folder, transformers.BertForMaskedLM, config, tokenizer)
 
 
+def save_t5(folder):
+    """Without dropout. Its tokenizer ends each text, and its head is tied."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    _train(tokenizer, ["<pad>", "</s>"], list(map(chr, range(33, 127))))
+    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", [("</s>", 1)])
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>")
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "vocab_size": len(tokenizer)}
+    config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    return _save(folder, transformers.T5ForConditionalGeneration, config, tokenizer)
+
+
+def save_like(folder, tokenizer_folder, model_type, **settings):
+    """A causal model of any architecture, with another's tokenizer."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
+    sizes = SIZES | {
+        "vocab_size": len(tokenizer),
+        "intermediate_size": 24,
+        "num_key_value_heads": 1,
+        "pad_token_id": None,
+    }
+    config = transformers.AutoConfig.for_model(model_type, **sizes | {"bos_token_id": 0, "eos_token_id": 1} | settings)
+    return _save(folder, transformers.AutoModelForCausalLM.from_config, config, tokenizer)
+
+
 def _train(tokenizer, special_tokens, alphabet):
     trainer = trainers.BpeTrainer(special_tokens=special_tokens, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([" ".join(WORDS), *WORDS], trainer)
@@ -110,6 +150,11 @@ def config_for(folder, model, rows, *, output="run", data=None, training=None, *
 
 def task_of(config):
     return load_new_task(load_config(config)[0]).task
+
+
+def shown(config, count=9):
+    """The rows that `plan --show-rows` prints."""
+    return list(task_of(config).show_rows(count).values())
 
 
 def whole_batch(task, split="train"):
