@@ -7,9 +7,14 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support.command import Command
+from tests.support.garbage import collect_and_freeze, collect_seldom
 from tests.support.gpus import ARE_PRETEND
 from tests.support.ranks import Ranks
 from tests.support.runs import PRETEND_GPU
+
+collect_seldom()
+# For all that the tests start. Where ranks outnumber cores, gloo's poller would pre-empt a lock's holder and then spin.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -38,6 +43,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))
     items.sort(key=lambda item: not item.get_closest_marker("ray"))
+
+
+def pytest_runtest_logstart():
+    collect_and_freeze()
 
 
 def pytest_runtest_setup(item):

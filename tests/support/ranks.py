@@ -1,6 +1,5 @@
 """Real processes joined by real gloo or NCCL, kept between tests, so that a run on three ranks takes milliseconds."""
 
-import gc
 import multiprocessing
 import os
 import pickle
@@ -19,6 +18,7 @@ from orchestrator.engine.entry import default_callbacks, train
 from orchestrator.events import Note, Warned
 from orchestrator.launch.failures import is_lost_peer
 from orchestrator.launch.worker_setup import load_job_task
+from tests.support.garbage import collect_and_freeze, collect_seldom
 from tests.support.planting import planted
 from tests.support.runs import job_for
 
@@ -63,6 +63,7 @@ def _device_and_backend(kind, rank, size):
 def _serve(rank, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
     torch.set_num_threads(1)
+    collect_seldom()
     while True:
         job, store, stop_after, world_class, fault, variables = pipe.recv()
         os.environ.update(variables)
@@ -77,9 +78,7 @@ def _serve(rank, pipe):
             error.add_note(traceback.format_exc(-8))
             answer = pickle.loads(pickle.dumps(error))  # which holds no frame, and so no model
         dist.destroy_process_group()
-        if job.plan.sharding == "full":  # whose group closes its sockets only with the model
-            gc.collect()
-            gc.freeze()  # or every later collection goes through all of torch
+        collect_and_freeze()  # FSDP's group closes its sockets only with the model
         pipe.send((answer, driver.events))
 
 
