@@ -43,7 +43,7 @@ class ShardReader:
         self._source, self._shard, self._epoch = source, shard, epoch
         self._length = None if source.lengths is None else source.lengths[shard]
         self._rng_state: RngState | None = None
-        self._failed_at = 0
+        self._failed_at = -1
         self._examples, self.row = _open(source, shard, epoch), 0
 
     def read(self, start: int, count: int) -> Chunk:

@@ -113,7 +113,8 @@ class StreamExchange:
         assert loader is not None
         loader.begin(self._order.epoch)
         self._choose_readers()
-        counts = {lane: ceil_divide(missing - turn, len(lanes)) for turn, lane in enumerate(lanes) if turn < missing}
+        # At least one, so that a resume does all its slow skipping in the first step, before the watchdog looks.
+        counts = {lane: max(ceil_divide(missing - turn, len(lanes)), 1) for turn, lane in enumerate(lanes)}
         own = {lane: count for lane, count in counts.items() if self._readers[lane] == self._world.rank}
         for lane, count in own.items():  # so that the loader processes all work at once
             loader.read_ahead(lane, count)

@@ -77,7 +77,8 @@ def stream_warnings(loaded: LoadedTask, indices: Indices) -> list[str]:
 
     with suppress(Exception):
         if (train := loaded.examples("train")) and train.sharded:
-            return [] if train.sharded.starts_alike() else [_UNSTEADY_SHARD]
+            # Opening a shard may cost as much as reading all of it, so a resume does not try again.
+            return [] if loaded.earlier_data_state or train.sharded.starts_alike() else [_UNSTEADY_SHARD]
         # The first comparison spares most streams from being opened again.
         if start_of(loaded) != start_of(loaded) and start_of_a_new_task() != start_of_a_new_task():
             return [

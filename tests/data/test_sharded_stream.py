@@ -78,7 +78,7 @@ def test_a_row_of_a_large_tensor_is_packed_without_the_rest(dtype):
 
 @pytest.mark.parametrize(("code", "openings"), [(errno.ECONNRESET, 3), (errno.EACCES, 1)])
 def test_a_shard_whose_connection_drops_is_opened_again_while_that_gets_further(code, openings):
-    failures, calls = [2, 4, 4], []
+    failures, calls = [0, 4, 4], []
 
     def read(shard):
         calls.append(shard)

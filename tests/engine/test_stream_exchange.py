@@ -108,6 +108,26 @@ def test_the_order_goes_on_through_stages_and_a_joint_loss_sees_it(ranks, tmp_pa
     assert_is_plain_loop(config, tmp_path, batches, Contrasted)
 
 
+def test_a_smaller_micro_batch_after_running_out_of_memory_leaves_the_order_alone(tmp_path):
+    config = config_for(tmp_path, {"lanes": 3}, task="Cramped") | {"checkpoints": {"every": "2 steps"}}
+    assert [one.micro_batch_size for one in orchestrator.run(config, in_process=True).restarts] == [4, 2]
+    assert_is_plain_loop(config, tmp_path, cut(chain.from_iterable(passes(config)), [8] * 6))
+
+
+def test_a_resume_opens_every_lane_in_its_first_step_and_no_other_shard(ranks, tmp_path):
+    config = config_for(tmp_path, {"lanes": 6}, [9] * 20, global_batch_size=2, duration="40 steps", shuffle=False)
+    ranks.train(config, 1, stop_after=36)  # the first 6 shards, and 3 rows of each of the next 6
+    job = job_for(config, 2)
+    rows_read(tmp_path)
+    ranks.run(job, stop_after=1)
+    assert rows_read(tmp_path).total() == 6 * (3 + 1) + 8  # the probe reads 8
+
+
+def test_a_collate_that_needs_a_larger_micro_batch_is_told_from_a_fault(ranks, tmp_path):
+    with pytest.raises(InputError, match=r"raise training\.micro_batch_size"):
+        ranks.train(config_for(tmp_path, task="Picky", micro_batch_size=1), 1)
+
+
 def test_a_reproducible_run_in_phases_has_the_same_bits_on_any_workers(ranks, tmp_path):
     options, training = {"lanes": 3, "noise": "global"}, {"reproducible": True, "precision": "float32"}
     one, many = (config_for(tmp_path, options, task="InTurns", run=run, **training) for run in "ab")

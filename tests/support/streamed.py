@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import default_collate
 
-from orchestrator import GlobalBatchTask, Loss, ShardedStream, Task
+from orchestrator import GlobalBatchTask, Loss, ShardedStream, Task, context
 
 HELD_OUT = [9, 0, 14, 3, 11, 12]
 
@@ -91,6 +92,18 @@ class Points(Task):
 class Listed(Points):
     def dataset(self, split):
         return list(super().dataset(split)) if split == "train" else None
+
+
+class Cramped(Points):
+    def loss(self, model, batch):
+        if context().step > 3 and len(batch[0]) > 2:
+            torch.empty(2**60, dtype=torch.uint8)
+        return super().loss(model, batch)
+
+
+class Picky(Points):
+    def collate(self, examples):
+        return default_collate([one for one in examples if not one[0].equal(point(2, 5)[0])])
 
 
 class InTurns(Points):
