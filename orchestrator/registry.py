@@ -42,8 +42,10 @@ class TaskSpec:
     data_files: str | None = None
     """The `package.module:function` that lists the files for hosts to compare, given the config and a location.
 
-    None means the files of a table.
+    None means those with its `extensions`.
     """
+    extensions: str = "orchestrator.data.tables:IN_FOLDERS"
+    """The `package.module:NAME` of the extensions that the task reads in a folder, among which splits are sought."""
     check_origin: Callable[[Config, Config], None] | None = None
     """Given the config of the run in `task.init_from` and this one, refuses weights that would not carry over."""
     plans_without_data: bool = False

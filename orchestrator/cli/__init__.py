@@ -7,13 +7,13 @@ import sys
 
 import click
 
-from orchestrator.cli import jobs, project, results, training
+from orchestrator.cli import data, jobs, project, results, training
 from orchestrator.errors import InputError
 from orchestrator.installation import __version__, check_platform
 
 _TOPICS: dict[str, list[click.Command]] = {
     "Start": [project.init, project.doctor],
-    "Train": [training.run, training.plan, training.tune, training.verify],
+    "Train": [training.run, training.plan, data.prepare, training.tune, training.verify],
     "Use a run": [results.report, results.evaluate, results.predict, results.generate, results.export],
     "On a cluster": [training.slurm, jobs.submit, jobs.jobs, training.cluster],
     "For your editor and shell": [project.schema, project.completion],

@@ -16,8 +16,10 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from orchestrator.config.json_schema import json_schema_text
 from orchestrator.config.loading import flatten, load_config, with_override
 from orchestrator.config.schema import Config
+from orchestrator.config.sources import map_locations
 from orchestrator.errors import InputError
 from orchestrator.registry import task_spec
+from orchestrator.storage.buckets import is_uri
 from orchestrator.tasks.starter import InitRequest, Settings, Starter, own_task_starter
 
 CONFIG_FILE = "config.yaml"
@@ -67,11 +69,14 @@ def init(folder: Path, task: str, given: Mapping[str, Any]) -> Project:
         settings |= from_data
 
     resolved = flatten(config.model_dump(mode="json"))
-    paths = {
+    paths: dict[str, Any] = {
         key: _relative_to(folder, resolved[key])
         for key in request.given
         if _is_resolved(request.given[key], resolved.get(key))
     }
+    if isinstance(resolved["data.train"], list):
+        sources = [{name: value for name, value in one.items() if value} for one in resolved["data.train"]]
+        paths["data.train"] = map_locations(sources, lambda path: path if is_uri(path) else _relative_to(folder, path))
     comments = {key: comment for key, (_, comment) in settings.items()}
     files = ({} if request.has_data else starter.files()) | {
         SCHEMA_FILE: json_schema_text().encode(),

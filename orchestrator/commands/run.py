@@ -161,7 +161,8 @@ def _prepare_on_ray(
         fingerprint = None
         reporter.log(f"Starting the workers. Ray's own messages go to {folder.ray_log}")
         if site.has_other_hosts:
-            fingerprint = driver_fingerprint(config, info.code, stack.enter_context(write_marker(folder)))
+            marker = stack.enter_context(write_marker(folder))
+            fingerprint = driver_fingerprint(config, info.code, marker, info.data_state)
         site.start(devices, stack.enter_context(closing(Mirror(folder.ray_log))).path)
         job = Job(
             config,

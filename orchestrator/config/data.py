@@ -75,6 +75,14 @@ DecimalMark = Annotated[
 ]
 
 
+class SplitsConfig(Section):
+    """The names of the splits in a folder that has several."""
+
+    train: Text | None = Field(default=None, description="the split that `data.train` takes, such as `train_sft`")
+    validation: Text | None = Field(default=None, description="the split that `data.validation` takes")
+    test: Text | None = Field(default=None, description="the split that `data.test` takes")
+
+
 class DataConfig(Section):
     """The `data` section."""
 
@@ -87,6 +95,12 @@ class DataConfig(Section):
     )
     test: FractionOrPath = Field(
         default=None, description="as `data.validation`. The model that is kept is evaluated on it once, at the end"
+    )
+    subset: Text | None = Field(
+        default=None, description="the [subset](data.md#subsets-and-splits) to take of a data set that has several"
+    )
+    splits: SplitsConfig = Field(
+        default=SplitsConfig(), description="the names of a folder's splits, where they are not the usual ones"
     )
     target: Text | None = Field(default=None, description="the column to predict")
     cache: Text | None = Field(
@@ -117,4 +131,11 @@ class DataConfig(Section):
     def _leaves_rows_for_training(self) -> Self:
         if sum(fraction for fraction in (self.validation, self.test) if isinstance(fraction, float)) >= 1:
             raise ValueError("the validation and test shares add up to 1 or more. Leave some for training.")
+        return self
+
+    @model_validator(mode="after")
+    def _named_splits_have_a_folder(self) -> Self:
+        for split in ("validation", "test"):
+            if getattr(self.splits, split) and not isinstance(getattr(self, split), str):
+                raise ValueError(f"splits.{split} names a split of the folder in data.{split}. Set that too.")
         return self

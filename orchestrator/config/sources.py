@@ -22,6 +22,8 @@ class Source(Section):
         default=None, description="its share of the examples that are drawn. Without weights, the shares go by size"
     )
     name: Text | None = Field(default=None, description="as in `val_<name>_loss`. By default it comes from the path")
+    subset: Text | None = Field(default=None, description="replaces `data.subset` for this source")
+    split: Text | None = Field(default=None, description="replaces `data.splits.train` for this source")
 
     @field_validator("name")
     @classmethod
@@ -77,12 +79,12 @@ def _source(given: Any, number: int) -> Source:
 
 def _named(sources: Sequence[Source]) -> list[Source]:
     """Fill in the names. They are stored with the config, so they stay when a path moves."""
-    words = [_words(source) for source in sources]
     names = []
-    for source, own in zip(sources, words, strict=True):
-        alike = [other for other, one in zip(words, sources, strict=True) if other[-1] == own[-1] and not one.name]
+    for source in sources:
+        last, own = _path_words(source)[-1], _words(source)
+        alike = [_words(other) for other in sources if _path_words(other)[-1] == last and not other.name]
         shared = sum(1 for _ in takewhile(lambda parts: len(set(parts)) == 1, zip(*alike, strict=False)))
-        names.append(source.name or "_".join(own[min(shared, len(own) - 1) :]))
+        names.append(source.name or ("_".join(own[shared:]) if len(alike) > 1 else "") or last)
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise ValueError(
@@ -92,6 +94,10 @@ def _named(sources: Sequence[Source]) -> list[Source]:
 
 
 def _words(source: Source) -> list[str]:
+    return [*_path_words(source), *(re.sub(r"\W+", "_", part) for part in (source.subset, source.split) if part)]
+
+
+def _path_words(source: Source) -> list[str]:
     """The parts of the path, less extensions, wildcards and a revision."""
     path = re.sub(r"\?\w+=.*|@[^/]*", "", source.path.rpartition("://")[2])
     path = re.sub(r"(\.[A-Za-z]\w*)+$", "", path)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ from orchestrator.storage.paths import StoragePath
 CHUNK_LENGTH = 1 << 18
 _SAMPLE_BYTES = 1 << 16
 _PROGRESS_SECONDS = 10
+
+_recordings: list[dict[Path, bool]] = []
 
 
 class CacheEntry:
@@ -45,6 +48,8 @@ class CacheEntry:
 
     def ensure_built(self, build: Callable[[Path], None]) -> Path:
         """Return the folder. If it is absent, `build` first fills an empty one."""
+        for entries in _recordings:
+            entries.setdefault(self.path, not self.exists)
         waiting = f"Waiting for another process, which is preparing {self.path}"
         try:
             if not self.exists:
@@ -69,6 +74,16 @@ class CacheEntry:
             partial.rename(self.path)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def recording_entries() -> Iterator[dict[Path, bool]]:
+    """Yield the entries that are asked for meanwhile, with whether each had to be built."""
+    _recordings.append({})
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
 
 
 def cache_folder(data: DataConfig) -> Path:

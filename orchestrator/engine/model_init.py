@@ -19,9 +19,11 @@ def matching_weights(model: nn.Module, weights: Weights, path: str) -> tuple[Wei
     pairs, renaming = _best_pairs(own, stored)
     fitting = {key: source for key, source in pairs.items() if own[key] == stored[source]}
     if not fitting:
+        advice = " This is a GPT-2. To train another architecture, name it in the huggingface task."
         raise InputError(
             f"task.init_from: nothing in {path} fits the model by name and shape. "
-            f"The file has {abbreviated_list(stored)}; the model has {abbreviated_list(own)}.",
+            f"The file has {abbreviated_list(stored)}; the model has {abbreviated_list(own)}."
+            + (advice if "transformer.wte.weight" in own else ""),
             key="task.init_from",
         )
     if any(".lora_" in key for key in stored.keys() - fitting.values()):

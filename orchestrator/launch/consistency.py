@@ -15,9 +15,9 @@ import numpy as np
 from orchestrator.config.loading import flatten
 from orchestrator.config.schema import Config
 from orchestrator.data.files import find_files, reading
+from orchestrator.data.hub import is_on_hub
 from orchestrator.data.sketches import are_alike, sketch_of
 from orchestrator.data.splits import locations_of, split_of
-from orchestrator.data.tables.reader import IN_FOLDERS
 from orchestrator.errors import InputError
 from orchestrator.launch.job import DriverFingerprint
 from orchestrator.planning.samples import Samples
@@ -27,7 +27,9 @@ from orchestrator.storage.locks import Superseded
 from orchestrator.storage.paths import StoragePath
 from orchestrator.storage.retry import describe_os_error, is_transient, retry_io
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.tasks.builtin import DataState
 from orchestrator.tasks.loading import LoadedTask
+from orchestrator.tasks.selection import extensions_of, stored_selection
 
 MARKER_SECONDS = 10.0
 """A network file system may take a while to show another host's new file."""
@@ -58,27 +60,30 @@ def write_marker(folder: RunFolder) -> Iterator[StoragePath]:
                 folder.launch.remove()
 
 
-def driver_fingerprint(config: Config, code: Mapping[Path, Path], marker: StoragePath) -> DriverFingerprint:
+def driver_fingerprint(
+    config: Config, code: Mapping[Path, Path], marker: StoragePath, data_state: DataState | None = None
+) -> DriverFingerprint:
     settings = flatten(config.model_dump())
-    locations = locations_of(config.data) if config.task.is_built_in else {}
+    locations = locations_of(stored_selection(data_state).applied_to(config.data)) if config.task.is_built_in else {}
     return DriverFingerprint(
         host=socket.gethostname(),
         marker=marker,
-        data={key: _digest(config, location) for key, location in locations.items()},
+        # A commit on the Hub is the same for all hosts, wherever they keep it.
+        data={key: (at, _digest(config, at)) for key, at in locations.items() if not is_on_hub(at)},
         code={name: source.read_bytes() for name, source in code.items()},
         variables=credentials_to_lend() if any("s3://" in str(value) for value in settings.values()) else {},
     )
 
 
 def check_fingerprint(config: Config, fingerprint: DriverFingerprint) -> None:
-    host, locations = socket.gethostname(), locations_of(config.data)
+    host = socket.gethostname()
     # A restart may fall in an outage, which is no fault of the host's.
     if problem := retry_io(f"reach {config.output} from {host}", partial(_problem_with, fingerprint.marker)):
         advice = "Give all nodes the same endpoint and credentials" if is_uri(config.output) else _SHARE_IT
         message = f"output: {host} does not see the {config.output} that {fingerprint.host} sees: {problem}. {advice}."
         raise InputError(message, key="output")
-    for name, digest in fingerprint.data.items():
-        key, location = f"data.{split_of(name)}", locations[name]
+    for name, (location, digest) in fingerprint.data.items():
+        key = f"data.{split_of(name)}"
         if (location, digest) in _found_same:
             continue
         compare = partial(_problem_with_data, config, location, digest)
@@ -131,7 +136,7 @@ def _files_at(config: Config, location: str) -> list[StoragePath]:
     """The files that the task reads. Notes and logs beside them may differ."""
     if (spec := task_spec(config.task.name)) and spec.data_files:
         return list(pkgutil.resolve_name(spec.data_files)(config, location))
-    return find_files(location, IN_FOLDERS)[0]
+    return find_files(location, extensions_of(config))[0]
 
 
 def _digest(config: Config, location: str) -> str:

@@ -38,8 +38,8 @@ class DriverFingerprint:
     host: str
     marker: StoragePath
     """A file that the driver has just put in the output."""
-    data: dict[str, str]
-    """A digest of the files, by setting."""
+    data: dict[str, tuple[str, str]]
+    """A location and the digest of its files, by the keys of `locations_of`."""
     code: dict[Path, bytes] = field(repr=False)
     variables: dict[str, str] = field(repr=False)
     """The object store's endpoint and keys."""

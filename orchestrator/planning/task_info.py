@@ -1,6 +1,7 @@
 """What the driver learns from a task before any worker starts. It builds no model."""
 
 import inspect
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +25,7 @@ from orchestrator.planning.task_settings import check_can_monitor, check_setting
 from orchestrator.task import HOOKS, GlobalBatchTask, Task, defines, hook
 from orchestrator.tasks.builtin import BuiltInTask, traits_of
 from orchestrator.tasks.loading import SPLITS, LoadedTask, check_options
+from orchestrator.tasks.selection import selection_warnings
 from orchestrator.tasks.traces import names_in
 from orchestrator.tasks.user_code import import_root_of, user_code_errors
 
@@ -87,9 +89,10 @@ class TaskInfo:
     shards: Shards | None = None
 
 
-def load_new_task(config: Config, estimate: bool = False) -> LoadedTask:
+def load_new_task(config: Config, estimate: bool = False, commits: Mapping[str, str] | None = None) -> LoadedTask:
     """Load the task of a run that starts afresh. Only `plan` can make do with an `estimate` of the data."""
-    loaded = LoadedTask(config, source_folders(config), origin=origin_data_state(config), estimate=estimate)
+    origin = origin_data_state(config)
+    loaded = LoadedTask(config, source_folders(config), origin=origin, estimate=estimate, commits=commits)
     check_same_heads(config, loaded.data_state)
     return loaded
 
@@ -118,7 +121,7 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
     check_can_monitor(task, config, sizes["validation"] > 0, code, sets)
     check_settings_apply(task, config, sizes["validation"] > 0)
     if isinstance(task, BuiltInTask):
-        data_state, warnings = loaded.data_state, task.warnings()
+        data_state, warnings = loaded.data_state, selection_warnings(loaded.selection, config) + task.warnings()
     else:
         data_state, warnings = loaded.where_examples_are_fetched(partial(check_samples, loaded, config, code))
         warnings += [*data_warnings, *_own_task_warnings(task, config)]
@@ -133,7 +136,7 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
         tokens_per_example=task.tokens_per_example,
         is_sgd=issubclass(optimizer_class, torch.optim.SGD),
         has_own_optimizer=defines(task, "optimizer") and not isinstance(task, BuiltInTask),
-        description=task.describe() if isinstance(task, BuiltInTask) else [],
+        description=loaded.selection.description + task.describe() if isinstance(task, BuiltInTask) else [],
         warnings=warnings,
         data_state=data_state,
         folders=[*loaded.code.folders, *roots],

@@ -1,6 +1,7 @@
 """The configs that a search makes from the user's: those of its whole runs, and the one that it recommends."""
 
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from orchestrator.store.records import Plan
 from orchestrator.store.search_folder import SearchFolder
 from orchestrator.tasks.builtin import DataState
 from orchestrator.tasks.loading import LoadedTask, task_identity
+from orchestrator.tasks.selection import stored_selection
 
 Settings = dict[str, Any]
 
@@ -113,11 +115,12 @@ def recommended_config(config: Config, plan: Plan, size: int | None, lr: float) 
     return with_settings(config, size_and_lr(config, plan, size, lr) | lengths | {"output": output})
 
 
-def inspect_with(config: Config, data_state: DataState | None) -> TaskInfo:
+def inspect_with(config: Config, data_state: DataState | None, commits: Mapping[str, str] | None = None) -> TaskInfo:
     """With the `data_state` that an earlier start has stored, the task notices data that has changed since."""
     with suppress_stdout():
-        loaded = LoadedTask(config, source_folders(config), data_state) if data_state else load_new_task(config)
-        return inspect_task(loaded, config)
+        if data_state:
+            return inspect_task(LoadedTask(config, source_folders(config), data_state), config)
+        return inspect_task(load_new_task(config, commits=commits), config)
 
 
 class TrialConfigs:
@@ -153,5 +156,7 @@ class TrialConfigs:
     def info(self, config: Config) -> TaskInfo:
         identity = task_identity(config)
         if not any(known == identity for known, _ in self._inspected):
-            self._inspected.append((identity, inspect_with(config, None)))
+            # All trials read one commit of a data set on the Hub, though its branch may move meanwhile.
+            pinned = (stored_selection(info.data_state).commits for _, info in self._inspected)
+            self._inspected.append((identity, inspect_with(config, None, ChainMap(*pinned))))
         return next(info for known, info in self._inspected if known == identity)

@@ -256,7 +256,7 @@ class SearchDriver:
         self._marker = self._marker or self._stack.enter_context(write_marker(self.folder.shared))
         identity = config.data, info.code
         if not any(known == identity for known, _ in self._fingerprints):
-            self._fingerprints.append((identity, driver_fingerprint(config, info.code, self._marker)))
+            self._fingerprints.append((identity, driver_fingerprint(config, info.code, self._marker, info.data_state)))
         return next(fingerprint for known, fingerprint in self._fingerprints if known == identity)
 
     def _holds_results(self) -> bool:

@@ -20,7 +20,8 @@ from orchestrator.config.data import DataConfig
 from orchestrator.config.loading import flatten
 from orchestrator.config.schema import Config
 from orchestrator.config.secrets import is_secret
-from orchestrator.data.files import reading, stored_size
+from orchestrator.data.files import reading, stored_size, whole_of
+from orchestrator.data.hub import HubLocation, is_on_hub
 from orchestrator.data.splits import locations_of, split_of
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
@@ -166,6 +167,8 @@ def _describe(happened: Mapping[str, Sequence[object]]) -> list[str]:
 
 def _relative_name(file: StoragePath, location: str) -> str:
     """A file's path below its location, which stays the same when the whole location moves."""
+    if is_on_hub(location := whole_of(location)):
+        return file.path.rpartition(f"/{HubLocation.of(location).revision}/")[2]
     *folders, name = file.path.split("/")
     given = location.rpartition("://")[2].partition("?")[0].split("/")
     shared = list(takewhile(lambda pair: pair[0] == pair[1], zip(folders, given, strict=False)))

@@ -3,7 +3,7 @@
 import copy
 import gc
 import inspect
-from collections.abc import Callable, Iterator, Sequence, ValuesView
+from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, islice
@@ -31,6 +31,7 @@ from orchestrator.tasks.casting import cast_weights, never_trained
 from orchestrator.tasks.data_changes import check_unchanged, take_inventories
 from orchestrator.tasks.model_states import ModelStates
 from orchestrator.tasks.pretrained import decline_hub_kernels
+from orchestrator.tasks.selection import as_data_state, location_to_evaluate, selection_for
 from orchestrator.tasks.stream_records import ShardLengths
 from orchestrator.tasks.traces import SavedGlobals
 from orchestrator.tasks.user_code import UserCode, user_code_errors
@@ -55,8 +56,12 @@ class LoadedTask:
         *,
         origin: DataState | None = None,
         estimate: bool = False,
+        commits: Mapping[str, str] | None = None,
     ) -> None:
-        """`data_state` is what the run has stored of its data. `BuiltInTask` explains it and the last two."""
+        """`data_state` is what the run has stored of its data. `BuiltInTask` explains it and the next two.
+
+        `commits` are those that a new run is to read of data sets on the Hub.
+        """
         self.earlier_data_state, self._is_estimate = data_state, estimate
         self._inventories: dict[str, Any] = (data_state or {}).get("files", {})
         self._config, self._seed = config, config.training.seed
@@ -77,11 +82,11 @@ class LoadedTask:
         self._task_class = self.code.find(spec.task_class if spec else config.task.name, "task.name")
         self._after_import = RngState.now()
         self._task: Task | None = None
+        self.selection = selection_for(config, data_state, commits, estimate)
+        self._data = self.selection.applied_to(config.data)
         if config.task.is_built_in:
             options = config.task.options
-            self._task = self._task_class(
-                config.data, options, self._seed, data_state, origin=origin, estimate=estimate
-            )
+            self._task = self._task_class(self._data, options, self._seed, data_state, origin=origin, estimate=estimate)
 
     @property
     def task(self) -> Task:
@@ -115,8 +120,8 @@ class LoadedTask:
         if not isinstance(self._task, BuiltInTask):
             return None
         if not (self._inventories or self._is_estimate):
-            self._inventories = take_inventories(self._task, self._config.data)
-        return self._task.data_state | {"files": self._inventories}
+            self._inventories = take_inventories(self._task, self._data)
+        return self._task.data_state | {"files": self._inventories} | as_data_state(self.selection)
 
     def examples(self, split: str) -> Examples | None:
         size = self._validation_size if split == "validation" else None
@@ -125,7 +130,7 @@ class LoadedTask:
         if split not in self._splits:
             # Only training starts with this split. `evaluate` may be given held-out data that has been corrected.
             if split == "train" and self.earlier_data_state and isinstance(self.task, BuiltInTask):
-                check_unchanged(self.task, self._config.data, self._inventories)
+                check_unchanged(self.task, self._data, self._inventories)
             self._splits[split] = self._examples(split, lambda task: task.dataset(split))
         examples = self._splits[split]
         return examples.subset(size) if size and examples and len(examples) > size else examples
@@ -200,6 +205,7 @@ class LoadedTask:
                 f"{type(self.task).__name__} has no dataset_at(path) to read {location} with. "
                 f"Add one, or name a split: {', '.join(SPLITS)}."
             )
+        location = location_to_evaluate(location, self._config)
         if (examples := self._examples(GIVEN, lambda task: task.dataset_at(location))) is None:
             raise InputError(f"{type(self.task).__name__}.dataset_at returned None for {location}. Return a dataset.")
         return examples

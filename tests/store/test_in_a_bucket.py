@@ -317,3 +317,16 @@ def test_an_outage_costs_nothing_whether_it_ends_in_time_or_not(s3, tmp_path, mo
         copy = s3.download(uri, tmp_path / str(patience))
         assert rows(copy) == rows(tmp_path / "unbroken")
         assert largest_difference(weights(copy), weights(tmp_path / "unbroken")) == 0
+
+
+def test_a_folder_of_arrow_files_in_a_bucket_gives_the_splits_that_its_readme_declares(s3, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    card = "---\nconfigs:\n- {config_name: default, data_files: {train: a.arrow, validation: b.arrow}}\n---\n"
+    (folder / "README.md").write_text(card)
+    rows = pa.csv.read_csv(DIGITS.with_name("digits.csv"))
+    for name, part, new in [("a", rows[:300], pa.ipc.new_stream), ("b", rows[300:350], pa.ipc.new_file)]:
+        with new(str(folder / f"{name}.arrow"), part.schema) as writer:
+            writer.write_table(part)
+    uri = s3.upload(folder, s3.new_prefix())
+    plan = orchestrator.plan(DIGITS, [f"data.train={uri}", f"data.validation={uri}", "data.test=null"])
+    assert (plan.train_examples, plan.validation_examples) == (300, 50)

@@ -17,8 +17,10 @@ from pyarrow.parquet import ParquetFile, read_metadata
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.cache import Progress
-from orchestrator.data.files import JSON, PARQUET, find_files, reading
+from orchestrator.data.files import COLUMNAR, JSON, PARQUET, find_files, reading, whole_of
+from orchestrator.data.layouts import ARROW
 from orchestrator.data.sampler import Indices
+from orchestrator.data.tables import arrow
 from orchestrator.data.tables import sheet as sheets
 from orchestrator.data.tables.cells import Cells, DecimalMarks, TextColumn
 from orchestrator.data.tables.conventions import Conventions
@@ -31,8 +33,8 @@ from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 
 # A folder's .txt and .json files tend to describe the data, so those are read only where they are named.
-IN_FOLDERS = (".csv", ".tsv", *PARQUET, ".jsonl", ".ndjson")
-_NOT_READ = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".zip", ".xz", ".tar", ".arrow", ".feather", ".npy", ".pkl")
+IN_FOLDERS = (".csv", ".tsv", *COLUMNAR, ".jsonl", ".ndjson")
+_NOT_READ = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".zip", ".xz", ".tar", ".feather", ".npy", ".pkl")
 
 _HEAD_BYTES = 1 << 23  # that an estimate is made from
 _MIN_ROW_BYTES = 32  # a row also costs memory in what is made of it, however narrow it is
@@ -98,7 +100,9 @@ def read_schema(
 
 
 def estimate_rows(file: StoragePath, first_piece: Table, encoding: str) -> float:
-    """Estimate a file's number of rows from its first piece. Parquet states it exactly."""
+    """Estimate a file's number of rows from its first piece. Parquet and Arrow state it exactly."""
+    if file.extension in ARROW:
+        return float(arrow.count_rows(file))
     if file.extension in PARQUET:
         with reading(file.path), file.filesystem.open_input_file(file.path) as stored:
             return float(read_metadata(stored).num_rows)
@@ -164,6 +168,8 @@ class _TableFile:
         file = self._file
         if file.extension in PARQUET:
             return _read_parquet(file)
+        if file.extension in ARROW:
+            return _read_arrow(file)
         if file.extension in _NOT_READ:
             advice = "Save the table as CSV, Parquet or JSON Lines."
             raise InputError(f"{file.path}: {file.extension} is not read. {advice}")
@@ -199,7 +205,7 @@ def _with_partitions(sheet: Sheet, location: str) -> Sheet:
     """Put back the columns that a partitioned table keeps in its folders' names, such as year=2024."""
     columns = dict(sheet.columns)
     for folder in sheet.path.split("/")[:-1]:
-        if "=" in folder and folder not in unquote(location).split("/"):
+        if "=" in folder and folder not in unquote(whole_of(location)).split("/"):
             name, value = map(unquote, folder.split("=", 1))
             cells = pa.repeat("" if value == "__HIVE_DEFAULT_PARTITION__" else value, sheet.size)
             columns.setdefault(tidy(name), pa.chunked_array([cells]))
@@ -208,16 +214,32 @@ def _with_partitions(sheet: Sheet, location: str) -> Sheet:
 
 def _read_parquet(file: StoragePath) -> Iterator[Sheet]:
     with reading(file.path), _open_parquet(file) as parquet:
-        held: list[pa.RecordBatch] = []
-        first_row = size = 0
-        for batch in _parquet_batches(parquet):
-            if size >= sheet_bytes(batch.num_columns):
-                yield (full := _parquet_sheet(file.path, held, first_row))
-                first_row, size, held = first_row + full.size, 0, []
-            held.append(batch)
-            size += _cost(batch)
-        if held:
-            yield _parquet_sheet(file.path, held, first_row)
+        yield from _sheets_of(file.path, _parquet_batches(parquet))
+
+
+def _read_arrow(file: StoragePath) -> Iterator[Sheet]:
+    with arrow.open_arrow(file) as (schema, batches):
+        check_columns(len(schema), file.path)
+        classes, most_bytes = arrow.class_columns(schema), sheet_bytes(len(schema)) // _BATCHES_PER_SHEET
+        pieces = (
+            arrow.with_class_names(piece, classes)
+            for batch in filter(len, batches)
+            for piece in arrow.slices(batch, max(most_bytes * len(batch) // _cost(batch), 1))
+        )
+        yield from _sheets_of(file.path, pieces)
+
+
+def _sheets_of(path: str, batches: Iterator[pa.RecordBatch]) -> Iterator[Sheet]:
+    held: list[pa.RecordBatch] = []
+    first_row = size = 0
+    for batch in batches:
+        if size >= sheet_bytes(batch.num_columns):
+            yield (full := _columnar_sheet(path, held, first_row))
+            first_row, size, held = first_row + full.size, 0, []
+        held.append(batch)
+        size += _cost(batch)
+    if held:
+        yield _columnar_sheet(path, held, first_row)
 
 
 @contextmanager
@@ -252,7 +274,7 @@ def _cost(batch: pa.RecordBatch) -> int:
     return max(sum(sizes), _MIN_ROW_BYTES * len(batch))
 
 
-def _parquet_sheet(path: str, batches: list[pa.RecordBatch], first_row: int) -> Sheet:
+def _columnar_sheet(path: str, batches: list[pa.RecordBatch], first_row: int) -> Sheet:
     table = pa.Table.from_batches(batches)
     table.validate(full=True)
     columns, index, notes = named_columns(table, path)

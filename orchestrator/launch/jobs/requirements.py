@@ -34,6 +34,7 @@ ALWAYS = (
 )
 SOMETIMES = (
     "bitsandbytes>=0.51",
+    "huggingface-hub>=2.4",
     "matplotlib>=3.9",
     "mlflow-skinny>=3.19",
     "optuna>=5",
@@ -74,6 +75,8 @@ def our_requirements(config: Config, is_search: bool) -> list[Requirement]:
         optional |= {"matplotlib", "optuna"} if config.tune.search == "optuna" else {"matplotlib"}
     if (spec := task_spec(config.task.name)) and spec.packages:
         optional |= spec.packages(values)
+    if config.task.is_built_in and "hf://datasets/" in repr([config.data, config.tune if is_search else None]):
+        optional.add("huggingface-hub")
     return [*map(Requirement, ALWAYS), *(one for one in map(Requirement, SOMETIMES) if one.name in optional)]
 
 

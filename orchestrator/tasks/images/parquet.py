@@ -1,9 +1,7 @@
-"""Images in Parquet files, as Hugging Face's `datasets` writes them, and the choice between those and a folder."""
+"""Images in Parquet or Arrow files, as `datasets` writes them, and the choice between those and a folder."""
 
-import json
 import re
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +13,9 @@ import pyarrow.parquet
 
 from orchestrator.config.schema import Config
 from orchestrator.data.cache import fingerprint
-from orchestrator.data.files import PARQUET, find_files, reading, stored_size
+from orchestrator.data.files import COLUMNAR, find_files, reading, stored_size, whole_of
+from orchestrator.data.layouts import ARROW
+from orchestrator.data.tables.arrow import class_names, count_rows, open_arrow, slices
 from orchestrator.data.tables.sheet import check_classes, parquet_file
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list
@@ -42,30 +42,32 @@ _CHUNK_ROWS, _CHUNK_BYTES = 8192, 32 << 20
 def locate(location: str, image_column: str | None, trained: ParquetColumns | None = None) -> ImageSource:
     """The images at a file, folder, glob or URI. `trained` is for all but a run's training files."""
     if re.match(r"\w+://", location):
-        files, others = find_files(location, (*PARQUET, *EXTENSIONS))
-        if not (tables := [file for file in files if file.extension in PARQUET]):
-            raise InputError(f"Only Parquet is read from a URI. Copy {location} to a disk that every node sees.")
+        files, others = find_files(location, (*COLUMNAR, *EXTENSIONS))
+        if not (tables := [file for file in files if file.extension in COLUMNAR]):
+            raise InputError(
+                f"Only Parquet and Arrow are read from a URI. Copy {location} to a disk that every node sees."
+            )
         return ParquetFiles(
-            location, tables, others + [f for f in files if f.extension not in PARQUET], image_column, trained
+            location, tables, others + [f for f in files if f.extension not in COLUMNAR], image_column, trained
         )
-    folder = ImageFolder(location)
+    folder = ImageFolder(whole_of(location))
     # Beside image files, a Parquet file may be mere metadata or earlier predictions.
-    if folder.parquet_files and (location.lower().endswith(PARQUET) or not folder.size or _has_images(folder)):
-        files, others = find_files(location, PARQUET)
-        others += [file for file in files if file.extension not in PARQUET]
+    if folder.parquet_files and (location.lower().endswith(COLUMNAR) or not folder.size or _has_images(folder)):
+        files, others = find_files(location, COLUMNAR)
+        others += [file for file in files if file.extension not in COLUMNAR]
         return ParquetFiles(
-            location, [file for file in files if file.extension in PARQUET], others, image_column, trained
+            location, [file for file in files if file.extension in COLUMNAR], others, image_column, trained
         )
     if folder.size:
         return folder
-    find_files(location, (*PARQUET, *EXTENSIONS))  # says what is wrong with the path, and suggests another
+    find_files(location, (*COLUMNAR, *EXTENSIONS))  # says what is wrong with the path, and suggests another
     raise InputError(f"{location} holds no images. {folder.unread or ''}".strip())
 
 
 def data_files(config: Config, location: str) -> Iterable[StoragePath]:
     """The files that hosts compare."""
     if is_uri(location):
-        return find_files(location, PARQUET)[0]
+        return find_files(location, COLUMNAR)[0]
     return locate(location, config.task.options.get("image_column")).files()
 
 
@@ -84,13 +86,12 @@ class ParquetFiles(ImageSource):
         self._files: list[tuple[StoragePath, pa.Schema, str]] = []
         sizes = []
         for file in files:
-            with _open_parquet(file) as parquet:
-                if parquet.metadata.num_rows:
-                    schema = parquet.schema_arrow
-                    known = trained.image if trained and trained.image in _image_columns(schema) else None
-                    self._files.append((file, schema, _image_column(schema, column or known, file.path)))
-                    sizes.append(parquet.metadata.num_rows)
-                    self.bytes_stored += stored_size(file)
+            schema, rows = _schema_and_rows(file)
+            if rows:
+                known = trained.image if trained and trained.image in _image_columns(schema) else None
+                self._files.append((file, schema, _image_column(schema, column or known, file.path)))
+                sizes.append(rows)
+                self.bytes_stored += stored_size(file)
         if not sizes:
             raise InputError(f"{location} has no rows of data.")
         self._starts = list(accumulate(sizes, initial=0))
@@ -114,11 +115,12 @@ class ParquetFiles(ImageSource):
         file, schema, image = self._files[0]
         known = self._trained.label if self._trained and self._trained.label in schema.names else None
         label = _label_column(schema, target or known, file.path)
-        return ParquetColumns(image=image, label=label, class_names=_declared_names(schema, label))
+        return ParquetColumns(image=image, label=label, class_names=[*class_names(schema, label)])
 
     def layout(self, target: str | None) -> str:
         columns = self.columns(target)
-        return f"the columns {columns.image!r} and {columns.label!r} of {len(self._files):,} Parquet file(s)"
+        kind = "Arrow" if self._files[0][0].extension in ARROW else "Parquet"
+        return f"the columns {columns.image!r} and {columns.label!r} of {len(self._files):,} {kind} file(s)"
 
     def check_for_training(self, labels: ImageLabels) -> None:
         refuse_mixed_files([file.path for file, _, _ in self._files])
@@ -138,8 +140,9 @@ class ParquetFiles(ImageSource):
     def _label_columns(self, target: str | None) -> Iterator[tuple[str, pa.Table]]:
         name = self.columns(target).label
         for file, schema, _ in self._files:
-            with _open_parquet(file) as parquet:
-                table = parquet.read([_label_column(schema, name, file.path)], use_threads=False)
+            # Copies, since a batch of an Arrow file would keep its images in memory.
+            batches = _batches(file, [_label_column(schema, name, file.path)], _CHUNK_ROWS)
+            table = pa.Table.from_batches(batch.take(np.arange(len(batch))) for batch in batches)
             yield file.path, table.replace_schema_metadata(schema.metadata)
 
 
@@ -151,21 +154,37 @@ def _open_parquet(file: StoragePath) -> Iterator[pyarrow.parquet.ParquetFile]:
 
 
 def _has_images(folder: ImageFolder) -> bool:
-    with _open_parquet(StoragePath(folder.parquet_files[0])) as parquet:
-        return bool(_image_columns(parquet.schema_arrow))
+    return bool(_image_columns(_schema_and_rows(StoragePath(folder.parquet_files[0]))[0]))
+
+
+def _schema_and_rows(file: StoragePath) -> tuple[pa.Schema, int]:
+    if file.extension in ARROW:
+        with open_arrow(file) as (schema, _):
+            return schema, count_rows(file)
+    with _open_parquet(file) as parquet:
+        return parquet.schema_arrow, parquet.metadata.num_rows
+
+
+def _batches(file: StoragePath, columns: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
+    if file.extension in ARROW:
+        with open_arrow(file) as (schema, batches):
+            for batch in batches:
+                yield from slices(batch.select(columns or schema.names), rows)
+    else:
+        with _open_parquet(file) as parquet:
+            yield from parquet.iter_batches(rows, columns=columns, use_threads=False)
 
 
 def _tables(file: StoragePath, columns: list[str] | None) -> Iterator[pa.Table]:
-    with _open_parquet(file) as parquet:
-        batches, held = [], 0
-        for batch in parquet.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
-            batches.append(batch)
-            held += batch.nbytes
-            if held >= _CHUNK_BYTES or len(batches) * _BATCH_ROWS >= _CHUNK_ROWS:
-                yield pa.Table.from_batches(batches)
-                batches, held = [], 0
-        if batches:
+    batches, held = [], 0
+    for batch in _batches(file, columns, _BATCH_ROWS):
+        batches.append(batch)
+        held += batch.nbytes
+        if held >= _CHUNK_BYTES or len(batches) * _BATCH_ROWS >= _CHUNK_ROWS:
             yield pa.Table.from_batches(batches)
+            batches, held = [], 0
+    if batches:
+        yield pa.Table.from_batches(batches)
 
 
 def _content(column: pa.ChunkedArray, first_row: int, row: int) -> bytes:
@@ -203,7 +222,7 @@ def _label_column(schema: pa.Schema, wanted: str | None, path: str) -> str:
     if not others:
         raise InputError(f"{path} has only images. Add a column called label.")
     usual = [name for name in others if name.lower() in ("label", "labels")]
-    declared = [name for name in others if _declared_names(schema, name)]
+    declared = [name for name in others if class_names(schema, name)]
     return _choose_column(wanted, usual or declared, others, f"{path}: the labels", _LABEL_KEY)
 
 
@@ -224,7 +243,7 @@ def _read_labels(files: Iterable[tuple[str, pa.Table]], usual_names: list[Label]
     first_of_kind: dict[str, str] = {}
     codes = []
     for path, table in files:
-        declared = _declared_names(table.schema, table.column_names[0]) or usual_names
+        declared: list[Label] = [*class_names(table.schema, table.column_names[0])] or usual_names
         own = _labels_of(table, declared, path)
         if (own.codes != UNLABELLED).any():
             first_of_kind.setdefault("ClassLabel names" if declared else type(own.names[0]).__name__, path)
@@ -270,14 +289,3 @@ def _parse_label(value: object, declared: list[Label]) -> Label | None:
     if not 0 <= value < len(declared):
         raise ValueError(f"has no name: the file's ClassLabel names are numbered from 0 to {len(declared) - 1}.")
     return declared[value]
-
-
-def _declared_names(schema: pa.Schema, column: str) -> list[Label]:
-    """The column's ClassLabel names, from the metadata that `datasets` writes."""
-    try:
-        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
-        names = [str(name) for name in feature["names"]]
-    except (TypeError, KeyError, ValueError):
-        return []
-    uses = Counter(names)  # a crane is a bird and a machine
-    return [name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]

@@ -22,7 +22,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from orchestrator.data.files import PARQUET
+from orchestrator.data.files import COLUMNAR
 from orchestrator.data.tables.sheet import check_classes
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
@@ -141,7 +141,7 @@ class ImageFolder(ImageSource):
             code = UNLABELLED if folder is None else self._classes.setdefault(folder, len(self._classes))
             if is_folder:
                 continue
-            if path.lower().endswith(PARQUET):
+            if path.lower().endswith(COLUMNAR):
                 self.parquet_files.append(f"{self._root}/{path}")
             if is_one_file or path.lower().endswith(EXTENSIONS):
                 self._paths += os.fsencode(path)

@@ -117,4 +117,5 @@ SPEC = TaskSpec(
     requires=("PIL",),
     packages=lambda values: {"pillow"} if values("model") == {CNN} else {"pillow", "transformers"},
     data_files="orchestrator.tasks.images.parquet:data_files",
+    extensions="orchestrator.data.files:COLUMNAR",
 )

@@ -18,7 +18,7 @@ import numpy as np
 from orchestrator.config.data import DataConfig
 from orchestrator.config.schema import Config
 from orchestrator.data.cache import CacheEntry, Progress, fingerprint
-from orchestrator.data.files import PARQUET, find_files, stored_size
+from orchestrator.data.files import COLUMNAR, find_files, stored_size
 from orchestrator.data.mixture import sources_of
 from orchestrator.data.tables import Conventions
 from orchestrator.data.tables.reader import estimate_rows, estimate_text_bytes
@@ -30,7 +30,7 @@ from orchestrator.tasks.language_model.state import Vocabulary
 from orchestrator.tasks.language_model.token_files import Shard, Shards, TokenStream, narrowest_width, open_token_files
 from orchestrator.tasks.language_model.tokenizers import Ids, Tokenizer, code_points, tokenizer_of
 
-_IN_FOLDERS = (".txt", ".jsonl", ".ndjson", *PARQUET, ".bin")
+IN_FOLDERS = (".txt", ".jsonl", ".ndjson", *COLUMNAR, ".bin")
 _LAYOUT_VERSION, _DELIMITED_LAYOUT_VERSION = 1, 2  # apart, since tokenizing a corpus again may take hours
 _BATCH_LENGTH = 1 << 17  # characters; a Hugging Face tokenizer needs about 100 bytes for each
 _SAMPLED_FILES = 4
@@ -46,7 +46,7 @@ class Corpus:
     def __init__(
         self, location: str, data: DataConfig, column: str, estimate: bool = False, trained: Conventions | None = None
     ) -> None:
-        self.files, self._passed_over = find_files(location, _IN_FOLDERS)
+        self.files, self._passed_over = find_files(location, IN_FOLDERS)
         self._documents, self._estimate = Documents(self.files, location, data, column, trained), estimate
         kinds = {file.extension == ".bin": file for file in self.files}
         if len(kinds) > 1:

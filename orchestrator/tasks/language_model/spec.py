@@ -103,6 +103,7 @@ SPEC = TaskSpec(
     starter,
     packages=_packages,
     data_files="orchestrator.tasks.language_model.corpus:data_files",
+    extensions="orchestrator.tasks.language_model.corpus:IN_FOLDERS",
     plans_without_data=True,
     takes_mixtures=True,
     next_command="generate",

@@ -8,7 +8,9 @@ from torch.nn.functional import cross_entropy
 
 import orchestrator
 from orchestrator.commands.inference import open_run
+from orchestrator.commands.init import init
 from orchestrator.errors import InputError
+from orchestrator.tasks.language_model.task import LanguageModelTask
 from tests.support.plain import largest_difference
 from tests.support.runs import weights
 from tests.tasks.language_model.corpora import config_for, prose, saved
@@ -45,8 +47,6 @@ def test_each_source_has_a_validation_loss_on_its_own_end(folder):
 
 
 def test_batches_follow_the_weights_and_not_the_sizes(folder, monkeypatch):
-    from orchestrator.tasks.language_model.task import LanguageModelTask
-
     seen, loss = [], LanguageModelTask.loss
 
     def watched(task, model, batch):
@@ -76,6 +76,13 @@ def test_a_moved_run_finds_its_sources_and_names_the_one_that_changed(folder):
     saved(moved / "books.txt", prose(300, seed=3))
     with pytest.raises(InputError, match=r"moved/books\.txt was edited"):
         orchestrator.run(mixed(moved, training={"duration": "8 steps"}), in_process=True, extend=True)
+
+
+def test_init_writes_each_sources_path_from_the_new_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    saved(folder / "web.txt", prose(300))
+    project = init(folder / "new", "language-model", {"data.train": ["web.txt", {"path": "books.txt"}]})
+    assert [source.path for source in project.config.data.train] == [f"{folder}/web.txt", f"{folder}/books.txt"]
 
 
 def test_a_source_that_is_too_short_is_named(folder):

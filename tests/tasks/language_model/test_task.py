@@ -156,3 +156,10 @@ def test_the_flops_of_an_example_are_those_that_torch_counts(tmp_path, corpus):
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(IDS[None, : task.tokens_per_example]).sum().backward()
     assert task.flops_per_example(model) == counter.get_total_flops()
+
+
+def test_another_architectures_weights_are_refused_with_the_task_that_takes_them(tmp_path, corpus):
+    save_file({"model.embed_tokens.weight": torch.zeros(3, 5)}, tmp_path / "llama.safetensors")
+    config = config_for(corpus, tmp_path / "run", task={"init_from": str(tmp_path / "llama.safetensors")})
+    with pytest.raises(InputError, match="huggingface task"):
+        orchestrator.run(config, in_process=True)
