@@ -30,6 +30,7 @@ SPLIT_WORDS = {
 Splits = dict[str, list[str]]
 """The names of each split's files."""
 
+_SAVED_TO_DISK = ("dataset_info.json", "dataset_dict.json")
 _SHARD = re.compile(r"[-_.]\d+-of-\d+.*")
 _ABOUT_THE_DATA = re.compile(
     r"(?i)(readme|licen[cs]e|copying|notice|requirements)(\.\w+)?|(dataset_(infos?|dict)|state|config)\.json"
@@ -53,7 +54,10 @@ class Listing:
     def with_extensions(self, extensions: Collection[str]) -> list[str]:
         """The files to read. Arrow files count only where there are no others, of which they may be a cache."""
         names = [name for name in self.names if _extension(name) in extensions]
-        return [name for name in names if _extension(name) not in ARROW] or self._saved_shards(names)
+        shards = [name for name in names if _extension(name) in ARROW]
+        saved = {dirname(name) for name in self.names if shards and basename(name) in _SAVED_TO_DISK}
+        notes = {name for name in names if dirname(name) in saved and _extension(name) == ".txt"}
+        return sorted(set(names) - notes - set(shards)) or self._saved_shards(shards)
 
     def data_files(self, extensions: Collection[str]) -> list[str]:
         """As `with_extensions`. For a task that reads JSON Lines, .json or else .txt files do where it finds none."""

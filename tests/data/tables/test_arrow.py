@@ -70,6 +70,7 @@ def test_a_damaged_file_is_named(tmp_path, damage):
 def test_a_language_model_gets_the_same_tokens_as_from_json_lines(tmp_path):
     texts = Dataset.from_dict({"text": [prose(20, seed) for seed in range(5)]})
     texts.save_to_disk(tmp_path / "saved", num_shards=2)
+    (tmp_path / "saved/notes.txt").write_text("Made on Monday.")
     texts.to_json(tmp_path / "a.jsonl")
     assert tokens_at(tmp_path / "saved") == tokens_at(tmp_path / "a.jsonl")
 
