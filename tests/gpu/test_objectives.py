@@ -30,7 +30,9 @@ def test_an_objective_has_the_losses_of_a_cpu_and_never_waits(request, tmp_path,
     for gpus in ("auto", "none"):
         settings = {"resources.gpus": gpus, "resources.workers": 1, "output": tmp_path / gpus}
         if gpus == "auto":
-            step = step_without_waiting(config | {"training": config["training"] | {"precision": "bfloat16"}})
+            step = step_without_waiting(
+                config | {"training": config["training"] | {"precision": "bfloat16", "global_batch_size": 8}}
+            )
             assert math.isfinite(step.loss)
         orchestrator.run(config, settings, in_process=True)
     assert column(tmp_path / "auto", "train_loss") == pytest.approx(column(tmp_path / "none", "train_loss"), abs=1e-6)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from itertools import takewhile
 from typing import Any
 
-from orchestrator.data.files import PARQUET
+from orchestrator.data.files import COLUMNAR
 from orchestrator.data.tables import Table
 from orchestrator.storage.paths import StoragePath
 from orchestrator.tasks.huggingface.chat import Chat, Message
@@ -19,7 +19,7 @@ class ChatReader:
     def __init__(self, table: Table, columns: TextColumns, reader: MessageReader, ignored: Collection[str]) -> None:
         self._table, self._columns, self._reader = table, columns, reader
         # Such a file gives every object the keys of all the others, so there a null was never written.
-        self._fills_in_nulls = StoragePath(table.paths[0]).extension in PARQUET
+        self._fills_in_nulls = StoragePath(table.paths[0]).extension in COLUMNAR
         self._beside = {name: optional_cells(table, name, ignored) for name in (TOOLS, SYSTEM, VARIABLES, HISTORY)}
         self._cells: dict[str, list[Any]] = {}
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -34,9 +35,12 @@ _READER_SETTINGS = {"encoding", "delimiter", "header_line", "missing"}
 
 def files_in(location: str) -> tuple[list[StoragePath], list[StoragePath]]:
     """The files to read, and those passed over. A folder's text files count only where it has no tables."""
-    files, others = find_files(location, (*IN_FOLDERS, ".txt"))
-    is_mixed = len({file.extension == ".txt" for file in files}) > 1
-    return find_files(location, IN_FOLDERS) if is_mixed else (files, others)
+    try:
+        return find_files(location, IN_FOLDERS)
+    except InputError:
+        with suppress(InputError):
+            return find_files(location, [".txt"])
+        raise
 
 
 def data_files(_: Config, location: str) -> list[StoragePath]:
