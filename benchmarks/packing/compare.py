@@ -26,8 +26,8 @@ WORKLOADS = {
         "max_length": 1024,
         "steps": 12,
     },
-    "cuda": {  # the shape of Llama 3.2 1B
-        "model": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256},
+    "cuda": {  # Llama 3.2 1B with half of its layers, so that 16 padded rows fit in 80 GB
+        "model": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 8, "vocab_size": 128256},
         "heads": (32, 8),
         "median": 320,
         "max_length": 2048,
