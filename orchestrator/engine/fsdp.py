@@ -45,6 +45,7 @@ from orchestrator.tasks.loading import LoadedTask
 Value = TypeVar("Value")
 
 _FILLS_IN_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # from torch 2.13
+_SHARDS_INTEGERS = torch.__version__ >= "2.13"
 _WATCHED_EVERY = 32  # steps. A watched pass calls Python for each operation
 _ROOT = "the model"
 
@@ -86,12 +87,15 @@ class FSDP(Strategy):
         unit.register_forward_pre_hook(torch.compiler.disable(self._before_unit), prepend=True)
         unit.register_forward_hook(torch.compiler.disable(self._after_unit))
         whole = set(filter(sharded_model.stays_whole, unit.parameters()))
+        integers = {one for one in unit.parameters() if one not in whole and not one.is_floating_point()}
+        if integers and not _SHARDS_INTEGERS:
+            raise cannot_shard(f"there are integers in {self._names(integers)}, as in QLoRA", "Upgrade torch to 2.13")
         fully_shard(unit, mesh=self._mesh, ignored_params=whole)
         if any(is_sharded(one) for one in self._own_parameters(unit).values()):
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_custom_all_gather(_Collective(partial(self._all_gather, self._units[unit])))
-            unit.set_custom_reduce_scatter(_Collective(partial(self._reduce_scatter, self._units[unit])))
+            unit.set_custom_reduce_scatter(_Collective(partial(self._reduce_scatter, unit)))
             if _FILLS_IN_UNUSED:  # or ranks that use other parameters would add up other gradients
                 unit.set_reduce_scatter_unused_params(True, recurse=False)
 
@@ -231,20 +235,19 @@ class FSDP(Strategy):
         self._gradient_hooks[parameter].remove(hook)
 
     def _check_all_reduced(self) -> None:
-        def names(is_meant: Callable[[Tensor, Tensor], bool]) -> str:
-            found = {one for one, gathered in self._gathered.items() if is_meant(one, gathered)}
-            return (
-                abbreviated_list([name for name, one in self._model.named_parameters() if one in found], 3)
-                if found
-                else ""
-            )
+        if late := {one for one, gathered in self._gathered.items() if gathered.grad is not None}:
+            raise cannot_shard(f"{self._names(late)} gets a gradient after its block's backward pass", FEWER_BLOCKS)
+        self._check_all_used(self._gathered)
 
-        if late := names(lambda _, gathered: gathered.grad is not None):
-            raise cannot_shard(f"{late} gets a gradient after its block's backward pass", FEWER_BLOCKS)
-        if not _FILLS_IN_UNUSED and (
-            unused := names(lambda one, _: one.requires_grad and one not in self._used_in_pass)
-        ):
-            raise cannot_shard(f"a micro-batch does not use {unused}", "Upgrade torch to 2.13")
+    def _check_all_used(self, parameters: Iterable[Tensor]) -> None:
+        """An older torch leaves an unused parameter out of what it sends, which then differs between the ranks."""
+        if _FILLS_IN_UNUSED:
+            return
+        if unused := {one for one in parameters if one.requires_grad and one not in self._used_in_pass}:
+            raise cannot_shard(f"a micro-batch does not use {self._names(unused)}", "Upgrade torch to 2.13")
+
+    def _names(self, parameters: set[Tensor]) -> str:
+        return abbreviated_list([name for name, one in self._model.named_parameters() if one in parameters], 3)
 
     def _all_gather(self, block: str, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool) -> Any:
         if self._is_in_forward and compat.backward_pass_id() > 0:
@@ -257,9 +260,11 @@ class FSDP(Strategy):
         _wait([dist.broadcast(part, group=group, group_src=rank, async_op=True) for rank, part in parts])
         return None
 
-    def _reduce_scatter(self, block: str, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: object) -> None:
+    def _reduce_scatter(self, unit: Any, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: object) -> None:
+        block = self._units[unit]
         if self._is_in_forward:
             raise cannot_shard(f"loss() takes a gradient through {block} itself", FEWER_BLOCKS)
+        self._check_all_used(parameter for *_, parameter in self._places[unit])
         self._order.note("reduces the gradient of", block)
         sent = input_tensor.bfloat16() if self.training.gradient_compression else input_tensor
         total = output_tensor if sent is input_tensor else sent.new_empty(output_tensor.shape)

@@ -45,9 +45,16 @@ def test_a_parameter_that_only_some_ranks_or_steps_use_matches_a_plain_loop(rank
 
 
 @pytest.mark.skipif(SHARDS_UNUSED, reason="needs a torch before 2.13")
-def test_an_older_torch_refuses_such_a_parameter(ranks, tmp_path):
+@pytest.mark.parametrize(("task", "does"), [("Stack", "other parameters"), ("RootOnly", "skips a block")])
+def test_an_older_torch_refuses_such_a_parameter_before_the_ranks_send_unequal_gradients(ranks, tmp_path, task, does):
     with pytest.raises(InputError, match=r"does not use blocks.*Upgrade torch"):
-        ranks.train(stack(tmp_path, "full", "other parameters"), 2)
+        ranks.train(stack(tmp_path, "full", does, task), 2)
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="needs a torch before 2.13")
+def test_an_older_torch_refuses_a_parameter_of_integers(ranks, tmp_path):
+    with pytest.raises(InputError, match=r"integers in blocks.0.codes.*Upgrade torch"):
+        ranks.train(stack(tmp_path, "full", "integers"), 2)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +88,8 @@ def test_what_would_go_wrong_is_refused_with_the_way_out(ranks, tmp_path, does, 
 @pytest.mark.parametrize("does", ["skips a block", "penalty", "forces", "norm in loss"])
 @pytest.mark.parametrize(("sharding", "task"), [("optimizer", "Stack"), ("full", "RootOnly")])
 def test_both_ways_out_match_a_plain_loop(ranks, tmp_path, does, sharding, task):
+    if (sharding, does) == ("full", "skips a block") and not SHARDS_UNUSED:
+        pytest.skip("needs torch 2.13")
     ranks.train(stack(tmp_path, sharding, does, task, training={"duration": "3 steps"}), 2)
     assert gap(tmp_path, plain_stack(does)[2]) < 1e-10
 

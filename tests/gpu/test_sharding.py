@@ -1,6 +1,7 @@
 """Sharding, and frozen weights that are stored once, on GPUs."""
 
 import pytest
+import torch
 
 from tests.support.gpus import ARE_PRETEND, needs_two
 from tests.support.runs import column, job_for
@@ -37,7 +38,7 @@ def test_sharded_qlora_with_muon_follows_its_losses_on_cpus(ranks, tmp_path):
         options = {
             "method": "lora",
             "quantize": None if ARE_PRETEND else "nf4",
-            "training": training | {"sharding": "full"},
+            "training": training | {"sharding": "full" if torch.__version__ >= "2.13" else "optimizer"},
         }
         config = tiny.config_for(tmp_path, base, tiny.completions(), output=device, **options)
         ranks.run(job_for(config | {"optimizer": {"name": "muon"}}, 2, device))

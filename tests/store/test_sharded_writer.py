@@ -41,7 +41,7 @@ def frozen(output, sharding="none", does="", **sections):
 
 
 def freeze(model):
-    for part in (model.embedding, *model.blocks[:2], model.blocks[2].up, model.blocks[2].other):
+    for part in filter(None, (model.embedding, *model.blocks[:2], model.blocks[2].up, model.blocks[2].other)):
         part.requires_grad_(False)
 
 

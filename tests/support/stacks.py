@@ -72,7 +72,7 @@ class Stack(Task):
     def model(self):
         model, does = Net(self.width, self.dropout), self.does
         for block in model.blocks if does != "other parameters" and not SHARDS_UNUSED else ():
-            del block.other
+            block.other = None
         first, second, _ = model.blocks
         if does == "tie across blocks":
             second.up.weight = first.up.weight
@@ -107,6 +107,8 @@ class Stack(Task):
             first.up.weight.register_hook(lambda gradient: gradient * 2)
         elif does == "max_norm":
             model.embedding.max_norm = 1.0
+        elif does == "integers":
+            first.codes = nn.Parameter(torch.arange(8, dtype=torch.uint8), requires_grad=False)
         elif does == "sparse":
             model.embedding.sparse = True
         elif does == "batch norm":
