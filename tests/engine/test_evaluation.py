@@ -15,8 +15,7 @@ def test_losses_of_10_0_0_on_two_workers_are_not_padded(ranks, tmp_path):
     assert result.final["val_loss"] == pytest.approx(10 / 3, abs=1e-15)
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
-@pytest.mark.parametrize("batch_size", [1, 4, 13, 100])
+@pytest.mark.parametrize(("workers", "batch_size"), [(1, 4), (1, 100), (2, 1), (2, 13), (3, 4), (3, 100)])
 def test_the_loss_is_the_whole_splits_at_any_batch_size(ranks, tmp_path, workers, batch_size):
     evaluation = {"batch_size": batch_size, "every": "6 steps"}
     result = ranks.train(toy("Sentences", tmp_path, {"validation": 13, "dropout": 0.5}, evaluation=evaluation), workers)

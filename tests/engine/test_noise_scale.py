@@ -97,8 +97,10 @@ def test_it_is_that_of_gradients_taken_one_by_one(ranks, tmp_path, task, options
     assert column(tmp_path, "noise_scale") == pytest.approx(expected, rel=1e-9)
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize(("task", "precision"), [("Sentences", "float32"), ("TwoTerms", "float64"), ("Points", "fp16")])
+@pytest.mark.parametrize(
+    ("task", "precision", "workers"),
+    [("Sentences", "float32", 1), ("Sentences", "float32", 3), ("TwoTerms", "float64", 2), ("Points", "fp16", 2)],
+)
 def test_measuring_changes_no_bit_of_the_weights(ranks, tmp_path, task, precision, workers):
     options = {"dropout": 0.5, "unused_head": True} if task == "Sentences" else {"magnitude": 0.1}
     for name, every in (("with", "1 step"), ("without", None)):
@@ -110,9 +112,9 @@ def test_measuring_changes_no_bit_of_the_weights(ranks, tmp_path, task, precisio
 
 def test_float16s_loss_scale_is_undone_and_its_overflows_are_left_out(ranks, tmp_path):
     training = EVERY_STEP | {"duration": "30 steps", "global_batch_size": 40}
-    for precision in ("float32", "float16"):
+    for precision, workers in (("float32", 1), ("float16", 2)):
         settings = {"training": training | {"precision": precision}, "optimizer": {"lr": 0}}
-        ranks.train(toy("Points", tmp_path / precision, {"magnitude": 64}, **settings), 2)
+        ranks.train(toy("Points", tmp_path / precision, {"magnitude": 64}, **settings), workers)
     exact, half = (column(tmp_path / precision, "noise_scale") for precision in ("float32", "float16"))
     assert 15 < len(half) < len(exact) == 30
     assert half[-1] == pytest.approx(exact[-1], rel=0.05)

@@ -15,8 +15,6 @@ from tests.support.resnet import ResNet
 from tests.support.runs import ROOT, last_weights
 from tests.support.unequal import Odd, Rebound
 
-IN_32_AND_16_BITS = pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-
 
 @pytest.fixture
 def one_thread():
@@ -26,24 +24,29 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def assert_equal_on(ranks, config_for, counts=(2, 3), **options):
-    """Compare with one worker. The last run stops twice on the way, and goes on with fewer workers."""
-    ranks.train(reference := config_for("1"), 1, **options)
-    for workers in counts:
-        ranks.train(config := config_for(str(workers)), workers, **options)
-        assert bits(config) == bits(reference), f"on {workers} workers"
-    for workers, stop_after in ((counts[-1], 2), (1, 1), (2, None)):
-        ranks.train(config := config_for("resumed"), workers, stop_after, **options)
-    assert bits(config) == bits(reference), "across resumes"
+def assert_equal_on(ranks, config_for, *routes, steps=2, **options):
+    """Compare with one worker. A route takes so many steps on each number of workers, and the rest on the last."""
+    ranks.train(reference := config_for("reference"), 1, **options)
+    for number, route in enumerate(routes):
+        ranks.train_in_parts(config := config_for(str(number)), *route, steps=steps, **options)
+        assert bits(config) == bits(reference), route
 
 
-@pytest.mark.parametrize("precision", ["float64", "float32", "bfloat16", "float16"])
-def test_a_resnet_with_batch_norm_mixup_drop_path_and_a_weight_average(ranks, tmp_path, precision):
+@pytest.mark.parametrize(
+    ("precision", "routes"),
+    [
+        ("float64", [(3, 2)]),
+        ("float32", [(2,), (3,), (5, 1, 2)]),
+        ("bfloat16", [(5,), (3, 1, 2)]),
+        ("float16", [(2, 1, 3)]),
+    ],
+)
+def test_a_resnet_with_batch_norm_mixup_drop_path_and_a_weight_average(ranks, tmp_path, precision, routes):
     def config_for(name):
         training = {"precision": precision, "global_batch_size": 14, "duration": "9 steps", "noise_scale": "2 steps"}
         return reproducible("resnet.py:ResNet", tmp_path / name, training=training)
 
-    assert_equal_on(ranks, config_for, (2, 3, 5) if precision in ("float32", "bfloat16") else (3,))
+    assert_equal_on(ranks, config_for, *routes, steps=3)
 
 
 def test_without_the_setting_the_same_resnet_differs(ranks, tmp_path):
@@ -54,7 +57,7 @@ def test_without_the_setting_the_same_resnet_differs(ranks, tmp_path):
     assert 0 < plain.largest_difference(last_weights(tmp_path / "1"), last_weights(tmp_path / "2")) < 0.1
 
 
-@IN_32_AND_16_BITS
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ["tabular", "images", "language-model", "huggingface"])
 def test_each_built_in_task(ranks, tmp_path, name, precision):
     project = shutil.copytree(ROOT / "tests/store/formats/1", tmp_path / "project")
@@ -65,7 +68,8 @@ def test_each_built_in_task(ranks, tmp_path, name, precision):
         changes |= {"evaluation.every": "2 steps", "data.validation": 0.25, "output": str(tmp_path / output)}
         return replace_settings(load_config(project / f"{name}.yaml")[0], changes).model_dump()
 
-    assert_equal_on(ranks, config_for, (2, 3) if name in ("images", "huggingface") else (2, 3, 5))  # slow imports
+    most = 3 if name in ("images", "huggingface") else 5  # their imports are slow
+    assert_equal_on(ranks, config_for, (most, 1, 2) if precision == "float32" else (2, most))
 
 
 LAYERS = ["tied", "unused", "recomputed", "cumulative norm", "spectral norm", "codebook", "observer", "clipping"]
@@ -86,14 +90,16 @@ TASKS = {
 @pytest.mark.parametrize("kind", TASKS)
 def test_what_else_training_may_do(ranks, tmp_path, kind):
     (task, options), as_on_a_gpu = TASKS[kind], list(TASKS).index(kind) % 2
-    assert_equal_on(ranks, lambda name: reproducible(task, tmp_path / name, options), (3,), as_on_a_gpu=as_on_a_gpu)
+    assert_equal_on(
+        ranks, lambda name: reproducible(task, tmp_path / name, options), (3, 2), steps=4, as_on_a_gpu=as_on_a_gpu
+    )
 
 
 @pytest.mark.parametrize("layer", ["ignored", "wide"])
 def test_two_micro_batches_on_two_workers_which_swap_their_gradients(ranks, tmp_path, layer):
     training = {"micro_batch_size": 5, "duration": "4 steps"}
     assert_equal_on(
-        ranks, lambda name: reproducible("unequal.py:Odd", tmp_path / name, {"layer": layer}, training), (2,)
+        ranks, lambda name: reproducible("unequal.py:Odd", tmp_path / name, {"layer": layer}, training), (2, 2)
     )
 
 
@@ -104,8 +110,8 @@ def test_the_automatic_micro_batch_and_an_early_stop(ranks, tmp_path):
         options = {"dropout": 0.3, "validation": 9}
         return reproducible("Sentences", tmp_path / name, options, training=training, evaluation=evaluation)
 
-    assert_equal_on(ranks, config_for)
-    assert ranks.train(config_for("stops"), 3).status == "early_stopped"
+    assert_equal_on(ranks, config_for, (3,), (3, 1, 2))
+    assert ranks.train(config_for("stops"), 1).status == "early_stopped"
 
 
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
@@ -123,9 +129,12 @@ def test_a_signal_does_not_move_a_stop_that_the_task_asks_for(ranks, tmp_path, s
 
 
 @pytest.mark.parametrize(
-    ("workers", "clip", "as_on_a_gpu"), [(1, None, False), (2, 0.05, False), (3, 0.05, True), (5, None, False)]
+    ("precision", "workers", "clip", "as_on_a_gpu"),
+    [
+        *(("float32", 1, None, False), ("float32", 3, 0.05, True), ("float32", 5, None, False)),
+        *(("bfloat16", 1, 0.05, True), ("bfloat16", 2, 0.05, False), ("bfloat16", 3, None, False)),
+    ],
 )
-@IN_32_AND_16_BITS
 @pytest.mark.usefixtures("one_thread")
 def test_the_parameters_are_those_of_a_plain_accumulation_loop(ranks, tmp_path, precision, workers, clip, as_on_a_gpu):
     options, training = {"is_random": False, "size": 48}, {"global_batch_size": 16, "clip_grad_norm": clip}

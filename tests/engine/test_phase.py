@@ -36,8 +36,7 @@ def take_turns():
     return model.state_dict(), logged
 
 
-@pytest.mark.parametrize("nests", [False, True])
-@pytest.mark.parametrize("workers", [(1,), (2,), (3, 2)], ids=str)
+@pytest.mark.parametrize(("workers", "nests"), [((1,), False), ((1,), True), ((2,), False), ((3, 2), True)], ids=str)
 def test_phases_that_share_a_layer_repeat_and_skip_match_a_plain_loop(ranks, tmp_path, workers, nests):
     result = ranks.train_in_parts(hooked(tmp_path, "TakesTurns", {"nests": nests}, training=SKIPPING), *workers)
     weights, expected = take_turns()

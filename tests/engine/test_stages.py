@@ -49,11 +49,10 @@ def test_stages_match_a_plain_loop_and_log_their_real_rates(ranks, tmp_path, wor
     assert column(tmp_path, "global_batch_size") == SIZES
 
 
-@pytest.mark.parametrize("stop_after", [3, 4, 5])
-def test_a_resume_around_a_boundary_is_exact_on_other_workers_and_through_loaders(ranks, tmp_path, stop_after):
+def test_resumes_around_a_boundary_are_exact_on_other_workers_and_through_loaders(ranks, tmp_path):
     ranks.train(staged(tmp_path / "whole", {"dropout": 0.5}, micro_batch_size=2), 1)
     config = staged(tmp_path / "resumed", {"dropout": 0.5}, micro_batch_size=2, loader_processes=1)
-    assert ranks.train(config, 2, stop_after=stop_after).steps == stop_after
+    assert [ranks.train(config, workers, steps).steps for workers, steps in ((2, 3), (1, 1), (2, 1))] == [3, 4, 5]
     ranks.train(config, 3)
     assert largest_difference(weights(tmp_path / "whole"), weights(tmp_path / "resumed")) < 1e-12
     assert rows(tmp_path / "resumed") == [pytest.approx(row, abs=1e-12) for row in rows(tmp_path / "whole")]

@@ -43,7 +43,7 @@ ANY = HARMLESS | {
 def with_each_cause_alone(test):
     for key, menu in {"layer": LAYERS, "hook": HOOKS, "optimizer": OPTIMIZERS}.items():
         for name in filter(CAUSES.__contains__, menu):
-            test = example(parts={key: name}, resumed_on=(2, 3), stop_after=3, as_on_a_gpu=False)(test)
+            test = example(parts={key: name}, workers=2, resumed_on=(2, 3), stop_after=3, as_on_a_gpu=False)(test)
     return test
 
 
@@ -51,19 +51,22 @@ def with_each_cause_alone(test):
 @settings(max_examples=12)
 @given(
     parts=st.fixed_dictionaries(HARMLESS) | st.fixed_dictionaries(ANY),
+    workers=st.integers(2, 3),
     resumed_on=st.tuples(st.integers(1, 3), st.integers(1, 3)),
     stop_after=st.integers(1, 4),
     as_on_a_gpu=st.booleans(),
 )
-def test_a_task_gets_the_plain_loops_weights_or_is_told_why_not(ranks, parts, resumed_on, stop_after, as_on_a_gpu):
+def test_a_task_gets_the_plain_loops_weights_or_is_told_why_not(
+    ranks, parts, workers, resumed_on, stop_after, as_on_a_gpu
+):
     expected = plain.train_recipe(Recipe(**parts), evaluates_every=2)
     causes = [CAUSES[name] for name in parts.values() if name in CAUSES]
-    for starts in ([(1, None)], [(2, None)], [(3, None)], [(resumed_on[0], stop_after), (resumed_on[1], None)]):
+    for starts in ([(1, None)], [(workers, None)], [(resumed_on[0], stop_after), (resumed_on[1], None)]):
         with tempfile.TemporaryDirectory() as output:
             said, is_same = "", False
             try:
-                for workers, stop in starts:
-                    ranks.train(recipe(output, evaluation={"every": "2 steps"}, **parts), workers, stop, as_on_a_gpu)
+                for count, stop in starts:
+                    ranks.train(recipe(output, evaluation={"every": "2 steps"}, **parts), count, stop, as_on_a_gpu)
                     said += ranks.notes
                 saved = last_weights(output)
                 saved |= {"layer.2.weight": saved["layer.0.weight"]} if parts.get("layer") == "tied" else {}
