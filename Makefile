@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := benchmarks,dev,huggingface,images,mlflow,optuna,qlora,tensorboard,wandb
-# One process more than CI has cores, since tests spend a fifth of their time waiting. tests/conftest.py makes the groups.
-PARALLEL := --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+# Twice CI's cores, since the two that run Ray's tests often wait. tests/conftest.py makes the groups.
+PARALLEL := --numprocesses 4 --dist loadgroup --no-loadscope-reorder
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
 
 .PHONY: setup models demo test test-quick test-pretend-gpu test-gpu test-oldest lint docs
@@ -12,8 +12,8 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[$(EXTRAS)]'
-	@# On all cores, where pip would use one. A few files that packages ship are not meant to compile.
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
+	@# On all cores, and without the largest parts that are seldom imported. A few files that packages ship are not meant to compile.
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|rllib|transformers/models|databricks|devtools)/' .venv/lib || true
 	touch $@
 
 # The tests that need real weights read them from Hugging Face's cache, with no network.
@@ -37,16 +37,17 @@ lint: setup
 docs: setup
 	$(BIN)/python docs/reference.py
 
-test: lint models
+# The first two each leave a core idle.
+test: models
+	$(MAKE) --no-print-directory --jobs 2 --output-sync lint test-pretend-gpu
 	$(PYTEST) --durations 40 -m 'not gpu'
-	$(MAKE) --no-print-directory test-pretend-gpu
 
 test-quick: models
 	$(PYTEST) -m 'not ray and not gpu'
 
 # In a pytest of its own, since the pretend GPU changes torch for good.
 test-pretend-gpu: setup
-	tests/support/pretend_gpu/run env $(PYTEST) tests/gpu -m 'not real_gpu'
+	tests/support/pretend_gpu/run env $(PYTEST) --numprocesses 3 tests/gpu -m 'not real_gpu'
 
 # One test at a time, since some fill a card.
 test-gpu: setup
