@@ -13,9 +13,6 @@ from tests.support.ranks import Ranks
 from tests.support.runs import PRETEND_GPU
 
 collect_seldom()
-# For all that the tests start. Where ranks outnumber cores, gloo's poller would pre-empt a lock's holder and then spin.
-os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

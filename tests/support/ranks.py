@@ -6,7 +6,7 @@ import pickle
 import socket
 import tempfile
 import traceback
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
@@ -60,6 +60,16 @@ def _device_and_backend(kind, rank, size):
     return device, "nccl" if has_own else "gloo"
 
 
+@contextmanager
+def _starting_batch_threads():
+    """Where ranks outnumber cores, gloo's polling thread would pre-empt the holder of its lock, and then spin."""
+    with suppress(OSError):  # some sandboxes have only the usual policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    yield
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def _serve(rank, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
     torch.set_num_threads(1)
@@ -69,7 +79,8 @@ def _serve(rank, pipe):
         os.environ.update(variables)
         size, driver = job.plan.workers, Driver(stop_after if rank == 0 else None)
         device, backend = _device_and_backend(job.plan.device, rank, size)
-        dist.init_process_group(backend, f"file://{store}", timedelta(seconds=60), size, rank)
+        with _starting_batch_threads():
+            dist.init_process_group(backend, f"file://{store}", timedelta(seconds=60), size, rank)
         try:
             with planted(*fault) if fault else nullcontext():
                 world = world_class(rank, size, device)
