@@ -1,5 +1,5 @@
 # Pre-train a small Llama from random weights, here on this project's own manual.
-# For the full size: meta-llama/Llama-3.1-8B without config and tokenizer, hf://datasets/allenai/c4/en and concatenate: true.
+# For the full size: meta-llama/Llama-3.1-8B without config and tokenizer, and hf://datasets/allenai/c4/en.
 
 task:
   name: huggingface
@@ -8,12 +8,13 @@ task:
     pretrained: false
     config: {hidden_size: 64, intermediate_size: 176, num_hidden_layers: 2, num_attention_heads: 4, tie_word_embeddings: true}
     tokenizer: distilbert/distilgpt2
+    concatenate: true
     max_length: 128
 
 data:
   train:
-    - {name: manual, path: ../../docs/*.md, weight: 0.8}
-    - {name: examples, path: ../*/README.md, weight: 0.2}
+    - {name: manual, path: ../../docs/*.md, weight: 0.95}
+    - {name: readme, path: ../../README.md, weight: 0.05}
   validation: 0.02
 
 training:

@@ -115,7 +115,7 @@ class ModelBuilder:
             if last.bias is not None:
                 nn.init.zeros_(last.bias)
         if self.new_tokens:
-            _add_embeddings(model, self.new_tokens.ids, self.config.get_text_config().vocab_size)
+            _add_embeddings(model, self.new_tokens, self.config.get_text_config().vocab_size)
         return model
 
     def _adapted(self, model: Any, *, has_values: bool) -> Any:
@@ -172,8 +172,13 @@ def _remove_dropout(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _add_embeddings(model: Any, ids: list[int], size: int) -> None:
-    """Start each new token at the mean of the others, so that the model's predictions hardly move (Hewitt 2021)."""
+def _add_embeddings(model: Any, new_tokens: NewTokens, size: int) -> None:
+    """Start each new token at the mean of the others, so that the model's predictions hardly move (Hewitt 2021).
+
+    From there a model takes hundreds of steps to learn to write it, so a new end of text starts as the earlier one.
+    """
     model.resize_token_embeddings(size, mean_resizing=False)
     for parameter in {one for module in embeddings_of(model) for one in module.parameters(recurse=False)}:
-        parameter[ids] = parameter[: min(ids)].mean(0)
+        parameter[new_tokens.ids] = parameter[: min(new_tokens.ids)].mean(0)
+        for new, earlier in new_tokens.replaced.items():
+            parameter[new] = parameter[earlier]

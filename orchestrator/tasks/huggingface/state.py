@@ -74,6 +74,8 @@ class NewTokens(BaseModel):
     ids: list[int]
     base_size: int
     """The number of embeddings in its files."""
+    replaced: dict[int, int] = {}
+    """The earlier end-of-text token, by the new one that takes its place."""
 
 
 class HuggingFaceState(BaseModel):

@@ -9,7 +9,7 @@ from orchestrator.tasks.huggingface.state import NewTokens, model_error
 
 def fit_vocabulary(tokenizer: Any, config: Any, options: HuggingFaceOptions) -> NewTokens | None:
     """Change both in place. Return the tokens whose embeddings a pretrained model has to be given."""
-    text_config, before = config.get_text_config(), len(tokenizer)
+    text_config, before, earlier_end = config.get_text_config(), len(tokenizer), tokenizer.eos_token_id
     tokenizer.add_tokens([*options.new_tokens, *filter(None, [options.eos_token])], special_tokens=True)
     if options.eos_token:
         tokenizer.eos_token = options.eos_token
@@ -22,7 +22,9 @@ def fit_vocabulary(tokenizer: Any, config: Any, options: HuggingFaceOptions) -> 
         return None
     # Many models have spare embeddings, which the new tokens take first.
     base_size, text_config.vocab_size = text_config.vocab_size, max(text_config.vocab_size, len(tokenizer))
-    return NewTokens(ids=list(range(before, len(tokenizer))), base_size=base_size) if options.pretrained else None
+    ids, end = list(range(before, len(tokenizer))), tokenizer.eos_token_id
+    replaced = {end: earlier_end} if end in ids and earlier_end is not None else {}
+    return NewTokens(ids=ids, base_size=base_size, replaced=replaced) if options.pretrained else None
 
 
 def check_tokens(summary: RowStats, config: Any) -> None:

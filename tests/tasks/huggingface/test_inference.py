@@ -197,10 +197,10 @@ def test_trained_embeddings_and_adapted_experts_are_in_both_exports(tmp_path, ba
         torch.testing.assert_close(model(tokens).logits, orchestrator.load_model(run)(tokens).logits, rtol=0, atol=1e-4)
 
 
-def test_new_tokens_start_at_the_mean_of_the_others(tmp_path, llama):
+def test_new_tokens_start_at_the_mean_of_the_others_or_as_the_earlier_end_of_text(tmp_path, llama):
     task = task_of(config_for(tmp_path, llama, chats(), **NEW_TOKENS))
     assert task.show_rows(1)["Row 1"].endswith("<|im_end|>]]")
     model, base = task.model(), AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         before = base.get_parameter(name)
-        torch.testing.assert_close(model.get_parameter(name), torch.cat([before, before.mean(0).expand(2, -1)]))
+        torch.testing.assert_close(model.get_parameter(name), torch.cat([before, before.mean(0)[None], before[1:2]]))
