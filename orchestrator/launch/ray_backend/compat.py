@@ -20,6 +20,7 @@ NAMES = {
     "health check failure": "ray.train.v2._internal.exceptions:WorkerHealthCheckFailedError",
     "visible accelerators": "ray._private.utils:get_visible_accelerator_ids",
     "accelerators at import": "ray._private.worker:global_worker.original_visible_accelerator_ids",
+    "setup script": "ray._private.ray_constants:SETUP_WORKER_FILENAME",
     "cluster config": "ray._private.state:state.get_cluster_config",
     "free resources": "ray._private.state:available_resources_per_node",
     "draining nodes": "ray._private.state:state.get_draining_nodes",
@@ -79,6 +80,12 @@ def can_fork_workers() -> bool:
 def reread_visible_accelerators() -> None:
     """Ray numbers a worker's GPUs by the mask that it saw on import, and a fork does not import it again."""
     ray._private.worker.global_worker.original_visible_accelerator_ids = require("visible accelerators")()
+
+
+def replace_setup_script(path: str) -> None:
+    """Have a node that this process starts run that script, by its absolute path, before each worker."""
+    if find("setup script"):
+        ray._private.ray_constants.SETUP_WORKER_FILENAME = path
 
 
 def start_shared_actor() -> bool:

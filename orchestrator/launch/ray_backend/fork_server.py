@@ -4,8 +4,6 @@ Ray Train starts five actors beside the workers, one after another, and each wou
 Ray, pandas and torch. Given as the runtime environment's `py_executable`, `fork_client` has them forked here instead.
 """
 
-import gc
-import importlib
 import marshal
 import os
 import runpy
@@ -16,10 +14,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.compat import import_compiler
-from orchestrator.launch.ray_backend import compat, fork_client
+from orchestrator.compat import COMPILER
+from orchestrator.environment import preload
+from orchestrator.launch.ray_backend import compat, fork_client, setup_worker
 
 PY_EXECUTABLE = shlex.join([sys.executable, "-I", "-S", fork_client.__file__])
 """On a node with no server, this starts Python as usual."""
@@ -29,6 +29,7 @@ def start(scratch: Path, closing: Iterable[int]) -> None:
     """Serve the Ray that this process starts or joins next. Call it before connecting to Ray or to a GPU."""
     if sys.platform != "linux" or fork_client.is_turned_off() or not compat.can_fork_workers():
         return
+    compat.replace_setup_script(setup_worker.__file__)
     with socket.create_server(str(scratch / "fork"), family=socket.AF_UNIX, backlog=socket.SOMAXCONN) as listener:
         os.environ[fork_client.SOCKET] = listener.getsockname()
         if os.fork():
@@ -36,9 +37,10 @@ def start(scratch: Path, closing: Iterable[int]) -> None:
         try:
             for descriptor in closing:
                 os.close(descriptor)
-            importlib.import_module("orchestrator.launch.ray_backend.worker")
-            import_compiler()
-            gc.freeze()  # or each worker's collector would write to, and so copy, all that they share
+            # These also freeze it all, or each worker's collector would write to, and so copy, all that they share.
+            preload("orchestrator.launch.ray_backend.worker")
+            with suppress(ImportError):
+                preload(COMPILER)
             if not _has_opened_a_gpu():
                 _serve(listener)
         except Exception:

@@ -10,7 +10,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -20,6 +28,7 @@ import ray
 from orchestrator import compat
 from orchestrator.engine.entry import OutOfMemory, default_callbacks, train
 from orchestrator.engine.heartbeat import Heartbeat
+from orchestrator.environment import preload
 from orchestrator.events import Note, Printed, Started
 from orchestrator.launch.failures import describe_failure, is_lost_loader, is_lost_peer
 from orchestrator.launch.job import Job
@@ -171,6 +180,8 @@ def work(job: Job, mailbox: Any, hang_seconds: float | None, predecessors: Prede
             if not end_predecessors(process for where, process in predecessors if where == node):
                 driver.post(Note(f"An earlier worker on {host} does not exit, and may still hold its device's memory."))
             set_up_process(job, sharing=job.plan.workers)
+            with suppress(ImportError):
+                preload(compat.COMPILER)  # as torch's first optimizer is about to
             world, task = join_world(job.plan.device, heartbeat, hang_seconds), load_job_task(job)
             callbacks = default_callbacks(job.output, job.profile)
             result = train(task, job.config, job.plan, world, driver, callbacks, is_restartable=True)
