@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.timeout(1200)]
 
 def chaos(folder, *options):
     need_namespaces()
-    command = [sys.executable, "-m", "benchmarks.chaos", "--json", folder / "report.json", *options]
+    command = [sys.executable, "-m", "benchmarks.chaos", "--json", folder / "report.json", "--steps=250", *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     (report,) = json.loads((folder / "report.json").read_text())

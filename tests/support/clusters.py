@@ -1,5 +1,6 @@
 """A real Ray cluster with token authentication, which reaches out to nothing."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,8 @@ class Cluster:
         # A cluster knows nothing of the run that will use it.
         ours = {name: value for name, value in private_environment(self.scratch).items() if "_USERS_" not in name}
         self._variables = {name: value for name, value in (ours | (variables or {})).items() if value is not None}
+        paths = (self._variables.get("PYTHONPATH"), str(Path(__file__).with_name("node_site")))
+        self._variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self.environment = {name: self._variables[name] for name in _TO_JOIN if name in self._variables}
         """What a command needs to join it."""
 

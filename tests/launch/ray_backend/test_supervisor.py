@@ -65,7 +65,8 @@ def test_ray_workers_match_a_plain_single_batch_loop(ray, tmp_path):
 
 
 def test_a_rank_that_runs_out_of_memory_restarts_all_with_a_smaller_micro_batch(ray, tmp_path):
-    options = {"room": 4, "cramped_from": 6, "on_rank": 1}
+    saved = tmp_path / "checkpoints/step-000000004/manifest.json"
+    options = {"room": 4, "cramped_from": 6, "on_rank": 1, "awaited": str(saved)}
     sections = {"training": {"global_batch_size": 12, "duration": "9 steps"}, "checkpoints": {"every": "2 steps"}}
     events = []
     ray.train(job_for(toy("cramped.py:Cramped", tmp_path, options, **sections), 2), events.append, StopSignals())
