@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 from orchestrator.engine.distributed import World
 from orchestrator.engine.entry import choose_strategy
+from orchestrator.engine.reproducibility import deterministic
 from orchestrator.engine.step_stats import ControlFlags, StepResultQueue
 from orchestrator.engine.train_module import TrainModule
 from orchestrator.maths.batching import Step
@@ -30,14 +32,15 @@ def step_without_waiting(config):
     """The result of a second step, which is logged, and fails if it makes the host wait."""
     job, world = job_for(config, 1, "cuda"), World(0, 1, torch.device("cuda", 0))
     loaded, results = LoadedTask(job.config, job.folders), StepResultQueue(may_wait=False)
-    module = TrainModule(loaded, job.config, job.plan, world, choose_strategy(job.config, job.plan, world))
-    module.start(0)
-    module.step(Step(1, 0, 0, 8), 1.0, ControlFlags)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        results.add(2, module.step(Step(2, 0, 8, 16), 1.0, ControlFlags, is_logged=True))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with deterministic() if job.config.training.reproducible else nullcontext():  # or it would stay switched on
+        module = TrainModule(loaded, job.config, job.plan, world, choose_strategy(job.config, job.plan, world))
+        module.start(0)
+        module.step(Step(1, 0, 0, 8), 1.0, ControlFlags)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results.add(2, module.step(Step(2, 0, 8, 16), 1.0, ControlFlags, is_logged=True))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
     return results.take(wait=True)[0]
 
 
