@@ -15,7 +15,7 @@ _CONTEXT, _PYTHON = "--serialized-runtime-env-context=", "--language=PYTHON"
 
 def main(arguments: list[str]) -> None:
     """Apply a runtime environment that has only variables and a `py_executable`, and leave any other to Ray."""
-    context = next((json.loads(one.removeprefix(_CONTEXT)) for one in arguments if one.startswith(_CONTEXT)), {})
+    context = json.loads(next((one.removeprefix(_CONTEXT) for one in arguments if one.startswith(_CONTEXT)), "{}"))
     executable, variables = context.pop("py_executable", None), context.pop("env_vars", {})
     needs_expanding = any("$" in value for value in variables.values())
     if executable and _PYTHON in arguments and not needs_expanding and not any(context.values()):
