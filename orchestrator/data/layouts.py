@@ -63,7 +63,7 @@ class Listing:
         """As `with_extensions`. For a task that reads JSON Lines, .json or else .txt files do where it finds none."""
         others = ([".json"], [".txt"]) if ".jsonl" in extensions else ()
         for wanted in (extensions, *others):
-            if names := [name for name in self.with_extensions(wanted) if not _is_about_the_data(name)]:
+            if names := [name for name in self.with_extensions(wanted) if not is_about_the_data(name)]:
                 return names
         return []
 
@@ -225,5 +225,5 @@ def _extension(name: str) -> str:
     return StoragePath(name).extension
 
 
-def _is_about_the_data(name: str) -> bool:
-    return _extension(name) in (".txt", ".json") and bool(_ABOUT_THE_DATA.fullmatch(basename(name)))
+def is_about_the_data(name: str) -> bool:
+    return _extension(name) in (".txt", ".json", ".md") and bool(_ABOUT_THE_DATA.fullmatch(basename(name)))

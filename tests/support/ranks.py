@@ -88,8 +88,12 @@ def _serve(rank, pipe):
         except Exception as error:
             error.add_note(traceback.format_exc(-8))
             answer = pickle.loads(pickle.dumps(error))  # which holds no frame, and so no model
+        # Were DDP's reducer the last to let go of the group, it would wait for gloo's threads while it holds the GIL,
+        # which they may need to free a tensor. Python's own reference gives the GIL up.
+        group = dist.group.WORLD
         dist.destroy_process_group()
         collect_and_freeze()  # FSDP's group closes its sockets only with the model
+        del group
         pipe.send((answer, driver.events))
 
 

@@ -46,7 +46,8 @@ def add_adapters(
     layers = _linear_layers(model, head | in_full)
     targets, experts = _targets(layers, expert_parameters(model), lora)
     for name in layers if options.quantize else ():
-        model.set_submodule(name, NF4Linear(model.get_submodule(name), has_values))
+        if not name.endswith("DenseReluDense.wo"):  # T5 casts this layer's input to the type of its weight
+            model.set_submodule(name, NF4Linear(model.get_submodule(name), has_values))
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
@@ -113,7 +114,9 @@ def _with_tied(model: nn.Module, modules: set[nn.Module]) -> set[nn.Module]:
 def _linear_layers(model: Any, head: set[nn.Module]) -> list[str]:
     from transformers.pytorch_utils import Conv1D
 
-    return [n for n, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D) and module not in head]
+    layers = ((name, one) for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D))
+    # Llama 4's router is an nn.Linear that returns several tensors.
+    return [name for name, layer in layers if layer not in head and not type(layer).__name__.endswith("Router")]
 
 
 def _targets(layers: list[str], experts: list[str], lora: LoraOptions) -> tuple[list[str], list[str]]:
@@ -235,4 +238,5 @@ def _shortest_names(model: Any, adapted: list[str]) -> list[str]:
     """The layers' last names where those mean no others, since servers such as vLLM expect them."""
     ends = sorted({name.rpartition(".")[2] for name in adapted})
     meant = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in ends]
-    return ends if meant == adapted else adapted
+    # Beside experts, peft would take gate_proj and up_proj for their fused parameter.
+    return ends if meant == adapted and not expert_parameters(model) else adapted

@@ -33,7 +33,9 @@ def use_quick_attention(model: Any, *, packs: bool) -> None:
     transformers = transformers_module()
     sdpa = transformers.AttentionInterface()["sdpa"]
     name = _PACKED if packs else _RIGHT_PADDED
-    transformers.AttentionInterface.register(name, partial(_packed_attention, sdpa) if packs else sdpa)
+    # The rows' number and lengths change with each micro-batch, and would each time be compiled again.
+    attend = partial(torch.compiler.disable(_attend_by_row), sdpa) if packs else sdpa
+    transformers.AttentionInterface.register(name, attend)
     transformers.AttentionMaskInterface.register(name, _RowMask if packs else _right_padded_mask)
     model.set_attn_implementation(name)
     vars(model)[_ATTENDS_BY_ROW] = packs
@@ -68,12 +70,6 @@ class _RowMask:
             sizes = {"q_length": length, "kv_length": length, "attention_mask": None}
             self._made[length] = _right_padded_mask(**self._arguments | sizes)
         return self._made[length]
-
-
-def _packed_attention(*arguments: Any, **options: Any) -> Any:
-    # The rows' number and lengths change with each micro-batch, and would each time be compiled again.
-    attend = torch.compiler.disable(_attend_by_row) if torch.compiler.is_compiling() else _attend_by_row
-    return attend(*arguments, **options)
 
 
 def _attend_by_row(

@@ -28,6 +28,7 @@ ALPACA_TEMPLATE = (
     "{{ '### Response:\\n' if add_generation_prompt }}"
 )
 """For instructions, where the model has no template of its own."""
+_END_OF_THOUGHT = "</think>"
 _MARK = "\ue000"  # of the private use area, so in no template
 _EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
 
@@ -80,6 +81,7 @@ class ChatTemplate:
         """The special tokens that end an assistant's turn."""
         self._end_token = re.compile("|".join(map(re.escape, self.end_tokens)))
         self._written_forms: set[int] = set()
+        self._keeps_thoughts = False
 
     def prompt(self, chat: Chat) -> str:
         """The text after which the assistant answers."""
@@ -106,9 +108,12 @@ class ChatTemplate:
         return [whole[start:end] for start, end in pairwise(cuts)]
 
     def with_fitting_arguments(self, chat: Chat) -> Chat:
-        """The chat with its calls' arguments parsed, if they are JSON in a string and the template would quote that."""
+        """The chat with its calls' arguments as objects or as JSON in a string, whichever the template takes."""
         written = [call.get("arguments") for message in chat.messages for call in _calls(message)]
         if not (texts := [arguments for arguments in written if isinstance(arguments, str)]):
+            if written and not self._can_render(chat):
+                as_text = partial(json.dumps, ensure_ascii=False)
+                return chat._replace(messages=[_with_arguments(message, as_text) for message in chat.messages])
             return chat
         with suppress(TemplateError):
             whole = self._render(chat)
@@ -118,8 +123,13 @@ class ChatTemplate:
 
     def unwritten_field(self, chat: Chat) -> tuple[str, str] | None:
         """The name and a description of the first field without which the rendered text would be the same."""
-        if unknown := [name for name in chat.variables or () if name not in self._template]:
+        variables = (
+            name for name, value in (chat.variables or {}).items() if value is not None and not _is_empty(value)
+        )
+        if unknown := [name for name in variables if name not in self._template]:
             return "chat_template_kwargs", f"{unknown[0]!r} in chat_template_kwargs"
+        if number := self._turn_with_lost_thought(chat):
+            return "content", f"a thought before {_END_OF_THOUGHT} in message {number}"
         trials = list(_without_each_field(chat))
         # Whether a template writes a field hangs on the roles and fields around it, so most rows need no trial.
         form = hash((*(message["role"] for message in chat.messages), *(trial[:3] for trial in trials)))
@@ -136,9 +146,25 @@ class ChatTemplate:
         self._written_forms.add(form)
         return None
 
+    def _turn_with_lost_thought(self, chat: Chat) -> int | None:
+        """The number of a scored turn whose content starts with a thought that is cut out even from a last turn."""
+        for number, message in enumerate(() if self._keeps_thoughts else chat.messages):
+            thought, found, _ = message["content"].partition(_END_OF_THOUGHT)
+            is_scored = message["role"] == "assistant" and message.get("weight") != 0
+            if is_scored and found and thought.replace("<think>", "").strip():
+                marked = message | {"content": message["content"].replace(found, _MARK + found, 1)}
+                self._keeps_thoughts = _MARK in self._render(chat.up_to(number + 1).replacing(number, marked))
+                return None if self._keeps_thoughts else number + 1
+        return None
+
     def _renders_as(self, chat: Chat, text: str) -> bool:
         with suppress(TemplateError):
             return self._render(chat) == text
+        return False
+
+    def _can_render(self, chat: Chat) -> bool:
+        with suppress(TemplateError):
+            return bool(self._render(chat))
         return False
 
     def _start(self, chat: Chat, number: int, whole: str, earliest: int) -> int:
@@ -147,6 +173,8 @@ class ChatTemplate:
         # The template writes earlier turns differently once more follow, so see where a changed answer first shows.
         if _is_plain(message := chat.messages[number]):
             return _shared(whole, self._render(chat.replacing(number, message | {"content": _MARK})))
+        if number and not self._header:  # as in Mistral's, where a turn starts as the one before it ends
+            return self._end_as_last(chat, number - 1, whole, earliest)
         first = _shared(whole, self._render(chat.replacing(number, _marked(message, "{mark}{text}"))))
         header = whole.rfind(self._header, earliest, first)
         return first if header < 0 else header + len(self._header)
@@ -164,7 +192,11 @@ class ChatTemplate:
             limit = _shared(whole, self._render(following))
         if match := self._end_token.search(whole, max(start, last), limit):
             return match.end()
-        # A call may have an end token of its own: what follows it also when the chat stops there.
+        return self._end_as_last(chat, number, whole, start)  # a call may have an end token of its own
+
+    def _end_as_last(self, chat: Chat, number: int, whole: str, start: int) -> int:
+        """Where a message ends, with what follows its words also when the chat stops there."""
+        last, so_far = self._last_of(chat, number, whole) or start, self._render(chat.up_to(number + 1))
         closing = so_far[self._last_of(chat.up_to(number + 1), number, so_far) or len(so_far) :]
         return max(start, last + _shared(whole[last:], closing))
 

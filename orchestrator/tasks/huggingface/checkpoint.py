@@ -54,7 +54,7 @@ class BaseCheckpoint:
                 hint = did_you_mean(name, config.to_dict())
                 raise InputError(f"{_CONFIG_KEY}: a {config.model_type} has no setting {name}.{hint}", key=_CONFIG_KEY)
         # From what was written, so that what follows from a changed value, such as a head's size, is worked out again.
-        written = json.loads(path.read_bytes()) if (path := self._file("config.json")) else {}
+        written = config.get_config_dict(path)[0] if (path := self._file("config.json")) else {}
         changes = {config.attribute_map.get(name, name): value for name, value in changes.items()}
         try:
             return type(config).from_dict(written | changes)

@@ -61,6 +61,10 @@ class ChatReader:
         # The answers are whole chats, which start with the prompt.
         pairs = zip(*(answer[:-1] for answer in answers), strict=False)
         shared = [turns[0] for turns in takewhile(lambda turns: turns[0] == turns[-1], pairs)]
+        prompt = prompt[:-1] if prompt and prompt[-1]["role"] == "assistant" else prompt
+        if prompt and len(answers) == 1:  # which shares all with itself
+            last = prompt[-1]["content"].strip()
+            shared = shared[: next((n for n, one in enumerate(shared, 1) if last in one["content"]), 0)]
         said = "\n".join(message["content"] for message in shared)
         if not shared or any(message["content"].strip() not in said for message in prompt):
             problem = "neither starts with the assistant's turn, nor with the row's prompt. Make it do one of these."
@@ -83,6 +87,8 @@ class ChatReader:
 
     def _chat(self, row: int, messages: list[Message]) -> Chat:
         system, variables = self._beside[SYSTEM][row], self._value(self._beside[VARIABLES][row]) or {}
+        if isinstance(system, list | dict):
+            raise self._table.error(SYSTEM, row, f"is not text. Save it as text, or add {SYSTEM} to {IGNORE_KEY}.")
         if system and (text := str(system).strip()):
             first = messages[0] if messages else {"role": "", "content": ""}
             if first["role"] != "system":

@@ -16,6 +16,7 @@ from orchestrator.config.data import DataConfig
 from orchestrator.config.schema import Config
 from orchestrator.data.cache import CacheEntry, fingerprint
 from orchestrator.data.files import find_files, stored_size
+from orchestrator.data.layouts import is_about_the_data
 from orchestrator.data.sampler import Indices
 from orchestrator.data.tables import IN_FOLDERS, Conventions, Labels, Table, read_pieces, read_schema, sheet
 from orchestrator.data.tables.reader import estimate_rows
@@ -34,12 +35,15 @@ _READER_SETTINGS = {"encoding", "delimiter", "header_line", "missing"}
 
 
 def files_in(location: str) -> tuple[list[StoragePath], list[StoragePath]]:
-    """The files to read, and those passed over. A folder's text files count only where it has no tables."""
+    """The files to read, and those passed over. A folder without tables gives its .json, .txt or .md files."""
     try:
         return find_files(location, IN_FOLDERS)
     except InputError:
-        with suppress(InputError):
-            return find_files(location, [".txt"])
+        for extension in (".json", ".txt", ".md"):
+            with suppress(InputError):
+                files, others = find_files(location, [extension])
+                if wanted := [file for file in files if not is_about_the_data(file.path)]:
+                    return wanted, others
         raise
 
 
@@ -165,7 +169,7 @@ class _Checksum:
 
 def _cell_bytes(cell: Any) -> bytes:
     """A cell in a form that depends neither on the file's format nor on the types of its neighbours."""
-    cell = parsed(cell) if isinstance(cell, str) and cell.startswith("[{") else cell
+    cell = parsed(cell) if isinstance(cell, str) and cell.startswith("[{") and cell[2:3] != "'" else cell
     plain = without_nulls(cell) if isinstance(cell, list | dict) else str(cell)
     return json.dumps(plain, sort_keys=True, default=str).encode()
 

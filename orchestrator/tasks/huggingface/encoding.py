@@ -137,10 +137,18 @@ class Encoder:
     def _pairs(self, table: Table) -> list[tuple[str, ...]]:
         """Each row's prompt and two answers. Without a column, the prompt is the start that they share."""
         rows = self._texts(table, self.columns.names)
-        if self.columns.inputs:
-            return rows
-        starts = (match[0] if (match := _WHOLE_WORDS.match(commonprefix(row))) else "" for row in rows)  # noqa: RUF071
-        return [(start, *(text[len(start) :] for text in row)) for start, row in zip(starts, rows, strict=True)]
+        chosen = str(self.columns.target)
+        for number, (first, *others) in enumerate(rows):
+            if self.columns.inputs:
+                if first.strip() and all(answer.startswith(first) for answer in others):
+                    way = f"Remove it from both answers, or add {self.columns.inputs[0]} to {IGNORE_KEY}."
+                    raise table.error(chosen, number, f"repeats the prompt. {way}")
+            elif start := _WHOLE_WORDS.match(commonprefix([first, *others])):  # noqa: RUF071
+                rows[number] = (start[0], *(text[start.end() :] for text in (first, *others)))
+            else:
+                problem = "shares no start with the rejected answer, so the row has no prompt"
+                raise table.error(chosen, number, f"{problem}. Name its column in task.options.prompt.")
+        return rows
 
     def _sources(self, table: Table) -> Iterator[EncodedRow]:
         if self.columns.kind == "tokens":
@@ -153,7 +161,7 @@ class Encoder:
     def _targets(self, table: Table) -> Iterator[EncodedRow]:
         if self.columns.kind == "tokens":
             return map(self._cut_whole, self._token_reader(table).targets())
-        return _in_chunks(self._encode_targets, text_cells(table, str(self.columns.target)))
+        return _in_chunks(self._encode_targets, text_cells(table, str(self.columns.target), key=self.columns.keys[1]))
 
     def _encode_targets(self, texts: Sequence[str]) -> Iterator[EncodedRow]:
         limit = self.reading.max_length

@@ -14,7 +14,8 @@ def keeping_float64(model: Any) -> AbstractContextManager[Any]:
     Many models cast their norms, rotary angles and softmaxes to float32, meaning to go up from 16 bits. In float64
     that would turn a difference in the last bit between two worker counts into one in the eighth digit.
     """
-    if next(one for one in model.parameters() if one.is_floating_point() and one.itemsize > 2).dtype != torch.float64:
+    wide = (one.dtype for one in model.parameters() if one.is_floating_point() and one.itemsize > 2)
+    if next(wide, None) != torch.float64:
         return nullcontext()
     model.set_experts_implementation("eager")  # the grouped kernel has no float64
     if model.is_activation_checkpointing:  # the backward pass runs the layers again, outside this context

@@ -7,6 +7,7 @@ from orchestrator.data.tables import Table
 from orchestrator.data.tables.sheet import loosely, matching
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
+from orchestrator.tasks.huggingface.messages import parsed
 from orchestrator.tasks.huggingface.spec import HuggingFaceOptions
 from orchestrator.tasks.huggingface.state import IGNORE_KEY, ObjectiveName, TextColumns
 
@@ -25,7 +26,7 @@ _INSTRUCTIONS = [
 ]
 _PREFERENCES = [
     TextColumns(kind="preference", inputs=prompt, target="chosen", rejected="rejected")
-    for prompt in (["prompt"], ["conversations"], ["question"], ["instruction"], ["input"], [])
+    for prompt in (["prompt"], ["conversations"], ["question"], ["query"], ["instruction"], ["input"], ["messages"], [])
 ]
 _OTHER_CAUSAL = [
     *(TextColumns(kind="chat", inputs=[name]) for name in ("conversations", "conversation")),
@@ -48,11 +49,12 @@ _CLASSIFIED = (
     ("premise", "hypothesis"),
     ("question1", "question2"),
 )
-KNOWN_FORMS = [_CHAT, _COMPLETION, _TEXT, *_PREFERENCES, *_OTHER_CAUSAL, *_SOURCES_AND_TARGETS]
+KNOWN_FORMS = [_CHAT, _COMPLETION, _TEXT, *_PREFERENCES, *_OTHER_CAUSAL]
 # Names under which data sets keep something that is meant to change what is learnt.
 _MEANT_FOR_TRAINING = (
     *("chosen", "rejected", "instruction", "conversations", "functions", HISTORY, "reasoning", "thinking"),
     *("weight", "weights", "image", "images", "audio", "videos", "position_ids", "seq_lengths", *MASKS),
+    *("system_prompt", "context", "response", "input_ids", "label", "kto_tag"),
 )
 
 
@@ -64,7 +66,7 @@ def named_columns(options: HuggingFaceOptions) -> list[str]:
 def expected_names(options: HuggingFaceOptions, target: str | None) -> list[str]:
     """The column names by which a text file's header line is recognised."""
     given = [*filter(None, [target]), *named_columns(options)]
-    return given or list(dict.fromkeys(name for form in KNOWN_FORMS for name in form.names))
+    return given or list(dict.fromkeys(name for form in (*KNOWN_FORMS, *_SOURCES_AND_TARGETS) for name in form.names))
 
 
 def has_columns(names: Sequence[str], wanted: Sequence[str]) -> bool:
@@ -161,15 +163,19 @@ def _for_preference(table: Table, names: list[str], options: HuggingFaceOptions,
             "them in task.options.chosen and task.options.rejected.",
             key="task.options.chosen",
         )
-    return TextColumns(kind="preference", inputs=prompt, **answers)
+    return TextColumns(kind="preference", inputs=prompt, target=answers["target"], rejected=answers["rejected"])
 
 
 def _for_seq2seq(table: Table, names: list[str], options: HuggingFaceOptions) -> TextColumns:
+    (name, _, source), (other, _, target) = (str(one).partition(".") for one in (options.prompt, options.completion))
+    if source and target and name == other and has_columns(names, [name]):
+        return TextColumns(kind="completion", inputs=[name], target=name, keys=(source, target))
     forms = [_named_completion(options)] if options.prompt or options.completion else _fitting(_SEQ2SEQ, names)
     if not forms or options.text or options.messages:
         raise InputError(
             f"An encoder and a decoder learn from a source and its target. {_list_columns(table)} Name the two in "
-            "task.options.prompt and task.options.completion. For classification, set data.target.",
+            "task.options.prompt and task.options.completion, or their keys, as in translation.en. For classification, "
+            "set data.target.",
             key="task.options",
         )
     return forms[0]
@@ -202,12 +208,14 @@ def optional_cells(table: Table, wanted: str, unread: Collection[str]) -> list[A
     return table.values(names[0]) if names else [None] * len(table)
 
 
-def text_cells(table: Table, name: str, missing: str | None = None) -> list[str]:
+def text_cells(table: Table, name: str, missing: str | None = None, key: str | None = None) -> list[str]:
     """A column's texts exactly as the file has them: spaces count, and NA is a word."""
     values = [missing if value is None else value for value in table.values(name)]
+    if key:
+        values = [value.get(key) if isinstance(value, dict) else None for value in map(parsed, values)]
     for row, value in enumerate(values):
         if value is None:
-            raise table.error(name, row, "has no value. Fill it in or remove the row.")
+            raise table.error(name, row, f"has no {key or 'value'}. Fill it in or remove the row.")
         # How a fraction or a boolean was spelt is lost by now.
         if type(value) not in (str, int):
             advice = "If the rows are chats, set task.options.as_chat." if type(value) is list else "Save it as text."
@@ -218,7 +226,11 @@ def text_cells(table: Table, name: str, missing: str | None = None) -> list[str]
 def instructions(table: Table, columns: TextColumns) -> list[str]:
     """Each row's prompt: its first input, and after an empty line any second one."""
     first, *others = columns.inputs
-    rows = zip(text_cells(table, first), *(text_cells(table, name, missing="") for name in others), strict=True)
+    rows = zip(
+        text_cells(table, first, key=columns.keys[0]),
+        *(text_cells(table, name, missing="") for name in others),
+        strict=True,
+    )
     return ["\n\n".join([text, *filter(str.strip, more)]) for text, *more in rows]
 
 
@@ -252,6 +264,8 @@ def describe_form(objective: ObjectiveName, columns: TextColumns, is_chat: bool)
     inputs, target = " and ".join(map(repr, columns.inputs)), repr(columns.target)
     if objective == "classification":
         return f"Classification: {target} is predicted from {inputs}."
+    if all(columns.keys):
+        inputs, target = (repr(f"{columns.target}.{key}") for key in columns.keys)
     if objective == "seq2seq":
         return f"Sequence to sequence: {target if columns.target else repr(LABELS)} is written from {inputs}."
     as_turns = ", as turns of a chat" if is_chat else ""
@@ -282,4 +296,4 @@ def unread_warnings(location: str, unread: list[str], ignored: Collection[str]) 
     }
     way = "".join(ways.get(loosely(name), "") for name in meant)
     problem = f"Training does not read {abbreviated_list(meant)} in {location}."
-    return [f"{problem} {way}If that is meant, add them to {IGNORE_KEY}."]
+    return [f"{problem} {way}To train as it is, add {', '.join(meant)} to {IGNORE_KEY}."]

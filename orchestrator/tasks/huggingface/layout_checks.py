@@ -8,6 +8,7 @@ from torch import Tensor
 
 from orchestrator.errors import InputError
 from orchestrator.tasks.huggingface.batches import Example, causal_batch, causal_inputs, forward
+from orchestrator.tasks.huggingface.experts import expert_parameters
 from orchestrator.tasks.huggingface.state import ObjectiveName, model_error
 
 PACKING_KEY = "task.options.packing"
@@ -38,7 +39,11 @@ def check_packed_rows_stay_apart(model: Any, name: str) -> None:
         return forward(model, causal_inputs(model, batch)).logits[0, -len(rows[-1]) :]
 
     with suppress(Exception):  # a model may fail in any way on positions that it does not expect
-        if _agree(model, logits(range(5, 8)), logits(range(8, 15), range(5, 8))):
+        alone, packed = logits(row := range(5, 8)), logits(range(8, 15), row)
+        # With small random weights, a leak can pass for rounding. Only experts round a row by the tokens before it.
+        is_sealed = expert_parameters(model) or torch.equal(packed, logits(range(9, 16), row))
+        has_convolutions = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+        if is_sealed and not has_convolutions and _agree(model, alone, packed):
             return
     raise InputError(
         f"{PACKING_KEY}: {name} does not keep packed rows apart, as no model with convolutions or a recurrent state "

@@ -1,5 +1,6 @@
 """Finding out, for each location of a new run's data, what form its rows have."""
 
+import re
 from dataclasses import dataclass
 
 from orchestrator.config.data import DataConfig
@@ -20,6 +21,8 @@ from orchestrator.tasks.huggingface.raw_text import DocumentSource, are_text_fil
 from orchestrator.tasks.huggingface.spec import HuggingFaceOptions
 from orchestrator.tasks.huggingface.state import Form, ObjectiveName, TextColumns
 from orchestrator.tasks.language_model.documents import Documents
+
+_PRINTED_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': ")
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,9 @@ def find_locations(data: DataConfig, options: HuggingFaceOptions, objective: str
         else:
             locations[key] = _read_form(path, data, options, objective, is_one_of_many=key != "train")
     named, trained = named_columns(options), [one for key, one in locations.items() if split_of(key) == "train"]
-    if not any(has_columns(one.form.columns.names, named) for one in trained):
+    if "train" not in locations and not any(
+        any(one.form.columns.keys) or has_columns(one.form.columns.names, named) for one in trained
+    ):
         message = (
             f"task.options: no source of data.train has the columns {abbreviated_list(named)}. Name others, or none."
         )
@@ -101,6 +106,9 @@ def _are_chats(table: Table, columns: TextColumns, options: HuggingFaceOptions) 
     if columns.kind not in ("completion", "preference"):
         return columns.kind in ("chat", "instruction")
     reader = MessageReader(options.message_fields.renamed, {})
-    first_cells = (parsed(table.values(name)[0]) for name in columns.names)
+    first_cells = [parsed(table.values(name)[0]) for name in columns.names]
+    for name, cell in zip(columns.names, first_cells, strict=True):
+        if isinstance(cell, str) and _PRINTED_MESSAGES.match(cell):
+            raise table.error(name, 0, "holds messages as NumPy prints them. Save the table as JSON Lines or Parquet.")
     # A lone object may be the very text that is to be learnt.
     return options.as_chat or any(isinstance(cell, list) and reader.holds_messages(cell) for cell in first_cells)

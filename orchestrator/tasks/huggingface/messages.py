@@ -1,5 +1,6 @@
 """Bringing a list of messages, in OpenAI's form or ShareGPT's, into the one form that chat templates take."""
 
+import ast
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -38,14 +39,14 @@ class MessageReader:
     def holds_messages(self, cell: Any) -> bool:
         """Whether a parsed cell is meant to be one message or several."""
         first = cell[0] if isinstance(cell, list) and cell else cell
-        return isinstance(first, dict) and "role" in self._renamed(first)
+        return isinstance(first, dict) and _is_message(self._renamed(first))
 
     def read(self, cell: Any) -> list[Message]:
         if not (isinstance(cell, list) and cell and all(isinstance(one, dict) for one in cell)):
             raise BadCell(f"is not a list of messages with a role and text, as in {_EXAMPLE}. Mend the row.")
         messages = [self._renamed(written) for written in cell]
         for number, message in enumerate(messages, 1):
-            if not (isinstance(message.get("role"), str) and message.keys() & {"content", "tool_calls"}):
+            if not _is_message(message):
                 raise BadCell(
                     f"lacks a role or its text in message {number}, which has {', '.join(message) or 'no keys'}. Mend "
                     "it, or name the keys in task.options.message_fields."
@@ -62,7 +63,8 @@ class MessageReader:
 
     def _message(self, written: Message, number: int, is_standard: bool, needs_known_role: bool) -> Message:
         message = {"content": ""} | {name: value for name, value in written.items() if name not in self.ignored}
-        role = self.roles.get(written["role"]) or (None if is_standard else _ROLES.get(written["role"].strip().lower()))
+        known = _ROLES.get(written["role"].strip().lower())
+        role = self.roles.get(written["role"]) or (known if known == "assistant" or not is_standard else None)
         if role is None and needs_known_role:
             example = json.dumps({written["role"]: "assistant"}, ensure_ascii=False)
             raise BadCell(
@@ -95,16 +97,20 @@ class MessageReader:
         return texts
 
 
+def _is_message(fields: Message) -> bool:
+    return isinstance(fields.get("role"), str) and bool(fields.keys() & {"content", "tool_calls"})
+
+
 def is_sharegpt(cell: Any) -> bool:
     first = cell[0] if isinstance(cell, list) and cell else None
     return isinstance(first, dict) and first.get("from") is not None and first.get("role") is None
 
 
 def parsed(cell: Any) -> Any:
-    """A cell's value, where a text file can hold a list or an object only as JSON."""
+    """A cell's value, where a text file can hold a list or an object only as JSON, or as pandas writes it."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        with suppress(json.JSONDecodeError):
-            return json.loads(cell)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return ast.literal_eval(cell) if cell.startswith("[{'") else json.loads(cell)
     return cell
 
 

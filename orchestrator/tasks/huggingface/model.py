@@ -114,6 +114,11 @@ class ModelBuilder:
             nn.init.normal_(last.weight, std=getattr(config, "initializer_range", 0.02))
             if last.bias is not None:
                 nn.init.zeros_(last.bias)
+        if self.objective == "seq2seq":  # loading makes Marian's fixed positions trainable, and saving leaves them out
+            with torch.device("meta"):
+                fixed = [name for name, one in self._from_config().named_parameters() if not one.requires_grad]
+            for name in fixed:
+                model.get_parameter(name).requires_grad_(False)
         if self.new_tokens:
             _add_embeddings(model, self.new_tokens, self.config.get_text_config().vocab_size)
         return model
@@ -128,7 +133,7 @@ class ModelBuilder:
                 message = f"{key}: a {model.config.model_type} model does not have it. Set it to false."
                 raise InputError(message, key=key)
             enable_checkpointing(model)
-        in_full = embeddings_of(model) if self.new_tokens else set()
+        in_full = embeddings_of(model) if self.new_tokens or options.new_tokens else set()
         in_full |= head if self.objective == "classification" or options.method == "head" else set()
         if options.lora:
             add_adapters(model, options, head, in_full, has_values)

@@ -28,6 +28,7 @@ from orchestrator.tasks.huggingface.batches import (
 )
 from orchestrator.tasks.huggingface.chunked_loss import IGNORED, token_cross_entropy
 from orchestrator.tasks.huggingface.experts import balance_by_row
+from orchestrator.tasks.huggingface.float64 import keeping_float64
 from orchestrator.tasks.huggingface.model import reference_of
 from orchestrator.tasks.metrics import CLASSIFICATION_METRICS
 
@@ -113,7 +114,7 @@ class Preference(Objective):
     def loss(self, model: Any, batch: Batch) -> Loss:
         # The policy goes first: autocast would keep the casts that a pass without gradients makes of its weights.
         policy = token_losses(model, batch)[0]
-        with torch.no_grad(), without_adapters(reference := reference_of(model)):
+        with torch.no_grad(), keeping_float64(model), without_adapters(reference := reference_of(model)):
             before = token_losses(reference, batch)[0]
         chosen, rejected = (self.beta * sum_by_row(batch, before - policy)).view(-1, 2).unbind(1)
         counts = sum_by_row(batch, batch["labels"] != IGNORED).view(-1, 2).all(1)  # not if the prompt fills the row

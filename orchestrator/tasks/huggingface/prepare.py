@@ -7,7 +7,7 @@ from orchestrator.config.data import DataConfig
 from orchestrator.data.mixture import Mixture
 from orchestrator.data.splits import split_of
 from orchestrator.errors import InputError
-from orchestrator.formatting import abbreviated_list
+from orchestrator.formatting import abbreviated_list, counted
 from orchestrator.tasks.builtin import Findings
 from orchestrator.tasks.huggingface import classes as classifier
 from orchestrator.tasks.huggingface.chat import ALPACA_TEMPLATE, choose_template
@@ -177,6 +177,9 @@ class TextPreparation:
             message = f"No row of {title} has anything to learn: in each, {self._why_blank(form)}."
             raise InputError(message, key=f"data.{split}")
         self._describe_rows(title, location, rows.summary, size)
+        if encoder.opening and rows.tokens[:2].tolist() == encoder.opening * 2 and form.columns.kind != "tokens":
+            twice = f"The first row of {title} starts with {encoder.tokenizer.decode(encoder.opening)} twice"
+            self._findings.warnings.append(f"{twice}, since the tokenizer adds one. Remove it from the texts.")
         trained = {str(file) for one in self._trained.values() for file in one.source.files}
         if split != "train" and (shared := trained.intersection(map(str, source.files))):
             self._findings.warnings.append(
@@ -257,9 +260,8 @@ class TextPreparation:
             method = f"LoRA of rank {lora.rank} on {', '.join(lora.modules) or 'every linear layer below the head'}"
             method += " and on the experts" * lora.experts + ", over 4-bit weights," * bool(options.quantize)
         if self._new_tokens:
-            findings.description.append(
-                f"The vocabulary has {len(self._new_tokens.ids):,} new token(s), so the embeddings train."
-            )
+            added = counted(len(self._new_tokens.ids), "new token")
+            findings.description.append(f"The vocabulary has {added}, so the embeddings train.")
         if self._objective == "preference":
             how = "the model with its adapters off" if reference_of(model) is model else "a frozen copy of the model"
             findings.description.append(f"The reference is {how}, and dropout is off.")

@@ -27,17 +27,27 @@ def are_text_files(files: Sequence[StoragePath]) -> bool:
 
 
 def starts_like_a_table(file: StoragePath, data: DataConfig, named: Sequence[str]) -> bool:
-    """Whether one of a text file's first lines is a header with the `named` columns, or those of a known form."""
+    """Whether a text file has a header with the `named` columns, or those of a known form.
+
+    Below a title, one name is not enough, since prose may have that word.
+    """
+    if data.header_line != "auto" or file.extension == ".md":
+        return data.header_line != "auto"
     advice = "Save it as UTF-8, or set data.encoding, such as to cp1252 or utf-16."
     head, _ = next(
         decode(file, data.encoding, _HEAD_BYTES, advice, translate_newlines=True, needs_bom=False), ("", True)
     )
-    lines = head.splitlines()[:_HEADER_LINES]
+    lines = list(filter(str.strip, head.splitlines()))[:_HEADER_LINES]
     if lines and isinstance(parsed(lines[0]), dict):
         raise InputError(f"{file.path} looks like JSON Lines. Rename it to .jsonl, or set task.options.concatenate.")
     rows = [[cell.strip(' "') for cell in re.split(r"[,;\t|]", line)] for line in lines]
     headers = [*(form.names for form in KNOWN_FORMS), *filter(None, [named])]
-    return any(has_columns(cells, header) for cells in rows for header in headers)
+    return any(
+        has_columns(cells, header)
+        for number, cells in enumerate(rows)
+        for header in headers
+        if len(header) > 1 or not number
+    )
 
 
 class DocumentSource(TableSource):

@@ -30,6 +30,8 @@ class TextColumns(BaseModel):
     target: str | None = None
     """The class, the completion, or the chosen answer."""
     rejected: str | None = None
+    keys: tuple[str | None, str | None] = None, None
+    """Where the source and the target are in one column of objects, as in WMT's `translation`, the key of each."""
 
     @property
     def names(self) -> list[str]:

@@ -77,6 +77,9 @@ class HuggingFaceTask(BuiltInTask):
         return self._builder().initial(base, resets_head=self._state.resets_head)
 
     def blank_model(self) -> Any:
+        """It has transformers' own attention, which may not keep packed rows apart, so batches are padded from now."""
+        self._options = self._options.model_copy(update={"packing": False})
+        vars(self).pop("_objective", None)
         return self._builder().blank()
 
     def weightless_model(self) -> Any:

@@ -17,7 +17,9 @@ def fit_vocabulary(tokenizer: Any, config: Any, options: HuggingFaceOptions) -> 
         text_config.vocab_size = options.config.get("vocab_size", len(tokenizer))
         text_config.bos_token_id, text_config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
         # An embedding that is marked as padding never trains, and that token may also end a text.
-        text_config.pad_token_id = tokenizer.pad_token_id if config.is_encoder_decoder else None
+        text_config.pad_token_id = (tokenizer.pad_token_id or 0) if config.is_encoder_decoder else None
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None and not options.pretrained:
+        config.decoder_start_token_id = config.pad_token_id
     if len(tokenizer) == before:
         return None
     # Many models have spare embeddings, which the new tokens take first.

@@ -171,3 +171,23 @@ def test_a_run_that_checked_no_fields_goes_on_until_its_files_change(tmp_path, l
     write(tmp_path / "train.jsonl", rows[:1])
     with pytest.raises(ChangedData):
         LoadedTask(config, [], stored).task.dataset("train")
+
+
+def test_a_thought_that_the_template_cuts_out_of_the_content_is_refused(learnt):
+    rows = [{"messages": [USER, says("<think></think>no")]}, {"messages": [USER, says("<think>a</think>yes")]}]
+    assert learnt(rows)[1] == ["<think>a</think>yes<|end|>"]
+    with pytest.raises(InputError, match=r"train\.jsonl:2.*a thought"):
+        learnt(rows, chat_template=TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]"))
+
+
+def test_a_whole_call_is_scored_where_turns_have_no_header_and_the_tools_move_to_the_last_question(learnt):
+    template = (
+        "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}{% for m in messages %}"
+        "{% if m.role == 'assistant' %}{{ m.content }}{% for c in m.tool_calls or [] %}call "
+        + "{{ c.function.name + c.function.arguments }}"
+        "{% endfor %}</s>{% else %}{{ 'T' if tools and m == last }}[{{ m.content }}]<|end|>{% endif %}{% endfor %}"
+    )
+    messages = [USER, calls({"a": 1}), {"role": "tool", "content": "mat"}, says("no"), *chat("dog", "yes")]
+    assert learnt([{"messages": messages, "tools": TOOLS}], chat_template=template) == [
+        ['call f{"a": 1}</s>', "no</s>", "yes</s>"]
+    ]

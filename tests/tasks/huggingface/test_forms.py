@@ -3,6 +3,7 @@
 import csv
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -153,6 +154,8 @@ def test_ready_tokens_are_scored_by_their_labels_or_masks(tmp_path, llama):
     [
         ({"prompt": [ASKED], "chosen": [ANSWER], "rejected": [says("no")]}, {}),
         ({"chosen": [ASKED, ANSWER], "rejected": [ASKED, says("no")]}, {}),
+        ({"messages": [ASKED], "chosen": "yes", "rejected": "no"}, {"objective": "dpo"}),
+        ({"prompt": str([ASKED]), "chosen": str([ANSWER]), "rejected": str([says("no")])}, {}),  # as pandas writes them
         (
             {
                 "prompt": ASKED["content"],
@@ -198,6 +201,9 @@ def test_two_whole_texts_share_their_prompt_up_to_a_word(tmp_path, gpt2):
         ([{"input_ids": [4, 5]}], {"input_ids": [4, 5], "labels": [4]}, "1 values for the 2"),
         ([{"input_ids": [4, 5]}], {"input_ids": [4, 9999]}, "9999"),
         ([{"input_ids": [4, 5]}], {"input_ids": [4, 5], "attention_mask": [1, 2]}, "only 0 and 1"),
+        (chats(1), chats(1)[0] | {"system": ["a"]}, "'system'.*not text"),
+        ([{"chosen": "a b", "rejected": "a c"}], {"chosen": "yes", "rejected": "no"}, r"no prompt.*options\.prompt"),
+        (preferences(1), {"prompt": "a", "chosen": "a b", "rejected": "a c"}, "repeats the prompt"),
         (preferences(1), preferences(1)[0] | {"system": "Be brief."}, "'system'.*as_chat"),
         (
             [{"prompt": "a", "chosen": chat("a", "b"), "rejected": chat("a", "c")}],
@@ -266,3 +272,35 @@ def test_plan_shows_rows_and_keeps_their_text_from_the_terminal(tmp_path, gpt2, 
         printed = CliRunner().invoke(main, ["plan", str(config), "--show-rows", "2"]).output
         assert f"{expected}\n\nRow 2\n" in printed
         assert "Row 3" not in printed
+
+
+def test_a_later_turn_is_scored_under_another_spelling_and_in_a_completion_that_repeats_its_prompt(tmp_path, llama):
+    whole = chat("a", "no", "cat", "yes")
+    rows = [
+        {"messages": whole},
+        {"messages": [*whole[:3], whole[3] | {"role": "Assistant"}]},
+        {"prompt": "a", "completion": whole},
+    ]
+    (row,) = {shown(config_for(tmp_path, llama, [row]))[0] for row in rows}
+    assert row.count("[[") == 2
+
+
+def test_json_that_is_no_chat_is_learnt_as_text_and_a_printed_array_of_messages_is_refused(tmp_path, gpt2):
+    cast = '[{"name": "Al", "role": "cook"}]'
+    assert shown(config_for(tmp_path, gpt2, [{"prompt": "a", "completion": cast}])) == [f"a[[{cast}<eos>]]"]
+    with pytest.raises(InputError, match=r"train\.jsonl:1.*NumPy"):
+        task_of(config_for(tmp_path, gpt2, [{"prompt": str(np.array(chat("a", "b", "c"))), "completion": "a"}]))
+
+
+def test_a_source_and_its_target_may_be_keys_of_one_column(tmp_path, t5):
+    rows, options = (
+        [{"translation": {"de": "dog", "en": "cat"}}],
+        {"prompt": "translation.en", "completion": "translation.de"},
+    )
+    assert shown(config_for(tmp_path, t5, rows, **options)) == ["source: cat</s>\ntarget: [[dog</s>]]"]
+    with pytest.raises(InputError, match=r"train\.jsonl:2.*has no en"):
+        task_of(config_for(tmp_path, t5, [*rows, {"translation": {"de": "dog"}}], **options))
+
+
+def test_a_text_that_has_its_own_start_token_is_warned_of(tmp_path, llama):
+    assert "<s> twice" in task_of(config_for(tmp_path, llama, [{"text": "<s>the cat"}])).warnings()[0]

@@ -22,6 +22,7 @@ from tests.tasks.huggingface.tiny import (
     completions,
     config_for,
     preferences,
+    save_like,
     sentence,
     task_of,
     whole_batch,
@@ -233,3 +234,56 @@ def test_the_router_loss_is_transformers_own_for_each_row(tmp_path, experts, pac
 def test_experts_that_would_go_unbalanced_or_unadapted_are_warned_of(tmp_path, experts, options, warning):
     warnings = task_of(config_for(tmp_path, experts, completions(), **options)).warnings()
     assert [warning in one for one in warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("base", "rows", "options"),
+    [
+        ("llama", preferences(4), {"training": {"frozen_dtype": "bfloat16", "precision": "bfloat16"}}),
+        ("t5", completions(4), {"method": "lora", "quantize": "nf4"}),
+        ("t5", completions(4), {"pretrained": False, "config": {"d_model": 8, "d_ff": 8, "num_layers": 1}}),
+    ],
+    indirect=["base"],
+)
+def test_an_objective_learns_in_few_bits_and_from_random_weights(tmp_path, base, rows, options):
+    model, options = (base, options) if "config" not in options else ("t5", options | {"tokenizer": str(base)})
+    orchestrator.run(config_for(tmp_path, model, rows, **options), {"optimizer.lr": 0.005}, in_process=True)
+    losses = column(tmp_path / "run", "train_loss")
+    assert losses[-1] < losses[0]
+
+
+def test_marians_fixed_positions_do_not_train(tmp_path, t5):
+    sizes = {
+        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = transformers.MarianConfig(**sizes, d_model=8, vocab_size=200, pad_token_id=0, decoder_start_token_id=0)
+    transformers.MarianMTModel(config).save_pretrained(tmp_path / "marian")
+    model = task_of(config_for(tmp_path, tmp_path / "marian", completions(), tokenizer=str(t5))).model()
+    assert all(one.requires_grad != ("embed_positions" in name) for name, one in model.named_parameters())
+
+
+def test_the_adapter_of_routed_and_shared_experts_loads_in_peft(tmp_path, llama):
+    sizes = {
+        "num_experts": 2,
+        "num_experts_per_tok": 1,
+        "moe_intermediate_size": 8,
+        "shared_expert_intermediate_size": 8,
+    }
+    folder = save_like(tmp_path / "model", llama, "qwen2_moe", **sizes)
+    task = task_of(config_for(tmp_path, folder, completions(), method="lora", lora={"experts": True}))
+    model, tokens = task.model().eval(), torch.tensor([[5, 6, 7]])
+    for parameter in filter(lambda one: one.requires_grad, model.parameters()):
+        torch.nn.init.normal_(parameter, std=0.1)
+    (adapter := tmp_path / "adapter").mkdir()
+    task.export_adapter(model, adapter, torch.float32)
+    loaded = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), adapter)
+    torch.testing.assert_close(loaded(tokens).logits, model(tokens).logits)
+
+
+def test_lora_passes_over_a_router_that_is_a_linear_layer_and_trains_tokens_that_are_named_as_new(tmp_path, llama):
+    folder = save_like(
+        tmp_path / "model", llama, "llama4_text", num_local_experts=2, intermediate_size_mlp=8, head_dim=8
+    )
+    task = task_of(config_for(tmp_path, folder, completions(2), method="lora", new_tokens=["<|end|>"]))
+    task.loss(model := task.model(), whole_batch(task)).total.backward()
+    assert model.get_input_embeddings().weight.grad.any()

@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "opt": {"word_embed_proj_dim": 16, "ffn_dim": 24, "pad_token_id": 1},
     "mistral": {"sliding_window": 3},
     "gemma3_text": {"head_dim": 8, "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
+    "granitemoe": {"num_local_experts": 2},  # transformers' own attention mixes its packed rows
     "gpt_oss": {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 3},  # has no sdpa
 }
 
@@ -43,14 +44,21 @@ def test_packing_changes_neither_the_loss_nor_a_gradient(tmp_path, llama, model_
 
     stored = packed.blank_model().double().eval()  # as `evaluate` builds it
     stored.load_state_dict(models[1].state_dict())
+    batch = whole_batch(packed)
     assert [found.item(), packed.loss(stored, batch).total.item()] == pytest.approx([expected.item()] * 2, abs=1e-10)
 
 
-@pytest.mark.parametrize(("model_type", "settings"), [("mamba", {"state_size": 4}), ("bloom", {})])
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("mamba", {"state_size": 4}), ("bloom", {}), ("lfm2", {"full_attn_idxs": [1]})]
+)
 def test_a_model_that_mixes_packed_rows_is_refused(tmp_path, llama, model_type, settings):
     folder = save_like(tmp_path / "model", llama, model_type, **settings)
     with pytest.raises(InputError, match=r"task\.options\.packing.*does not keep packed rows apart"):
-        task_of(config_for(tmp_path, folder, completions(), packing=True)).model()
+        task_of(
+            config_for(
+                tmp_path, folder, completions(), packing=True, pretrained=False, config={"initializer_range": 0.02}
+            )
+        ).model()
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=30), st.integers(1, 60), st.integers(1, 4), st.booleans())

@@ -125,3 +125,20 @@ def test_a_mixture_of_forms_has_each_sources_rows_and_validation_loss(ranks, tmp
 
     with pytest.raises(InputError, match="has preferences"):
         task_of(config([*mixture, {"path": write(tmp_path / "pairs.jsonl", preferences()), "weight": 1}]))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.md", "| prompt | completion |\n| a | b |"), ("a.txt", "A book\n\nText\nsound, text, and pictures")],
+)
+def test_prose_that_has_a_columns_name_is_still_prose(tmp_path, gpt2, name, text):
+    (folder := tmp_path / "corpus").mkdir()
+    (folder / name).write_text(text)
+    assert shown(config_for(tmp_path, gpt2, folder))[0].replace("[[", "") == f"{text}<eos>]]"
+
+
+def test_a_folders_json_file_comes_before_its_notes(tmp_path, gpt2):
+    (folder := tmp_path / "corpus").mkdir()
+    for name, text in {"rows.json": '[{"text": "the cat"}]', "notes.txt": "a dog", "config.json": "{}"}.items():
+        (folder / name).write_text(text)
+    assert shown(config_for(tmp_path, gpt2, folder)) == ["the[[ cat<eos>]]"]
