@@ -2,7 +2,8 @@
 
 Never regenerate one. Beside each run stand the metrics that the same release gave without the stop. Its searches
 were cut short by their budget. `notebook/cells.json` has the cells that started its run, and `pickles/` has what
-`pickle` and `torch.save` made of the objects that the API returned. Only checkpoints have a format 2.
+`pickle` and `torch.save` made of the objects that the API returned. Only checkpoints and the huggingface task's
+state have a format 2, and the runs of the second were finished.
 """
 
 import json
@@ -46,6 +47,15 @@ def test_a_stored_sharded_run_with_frozen_weights_resumes_on_one_worker(tmp_path
     assert resumed_at(capsys.readouterr().out) == [5]
     assert released_rows(project / sharding) == unbroken_rows(project / "unbroken.jsonl")
     assert largest_difference(weights(project / sharding), best) == 0  # since no later one is better
+
+
+@pytest.mark.parametrize("name", ["mixture", "preference"])
+def test_a_stored_mixture_or_preference_run_is_extended_to_the_same_figures(tmp_path, capsys, name):
+    project = shutil.copytree(FORMATS / "2/huggingface", tmp_path / "project")
+    orchestrator.load_model(project / name)
+    orchestrator.run(project / f"{name}.yaml", ["training.duration=6 steps"], in_process=True, extend=True)
+    assert resumed_at(capsys.readouterr().out) == [3]
+    assert released_rows(project / name) == unbroken_rows(project / f"{name}-unbroken.jsonl")
 
 
 @pytest.mark.parametrize("name", ["sizes", "space"])
