@@ -123,7 +123,7 @@ class DataConfig(Section):
     )
     missing: Annotated[Texts | None, BeforeValidator(_missing_spellings, list[str | None] | Text | None)] = Field(
         default=None,
-        description="a list that replaces the [usual spellings](tabular.md#files) of a missing value, such as "
+        description="a list that replaces the [usual spellings](tables.md) of a missing value, such as "
         "`[-999]`. An empty cell is always missing",
     )
 
