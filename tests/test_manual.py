@@ -63,6 +63,12 @@ def test_the_readmes_commands_run_in_order_and_the_model_labels_a_row(tmp_path, 
     assert names["label"] == "yes"
 
 
+def test_the_readmes_task_and_config_fit_their_line(tmp_path):
+    (tmp_path / "line.py").write_text(first_block("README.md", "python"))
+    (tmp_path / "config.yaml").write_text(first_block("README.md", "yaml"))
+    assert orchestrator.run(tmp_path / "config.yaml", in_process=True).best["val_loss"] < 1.5 * 0.1**2
+
+
 def test_the_first_task_fits_its_line_down_to_the_noise(tmp_path):
     (tmp_path / "line.py").write_text(first_block("docs/tasks.md", "python"))
     config = {"task": {"name": f"{tmp_path}/line.py:Line"}, "training": {"duration": "10 epochs"}}

@@ -80,16 +80,16 @@ class ResourcesConfig(Section):
     )
     placement: Annotated[Placement, one_of(*get_args(Placement))] = Field(
         default="pack",
-        description="on a Ray cluster, `pack` prefers few nodes and `spread` many; `strict_pack` insists on one node, "
-        "and `strict_spread` on a node for each worker",
+        description="on a Ray cluster: `pack` prefers few nodes, and `spread` many. `strict_pack` needs one node for "
+        "all workers, and `strict_spread` one for each",
     )
     max_failures: Annotated[Whole, Field(ge=0)] = Field(
         default=3, description="how often lost or hung workers are replaced. An exception in the task is never retried"
     )
     hang_timeout: Time | None = Field(
         default=parse_duration("10 minutes", ("minutes",)),
-        description="how long without progress before you see where each worker is, and those stuck on a batch are "
-        "[restarted](faults.md#hangs); `null` for no limit",
+        description="how long a worker may make no progress before it is reported, and [maybe "
+        "restarted](faults.md#hangs); `null` is no limit",
     )
 
     @property

@@ -149,9 +149,8 @@ class TrainingConfig(Section):
     duration: Work = Field(description="how long to train, in epochs, steps, examples or tokens")
     global_batch_size: SizeOrStages | None = Field(
         default=None,
-        description="examples per optimizer step, over all workers. Or `524288 tokens`, rounded to the nearest whole "
-        "example, as also for the per-worker size and `from_batch_size`. Or a list of "
-        "[stages](scaling.md#a-batch-that-grows), such as `[{size: 64, until: 20%}, {size: 256}]`",
+        description="examples per optimizer step, over all workers. Also `524288 tokens`, rounded to whole examples, "
+        "or a list of [stages](scaling.md#a-batch-that-grows)",
         json_schema_extra={"default": DEFAULT_GLOBAL_BATCH_SIZE},
     )
     per_worker_batch_size: BatchSize | None = Field(
@@ -160,15 +159,13 @@ class TrainingConfig(Section):
     )
     micro_batch_size: Annotated[int | Literal["auto"], auto_or_count] = Field(
         default="auto",
-        description="examples per forward pass. `auto` is the global batch (the smallest stage's) over the workers, "
-        "rounded up, or one less if a worker would be idle. With `noise_scale`, one worker counts as two. "
-        "On GPUs it is then [cut to what fits](faults.md#out-of-memory). With `reproducible` it is always that of 8 "
-        "workers",
+        description="examples per forward pass. `auto` divides the global batch among the workers, and on GPUs "
+        "[lowers it until it fits](faults.md#out-of-memory). With `reproducible`, `auto` is the size for "
+        "8 workers",
     )
     micro_batch_tokens: Count | None = Field(
         default=None,
-        description="in place of `micro_batch_size`, [the padded tokens](recipes.md#micro-batches-by-tokens) of a "
-        "forward pass, for a task that gives its examples' lengths",
+        description="[the tokens](recipes.md#micro-batches-by-tokens) per forward pass, in place of `micro_batch_size`",
     )
     shuffle: bool = Field(default=True, description="a new order in each epoch")
     drop_last: bool = Field(default=False, description="leaves out an epoch's last batch, if that is short")
@@ -181,13 +178,12 @@ class TrainingConfig(Section):
     )
     reproducible: bool = Field(
         default=False,
-        description="[the same bits](reproducibility.md) on any number of workers and through any resume, in any "
-        "precision. What cannot be made equal is refused",
+        description="gives [the same bits](reproducibility.md) on any number of workers, and after any resume",
     )
     sharding: Annotated[Literal["auto"] | Sharding, one_of("auto", *get_args(Sharding))] = Field(
         default="auto",
-        description="what [the workers divide](large-models.md) among them: `none`, the `optimizer`'s state (ZeRO-1), "
-        "or with `full` the weights and gradients too (FSDP). `auto` is the first that fits. A resume may change it",
+        description="what [the workers divide](large-models.md) among them: `none`, `optimizer` (ZeRO-1) or `full` "
+        "(FSDP). `auto` is the first that fits",
     )
     frozen_dtype: (
         Annotated[Literal["bfloat16", "float16"], one_of("bfloat16", "float16", aliases=_SHORT_PRECISIONS)] | None
@@ -216,23 +212,21 @@ class TrainingConfig(Section):
     )
     find_unused_parameters: bool = Field(
         default=True,
-        description="`false` makes a parameter that a step does not use an error, and is hardly faster. Built-in "
-        "tasks know their own answer",
+        description="with `false`, a parameter that a step does not use is an error. Built-in tasks ignore this",
     )
     compile: bool = Field(
         default=False,
-        description="`torch.compile` for the training loss, with the model inside it. Dropout masks are other than "
-        "without it, and a loss that takes gradients itself cannot be compiled",
+        description="`torch.compile` for the training loss and the model. It changes dropout masks. A loss that takes "
+        "gradients cannot be compiled",
     )
     tf32: bool | None = Field(
         default=None,
-        description="whether float32 products on a GPU may use TensorFloat-32, which is quicker and keeps 10 bits of "
-        "each factor. `null` leaves torch's choice: convolutions do, matrix products do not",
+        description="allows TensorFloat-32 on GPUs, which is faster and less exact. `null` keeps torch's default",
     )
     gradient_compression: Annotated[Literal["bfloat16"], one_of("bfloat16", aliases=_SHORT_PRECISIONS)] | None = Field(
         default=None,
-        description="`bfloat16` halves what the workers send each other. The weights then [depend on the worker "
-        "count](speed.md#on-gpus) by more than float32's rounding",
+        description="`bfloat16` halves the traffic between workers. The weights then [depend on their "
+        "number](speed.md#on-gpus)",
     )
     group_by_length: Annotated[bool | Literal["auto"], BeforeValidator(_lower, Auto | bool)] = Field(
         default="auto",
@@ -242,10 +236,8 @@ class TrainingConfig(Section):
     )
     loader_processes: Annotated[int | Literal["auto"], BeforeValidator(_loader_processes, Auto | Whole)] = Field(
         default="auto",
-        description="processes per worker that fetch batches ahead, into pinned memory on GPUs. They change the result "
-        "only of a dataset that keeps state, which the plan warns of. `auto` is 0, but for `images`: 1 on CPUs, "
-        "and on GPUs the worker's spare cores, up to 8. "
-        "Batches pass through `/dev/shm`, which a container must make large enough",
+        description="processes per worker that load batches ahead, through `/dev/shm`. `auto` is 0, except for "
+        "`images`: 1 on CPUs, and up to 8 on GPUs",
     )
 
     @property
@@ -329,11 +321,10 @@ class TrainingConfig(Section):
 class ScaleLrConfig(Section):
     rule: Annotated[LrScalingRule, one_of("linear", "sqrt", "auto", "none")] = Field(
         default="auto",
-        description="`linear` or `sqrt`; `auto` is linear for SGD, and otherwise sqrt. `none` keeps one rate through "
-        "all stages of the global batch",
+        description="`linear`, `sqrt` or `none`. `auto` is linear for SGD, and otherwise sqrt",
     )
     from_batch_size: BatchSize | None = Field(
-        description="the global batch at which `lr` was tuned. Only the rule `none` does without it"
+        description="the global batch at which `lr` was tuned. The rule `none` does not need it"
     )
 
     @model_validator(mode="before")
@@ -364,7 +355,9 @@ class OptimizerConfig(Section):
     scale_lr: ScaleLrConfig | None = Field(
         default=None, description="rescales the rate to the global batch. Without it, `lr` is used as given"
     )
-    warmup: WorkOrZero | None = Field(default=None, description="over W steps, step k (from 1) has the rate lr × k / W")
+    warmup: WorkOrZero | None = Field(
+        default=None, description="with W steps of warm-up, step k (from 1) has the learning rate lr × k / W"
+    )
     schedule: Annotated[Shape, one_of(*get_args(Shape))] = Field(
         default="constant",
         description="`constant`; `linear` or `cosine` decay from the end of the warm-up; `wsd` holds the peak and "
@@ -390,7 +383,7 @@ class OptimizerConfig(Section):
     )
     patience: Annotated[Whole, Field(ge=0)] | None = Field(
         default=None,
-        description="`plateau` lowers the rate after more than so many evaluations in a row that are no better",
+        description="for `plateau`, how many evaluations in a row may bring no improvement",
         json_schema_extra={"default": DEFAULT_PATIENCE},
     )
 
@@ -427,7 +420,7 @@ class EarlyStoppingConfig(Section):
     )
     min_delta: Annotated[Real, Field(ge=0)] = Field(
         default=0.0,
-        description='"better" means by more than this, in absolute terms, than the last value that was better',
+        description="the smallest absolute change that counts as an improvement",
     )
     target: Real | None = Field(default=None, description="stop once the monitored value reaches this")
     time_limit: Time | None = Field(
@@ -456,8 +449,7 @@ class EvaluationConfig(Section):
     )
     batch_size: Annotated[int | Literal["auto"], auto_or_count] = Field(
         default="auto",
-        description="examples per forward pass; `auto` is the micro-batch size. It changes the figures only of a "
-        "loss that draws random numbers, as another seed would",
+        description="examples per forward pass; `auto` is the micro-batch size",
     )
     global_batch_size: Count | None = Field(
         default=None,
@@ -515,9 +507,7 @@ class CheckpointsConfig(Section):
         default=parse_duration("10 minutes", ("minutes",)),
         description="a time or any other duration. One is also saved at the end, and on a signal",
     )
-    keep: Count = Field(
-        default=2, description="how many are kept. With 1, there is none to go back to if it is damaged"
-    )
+    keep: Count = Field(default=2, description="how many are kept. With 1, a damaged checkpoint has no replacement")
 
 
 class Config(Section):

@@ -157,14 +157,13 @@ class TuneConfig(Section):
     )
     budget: Budget = Field(
         default="auto",
-        description="a cap on the whole search: examples, tokens, epochs, steps, `%` of the run, `trials`, or a time. "
-        "`auto` is [sized to the run](tune.md#the-budget), or with `tune.space` 20 trials, rounded up to "
-        "whole grids",
+        description="the limit of the whole search: a duration, or a number of `trials`. `auto` is [sized to the "
+        "run](tune.md#the-budget), or 20 trials with `tune.space`",
     )
     start_from: Text | None = Field(
         default=None,
-        description="for `speed`, a run of the same task, data, seed and optimizer. Trials start from its newest "
-        "checkpoint, with its optimizer state and its place in the data",
+        description="for `speed`, a run from whose newest checkpoint the trials start. It needs the same task, data, "
+        "seed and optimizer",
     )
     space: Annotated[dict[str, dict[str, Any]], BeforeValidator(_space, _MappingOrEmpty)] = Field(
         default={},
@@ -183,15 +182,14 @@ class TuneConfig(Section):
     )
     prune: bool = Field(
         default=True,
-        description="for `speed`, `false` keeps a trial that is far behind, until it has had the leader's steps. With "
-        "`tune.space`, ASHA stops a trial that is not in the best third at a ninth, or at a third, of its "
-        "length. It can do so only at an evaluation. Nothing is pruned for `model`, or with `tune.repeat`",
+        description="stops trials that are far behind, for `speed` and for [`tune.space`](search.md). With "
+        "`tune.repeat`, nothing is pruned",
     )
     trial_workers: Count = Field(default=1, description="the workers of one trial")
     concurrency: Annotated[int | Literal["auto"], auto_or_count] = Field(
         default="auto",
-        description="the most trials at a time. `auto` fills `resources.workers`; where that is `auto` too, every "
-        "GPU, or up to 4 CPU cores",
+        description="the maximum number of trials at a time. `auto` fills `resources.workers`, or else every GPU, or "
+        "up to 4 CPU cores",
     )
 
     @property
