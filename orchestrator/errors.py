@@ -2,6 +2,14 @@
 
 import difflib
 from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+
+class Fix(NamedTuple):
+    """Settings, by dotted key, that get round an error. `init` writes them and shows the note."""
+
+    settings: dict[str, Any]
+    note: str
 
 
 class InputError(ValueError):
@@ -10,9 +18,9 @@ class InputError(ValueError):
     `key` names the setting at fault, so that its file and line can be put before the message.
     """
 
-    def __init__(self, message: str, *, key: str | None = None) -> None:
+    def __init__(self, message: str, *, key: str | None = None, fix: Fix | None = None) -> None:
         super().__init__(message)
-        self.key = key
+        self.key, self.fix = key, fix
 
     @property
     def _render_traceback_(self) -> Callable[[], list[str]]:

@@ -62,6 +62,7 @@ from orchestrator.tasks.user_code import unpack_code, user_code_errors
 _ROWS_AT_ONCE = 8192
 _OVERRIDABLE = (
     *(f"data.{name}" for name in ("encoding", "delimiter", "decimal", "header_line", "missing", "cache")),
+    *(f"data.{name}" for name in ("columns", "sheet", "unlabelled")),
     "task.options.max_new_tokens",
     "evaluation.batch_size",
     "training.precision",

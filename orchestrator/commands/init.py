@@ -17,7 +17,7 @@ from orchestrator.config.json_schema import json_schema_text
 from orchestrator.config.loading import flatten, load_config, with_override
 from orchestrator.config.schema import Config
 from orchestrator.config.sources import map_locations
-from orchestrator.errors import InputError
+from orchestrator.errors import Fix, InputError
 from orchestrator.registry import task_spec
 from orchestrator.storage.buckets import is_uri
 from orchestrator.tasks.starter import InitRequest, Settings, Starter, own_task_starter
@@ -33,6 +33,11 @@ _HEADER = f"""\
 """
 _COMMENT_COLUMN = 30
 _FLAGS = {"data.train": "--data", "data.target": "--target"}
+_FIX_COMMENTS = {
+    "data.columns": "the file has no header; rename these, and the target, as you like",
+    "data.sheet": "the workbook has several tables",
+    "data.unlabelled": "rows without a target are left out; or refuse",
+}
 _ANOTHER_SETTING = re.compile(r"\b(data\.(?!train|target)|task\.options\.)\w+")
 
 
@@ -65,8 +70,9 @@ def init(folder: Path, task: str, given: Mapping[str, Any]) -> Project:
         settings.pop("evaluation.early_stopping.patience", None)  # it would have nothing to watch
         config = _checked(settings, given)
     if request.has_data:
-        from_data, findings = _settings_from_data(starter, config)
-        settings |= from_data
+        fixes, from_data, findings = _read_with_fixes(starter, settings, given)
+        settings |= {key: (value, _FIX_COMMENTS.get(key, "")) for key, value in fixes.items() if key not in settings}
+        settings, given = settings | from_data, {**given, **fixes}
 
     resolved = flatten(config.model_dump(mode="json"))
     paths: dict[str, Any] = {
@@ -100,21 +106,46 @@ def _checked(settings: Settings, given: Mapping[str, Any]) -> Config:
     return load_config(_nested(settings, given), given)[0]
 
 
+def _read_with_fixes(
+    starter: Starter, settings: Settings, given: Mapping[str, Any]
+) -> tuple[dict[str, Any], Settings, list[str]]:
+    """Read the data again with each fix that an error offers. Return the fixes, and what `_settings_from_data` does."""
+    fixes: dict[str, Any] = {}
+    notes: list[str] = []
+    while True:
+        try:
+            from_data, findings = _settings_from_data(starter, _checked(settings, {**given, **fixes}))
+        except InputError as error:
+            if error.fix is None or not _may_apply(error.fix, fixes, flatten(given)):
+                raise _for_the_command_line(error, notes) from None
+            fixes |= error.fix.settings
+            notes += [f"Note: {line}" for line in error.fix.note.splitlines()]
+        else:
+            return fixes, from_data, [*findings, *notes]
+
+
+def _may_apply(fix: Fix, applied: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    """Whether a fix is new, and overrules nothing that the user has set. A list only grows."""
+    overrules = any(key in given and not isinstance(value, list) for key, value in fix.settings.items())
+    return not overrules and any(key not in applied for key in fix.settings)
+
+
+def _for_the_command_line(error: InputError, notes: list[str]) -> InputError:
+    flag = f"{_FLAGS[error.key]}: " if error.key in _FLAGS else ""
+    # The setting that would fix the error is often not its `key`, and only the message names it.
+    named = _ANOTHER_SETTING.search(str(error))
+    hint = [f"A setting goes at the end of the command, as in {named[0]}=VALUE."] if named else []
+    return InputError("\n".join([f"{flag}{error}", *notes, *hint]))
+
+
 def _settings_from_data(starter: Starter, config: Config) -> tuple[Settings, list[str]]:
     """Read the user's data as `plan` does. Return the settings that suit it, and lines that describe it."""
     from orchestrator.data.seeding import preserve_rng_state
     from orchestrator.planning.task_info import inspect_task, load_new_task
     from orchestrator.tasks.builtin import BuiltInTask
 
-    try:
-        with preserve_rng_state():
-            info = inspect_task(loaded := load_new_task(config, estimate=True), config)
-    except InputError as error:
-        flag = f"{_FLAGS[error.key]}: " if error.key in _FLAGS else ""
-        # The setting that would fix the error is often not its `key`, and only the message names it.
-        named = _ANOTHER_SETTING.search(str(error))
-        hint = f"\nA setting goes at the end of the command, as in {named[0]}=VALUE." if named else ""
-        raise InputError(f"{flag}{error}{hint}") from None
+    with preserve_rng_state():
+        info = inspect_task(loaded := load_new_task(config, estimate=True), config)
     settings = starter.sized(info.sizes["train"])
     assert isinstance(loaded.task, BuiltInTask)
     metrics = ["val_loss", *(f"val_{name}" for name in loaded.task.metric_names())]

@@ -1,6 +1,7 @@
 """The `data` section, which the built-in tasks read."""
 
 import re
+from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -41,6 +42,17 @@ def _missing_spellings(value: Any) -> Any:
     if not isinstance(value, list):
         return value
     return ["null" if spelling is None else spelling for spelling in value if spelling != ""]
+
+
+def _column_names(value: Any) -> Any:
+    """Take names that were typed without brackets, as in a header."""
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _distinct(names: list[str] | None) -> list[str] | None:
+    if names and (twice := [name for name, count in Counter(names).items() if count > 1]):
+        raise ValueError(f"two columns are called {twice[0]!r}. Rename one.")
+    return names or None
 
 
 def _as_list(value: Any) -> Any:
@@ -121,9 +133,18 @@ class DataConfig(Section):
     header_line: Annotated[int | Literal["auto"], auto_or_count] = Field(
         default="auto", description="the line with the column names, counted from 1"
     )
+    columns: Annotated[Texts | None, BeforeValidator(_column_names), AfterValidator(_distinct)] = Field(
+        default=None, description="the column names, in order, of a table that has [no header](tables.md#the-header)"
+    )
+    sheet: Text | None = Field(
+        default=None, description="the sheet of a [workbook](tables.md#workbooks); `null` goes by the column names"
+    )
+    unlabelled: Annotated[Literal["refuse", "skip"], one_of("refuse", "skip")] = Field(
+        default="refuse", description="`skip` leaves out a table's rows that have no target"
+    )
     missing: Annotated[Texts | None, BeforeValidator(_missing_spellings, list[str | None] | Text | None)] = Field(
         default=None,
-        description="a list that replaces the [usual spellings](tables.md) of a missing value, such as "
+        description="a list that replaces the [usual spellings](tables.md#cells) of a missing value, such as "
         "`[-999]`. An empty cell is always missing",
     )
 
@@ -131,6 +152,12 @@ class DataConfig(Section):
     def _leaves_rows_for_training(self) -> Self:
         if sum(fraction for fraction in (self.validation, self.test) if isinstance(fraction, float)) >= 1:
             raise ValueError("the validation and test shares add up to 1 or more. Leave some for training.")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_source_of_names(self) -> Self:
+        if self.columns and self.header_line != "auto":
+            raise ValueError("columns is for a table with no header, and header_line for one with a header. Set one.")
         return self
 
     @model_validator(mode="after")

@@ -15,7 +15,16 @@ _SECTIONS = "|".join(name for name in Config.model_fields if name != "output")
 _OF_A_CONFIG = re.compile(
     rf"\$\{{\s*(?P<key>(?:{_SECTIONS})\.[\w.]+)\s*\}}|\$\{{output\}}(?=/)|\$\{{\s*(?:\.+\w|oc\.\w+:|(?:env|now|hydra):)[^}}]*\}}"
 )
-_FREE_TEXT = ("task.options.", "optimizer.options.", "task.freeze", "data.target", "data.missing", "evaluation.monitor")
+_FREE_TEXT = (
+    "task.options.",
+    "optimizer.options.",
+    "task.freeze",
+    "data.target",
+    "data.missing",
+    "data.columns",
+    "data.sheet",
+    "evaluation.monitor",
+)
 
 
 def find_placeholders(values: Any, path_keys: Collection[str], key: str = "") -> Iterator[tuple[str, re.Match[str]]]:

@@ -1,7 +1,10 @@
 """Finding the files that a file name, folder, glob or URI stands for."""
 
+import lzma
 import os
 import re
+import zipfile
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -9,6 +12,7 @@ from fnmatch import fnmatchcase
 import pyarrow as pa
 from pyarrow import fs
 
+from orchestrator.data.compression import with_member
 from orchestrator.data.hub import HubLocation, is_on_hub
 from orchestrator.data.layouts import ARROW, Layout, Listing, matching
 from orchestrator.errors import InputError, did_you_mean
@@ -16,6 +20,7 @@ from orchestrator.storage.buckets import parse_data_location
 from orchestrator.storage.paths import StoragePath
 
 PARQUET, JSON = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 COLUMNAR = (*PARQUET, *ARROW)
 """The formats in which all rows of a column have one type."""
 
@@ -25,10 +30,18 @@ _HIDDEN = (".", "_", "~$")  # also Spark's _SUCCESS and Excel's lock files
 
 @contextmanager
 def reading(location: str) -> Iterator[None]:
-    """Report a failure of the file system, or of pyarrow to make sense of a file, as bad input."""
+    """Report a failure of the file system, or of a library to make sense of a file, as bad input."""
     try:
         yield
-    except (OSError, UnicodeError, pa.ArrowException) as error:
+    except (
+        OSError,
+        EOFError,
+        UnicodeError,
+        pa.ArrowException,
+        lzma.LZMAError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         raise InputError(f"{location} cannot be read: {str(error).strip()}") from None
 
 
@@ -37,6 +50,15 @@ def find_files(location: str, extensions: Collection[str]) -> tuple[list[Storage
 
     A location that `part_of` has made gives that part alone. Files on the Hub are downloaded.
     """
+    files, others = _find_files(location, extensions)
+    for place, file in enumerate(files):
+        if file.codec == "zip":
+            with reading(file.path):
+                files[place] = with_member(file)
+    return files, others
+
+
+def _find_files(location: str, extensions: Collection[str]) -> tuple[list[StoragePath], list[StoragePath]]:
     with reading(location):
         if is_on_hub(location):
             hub, names = hub_files(location, extensions)

@@ -54,6 +54,9 @@ class Listing:
     def with_extensions(self, extensions: Collection[str]) -> list[str]:
         """The files to read. Arrow files count only where there are no others, of which they may be a cache."""
         names = [name for name in self.names if _extension(name) in extensions]
+        # Beside other files, an archive tends to be the download that they were unpacked from.
+        if not all(_is_archive(name) or is_about_the_data(name) for name in self.names):
+            names = [name for name in names if not _is_archive(name)]
         shards = [name for name in names if _extension(name) in ARROW]
         saved = {dirname(name) for name in self.names if shards and basename(name) in _SAVED_TO_DISK}
         notes = {name for name in names if dirname(name) in saved and _extension(name) == ".txt"}
@@ -223,6 +226,10 @@ def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[
 
 def _extension(name: str) -> str:
     return StoragePath(name).extension
+
+
+def _is_archive(name: str) -> bool:
+    return StoragePath(name).codec in ("xz", "zip")
 
 
 def is_about_the_data(name: str) -> bool:

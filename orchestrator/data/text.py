@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from orchestrator.data.compression import open_data
 from orchestrator.data.files import reading
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
@@ -14,7 +15,7 @@ MAX_ROW_BYTES = 1 << 27  # without a limit, one stray quote would pull the rest 
 
 _HEAD_BYTES = 1 << 23
 _UTF16_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_TABLE_ADVICE = 'Save it as UTF-8, or set data.encoding: Excel writes cp1252, or utf-16 for "Unicode Text".'
+_TABLE_ADVICE = "Save it as UTF-8, or set data.encoding: Excel writes cp1252, and some programs write utf-16."
 
 # A bad byte ends the text with a lone surrogate. An exception would lose the text before it, whose lines are needed.
 _BAD_BYTE, _MARK_BAD_BYTE = "\ud800", "orchestrator.mark"
@@ -29,10 +30,12 @@ def decode(
     A CRLF is never split. `advice` ends the message about a bad byte. Unless `needs_bom`, UTF-16 without a byte order
     mark is little-endian.
     """
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(_MARK_BAD_BYTE), translate_newlines)
     line, is_start = 1, True
-    with reading(file.path), file.filesystem.open_input_stream(file.path, file.codec) as stream:
+    with reading(file.path), open_data(file) as stream:
         following = stream.read(size)
+        encoding = marked_encoding(following, encoding)
+        of_bytes = codecs.getincrementaldecoder(encoding)(_MARK_BAD_BYTE)
+        decoder = io.IncrementalNewlineDecoder(of_bytes, translate_newlines)
         if not needs_bom and codecs.lookup(encoding).name == "utf-16" and not following.startswith(_UTF16_BOMS):
             decoder.decode(codecs.BOM_UTF16_LE)
         while raw := following:
@@ -47,6 +50,12 @@ def decode(
             yield text, not following
 
 
+def marked_encoding(head: bytes, encoding: str) -> str:
+    """UTF-16 for a file that starts with its byte order mark, or else `encoding`."""
+    is_wide = codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
+    return "utf-16" if head.startswith(_UTF16_BOMS) and not is_wide else encoding
+
+
 def plain_encoding(file: StoragePath, encoding: str) -> str | None:
     """The encoding that a file's start shows, if it is not `encoding`: UTF-16 by its byte order mark, or UTF-8.
 
@@ -54,7 +63,7 @@ def plain_encoding(file: StoragePath, encoding: str) -> str | None:
     """
     name = codecs.lookup(encoding).name
     is_utf8, is_wide = name.startswith("utf-8"), name.startswith(("utf-16", "utf-32"))
-    with reading(file.path), file.filesystem.open_input_stream(file.path, file.codec) as stream:
+    with reading(file.path), open_data(file) as stream:
         head = stream.read(len(codecs.BOM_UTF16) if is_utf8 else _HEAD_BYTES)
     if head.startswith(_UTF16_BOMS):
         return None if is_wide else "utf-16"

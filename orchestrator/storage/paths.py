@@ -27,7 +27,7 @@ Fence = Callable[[], object]
 
 _PART_BYTES = 10 << 20  # pyarrow buffers anything less
 _UPLOAD_BYTES = 12 * _PART_BYTES  # pyarrow copies what it is given, and sends its parts side by side
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz", ".zip": "zip"}
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class StoragePath:
 
     @property
     def codec(self) -> str | None:
-        """pyarrow's name for the compression that the file's ending stands for."""
+        """The compression that the file's ending stands for, by pyarrow's name where it has one."""
         return _CODECS.get(PurePosixPath(self.path).suffix.lower())
 
     @property

@@ -153,3 +153,41 @@ def test_a_deleted_config_can_be_made_again():
 def test_without_validation_data_nothing_waits_for_it():
     init("new", "data.validation=null")
     assert orchestrator.plan("new/config.yaml").validation_examples == 0
+
+
+def run_and_predict(data):
+    overrides = {"training.duration": "2 steps", "resources.gpus": "none"}
+    orchestrator.run("new/config.yaml", overrides, in_process=True)
+    done = CliRunner().invoke(main, ["predict", "new/runs/first", data, "--out", "p.csv"], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return list(csv.DictReader(Path("p.csv").read_text().splitlines()))
+
+
+def test_unusable_columns_and_unlabelled_rows_do_not_stop_init():
+    rows = [
+        f"{n % 9},{f'PC {n}' if n % 4 == 0 else n * n},{'oops' if n == 5 else n / 7},{('2', '4', 'more')[n % 3]},"
+        + ("" if n == 7 else "ab"[n % 2])
+        for n in range(60)
+    ]
+    Path("t.csv").write_text("\n".join(["age,ticket,fare,doors,y", *rows]))
+    output = init("new", "--data", "t.csv", "--target", "y", "task.options.ignore=[]")
+    config = load_config("new/config.yaml")[0]
+    assert (config.task.options["ignore"], config.task.options["categorical"]) == (["fare"], ["doors"])
+    assert config.data.unlabelled == "skip"
+    assert all(words in output for words in ("'ticket' is left out", "t.csv:7", "'oops'", "t.csv:9"))
+    assert len(run_and_predict("t.csv")) == 60
+    assert "t.csv:9" in init("strict", "--data", "t.csv", "--target", "y", "data.unlabelled=refuse", status=2)
+
+
+def test_a_table_without_a_header_is_numbered_and_keeps_its_first_row():
+    rows = [
+        f"{30 + n % 7}, {('?', 'Private')[n % 2]}, {n * 37 % 11}, {('<=50K', '>50K')[n % 3 == 0]}" for n in range(40)
+    ]
+    Path("a.data").write_text("\n".join(rows))
+    Path("a.test").write_text("|1x3 Cross validator\n" + "".join(f"{row}.\n" for row in rows))
+    Path("new.data").write_text("30, Private, 1\n")
+    assert "data.columns" in init("new", "--data", "a.data", "--target", "income", status=2)
+    output = init("new", "--data", "a.data", "--target", "column_4", "data.test=a.test")
+    assert load_config("new/config.yaml")[0].data.columns == ["column_1", "column_2", "column_3", "column_4"]
+    assert "has no header" in output
+    assert [row["column_1"] for row in run_and_predict("new.data")] == ["30"]

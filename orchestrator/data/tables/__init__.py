@@ -1,4 +1,4 @@
-"""Tables in CSV, TSV, Parquet and JSON Lines files, read as people save them."""
+"""Tables in CSV, TSV, Parquet and JSON Lines files and in workbooks, read as people save them."""
 
 from orchestrator.data.tables.conventions import Conventions
 from orchestrator.data.tables.reader import IN_FOLDERS, read_pieces, read_schema, read_table

@@ -22,7 +22,8 @@ from orchestrator.errors import InputError
 
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", r"\N")
 # Among words these may be meant: "none" is a fair answer to "pain?".
-_MISSING_NUMBER = (*_MISSING, "None", "none", "na", "n.a.", "Null", "?", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}")
+MISSING_NUMBER = (*map(str.lower, _MISSING), "none", "n.a.", "?", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}")
+"""These count in any letter case."""
 
 _GAPS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _GROUPING = {"point": f"[,{_GAPS}]", "comma": f"[.{_GAPS}]"}
@@ -33,6 +34,7 @@ _ANY_UNIT = f"{_SPACE}(?:{_UNIT})?{_SPACE}"
 
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 _SAMPLE_SIZE = 1000
+_MIN_CODES = 5
 
 
 class TextColumn(NamedTuple):
@@ -72,9 +74,20 @@ class Cells:
                 f"{self.sheet.path}: column {name!r} holds {values.type}, and not one number or label a row. "
                 "Give each value a column of its own, or list it in task.options.ignore."
             ) from None
-        usual = _MISSING_NUMBER if among_numbers else _MISSING
-        missing = pa.array(["", *(usual if self._missing is None else self._missing)], text.type)
-        return pc.if_else(pc.is_in(text, missing), None, text)
+        if self._missing is None and among_numbers:
+            spelt, missing = pc.ascii_lower(text), list(MISSING_NUMBER)
+        else:
+            spelt, missing = text, list(_MISSING if self._missing is None else self._missing)
+        return pc.if_else(pc.is_in(spelt, pa.array(["", *missing], text.type)), None, text)
+
+    def gaps(self, name: str, *, among_numbers: bool) -> NDArray[np.bool]:
+        """Which rows have no value."""
+        text = self.text(name, among_numbers=among_numbers)
+        gaps = np.asarray(text.is_null().to_numpy(zero_copy_only=False))
+        if among_numbers and self._missing is not None:
+            numbers = _parse_numbers(text, "point")
+            gaps = gaps | np.isin(numbers, self._missing_numbers) | (np.isnan(numbers) & self.is_typed(name))
+        return gaps
 
     def numbers(self, name: str, advice: str, unit: str) -> NDArray[np.float64]:
         """The cells as numbers, and NaN where the value is missing. `advice` ends the message about text.
@@ -284,6 +297,14 @@ def mostly_numbers(text: pa.Array) -> bool:
         return True
     values = cells.unique()
     return 2 * _count(cells, number) >= len(cells) or 2 * _count(values, number) > len(values)
+
+
+def are_codes(text: pa.Array) -> bool:
+    """Whether whole numbers stand among too many different codes, such as PC 17599, for those to be typing errors."""
+    cells = _sample(text.drop_null())
+    others = cells.filter(pc.invert(pc.match_substring_regex(cells, r"^\d+$")))
+    codes = others.filter(pc.match_substring_regex(others, r"^\pL.*\d|\d\pL+\d"))
+    return len(codes.unique()) >= _MIN_CODES and 10 * len(codes) >= len(cells) and 2 * len(codes) > len(others)
 
 
 def are_signed_amounts(text: pa.Array) -> bool:

@@ -12,8 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import chain, dropwhile, islice
-from statistics import median_low, mode
-from typing import NamedTuple
+from statistics import mode
 
 import numpy as np
 import pyarrow as pa
@@ -24,12 +23,21 @@ from numpy.typing import NDArray
 from orchestrator.config.data import DELIMITERS, DataConfig
 from orchestrator.data.files import reading
 from orchestrator.data.tables.conventions import Conventions
-from orchestrator.data.tables.sheet import Sheet, check_columns, loosely, named_columns, tidy
+from orchestrator.data.tables.header import (
+    SAMPLE_ROWS,
+    Row,
+    check_header,
+    find_header,
+    given_names,
+    has_names,
+    naming_one_of,
+    wrong_width,
+)
+from orchestrator.data.tables.sheet import Sheet, check_columns, named_columns, tidy
 from orchestrator.data.text import MAX_ROW_BYTES, TextBlock
 from orchestrator.errors import InputError
 
 _HEAD_BYTES = 1 << 20  # the least that the layout is judged by
-_SAMPLE_ROWS = 100
 _MAX_CELL_LENGTH = 2**31 - 1
 
 _QUOTED = r'"(?:[^"]++|"")*+"'
@@ -108,17 +116,6 @@ def _requoted(match: re.Match[bytes]) -> bytes:
     return b'%b"%b"' % (match["standard"], text.replace(b'"', b'""'))
 
 
-class Row(NamedTuple):
-    line: int
-    last_line: int
-    cells: list[str]
-
-    @property
-    def reach(self) -> int:
-        """The number of cells up to the last that is filled."""
-        return next(n for n in range(len(self.cells), 0, -1) if self.cells[n - 1].strip())
-
-
 @dataclass(frozen=True)
 class Layout:
     """Where a file's header is, and how its rows divide into cells."""
@@ -127,6 +124,8 @@ class Layout:
     header: Row
     width: int
     has_title: bool
+    is_given: bool = False
+    """Whether the names are those of `data.columns`. The header then ends on the line before its own."""
 
     @property
     def names(self) -> list[str]:
@@ -143,20 +142,59 @@ def read_delimited(
         first.append(block)
         if sum(len(block.content) for block in first) >= _HEAD_BYTES:
             break
-    layout = _find_layout(path, reduce(TextBlock.joined, first, TextBlock(1, b"")), data, expected, trained)
+    head = reduce(TextBlock.joined, first, TextBlock(1, b""))
+    layout = (_given_layout if data.columns else _find_layout)(path, head, data, expected, trained)
+    below = list(islice(_rows(path, head.below(layout.header.last_line), layout.dialect), SAMPLE_ROWS))
+    warnings = check_header(path, layout.header, below, data, expected)
+    if layout.width == 1 and not naming_one_of(expected)(layout.header):  # only a name can show that spaces delimit
+        aligned = _sample(path, head, Dialect(" ", is_padded=True))
+        if len({len(row.cells) for row in aligned}) == 1:
+            check_header(path, aligned[0], aligned[1:], data, expected)
     bodies = chain([block.below(layout.header.last_line) for block in first], blocks)
-    return (_sheet(path, body, layout) for body in _whole_rows(path, bodies, layout.dialect))
+    return (
+        replace(_sheet(path, body, layout), warnings=warnings) for body in _whole_rows(path, bodies, layout.dialect)
+    )
+
+
+def _given_layout(
+    path: str, head: TextBlock, data: DataConfig, expected: Sequence[str], trained: Conventions | None
+) -> Layout:
+    """The layout in which the rows fit `data.columns`. A file that has those names as its header is read by that."""
+    columns = data.columns or []
+    known = DELIMITERS.get(data.delimiter) or (trained and trained.delimiter) or ""
+    # Commas and spaces come last, since cells hold them too.
+    delimiters = dict.fromkeys(known + ("\t;|, " if trained or data.delimiter == "auto" else ""))
+    dialects = [Dialect(delimiter, is_padded=True) for delimiter in delimiters]
+    samples = {dialect: _sample(path, head, dialect) for dialect in dialects}
+    if not all(samples.values()):
+        raise InputError(f"{path} is empty.")
+    for dialect, sample in samples.items():
+        # In text of any kind, spaces may part two of the names.
+        if has_names(sample[0] if dialect.is_aligned else find_header(sample, naming_one_of(columns)), columns):
+            return _find_layout(path, head, data, expected, trained)
+        if names := given_names(sample, data, expected):
+            # Only a line of one cell is a title. Any other may be a broken row, which is refused.
+            first = next(row for row in sample if len(row.cells) > 1 or len(names) <= 2)
+            layout = Layout(dialect, Row(first.line, first.line - 1, names), len(names), first != sample[0], True)
+            return replace(layout, dialect=_refined_dialect(head, layout, trained or Conventions()))
+    widths = {dialect: mode(len(row.cells) for row in sample) for dialect, sample in samples.items()}
+    raise wrong_width(path, samples[next((one for one in dialects if widths[one] > 1), dialects[0])], data)
+
+
+def _sample(path: str, head: TextBlock, dialect: Dialect) -> list[Row]:
+    is_odd = dialect.is_aligned or b'\\"' in head.content  # the csv module would count a row's cells wrongly
+    return list(
+        islice(
+            _rows(path, head._replace(content=dialect.standard(head.content)) if is_odd else head, dialect), SAMPLE_ROWS
+        )
+    )
 
 
 def _find_layout(
     path: str, head: TextBlock, data: DataConfig, expected: Sequence[str], trained: Conventions | None
 ) -> Layout:
     """The layout under the `data` settings. Those describe the training files, so a later one may have another."""
-    wanted = set(map(loosely, expected))
-
-    def names_one(row: Row) -> bool:
-        return any(loosely(cell) in wanted for cell in row.cells)
-
+    names_one = naming_one_of(expected)
     if trained is None:
         return _best_layout(path, head, data, names_one, Conventions())
     for settings in (data, data.model_copy(update={"delimiter": "auto", "header_line": "auto"})):
@@ -202,13 +240,9 @@ def _try_layout(
     elif not dialect.is_aligned:
         first_line = re.match(rb"[^\r\n]*", head.content)  # counted first, as a list of its cells may not fit in memory
         check_columns(head.content.count(dialect.delimiter.encode(), 0, first_line.end() if first_line else 0), path)
-    if not (sample := list(islice(rows, _SAMPLE_ROWS))):
+    if not (sample := list(islice(rows, SAMPLE_ROWS))):
         return None
-    # A title may mention the name too, but it does not reach as far across as the table.
-    usual_reach = median_low(row.reach for row in sample)
-    candidates = sample if header_line == "auto" else sample[:1]
-    wide_first = sorted(candidates, key=lambda row: row.reach < usual_reach)
-    header = next(filter(names_one, wide_first), wide_first[0])
+    header = find_header(sample, names_one) if header_line == "auto" else sample[0]
     widths = [len(row.cells) for row in sample if row.line > header.line]
     return Layout(dialect, header, max(header.reach, mode(widths or [0])), has_title=header is not sample[0])
 
@@ -217,7 +251,7 @@ def _aligned_layout(path: str, head: TextBlock, layout: Layout) -> Layout | None
     """The layout of space-aligned columns, or None. Any text has spaces, so all the first rows must split alike."""
     names = layout.header.cells[: layout.header.reach]
     names = names[1:] if names[0] == "#" else names
-    rows = islice(_rows(path, head.below(layout.header.last_line), layout.dialect), _SAMPLE_ROWS)
+    rows = islice(_rows(path, head.below(layout.header.last_line), layout.dialect), SAMPLE_ROWS)
     if {row.reach for row in rows} != {len(names)}:
         return None
     return replace(layout, header=layout.header._replace(cells=names), width=len(names))
@@ -229,7 +263,7 @@ def _refined_dialect(head: TextBlock, layout: Layout, trained: Conventions) -> D
         return layout.dialect
     header = head.below(layout.header.line - 1).content.splitlines()[0]
     dialect = Dialect(delimiter, is_padded=f"{delimiter} ".encode() in re.sub(rb'"[^"]*"', b'""', header))
-    if delimiter != "\t" or b'"' in header or (layout.width == 1 and trained.has_quoting):
+    if delimiter != "\t" or (b'"' in header and not layout.is_given) or (layout.width == 1 and trained.has_quoting):
         return dialect
     # Most programs write TSV without quoting. Then every line is a row, and some text opens with a stray quote.
     lines = list(filter(bytes.strip, head.below(layout.header.last_line).content.splitlines()))
@@ -389,4 +423,5 @@ def _notes(layout: Layout) -> Iterator[str]:
     if not layout.dialect.has_quoting:
         yield "quotes are part of the text"
     if layout.has_title:
-        yield f"the header is on line {layout.header.line}, and what stands above it is left out"
+        start = "the first row" if layout.is_given else "the header"
+        yield f"{start} is on line {layout.header.line}, and what stands above it is left out"

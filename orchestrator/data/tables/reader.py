@@ -7,34 +7,37 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, reduce
-from itertools import islice
+from itertools import chain, islice
 from typing import IO
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-from pyarrow.parquet import ParquetFile, read_metadata
+from numpy.typing import NDArray
+from pyarrow.parquet import ParquetFile
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.cache import Progress
-from orchestrator.data.files import COLUMNAR, JSON, PARQUET, find_files, reading, whole_of
+from orchestrator.data.compression import decompressed, open_data
+from orchestrator.data.files import COLUMNAR, JSON, PARQUET, WORKBOOKS, find_files, reading, whole_of
 from orchestrator.data.layouts import ARROW
 from orchestrator.data.sampler import Indices
 from orchestrator.data.tables import arrow
 from orchestrator.data.tables import sheet as sheets
-from orchestrator.data.tables.cells import Cells, DecimalMarks, TextColumn
+from orchestrator.data.tables.cells import Cells, DecimalMarks, TextColumn, are_signed_amounts, mostly_numbers
 from orchestrator.data.tables.conventions import Conventions
 from orchestrator.data.tables.delimited import read_delimited
+from orchestrator.data.tables.header import expects_target
 from orchestrator.data.tables.json_lines import read_json_lines
 from orchestrator.data.tables.sheet import Names, Sheet, check_columns, named_columns, sheet_bytes, tidy
 from orchestrator.data.tables.table import Table
-from orchestrator.data.text import TextBlock, plain_encoding, read_blocks
+from orchestrator.data.text import TextBlock, marked_encoding, plain_encoding, read_blocks
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 
 # A folder's .txt and .json files tend to describe the data, so those are read only where they are named.
 IN_FOLDERS = (".csv", ".tsv", *COLUMNAR, ".jsonl", ".ndjson")
-_NOT_READ = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".zip", ".xz", ".tar", ".feather", ".npy", ".pkl")
+_NOT_READ = (".numbers", ".7z", ".rar", ".tar", ".tgz", ".feather", ".npy", ".pkl")
 
 _HEAD_BYTES = 1 << 23  # that an estimate is made from
 _MIN_ROW_BYTES = 32  # a row also costs memory in what is made of it, however narrow it is
@@ -57,6 +60,7 @@ def read_table(
     files, passed_over = find_files(location, IN_FOLDERS)
     spool, progress = scratch and _Spool(scratch), Progress(f"Reading {location}", "rows")
     filled: list[Cells] = []
+    unlabelled = 0
     for file in files:
         source, before = _TableFile(file, location, data, expected, trained), len(filled)
         for number, sheet in enumerate(source.sheets()):
@@ -64,9 +68,10 @@ def read_table(
             progress.advance(sheet.size)
         if len(filled) == before:
             passed_over.append(file)
+        unlabelled += sum(source.unlabelled.values())
     if not filled:
-        raise InputError(f"{location} has no rows of data.")
-    return Table(filled, passed_over)
+        raise InputError(f"{location} has no rows {f'with a value for {data.target!r}' if unlabelled else 'of data'}.")
+    return Table(filled, passed_over, [f"{unlabelled:,} row(s) without a target are left out"] if unlabelled else [])
 
 
 def read_pieces(
@@ -80,7 +85,7 @@ def read_pieces(
     for file in files:
         source = _TableFile(file, location, data, expected, trained)
         for sheet in source.sheets():
-            yield Table([source.cells(sheet)], [])
+            yield Table([source.cells(sheet)], [], ["rows without a target are left out"] if source.unlabelled else [])
 
 
 def read_schema(
@@ -103,18 +108,20 @@ def estimate_rows(file: StoragePath, first_piece: Table, encoding: str) -> float
     """Estimate a file's number of rows from its first piece. Parquet and Arrow state it exactly."""
     if file.extension in ARROW:
         return float(arrow.count_rows(file))
+    if file.extension in WORKBOOKS:
+        return float(first_piece.rows_in_file)
     if file.extension in PARQUET:
-        with reading(file.path), file.filesystem.open_input_file(file.path) as stored:
-            return float(read_metadata(stored).num_rows)
+        with reading(file.path), _open_parquet(file) as parquet:
+            return float(parquet.metadata.num_rows)
     return estimate_text_bytes(file, encoding) * len(first_piece) / first_piece.text_bytes
 
 
 def estimate_text_bytes(file: StoragePath, encoding: str) -> float:
     """Estimate a file's size, uncompressed and in UTF-8, from its start."""
-    with reading(file.path), file.filesystem.open_input_file(file.path) as stored:
-        stream = pa.CompressedInputStream(stored, file.codec) if file.codec else stored
-        head = stream.read(_HEAD_BYTES).decode(encoding, "ignore").encode()
-        return float(len(head) * stored.size() / stored.tell())
+    with reading(file.path), file.filesystem.open_input_file(file.path) as stored, decompressed(file, stored) as stream:
+        head = stream.read(_HEAD_BYTES)
+        text = head.decode(marked_encoding(head, encoding), "ignore").encode()
+        return float(len(text) if len(head) < _HEAD_BYTES else len(text) * stored.size() / stored.tell())
 
 
 class _TableFile:
@@ -127,16 +134,42 @@ class _TableFile:
         self._trained, self._marks = trained, DecimalMarks(self._texts, trained or Conventions())
         self._keys: dict[str, None] = {}
         self._names: dict[tuple[str, ...], Names] = {}  # shared, since a table may be very wide
-        self.has_a_schema = file.extension not in JSON
+        self.has_a_schema = file.extension not in (*JSON, *WORKBOOKS)
         """Whether every sheet has the columns and types of the first."""
+        self.unlabelled: dict[int, int] = {}
+        """How many rows `data.unlabelled` has left out of each sheet so far."""
+        self._is_target_numbers: bool | None = None
 
     def sheets(self) -> Iterator[Sheet]:
         """The sheets that have rows, read afresh."""
+        skips = self._data.unlabelled == "skip" and expects_target(self._data, self._expected)
+        for number, sheet in enumerate(self._all_sheets()):
+            if skips and (gaps := self._target_gaps(self.cells(sheet))).any():
+                self.unlabelled[number] = int(gaps.sum())
+                sheet = sheet.take(np.flatnonzero(~gaps))
+            if sheet.size:
+                yield sheet
+
+    def _all_sheets(self) -> Iterator[Sheet]:
         for sheet in self._read():
             if sheet.size:
                 self._keys |= dict.fromkeys(sheet.columns)
                 check_columns(len(self._keys), sheet.path)
                 yield _with_partitions(sheet, self._location)
+
+    def _target_gaps(self, cells: Cells) -> NDArray[np.bool]:
+        """Which rows have no target. If the file lacks the column, that is for the task to refuse."""
+        target = str(self._data.target)
+        if not (names := cells.names.matching(target)):
+            return np.full(cells.sheet.size, self._has_elsewhere(target))
+        # A ? is a gap among numbers, and a class among words. The first sheet that shows which decides for the file.
+        for other in chain([cells], map(self.cells, self._all_sheets())):
+            if self._is_target_numbers is not None:
+                break
+            if len(text := other.text(names[0], among_numbers=True).drop_null()):
+                self._is_target_numbers = mostly_numbers(text) or are_signed_amounts(text)
+        self._is_target_numbers = bool(self._is_target_numbers)
+        return cells.gaps(names[0], among_numbers=self._is_target_numbers)
 
     def cells(self, sheet: Sheet) -> Cells:
         names = self._names.setdefault(tuple(sheet.columns), Names(sheet.columns))
@@ -150,10 +183,10 @@ class _TableFile:
 
     @cached_property
     def _all_keys(self) -> Names:
-        return Names(name for sheet in self.sheets() for name in sheet.columns)
+        return Names(name for sheet in self._all_sheets() for name in sheet.columns)
 
     def _texts(self) -> Iterator[TextColumn]:
-        for cells in map(self.cells, self.sheets()):
+        for cells in map(self.cells, self._all_sheets()):
             for name, values in cells.sheet.columns.items():
                 if not cells.is_typed(name):
                     with suppress(InputError):  # nested values, which matter only if they are asked for
@@ -170,8 +203,12 @@ class _TableFile:
             return _read_parquet(file)
         if file.extension in ARROW:
             return _read_arrow(file)
+        if file.extension in WORKBOOKS:
+            from orchestrator.data.tables.workbook import read_workbook  # a cluster needs calamine only for these
+
+            return read_workbook(file, self._data, self._expected, is_later=self._trained is not None)
         if file.extension in _NOT_READ:
-            advice = "Save the table as CSV, Parquet or JSON Lines."
+            advice = "Unpack it, or save the table as CSV, Parquet or JSON Lines."
             raise InputError(f"{file.path}: {file.extension} is not read. {advice}")
         return self._read_text(file)
 
@@ -197,8 +234,8 @@ def _widened(blocks: Iterator[TextBlock], width: Callable[[], int]) -> Iterator[
 
 
 def _has_floats(sheet: Sheet, name: str) -> bool:
-    """Whether a column of text was made from numbers of JSON."""
-    return sheet.originals is not None and float in map(type, sheet.values(name))
+    """Whether a column of text was made from numbers of JSON or of a workbook."""
+    return name in sheet.with_floats or (sheet.originals is not None and float in map(type, sheet.values(name)))
 
 
 def _with_partitions(sheet: Sheet, location: str) -> Sheet:
@@ -250,7 +287,7 @@ def _open_parquet(file: StoragePath) -> Iterator[ParquetFile]:
         with file.filesystem.open_input_file(file.path) as source:
             yield sheets.parquet_file(source, file.path, **options)
     else:  # the footer comes first, and a compressed stream cannot seek to it
-        with file.filesystem.open_input_stream(file.path, file.codec) as stream, tempfile.TemporaryFile() as copy:
+        with open_data(file) as stream, tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
             yield sheets.parquet_file(copy, file.path, **options)
 

@@ -7,14 +7,16 @@ import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from types import NoneType
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pyarrow.parquet import ParquetFile
 
 from orchestrator.errors import InputError
@@ -51,10 +53,33 @@ class Sheet:
     """The values as written, where `columns` had to turn them into text."""
     text_bytes: int = 0
     """The size of the text that it was read from."""
+    rows_in_file: int = 0
+    """The height of the worksheet that it was read from."""
     delimiter: str | None = None
     has_quoting: bool = True
     misreads_utf8: bool = False
     """Whether the file is plainly UTF-8, and was read in another encoding."""
+    warnings: Sequence[str] = ()
+    """What the reader may have misread."""
+    with_floats: Collection[str] = ()
+    """The columns of text in which the reader has written a workbook's numbers."""
+
+    def take(self, rows: NDArray[np.intp]) -> "Sheet":
+        """The sheet with only these rows, which keep their places in the file."""
+
+        @cache
+        def originals() -> dict[str, list[Any]]:
+            assert self.originals is not None
+            return {name: [values[row] for row in rows] for name, values in self.originals().items()}
+
+        return replace(
+            self,
+            columns={name: values.take(rows) for name, values in self.columns.items()},
+            index={name: values.take(rows) for name, values in self.index.items()},
+            size=len(rows),
+            place=lambda row: self.place(int(rows[row])),
+            originals=originals if self.originals else None,
+        )
 
     def values(self, name: str) -> list[Any]:
         originals = self.originals() if self.originals else {}

@@ -16,10 +16,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from orchestrator.data.sampler import Indices
-from orchestrator.data.tables.cells import Cells, are_signed_amounts, mostly_numbers, sample_places
+from orchestrator.data.tables.cells import Cells, are_codes, are_signed_amounts, mostly_numbers, sample_places
 from orchestrator.data.tables.conventions import Conventions
 from orchestrator.data.tables.sheet import Names, conformed, loosely, tidy
-from orchestrator.errors import InputError, did_you_mean
+from orchestrator.errors import Fix, InputError, did_you_mean
 from orchestrator.storage.paths import StoragePath
 
 Label = str | None  # None is a missing value
@@ -40,8 +40,8 @@ _COMMONEST = """SELECT spelling, rows FROM (SELECT * FROM totals ORDER BY rows D
 class Table:
     """The rows of several sheets, one after another. Columns are found by name, in any order or case."""
 
-    def __init__(self, sheets: Sequence[Cells], passed_over: Sequence[StoragePath]) -> None:
-        self._sheets, self._passed_over = sheets, passed_over
+    def __init__(self, sheets: Sequence[Cells], passed_over: Sequence[StoragePath], notes: Sequence[str] = ()) -> None:
+        self._sheets, self._passed_over, self._notes = sheets, passed_over, notes
         self.paths = list(dict.fromkeys(cells.sheet.path for cells in sheets))
 
     @cached_property
@@ -70,12 +70,18 @@ class Table:
     def text_bytes(self) -> int:
         return sum(cells.sheet.text_bytes for cells in self._sheets)
 
+    @property
+    def rows_in_file(self) -> int:
+        """About how many rows the first file has in all, if it is a workbook."""
+        return self._sheets[0].sheet.rows_in_file
+
     def by_file(self) -> list["Table"]:
         return [Table(list(own), []) for _, own in groupby(self._sheets, lambda cells: cells.sheet.path)]
 
     def notes(self) -> list[str]:
         """What was decided or left out in reading it so far."""
         notes = list(dict.fromkeys(note for cells in self._sheets for note in cells.sheet.notes))
+        notes += self._notes
         if any(cells.has_decimal_commas for cells in self._sheets):
             notes.append("numbers have a decimal comma")
         if self._passed_over:
@@ -86,7 +92,7 @@ class Table:
         """What may have been misread so far. The pieces of one file repeat each other's."""
         warnings: dict[str, str] = {}
         for cells in self._sheets:
-            warnings = cells.marks.warnings | warnings
+            warnings = cells.marks.warnings | warnings | {warning: warning for warning in cells.sheet.warnings}
             if cells.sheet.misreads_utf8:
                 advice = "If letters with accents come out garbled, set it to utf-8."
                 warnings.setdefault("encoding", f"{cells.sheet.path} is UTF-8, but is read in data.encoding. {advice}")
@@ -118,6 +124,10 @@ class Table:
     def holds_signed_amounts(self, name: str) -> bool:
         """Whether the column is amounts of which so many are written (5) or 5- that `holds_numbers` denies it."""
         return are_signed_amounts(self._sample(name))
+
+    def holds_codes(self, name: str) -> bool:
+        """Whether the column is codes such as ticket numbers, of which many are digits alone."""
+        return are_codes(self._sample(name))
 
     def _sample(self, name: str) -> pa.Array:
         sizes = [len(text) for text in self._filled_cells(name)]
@@ -178,6 +188,19 @@ class Table:
         cells, own = next(islice(self._parts(name), number, None))
         return cells.error(own, row, problem)
 
+    def no_target(self, name: str, row: int, more: int = 0) -> InputError:
+        """The refusal of a row without a target. `more` counts the others."""
+        others = f", as in {more:,} more row(s)" if more else ""
+        error = self.error(
+            name,
+            row,
+            f"is the target and has no value here{others}. Fill it in, or set data.unlabelled to skip such rows. "
+            "If the cell holds a word such as NA that is a class, set data.missing to [].",
+        )
+        note = f"Rows without a value for {name!r}, such as {self.place(row)}, are left out, by data.unlabelled."
+        error.fix = Fix({"data.unlabelled": "skip"}, note)
+        return error
+
     def _locate(self, row: int) -> tuple[int, int]:
         """The number of the sheet that holds a row, and the row's number there."""
         for number, cells in enumerate(self._sheets):
@@ -211,7 +234,8 @@ def _find(wanted: str, among: Names, path: str, key: str | None) -> str:
     if len(names) > _NAMES_SHOWN:
         shown += f" and {len(names) - _NAMES_SHOWN:,} more"
     advice = did_you_mean(wanted, names) or (
-        " A text file needs a row of column names. If it was misread, set data.delimiter or data.header_line."
+        " If the file has no row of column names, give them in data.columns. "
+        "If it was misread, set data.delimiter or data.header_line."
     )
     raise InputError(f"{path} has no column {wanted!r}. It has {shown}.{advice}", key=key)
 

@@ -40,6 +40,7 @@ SOMETIMES = (
     "optuna>=5",
     "peft>=0.22",
     "pillow>=13",
+    "python-calamine>=0.12",
     "tensorboard>=2.22",
     "transformers>=5.27,<6",
     "wandb>=0.32",
@@ -77,6 +78,8 @@ def our_requirements(config: Config, is_search: bool) -> list[Requirement]:
         optional |= spec.packages(values)
     if config.task.is_built_in and "hf://datasets/" in repr([config.data, config.tune if is_search else None]):
         optional.add("huggingface-hub")
+    if config.task.is_built_in and re.search(r"(?i)\.(xls|ods|zip)", repr(config.data)):  # an archive may hold one
+        optional.add("python-calamine")
     return [*map(Requirement, ALWAYS), *(one for one in map(Requirement, SOMETIMES) if one.name in optional)]
 
 

@@ -203,6 +203,7 @@ def _tokens_entry(documents: Documents, vocabulary: Vocabulary) -> CacheEntry:
 def _entry(documents: Documents, kind: str, tokenizer: Any) -> CacheEntry:
     data = documents.data
     settings: list[object] = [documents.column, data.encoding, data.delimiter, data.header_line]
+    settings += [data.columns, data.sheet] if data.columns or data.sheet else []
     settings += [documents.trained.model_dump()] if documents.trained else []
     is_delimited = any(file.extension in (".csv", ".tsv") for file in documents.files)
     version = _DELIMITED_LAYOUT_VERSION if is_delimited else _LAYOUT_VERSION

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.files import COLUMNAR, JSON
+from orchestrator.data.files import COLUMNAR, JSON, WORKBOOKS
 from orchestrator.data.tables import Conventions, Table, read_pieces
 from orchestrator.data.tables.sheet import matching
 from orchestrator.data.text import decode, plain_encoding
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 
-TABLE_EXTENSIONS = (*JSON, *COLUMNAR, ".csv", ".tsv")
+TABLE_EXTENSIONS = (*JSON, *COLUMNAR, *WORKBOOKS, ".csv", ".tsv")
 _TEXT_KEY = "task.options.text"
 
 # These decide where text is cut, and so in rare cases the tokens: they can never change.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from orchestrator.data.sampler import Indices
 from orchestrator.data.tables import Labels, Table
 from orchestrator.data.tables.sheet import MAX_CLASSES, check_classes, matching
 from orchestrator.data.tables.table import LabelCounts, count_labels
-from orchestrator.errors import InputError, did_you_mean
+from orchestrator.errors import Fix, InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list
 from orchestrator.tasks.builtin import Findings, case_variants
 from orchestrator.tasks.tabular.amounts import worded_amount
@@ -124,6 +125,10 @@ def fit_classes(reader: ColumnReader, name: str, findings: Findings) -> ClassCol
         raise _nothing_to_learn(name, classes[0])
     if alike := case_variants(classes):
         findings.warnings.append(f"Classes that differ only in letter case are kept apart: {abbreviated_list(alike)}.")
+    if stopped := [label for label in classes if label.endswith(".") and label[:-1] in counts]:
+        findings.warnings.append(
+            f"Classes that differ only in a full stop are kept apart: {abbreviated_list(stopped)}."
+        )
     if lone := [label for label, count in counts.items() if count == 1]:
         findings.warnings.append(f"These classes have one row, and may be typing errors: {abbreviated_list(lone)}.")
     return ClassColumn(name=name, classes=classes)
@@ -152,6 +157,9 @@ def _class_numbers(table: Table, column: ClassColumn) -> Indices:
     """Each row's class number, or -1 where it has no label. An unknown class is refused."""
     labels = table.labels(column.name)
     codes = labels.places_in([None, *column.classes])
+    if (codes < 0).any():  # in the format of C4.5, which many test sets have, each row ends in a full stop
+        bare = Labels([label and label.removesuffix(".") for label in labels.values], labels.codes)
+        codes = np.where(codes < 0, bare.places_in([None, *column.classes]), codes)
     if (codes < 0).any():
         row = int(codes.argmin())
         label = str(labels.values[labels.codes[row]])
@@ -191,13 +199,7 @@ def _ends_in_a_total(amounts: NDArray[np.float64]) -> bool:
 
 
 def _no_target(table: Table, name: str, gaps: NDArray[np.bool]) -> InputError:
-    others = f", as in {gaps.sum() - 1:,} more row(s)" if gaps.sum() > 1 else ""
-    return table.error(
-        name,
-        int(gaps.argmax()),
-        f"is the target and has no value here{others}. Fill it in or remove the row. "
-        "If the cell holds a word such as NA that is a class, set data.missing to [].",
-    )
+    return table.no_target(name, int(gaps.argmax()), int(gaps.sum()) - 1)
 
 
 def _nothing_to_learn(name: str, value: str) -> InputError:
@@ -216,19 +218,49 @@ def fit_features(
         key = "task.options.ignore" if target in ignored else "task.options.categorical"
         advice = f"Take it out of {key}; task.options.objective says how it is read."
         raise InputError(f"{target!r} is the target. {advice}", key=key)
-    numbers, categories = [], []
+    numbers, categories, unusable = [], [], dict[str, InputError]()
     for name in table.names:
         if name == target or name in ignored:
             continue
-        if name not in forced and (table.holds_numbers(name) or table.holds_signed_amounts(name)):
-            if number := _fit_number(reader, name, training_rows, findings):
-                numbers.append(number)
-        elif category := _fit_category(reader, name, training_rows, name in forced, findings):
-            categories.append(category)
+        try:
+            if name not in forced and _is_for_numbers(table, name, findings):
+                if number := _fit_number(reader, name, training_rows, findings):
+                    numbers.append(number)
+            elif category := _fit_category(reader, name, training_rows, name in forced, findings):
+                categories.append(category)
+        except InputError as error:
+            unusable[name] = error
+    if unusable:
+        first = next(iter(unusable.values()))
+        first.fix = _without_unusable(reader, unusable, options) if numbers or categories else None
+        raise first
     if not numbers and not categories:
         problem = f"{table.paths[0]} has no column to predict {target!r} from."
         raise InputError(" ".join([problem, *findings.warnings]), key="data.train")
     return numbers, categories
+
+
+def _is_for_numbers(table: Table, name: str, findings: Findings) -> bool:
+    if not table.holds_numbers(name):
+        return table.holds_signed_amounts(name)
+    if is_codes := table.holds_codes(name):
+        findings.description.append(f"{name!r} has codes with letters among its numbers, so it is read as text.")
+    return not is_codes
+
+
+def _without_unusable(reader: ColumnReader, errors: dict[str, InputError], options: TabularOptions) -> Fix:
+    """Leave out the columns that were refused. One with a few values, such as 2, 4 and more, becomes categories."""
+    lists, notes = {"ignore": list(options.ignore), "categorical": list(options.categorical)}, []
+    for name, error in errors.items():
+        option, outcome = "ignore", "left out"
+        with suppress(InputError):  # nested values
+            if reader.count_labels(name, limit=1).different <= min(_FEW_VALUES, len(reader.table) // 10):
+                option, outcome = "categorical", "read as categories"
+        lists[option].append(name)
+        notes.append(
+            f"{name!r} is {outcome}, by task.options.{option}. {str(error).replace(_IF_NOT_NUMBERS, '').strip()}"
+        )
+    return Fix({f"task.options.{option}": names for option, names in lists.items() if names}, "\n".join(notes))
 
 
 def _fit_number(reader: ColumnReader, name: str, rows: Indices, findings: Findings) -> NumberColumn | None:

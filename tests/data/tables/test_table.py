@@ -1,7 +1,9 @@
 import gzip
 import io
 import json
+import lzma
 import re
+import zipfile
 from decimal import Decimal
 
 import numpy as np
@@ -27,6 +29,13 @@ def parquet(**columns):
     clean = {"size": [1234.5, -2.25, None], "city": ["São Paulo", "Bern", "Bern"], "label": [0, 1, 1]}
     pq.write_table(pa.table(clean | columns), file := io.BytesIO())
     return file.getvalue()
+
+
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
 
 
 def assert_is_the_clean_table(table):
@@ -136,12 +145,11 @@ def test_other_formats_give_the_clean_table(read, name):
     [
         (CLEAN.encode("cp1252"), r"t\.csv:2: .*UTF-8.*data\.encoding", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16-le"), r"not UTF-8.*data\.encoding", {"encoding": "utf-16"}),
-        (CLEAN.encode("utf-16"), r"not UTF-8.*data\.encoding", {"encoding": "utf-16"}),
         (CLEAN.replace("São Paulo", '"São Paulo"').replace(",", " "), r"data\.delimiter", {"delimiter": " "}),
         ("note\n" * 200 + CLEAN, r"data\.header_line", {"header_line": 201}),
         (CLEAN.replace("\n,", "\nunknown,"), r"t\.csv:4: .*data\.missing", {"missing": "unknown"}),
     ],
-    ids=["cp1252", "utf-16 with no mark", "utf-16", "spaces", "long preamble", "own word for missing"],
+    ids=["cp1252", "utf-16 with no mark", "spaces", "long preamble", "own word for missing"],
 )
 def test_a_refusal_names_the_setting_that_then_reads_the_file(read, content, message, setting):
     with pytest.raises(InputError, match=message):
@@ -180,6 +188,46 @@ def test_the_rest_of_the_file_settles_a_doubtful_number(read, content, expected)
     assert read(content).numbers("x")[0] == expected
 
 
+PACKED = {
+    "t.csv.xz": lzma.compress(CLEAN.encode()),
+    "t.parquet.xz": lzma.compress(parquet()),
+    "t.csv.zip": zipped({"t.csv": CLEAN}),
+    "mac.zip": zipped({"d/": "", "d/t.jsonl": JSON_LINES, "d/README.md": "a", "__MACOSX/d/._t.jsonl": "a"}),
+    "parquet.zip": zipped({"t.parquet": parquet()}),
+    "little-endian.txt": ("\ufeff" + CLEAN).encode("utf-16-le"),
+    "big-endian.txt": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "null.csv": CLEAN.replace("\n,", "\nNuLL,"),
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_archives_and_marked_utf16_need_no_setting(read, name):
+    assert_is_the_clean_table(read(PACKED[name], name))
+
+
+def test_a_folder_gives_its_archives_only_if_it_has_nothing_else(tmp_path):
+    (tmp_path / "t.csv.zip").write_bytes(PACKED["t.csv.zip"])
+    assert len(read_table(str(tmp_path), DataConfig(), ["label"])) == 3
+    (tmp_path / "t.csv").write_text(CLEAN)
+    assert read_table(str(tmp_path), DataConfig(), ["label"]).paths == [str(tmp_path / "t.csv")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "kept"),
+    [
+        ("t.csv", "x,label\n1,\n2,?\n3,NA\n4,a\n", {}, [2, 4]),
+        ("t.csv", "x,label\n1,?\n2,0.5\n3,NuLL\n4,7\n", {}, [2, 4]),
+        ("t.csv", "x,label\n1,-9.0\n2,0.5\n3,\n4,7\n", {"missing": [-9]}, [2, 4]),
+        ("t.jsonl", '{"x": 1}\n{"x": 2, "label": 1}\n{"x": 3, "label": null}\n{"x": 4, "label": "a"}\n', {}, [2, 4]),
+    ],
+)
+def test_unlabelled_rows_are_skipped_and_the_others_keep_their_lines(read, name, content, settings, kept):
+    table = read(content, name, target="label", unlabelled="skip", **settings)
+    assert table.numbers("x").tolist() == kept
+    assert "2 row(s) without a target are left out" in table.notes()
+    assert table.place(1).endswith(f":{content.count(chr(10))}")
+
+
 FAULTS = {
     "oops,b": r":7: column 'x' has 'oops'.*plain number",
     "3 kg,b": r":7: column 'x' has '3 kg'",
@@ -213,7 +261,11 @@ UNREADABLE = {
     "typo.csv": ("sise,label\n1,a\n", r"Did you mean sise\?"),
     "two-cases.csv": ("Size,SIZE,label\n1,2,a\n", "could be Size or SIZE"),
     "cut.csv.gz": (gzip.compress(CLEAN.encode())[:30], "cannot be read"),
-    "book.xlsx": (b"PK", "as CSV"),
+    "book.xlsx": (b"PK", "as a workbook"),
+    "book.numbers": (b"PK", "as CSV"),
+    "cut.csv.xz": (lzma.compress(CLEAN.encode())[:40], "cannot be read"),
+    "cut.zip": (zipped({"t.csv": CLEAN})[:40], "cannot be read"),
+    "two.zip": (zipped({"a.csv": CLEAN, "b.csv": CLEAN}), "2 files: a.csv, b.csv"),
     "cut.parquet": (parquet()[:99], "cannot be read"),
     "lists.parquet": (parquet(size=[[1], [2], []]), "column 'size' holds list"),
     "infinite.parquet": (parquet(size=[1, np.inf, 2]), ", row 2: column 'size' has inf"),
