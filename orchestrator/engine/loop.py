@@ -11,7 +11,8 @@ from orchestrator.engine.callbacks import TrainingRun, with_step
 from orchestrator.engine.non_finite import NonFiniteGuard
 from orchestrator.engine.step_stats import NO_FLAGS, StepResultQueue, StopMonitor
 from orchestrator.planning.task_settings import check_monitor
-from orchestrator.store.records import Result
+from orchestrator.store.records import Baseline, Result
+from orchestrator.tasks.builtin import traits_of
 
 
 def fit(run: TrainingRun) -> Result:
@@ -91,5 +92,14 @@ def _finish(run: TrainingRun) -> Result:
     for callback in run.callbacks:
         callback.on_train_end(run)
     if run.state.step == run.plan.total_steps:
-        return replace(run.result("completed", f"{run.config.training.duration:,} done"), test=test)
-    return replace(run.result("early_stopped", str(run.state.stopped_because)), test=test)
+        result = run.result("completed", f"{run.config.training.duration:,} done")
+    else:
+        result = run.result("early_stopped", str(run.state.stopped_because))
+    return replace(result, test=test, baseline=_baseline(run))
+
+
+def _baseline(run: TrainingRun) -> Baseline | None:
+    if not (run.plan.validation_examples and (trivial := traits_of(run.module.task).baseline())):
+        return None
+    metrics = {f"val_{name}": value if math.isfinite(value) else None for name, value in trivial.metrics.items()}
+    return Baseline(trivial.predicts, metrics)

@@ -45,6 +45,8 @@ def result_html(result: Result) -> str:
         for label, prefix, metrics in splits
         if metrics and len(metrics) > 1
     }
+    if baseline := result.baseline:
+        columns[baseline.predicts] = {name.removeprefix("val_"): value for name, value in baseline.metrics.items()}
     names = dict.fromkeys(name for metrics in columns.values() for name in metrics)
     rows = [[name, *(metrics.get(name) for metrics in columns.values())] for name in names]
     return _card(f"{verb}: {result.reason}", _table(rows, ["", *columns]), _table(_known(facts)))

@@ -158,6 +158,26 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """A model that ignores its inputs, to compare the run's with."""
+
+    predicts: Literal["commonest class", "training mean"]
+    metrics: dict[str, float | None]
+    """On the validation rows, under the names that `Result.best` has."""
+
+
+@dataclass(frozen=True)
+class TrainLonger:
+    """The way to go on with a run whose `metric` was still improving when it ended."""
+
+    metric: str
+    duration: str
+    """A longer `training.duration`."""
+    flag: Literal["--extend", "--restart"]
+    """`--extend` only where the learning rate has not decayed towards the end."""
+
+
+@dataclass(frozen=True)
 class Result:
     """How a run ended."""
 
@@ -182,6 +202,10 @@ class Result:
     """A sentence, where a resume may have changed the checksum."""
     kept: Literal["best", "last"] = "best"
     """Whether `model.safetensors` is the model of `best`, or that of the last step."""
+    baseline: Baseline | None = None
+    """For a finished run of a built-in task that predicts classes or amounts."""
+    train_longer: TrainLonger | None = None
+    """None unless the run was still improving."""
 
     @property
     def is_finished(self) -> bool:

@@ -16,6 +16,7 @@ from orchestrator.data.splits import split_of
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Task
+from orchestrator.tasks.baselines import TrivialModel
 from orchestrator.tasks.metrics import MAX_SCORES_KEPT, ClassTotals
 
 DataState = dict[str, Any]
@@ -83,6 +84,10 @@ class TaskTraits:
 
     def totals(self, examples: int) -> Totals | None:
         """What stands in for `metrics` on a split of this size, if its outputs are too many to keep."""
+        return None
+
+    def baseline(self) -> TrivialModel | None:
+        """What a model that ignores its inputs scores on the validation split, which the task must have."""
         return None
 
     def parameter_count(self) -> int | None:

@@ -6,7 +6,7 @@ the second is the positive one. A NaN among the model's outputs makes the metric
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,17 +17,18 @@ Floats = NDArray[np.floating]
 Integers = NDArray[np.integer]
 
 MAX_SCORES_KEPT = 1 << 24  # rows × classes, which take up to 25 bytes each
+_MAX_CLASS_COLUMNS, _TOP_CLASSES = 100, 5
 _SCORES_AT_ONCE = 1 << 18
 _MIN_BINS, _BINS_PER_CLASS, _MAX_BINS = 1 << 18, 1024, 1 << 23  # the first and the last are for all classes together
 
 
 def accuracy(scores: Floats, labels: Integers) -> float:
-    return math.nan if np.isnan(scores).any() else _accuracy(_class_counts(scores, labels))
+    return math.nan if np.isnan(scores).any() else accuracy_from_counts(_class_counts(scores, labels))
 
 
 def f1(scores: Floats, labels: Integers) -> float:
     """F1 of the positive class. With more than two, the mean over those that occur or are predicted."""
-    return math.nan if np.isnan(scores).any() else _f1(_class_counts(scores, labels))
+    return math.nan if np.isnan(scores).any() else f1_from_counts(_class_counts(scores, labels))
 
 
 def _class_counts(scores: Floats, labels: Integers) -> Integers:
@@ -37,12 +38,12 @@ def _class_counts(scores: Floats, labels: Integers) -> Integers:
     return np.stack([np.bincount(classes, minlength=scores.shape[1]) for classes in groups])
 
 
-def _accuracy(counts: Integers) -> float:
+def accuracy_from_counts(counts: Integers) -> float:
     rows, _, hits = counts
     return float(hits.sum() / rows.sum())
 
 
-def _f1(counts: Integers) -> float:
+def f1_from_counts(counts: Integers) -> float:
     rows, predictions, hits = counts
     per_class = 2 * hits / np.maximum(rows + predictions, 1)
     return float(per_class[1] if len(rows) == 2 else per_class[rows + predictions > 0].mean())
@@ -87,10 +88,30 @@ def classification_metrics(logits: Tensor, labels: Tensor) -> dict[str, float]:
     return {name: metric(probabilities.numpy(), labels.numpy()) for name, metric in CLASSIFICATION_METRICS.items()}
 
 
-def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's highest probability, and the class that has it."""
-    maxima = [logits[rows].double().softmax(dim=1).max(dim=1) for rows in _stretches(logits)]
-    return torch.cat([part.values for part in maxima]), torch.cat([part.indices for part in maxima])
+def class_predictions(
+    logits: Tensor, classes: Sequence[Any], dtype: torch.dtype, names: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """The columns that `predict` writes for a classifier. `names` spell the classes, where `str` would not.
+
+    Each class has a column of probabilities. Of many classes, only the likeliest few are written.
+    """
+    if len(classes) <= _MAX_CLASS_COLUMNS:
+        probabilities = logits.softmax(1, dtype).cpu()
+        highest, numbers = probabilities.max(dim=1)
+        each = {f"probability_{name}": probabilities[:, number] for number, name in enumerate(names or classes)}
+        return {"prediction": [classes[number] for number in numbers.tolist()], "probability": highest, **each}
+    found = []
+    for rows in _stretches(logits):
+        probabilities = logits[rows].softmax(1, dtype)
+        for _ in range(_TOP_CLASSES):  # not `topk`, which takes any of several equal classes
+            found.append(top := probabilities.max(dim=1))
+            probabilities.scatter_(1, top.indices[:, None], -1)
+    columns: dict[str, Any] = {}
+    for rank in range(_TOP_CLASSES):
+        prefix, tops = f"top{rank + 1}_" if rank else "", found[rank::_TOP_CLASSES]
+        columns[f"{prefix}prediction"] = [classes[number] for top in tops for number in top.indices.tolist()]
+        columns[f"{prefix}probability"] = torch.cat([top.values for top in tops])
+    return columns
 
 
 def _stretches(logits: Tensor) -> list[slice]:
@@ -182,4 +203,8 @@ class ClassTotals:
             for rest, own in (np.array(of_ranks, np.int64).sum(axis=0) for of_ranks in of_classes)
             if own.any() and rest.any()
         ]
-        return {"accuracy": _accuracy(counts), "f1": _f1(counts), "auroc": float(np.mean(areas)) if areas else math.nan}
+        return {
+            "accuracy": accuracy_from_counts(counts),
+            "f1": f1_from_counts(counts),
+            "auroc": float(np.mean(areas)) if areas else math.nan,
+        }

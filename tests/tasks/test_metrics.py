@@ -14,7 +14,7 @@ from sklearn import metrics as oracle
 import orchestrator
 from orchestrator.config.data import DataConfig
 from orchestrator.registry import task_spec
-from orchestrator.tasks.metrics import ClassTotals, ExactSum, accuracy, auroc, f1, likeliest, mae, rmse
+from orchestrator.tasks.metrics import ClassTotals, ExactSum, accuracy, auroc, class_predictions, f1, mae, rmse
 
 
 def tied_scores(classes, seed):
@@ -92,7 +92,17 @@ def test_totals_of_many_classes_rank_an_unsure_models_scores():
     totals.add({"logits": logits, "labels": labels})
     expected = oracle.roc_auc_score(np.eye(20)[labels], scores[:, :20])
     assert totals.metrics([])["auroc"] == pytest.approx(expected, abs=1e-3)
-    torch.testing.assert_close(likeliest(logits), tuple(scores.max(dim=1)), rtol=0, atol=0)
+
+
+def test_of_thousands_of_classes_the_five_likeliest_are_predicted():
+    logits = torch.randn(60, 10_000, generator=torch.Generator().manual_seed(0))
+    logits[0] = 0  # of equal classes the first is predicted, as accuracy counts it
+    columns = class_predictions(logits, [f"k{number}" for number in range(10_000)], torch.float64)
+    ranked = logits.double().softmax(1).sort(dim=1, descending=True, stable=True)
+    assert len(columns) == 10
+    for rank, prefix in enumerate(["", "top2_", "top3_", "top4_", "top5_"]):
+        assert columns[f"{prefix}prediction"] == [f"k{number}" for number in ranked.indices[:, rank].tolist()]
+        torch.testing.assert_close(columns[f"{prefix}probability"], ranked.values[:, rank], rtol=0, atol=0)
 
 
 def test_totals_stay_small_at_the_most_classes():

@@ -117,6 +117,10 @@ class TokenizedSplit:
             rows = np.asarray(self.chosen[start : start + CHUNK_LENGTH]) % len(ends)
             yield ends[rows] - np.where(rows > 0, ends[rows - 1], 0)
 
+    def labels_in_chunks(self) -> Iterator[Indices]:
+        for start in range(0, len(self), CHUNK_LENGTH):
+            yield self.class_of_code[self.rows.codes.take(self.chosen[start : start + CHUNK_LENGTH], mode="wrap")]
+
     def divide(self, data: DataConfig, seed: int) -> dict[str, "TokenizedSplit"]:
         """Divide the rows of `data.train` between training and the splits that are given as fractions."""
         if not (fractions := held_out_fractions(data)):

@@ -18,6 +18,7 @@ from orchestrator.errors import InputError
 from orchestrator.maths.flops import transformer_flops
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
+from orchestrator.tasks.baselines import TrivialModel, commonest_class
 from orchestrator.tasks.blocks import default_blocks
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs, Sampling, decaying_only_matrices
 from orchestrator.tasks.data_changes import FileInventory
@@ -39,6 +40,7 @@ from orchestrator.tasks.huggingface.rows import RowStats, TokenizedSplit, divide
 from orchestrator.tasks.huggingface.spec import HuggingFaceOptions
 from orchestrator.tasks.huggingface.state import Form, HuggingFaceState, transformers_module
 from orchestrator.tasks.huggingface.vocabulary import check_tokens
+from orchestrator.tasks.metrics import class_predictions
 from orchestrator.tasks.pretrained import from_files, portable_generation_config
 
 _DEFAULT_BETA = 0.1
@@ -197,8 +199,14 @@ class HuggingFaceTask(BuiltInTask):
     def predict(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
         if not isinstance(self._objective, Classification):
             return {"prediction": self._generator.complete(model, batch, self._options.max_new_tokens)}
-        probabilities, numbers = self._objective.logits(model, batch).softmax(dim=1).max(dim=1)
-        return {"prediction": [self._classes[number] for number in numbers.tolist()], "probability": probabilities}
+        logits = self._objective.logits(model, batch)
+        return class_predictions(logits, self._classes, logits.dtype)
+
+    def baseline(self) -> TrivialModel | None:
+        train, validation = self.dataset("train"), self.dataset("validation")
+        if not (self._classes and isinstance(train, TokenizedSplit) and isinstance(validation, TokenizedSplit)):
+            return None
+        return commonest_class(train.labels_in_chunks(), validation.labels_in_chunks(), len(self._classes))
 
     def after_prompt(self) -> str:
         return "\n\n" if self._encoder.chat or self._objective_name == "seq2seq" else ""

@@ -15,6 +15,7 @@ from orchestrator.data.cache import log
 from orchestrator.data.splits import held_out_fractions, split_rows
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
+from orchestrator.tasks.baselines import TrivialModel, commonest_class
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs
 from orchestrator.tasks.images import backbone
 from orchestrator.tasks.images.classifier import Classifier, cnn
@@ -25,7 +26,7 @@ from orchestrator.tasks.images.prepare import ImagePreparation
 from orchestrator.tasks.images.sources import ImageSource
 from orchestrator.tasks.images.spec import ImagesOptions
 from orchestrator.tasks.images.state import ImagesState
-from orchestrator.tasks.metrics import CLASSIFICATION_METRICS
+from orchestrator.tasks.metrics import CLASSIFICATION_METRICS, class_predictions
 
 Batch = tuple[Tensor, Tensor]
 _ROWS_SCORED = 1024
@@ -119,8 +120,12 @@ class ImagesTask(BuiltInTask):
 
     def predict(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
         logits = model(batch[0])
-        probabilities, numbers = logits.softmax(1, torch.promote_types(logits.dtype, torch.float32)).max(dim=1)
-        return {"prediction": [self._classes[number] for number in numbers.tolist()], "probability": probabilities}
+        return class_predictions(logits, self._classes, torch.promote_types(logits.dtype, torch.float32))
+
+    def baseline(self) -> TrivialModel:
+        splits = (cast(ImageDataset, self.dataset(split)) for split in ("train", "validation"))
+        train, validation = ([np.asarray(split.targets)[split.rows]] for split in splits)
+        return commonest_class(train, validation, len(self._classes))
 
     def export(self, model: nn.Module, folder: Path) -> None:
         if self._backbone is None:

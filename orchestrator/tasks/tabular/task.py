@@ -5,16 +5,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.cache import IN_MEMORY, log
+from orchestrator.data.cache import IN_MEMORY, chunks, log
 from orchestrator.data.files import find_files
 from orchestrator.data.tables import IN_FOLDERS, read_pieces, read_schema
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
+from orchestrator.tasks.baselines import TrivialModel, commonest_class, training_mean
 from orchestrator.tasks.builtin import BuiltInTask, ChangedData, Inputs, Totals
 from orchestrator.tasks.metrics import (
     CLASSIFICATION_METRICS,
@@ -22,8 +25,8 @@ from orchestrator.tasks.metrics import (
     REGRESSION_METRICS,
     ClassTotals,
     ErrorTotals,
+    class_predictions,
     classification_metrics,
-    likeliest,
 )
 from orchestrator.tasks.tabular.data import Batch, EncodedRows, EncodedTable, encoded_at, splits_of_train
 from orchestrator.tasks.tabular.drift import Drift
@@ -129,8 +132,8 @@ class TabularTask(BuiltInTask):
         outputs = perceptron.from_inputs(inputs, categories)
         if perceptron.target_scaling is not None:
             return {"prediction": perceptron.target_scaling.undo(outputs[:, 0])}
-        probabilities, classes = likeliest(outputs)
-        return {"prediction": [self._labels[number] for number in classes.tolist()], "probability": probabilities}
+        assert self._classes is not None
+        return class_predictions(outputs, self._labels, torch.float64, self._classes.classes)
 
     def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, float]:
         predicted, targets = outputs["outputs"].detach().cpu(), outputs["targets"].cpu()
@@ -149,6 +152,16 @@ class TabularTask(BuiltInTask):
             is_large = examples > _MAX_ROWS_KEPT or examples * len(target.classes) > MAX_SCORES_KEPT
             return ClassTotals(len(target.classes)) if is_large else None
         return ErrorTotals(target.deviation) if examples > _MAX_ROWS_KEPT else None
+
+    def baseline(self) -> TrivialModel:
+        train, validation, target = self._targets("train"), self._targets("validation"), self._columns.target
+        if isinstance(target, ClassColumn):
+            return commonest_class(train, validation, len(target.classes))
+        return training_mean(train, validation, target.deviation)
+
+    def _targets(self, split: str) -> Iterator[NDArray[Any]]:
+        examples = cast(EncodedRows, self.dataset(split))
+        return chunks(examples.targets) if examples.rows is None else map(examples.targets.take, chunks(examples.rows))
 
     def metric_names(self) -> list[str]:
         return list(CLASSIFICATION_METRICS if self._classes else REGRESSION_METRICS)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from orchestrator.commands.inference import evaluate, generate, open_run, predic
 from orchestrator.errors import InputError
 from orchestrator.reporting.console import Console
 from orchestrator.tasks.builtin import Sampling
+from tests.support.dummies import dummy_metrics
 from tests.tasks.huggingface.tiny import chat, chats, completions, config_for, preferences, reviews, task_of, write
 
 QUIET = Console(io.StringIO())
@@ -62,11 +64,19 @@ def test_a_classifier_evaluates_and_predicts_what_its_export_does_in_transformer
     assert not any(report.values())
     assert model.config.id2label == {0: "bad", 1: "fair", 2: "good"}
     inputs = AutoTokenizer.from_pretrained(exported)(texts, padding=True, return_tensors="pt")
-    probabilities, numbers = model(**inputs).logits.softmax(1).max(1)
+    probabilities, numbers = (each := model(**inputs).logits.softmax(1)).max(1)
     rows = predictions(run, [{"text": text} for text in texts])
     assert [row["text"] for row in rows] == texts
     assert [row["prediction"] for row in rows] == [model.config.id2label[n] for n in numbers.tolist()]
     assert [row["probability"] for row in rows] == pytest.approx(probabilities.tolist(), abs=1e-5)
+    for number, label in model.config.id2label.items():
+        assert [row[f"probability_{label}"] for row in rows] == pytest.approx(each[:, number].tolist(), abs=1e-5)
+    labels = [row["label"] for row in reviews()]
+    expected = {f"val_{name}": value for name, value in dummy_metrics(labels, labels).items()}
+    assert json.loads((run / "result.json").read_text())["baseline"] == {
+        "predicts": "commonest class",
+        "metrics": pytest.approx(expected),
+    }
     with pytest.raises(InputError, match="does not generate text"):
         generate(open_run(run), "the", Sampling(5, 0, None), seed=0)
 

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 import orchestrator
 from orchestrator.errors import InputError
 from tests.support import plain
+from tests.support.dummies import dummy_metrics
 from tests.support.runs import ROOT, column, weights, written
 from tests.tasks.images.pictures import EVERY_AUGMENTATION, config, encoded, invoke, noise, open_task, tinted, write
 
@@ -88,6 +89,14 @@ def test_the_metrics_are_scikit_learns_even_where_float32_probabilities_would_ti
     )
 
 
+def test_the_baseline_is_the_dummy_classifiers(images):
+    for file in sorted(images.glob("blue/*.png"))[:3]:
+        file.unlink()
+    task = open_task(images, validation=0.3)
+    train, validation = ([label for _, label in task.dataset(split)] for split in ("train", "validation"))
+    assert task.baseline().metrics == pytest.approx(dummy_metrics(train, validation))
+
+
 def test_the_manuals_run_learns_and_then_works_when_moved_without_its_data(tmp_path, monkeypatch):
     page = (ROOT / "docs/images.md").read_text()
     monkeypatch.chdir(tmp_path)
@@ -111,7 +120,10 @@ def test_the_manuals_run_learns_and_then_works_when_moved_without_its_data(tmp_p
     ]:
         invoke("predict", run, location, "--out", "out.csv")
         table = pyarrow.csv.read_csv("out.csv").to_pydict()
-        assert table.pop("probability") == pytest.approx(model(model.read(*expected)).softmax(1).amax(1).tolist())
+        probabilities = model(model.read(*expected)).softmax(1)
+        assert table.pop("probability") == pytest.approx(probabilities.amax(1).tolist())
+        for name, values in zip(["blue", "green", "red"], probabilities.T.tolist(), strict=True):
+            assert table.pop(f"probability_{name}") == pytest.approx(values, abs=1e-6)
         assert table == {"path": list(map(str, expected)), "prediction": [file.parent.name for file in expected]}
         (tmp_path / "out.csv").unlink()
 

@@ -1,15 +1,22 @@
+import io
 import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import safetensors.torch
 import torch
 from sklearn import metrics as oracle
 from sklearn.datasets import load_digits
+from sklearn.dummy import DummyRegressor
 
+import orchestrator
+from orchestrator.commands.inference import open_run, predict
 from orchestrator.errors import InputError
+from orchestrator.reporting.console import Console
+from tests.support.dummies import dummy_metrics
 from tests.tasks.tabular.tasks import KINDS, PETS, X, batch_of, open_task
 
 DIGITS = Path(__file__).parents[3] / "examples" / "digits" / "digits.csv"
@@ -155,12 +162,40 @@ def test_rows_come_back_in_order_as_written_with_the_models_class_and_probabilit
     rows = predicted(task, model, write("new.csv", **given))
 
     probabilities = model(torch.tensor(9 * X[:, None]), torch.tensor([[3], [0], [1]] * 20)).softmax(1).numpy()
-    assert list(rows[0]) == [*given, "prediction", "probability"]
+    assert list(rows[0]) == [*given, "prediction", "probability", "probability_cat", "probability_dog"]
     for name, values in given.items():
         assert [row[name] for row in rows] == list(map(str, values))
     assert [row["prediction"] for row in rows] == [PETS[number] for number in probabilities.argmax(1)]
     assert {row["prediction"] for row in rows} == {"cat", "dog"}
     np.testing.assert_allclose([row["probability"] for row in rows], probabilities.max(1), rtol=1e-12)
+    np.testing.assert_allclose([[row[f"probability_{pet}"] for pet in PETS[:2]] for row in rows], probabilities, 1e-12)
+
+
+def test_classes_of_any_spelling_name_columns_that_clash_with_no_input(write, tmp_path):
+    train = write(x=X, probability_yes=X, label=["yes", "=1+1", '"a, b"'] * 20)
+    config = {"task": {"name": "tabular"}, "data": {"train": train, "target": "label"}, "output": str(tmp_path / "run")}
+    orchestrator.run(config, {"training.duration": "1 step", "resources.gpus": "none"}, in_process=True)
+    predict(open_run(tmp_path / "run"), train, tmp_path / "out.csv", Console(io.StringIO()))
+    table = pd.read_csv(tmp_path / "out.csv")
+    each = ["probability_=1+1", "probability_a, b", "probability_yes"]
+    assert list(table) == ["x", "input_probability_yes", "label", "prediction", "probability", *each]
+    assert table[each].sum(axis=1).tolist() == pytest.approx([1] * 60)
+
+
+def test_the_baseline_of_an_amount_is_the_dummy_regressors(any_size, write):
+    amounts = np.exp(X) + 100
+    task = open_task(write(x=X, label=amounts))
+    train, validation = (amounts[task.dataset(split).rows] for split in ("train", "validation"))
+    mean = DummyRegressor().fit(train, train).predict(validation)
+    rmse, mae = oracle.root_mean_squared_error(validation, mean), oracle.mean_absolute_error(validation, mean)
+    expected = {"loss": rmse**2 / train.var(), "rmse": rmse, "mae": mae}
+    assert task.baseline() == ("training mean", pytest.approx(expected, rel=1e-6))
+
+
+def test_the_baseline_of_classes_is_measured_on_the_validation_file(any_size, write):
+    train, validation = ["cat", "dog", "dog"] * 20, ["cat"] * 7 + ["dog"] * 3
+    task = open_task(write(x=X, label=train), validation=write("validation.csv", x=X[:10], label=validation))
+    assert task.baseline() == ("commonest class", pytest.approx(dummy_metrics(train, validation)))
 
 
 def test_an_amount_is_predicted_in_the_targets_units_for_one_row_with_a_gap(saved, write):
