@@ -1,4 +1,7 @@
-"""Shards of tensors. FSDP cuts each weight along its first dimension, so a rank's shard is a range of rows."""
+"""The part of a tensor that a rank holds, as rows or as raw memory.
+
+FSDP cuts each weight along its first dimension, so a rank's shard is a range of rows.
+"""
 
 import sys
 from typing import Any, NamedTuple
@@ -55,3 +58,17 @@ def sharded_like(like: Any, whole: Any) -> Tensor:
     rows = whole[own_rows(like.device_mesh, shape[0])].to(like.device, copy=isinstance(whole, Tensor))
     stride = torch.empty(shape, device="meta").stride()
     return type(like).from_local(rows, like.device_mesh, like.placements, shape=shape, stride=stride)  # type: ignore[no-any-return]
+
+
+def as_bytes(contiguous: Tensor) -> Tensor:
+    """A flat view of a contiguous tensor's bytes, which gloo, NCCL and NumPy take whatever its type."""
+    return _flat(contiguous).view(torch.uint8)
+
+
+def as_integers(contiguous: Tensor) -> Tensor:
+    """A flat view of a contiguous tensor's bits, as integers of up to 32 bits. Stored checksums depend on the types."""
+    return _flat(contiguous).view({1: torch.uint8, 2: torch.int16}.get(contiguous.itemsize, torch.int32))
+
+
+def _flat(contiguous: Tensor) -> Tensor:
+    return contiguous.as_strided((contiguous.numel(),), (1,))  # `view` would keep a lone number's stride

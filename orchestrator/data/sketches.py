@@ -42,15 +42,17 @@ class Contents(pickle.Pickler):
             self.plain.append(member)
         return None
 
+    def text_bytes(self) -> bytes:
+        """The batch's texts, sorted. Paths are left out, since they change when the project moves."""
+        return ascii(sorted(text for text in self.plain if isinstance(text, str) and "/" not in text)).encode()
+
 
 def sketch_of(batch: Any) -> Sketch:
     contents = Contents()
     contents.dump(batch)
-    # A path would change when the project moves.
-    texts = sorted(text for text in contents.plain if isinstance(text, str) and "/" not in text)
     numbers = [torch.as_tensor(one) for one in contents.numbers if torch.is_tensor(one) or one.dtype.kind in "biuf"]
     plain = [one for one in numbers if one.layout == torch.strided and not (one.is_complex() or one.is_nested)]
-    return [[_digest(ascii(texts).encode()), 0], *map(_of_tensor, plain[:_MAX_TENSORS])]
+    return [[_digest(contents.text_bytes()), 0], *map(_of_tensor, plain[:_MAX_TENSORS])]
 
 
 def exact_digest(batch: Any) -> str:

@@ -13,12 +13,11 @@ import torch.distributed as dist
 from orchestrator import compat
 from orchestrator.engine.heartbeat import Heartbeat as Heartbeat
 from orchestrator.events import Event, WorkerInfo
-from orchestrator.shards import local
+from orchestrator.shards import as_bytes, as_integers, local
 
 Value = TypeVar("Value")
 
 _PIECE = 1 << 22  # numbers cast to int64 at a time
-_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
 class DriverLink(Protocol):
@@ -37,16 +36,11 @@ def checksum(tensor: torch.Tensor) -> int:
     tensor = local(tensor)
     values = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
     try:
-        bits = values.resolve_conj().contiguous().view(-1).view(_INTEGERS.get(values.element_size(), torch.int32))
+        bits = as_integers(values.resolve_conj().contiguous())
         sums = [part.sum(dtype=torch.int64) for piece in bits.split(_PIECE) for part in (piece, piece * piece)]
         return int(torch.stack(sums).sum())
     except RuntimeError:  # a quantised tensor may have no bits to show
         return 0
-
-
-def as_bytes(dense: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor's memory. gloo and NCCL can send that whatever its type."""
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)  # `view` would keep a lone number's stride
 
 
 def start_swap(own: torch.Tensor, into: torch.Tensor) -> dist.Work:

@@ -18,10 +18,10 @@ from torch.optim import Optimizer
 
 from orchestrator import compat
 from orchestrator.data.seeding import preserve_rng_state, seed_from
-from orchestrator.engine.distributed import World, as_bytes, checksum
+from orchestrator.engine.distributed import World, checksum
 from orchestrator.errors import cannot_shard
 from orchestrator.formatting import abbreviated_list
-from orchestrator.shards import Shard, is_first_replica, is_sharded, local, own_rows, shard_of
+from orchestrator.shards import Shard, as_bytes, is_first_replica, is_sharded, local, own_rows, shard_of
 from orchestrator.store.tensor_files import StoredTensor
 
 ELEMENTWISE = (

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from orchestrator.data.object_state import generator_state
 from orchestrator.engine.buffers import stored_buffers
+from orchestrator.shards import as_bytes
 from orchestrator.task import Task
 from orchestrator.tasks.traces import names_in
 
@@ -130,7 +131,7 @@ def _of_one(value: Any) -> str | None:
             is_readable = not (value.is_meta or value.is_nested or value.is_quantized)
             if is_readable:
                 corner = value.detach()[_corner(value.shape)].resolve_conj().resolve_neg().cpu().contiguous()
-                return _digest((value.shape, zlib.crc32(corner.reshape(-1).view(torch.uint8).numpy().tobytes())))
+                return _digest((value.shape, zlib.crc32(as_bytes(corner).numpy().tobytes())))
         case np.ndarray() if value.dtype.kind in "biufc":
             return _digest((value.shape, zlib.crc32(value[_corner(value.shape)].tobytes())))
     state = generator_state(value)

@@ -27,6 +27,7 @@ from orchestrator.data.sketches import Contents, Sketch, are_alike, sketch_of
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.maths.batching import ceil_divide
+from orchestrator.shards import as_bytes
 from orchestrator.tasks.data_changes import checksums_of_options
 from orchestrator.tasks.loading import SPLITS, LoadedTask
 from orchestrator.tasks.stream_records import changed_streams, stream_records
@@ -140,11 +141,10 @@ def _block_checksum(examples: Examples | None, block: int) -> int | None:
     contents, numbers = Contents(), np.arange(block * _BLOCK_SIZE, min((block + 1) * _BLOCK_SIZE, len(examples)))
     try:
         contents.dump(examples.batch(numbers, epoch=0))
-        # As in a sketch, since a path would change when the project moves.
-        checksum = zlib.crc32(ascii(sorted(t for t in contents.plain if isinstance(t, str) and "/" not in t)).encode())
+        checksum = zlib.crc32(contents.text_bytes())
         for values in contents.numbers:
             if torch.is_tensor(values):
-                values = values.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
+                values = as_bytes(values.detach().cpu().to_dense().contiguous()).numpy()
             checksum = zlib.crc32(values.tobytes(), checksum)
     except Exception:  # as for a sketch
         return None

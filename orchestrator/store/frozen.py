@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
-from orchestrator.shards import is_sharded, shard_of
+from orchestrator.shards import as_integers, is_sharded, shard_of
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.formats import DamagedFile
 from orchestrator.store.packing import is_plain
@@ -28,7 +28,6 @@ MIN_BYTES = 1 << 15
 """Fewer frozen bytes than this are saved like any others."""
 
 _PIECE = 1 << 20  # numbers cast to int64 at a time
-_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
 def frozen_keys(model: nn.Module, trained_later: Iterable[Tensor] = ()) -> list[str]:
@@ -52,7 +51,7 @@ def _weighted_sum(tensor: Tensor) -> Tensor:
     rows, first_row, _ = shard_of(tensor) if is_sharded(tensor) else (tensor.detach(), 0, ())
     if rows is None or not rows.numel():
         return total
-    bits = rows.contiguous().as_strided((rows.numel(),), (1,)).view(_INTEGERS.get(rows.itemsize, torch.int32))
+    bits = as_integers(rows.contiguous())
     start = first_row * (len(bits) // len(rows)) if first_row else 0
     for piece in bits.split(_PIECE):
         total += torch.arange(2 * start + 1, 2 * (start + len(piece)), 2, device=total.device).mul_(piece).sum()

@@ -19,7 +19,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from orchestrator.compat import map_leaves
-from orchestrator.shards import Shard
+from orchestrator.shards import Shard, as_bytes
 from orchestrator.storage.paths import BLOCK_BYTES, StoragePath
 from orchestrator.store.formats import DamagedFile
 from orchestrator.store.packing import PACKED, is_held, is_plain, pack, unpack
@@ -53,7 +53,7 @@ class StoredTensor:
     def __getitem__(self, rows: slice) -> Tensor:
         wanted, size = range(len(self))[rows], _row_bytes(self)
         tensor = torch.empty(len(wanted), *self.shape[1:], dtype=self.dtype)
-        memory, found = _bytes_of(tensor), 0
+        memory, found = as_bytes(tensor).numpy().data, 0
         for file, offset, held in self.pieces:
             start, stop = max(wanted.start, held.start), min(wanted.stop, held.stop)
             if start < stop:
@@ -128,16 +128,11 @@ def _blocks(tensor: Tensor | StoredTensor) -> Iterable[memoryview]:
     rows = torch.atleast_1d(tensor.detach()) if isinstance(tensor, Tensor) else tensor
     step = max(BLOCK_BYTES // max(_row_bytes(rows), 1), 1)
     for start in range(0, len(rows), step):
-        yield _bytes_of(rows[start : start + step].cpu().resolve_conj().contiguous())
+        yield as_bytes(rows[start : start + step].cpu().resolve_conj().contiguous()).numpy().data
 
 
 def _row_bytes(tensor: Tensor | StoredTensor) -> int:
     return math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    flat = tensor.as_strided((tensor.numel(),), (1,))  # `view` would keep a lone number's stride
-    return flat.view(torch.uint8).numpy().data
 
 
 def _read_header(file: StoragePath) -> tuple[dict[str, Any], int]:

@@ -15,6 +15,7 @@ def test_a_checksum_sees_one_bit_a_sign_and_a_doubling(dtype):
     nudged.view(torch.uint8)[5, 0] ^= 1
     assert len({checksum(one) for one in (values, nudged, -values, 2 * values)}) == 4
     assert checksum(values.T.contiguous().T) == checksum(values)
+    assert checksum(values[:1, 0]) == checksum(values[0, :1]) != 0
 
 
 def test_a_parameter_that_the_forward_pass_writes_is_refused_before_anything_is_logged(ranks, tmp_path):

@@ -1,7 +1,11 @@
 """State on a task that only one rank, or only the run before a resume, would have."""
 
-import pytest
+from types import SimpleNamespace
 
+import pytest
+import torch
+
+from orchestrator.engine import task_state
 from tests.support.runs import column, recipe
 
 
@@ -22,3 +26,11 @@ def test_a_resume_names_a_tensor_that_came_late_and_none_that_is_worked_out_agai
     ranks.train(config, 1, stop_after=3)
     ranks.train(config, 1)
     assert lost in ranks.warnings if lost else ranks.warnings == ""
+
+
+def test_a_change_is_seen_in_one_number_that_is_a_column_of_a_table():
+    table, model = torch.ones(1, 5), torch.nn.Identity()
+    task = SimpleNamespace(target=table[:, 0])
+    before = task_state.fingerprints(task, model)
+    table += 1
+    assert task_state.changed(before, task_state.fingerprints(task, model)) == ["self.target"]
