@@ -3,11 +3,8 @@
 The task's own loss and optimizer are run on fake tensors, which have no values and take no memory.
 """
 
-import io
-import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -20,21 +17,17 @@ from torch.overrides import TorchFunctionMode
 from orchestrator import compat
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
-from orchestrator.data.seeding import preserve_rng_state
+from orchestrator.engine.dry_run import discarding_appends, dry_run, set_up_for_dry_run
 from orchestrator.engine.live_bytes import LiveBytes, PassBytes
 from orchestrator.engine.losses import loss_terms
-from orchestrator.engine.model_init import start_training
 from orchestrator.engine.optimizer import build_optimizers
 from orchestrator.engine.optimizer_sharding import ELEMENTWISE
 from orchestrator.engine.precision import Precision
-from orchestrator.engine.unfreezing import FrozenParts
-from orchestrator.planning.schedule import context_at
 from orchestrator.run_context import Scope, context
 from orchestrator.store.records import Footprint, Plan
 from orchestrator.task import defines
 from orchestrator.tasks.blocks import blocks_of
 from orchestrator.tasks.loading import LoadedTask
-from orchestrator.tasks.traces import diverting_writes
 from orchestrator.tasks.weightless import copy_with
 
 _REAL_BYTES = 1 << 28  # of a user's own model, so that one which is small is built as it always is
@@ -50,7 +43,7 @@ def measure(loaded: LoadedTask, config: Config, plan: Plan, runs_from_bytes: flo
 
     The loss is run only for a model whose weights, gradients and Adam's state come to `runs_from_bytes`.
     """
-    with _quietly(loaded, config, plan) as scratch:
+    with _scratch_task(loaded, config, plan) as scratch:
         try:
             if runs_from_bytes and not loaded.is_built_in:  # most models are small, and opening the data may be slow
                 with suppress(Exception):
@@ -68,8 +61,8 @@ def measure(loaded: LoadedTask, config: Config, plan: Plan, runs_from_bytes: flo
 
 
 def _weightless(loaded: LoadedTask, config: Config, plan: Plan) -> nn.Module:
-    start_training(model := loaded.weightless_model(0 if loaded.is_built_in else _REAL_BYTES))
-    FrozenParts(model, config, plan).unfreeze(math.inf)
+    model = loaded.weightless_model(0 if loaded.is_built_in else _REAL_BYTES)
+    set_up_for_dry_run(model, config, plan)
     return model
 
 
@@ -78,16 +71,12 @@ def _with_adam(footprint: Footprint) -> int:
 
 
 @contextmanager
-def _quietly(loaded: LoadedTask, config: Config, plan: Plan) -> Iterator[LoadedTask]:
-    with ExitStack() as stack:
-        stack.callback(loaded.clear_caches)  # which may hold a model without weights
-        scratch = stack.enter_context(loaded.scratch())
-        stack.enter_context(preserve_rng_state())
-        stack.enter_context(redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(diverting_writes(lambda _, mode: "a" in mode))
-        stack.enter_context(Scope(context_at(1, config, plan)))
-        yield scratch
+def _scratch_task(loaded: LoadedTask, config: Config, plan: Plan) -> Iterator[LoadedTask]:
+    try:
+        with loaded.scratch() as scratch, dry_run(config, plan), discarding_appends():
+            yield scratch
+    finally:
+        loaded.clear_caches()  # which may hold a model without weights
 
 
 def _first_line(error: Exception) -> str:
@@ -127,10 +116,8 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 def _with_passes(
     footprint: Footprint, loaded: LoadedTask, config: Config, plan: Plan, weightless: nn.Module, examples: Examples
 ) -> tuple[Footprint, str | None]:
-    mode, precision = (
-        compat.fake_tensor_mode(),
-        Precision.of(config.training, torch.device("cpu"), keeps_casts=False),
-    )
+    mode = compat.fake_tensor_mode()
+    precision = Precision.of(config.training, torch.device("cpu"), keeps_casts=False)
 
     def fake(tensor: Tensor) -> Tensor:
         with mode:

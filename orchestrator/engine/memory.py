@@ -1,7 +1,6 @@
 """Fitting `sharding: auto` and `micro_batch_size: auto` to the memory: before training, and after running out."""
 
 import gc
-import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -14,12 +13,11 @@ import torch
 
 from orchestrator.config.schema import Config
 from orchestrator.engine.distributed import Heartbeat, World, as_only_rank
+from orchestrator.engine.dry_run import discarding_appends, set_up_for_dry_run
 from orchestrator.engine.footprint import Unmeasured, measure
 from orchestrator.engine.losses import loss_terms
-from orchestrator.engine.model_init import start_training
 from orchestrator.engine.optimizer import build_optimizers
 from orchestrator.engine.precision import Precision
-from orchestrator.engine.unfreezing import FrozenParts
 from orchestrator.errors import InputError
 from orchestrator.machine import memory_bytes
 from orchestrator.maths import cards
@@ -32,7 +30,6 @@ from orchestrator.store.records import Plan
 from orchestrator.store.weights import check_tensors
 from orchestrator.tasks.builtin import traits_of
 from orchestrator.tasks.loading import LoadedTask
-from orchestrator.tasks.traces import diverting_writes
 
 _LARGE = 1 / 8  # of the room, from which a model's activations are worth measuring
 _HEADROOM = 0.1  # of the GPU's free memory: for longer examples, fragmentation, NCCL and batches fetched ahead
@@ -148,9 +145,8 @@ def _memory_test(loaded: LoadedTask, config: Config, plan: Plan, world: World) -
     examples, model = loaded.examples("train"), loaded.model()
     assert examples is not None
     check_tensors(model)
-    start_training(model.to(world.device))
+    set_up_for_dry_run(model.to(world.device), config, plan)
     loaded.move_companions(world.device)
-    FrozenParts(model, config, plan).unfreeze(math.inf)
     built = build_optimizers(loaded, model, config, lr=1e-12)  # at which nothing diverges
     precision = Precision.of(config.training, world.device)
     # A compiled backward pass may make all its gradients before DDP moves the first into its buckets.
@@ -172,7 +168,7 @@ def _memory_test(loaded: LoadedTask, config: Config, plan: Plan, world: World) -
 
     def fits(headroom_bytes: int, size: int) -> bool:
         try:
-            with diverting_writes(lambda _, mode: "a" in mode):  # or the task's own log shows these batches
+            with discarding_appends():
                 train(headroom_bytes, size)
         except Exception as error:
             if not is_out_of_memory(error):

@@ -3,12 +3,10 @@
 Whatever fails here is left unknown. A real fault is for training to report.
 """
 
-import io
 import math
 import re
-import warnings
 from collections.abc import Container, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -22,26 +20,24 @@ from orchestrator import compat
 from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
 from orchestrator.data.sampler import Indices, make_sampler
-from orchestrator.data.seeding import preserve_rng_state, rng_positions, seed_from
+from orchestrator.data.seeding import rng_positions, seed_from
 from orchestrator.data.sharded_reader import SAMPLE_SIZE
 from orchestrator.data.sketches import exact_digest
 from orchestrator.engine import task_state
 from orchestrator.engine.buffers import BATCH_NORMS, Snapshot, other_buffers, stored_buffers
 from orchestrator.engine.distributed import Alone, World, checksum
+from orchestrator.engine.dry_run import discarding_appends, dry_run, set_up_for_dry_run
 from orchestrator.engine.logged_values import LoggedValues
 from orchestrator.engine.losses import ONLY_TERM, loss_terms, term_name
 from orchestrator.engine.memory import release_memory
-from orchestrator.engine.model_init import evaluating, start_training
+from orchestrator.engine.model_init import evaluating
 from orchestrator.engine.precision import Precision, allowing_tf32
 from orchestrator.engine.task_hooks import callbacks_of, names_a_callback
-from orchestrator.engine.unfreezing import FrozenParts
 from orchestrator.errors import InputError
-from orchestrator.planning.schedule import context_at
 from orchestrator.run_context import Scope
 from orchestrator.store.records import Plan
 from orchestrator.task import GlobalBatchTask, Loss, defines, hook
 from orchestrator.tasks.loading import LoadedTask
-from orchestrator.tasks.traces import diverting_writes
 from orchestrator.tasks.user_code import UserCode
 
 LONE_EXAMPLE = "Expected more than 1 value per channel"
@@ -124,26 +120,17 @@ def behaviour_of(loaded: LoadedTask, config: Config, plan: Plan, world: World, a
 
 def probe_task(loaded: LoadedTask, config: Config, plan: Plan, device: torch.device) -> Behaviour:
     found = Behaviour()
-    with loaded.scratch() as scratch, suppress(Exception), ExitStack() as stack:
-        stack.enter_context(preserve_rng_state())
-        stack.enter_context(redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(Scope(context_at(1, config, plan)))
+    with loaded.scratch() as scratch, suppress(Exception), dry_run(config, plan), ExitStack() as stack:
         found.is_unknown = True
         probe = _Probe(scratch, config, plan, device)
         found = probe.found
         stack.callback(probe.reset)  # `model()` may return the same model again, as from a notebook's cell
-        stack.enter_context(diverting_writes(lambda _, mode: "a" in mode))  # or the task's own log shows these batches
+        stack.enter_context(discarding_appends())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(allowing_tf32(False))
-        tests = [probe.lone_example, probe.randomness, probe.state, probe.rows, probe.backward, probe.evaluation]
-        for test in [
-            probe.phases,
-            probe.embedding_layers,
-            *[probe.memory] * config.training.reproducible,
-            *tests,
-            probe.callbacks,
-        ]:
+        tests = [probe.phases, probe.embedding_layers, *([probe.memory] if config.training.reproducible else [])]
+        tests += [probe.lone_example, probe.randomness, probe.state, probe.rows, probe.backward, probe.evaluation]
+        for test in [*tests, probe.callbacks]:
             with suppress(Exception):
                 test()
     return found
@@ -166,9 +153,8 @@ class _Probe:
         self._is_mixed, self._needs_autocast = training.precision.endswith("16"), False
 
         model = self._model
-        start_training(model.to(device))
+        set_up_for_dry_run(model.to(device), config, plan)
         loaded.move_companions(device)
-        FrozenParts(model, config, plan).unfreeze(math.inf)  # what is found must hold for the whole run
         self._phases: list[str | None] = [None]
         self._logged = LoggedValues(device, "")
         self._attributes = [(owner, dict(vars(owner))) for owner in (self._task, *model.modules())]
@@ -335,10 +321,8 @@ class _Probe:
             if abs(total - first - second) > self._tolerance * (abs(first) + abs(second)):
                 sizes = len(self._indices) - len(self._indices) // 2, len(self._indices) // 2
                 is_mean = self._is_close(total, (sizes[0] * first + sizes[1] * second) / sum(sizes))
-                found.returns_a_mean, found.mixes_rows = (
-                    found.returns_a_mean or is_mean,
-                    found.mixes_rows or not is_mean,
-                )
+                found.returns_a_mean |= is_mean
+                found.mixes_rows |= not is_mean
 
     def backward(self) -> None:
         """The gradient should be proportional to what the loss is multiplied by."""
