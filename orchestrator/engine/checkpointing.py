@@ -116,6 +116,7 @@ class _PartsSaver:
         self._run, self._folder, self._model = run, folder, run.module.model
         self._add_up = run.world.all_reduce if run.module.strategy.is_sharded else None
         self._frozen_may_change = not run.config.task.is_built_in
+        self._best_step: int | None = None
         state = self._model.state_dict()
         if run.checkpoint and run.checkpoint.version > 1:
             self._frozen = {key: checksum for key, checksum in run.checkpoint.frozen.items() if key in keys}
@@ -144,11 +145,14 @@ class _PartsSaver:
     def keep_best(self, weights: Weights) -> None:
         if self._writes:
             self._store_frozen(weights)
+            self._best_step = self._run.state.step
             self._writer.keep_best(weights, self._run.state.step, self._frozen, _is_last(self._run))
 
     def save(self, weights: Weights, rest: dict[str, Any]) -> None:
         if self._writes:
-            self._store_frozen(weights)
+            # Between keeping a best model and saving in the same step, only a task's callback can change a weight.
+            is_compared = self._best_step == self._run.state.step and not self._run.module.hooks.callbacks
+            self._store_frozen(weights, is_compared)
             self._writer.save(self._run.state, weights, rest, self._frozen, _is_last(self._run))
 
     def load_best(self) -> None:
@@ -171,8 +175,9 @@ class _PartsSaver:
         yield
         self._finish()
 
-    def _store_frozen(self, weights: Weights) -> None:
-        if self._frozen_may_change:
+    def _store_frozen(self, weights: Weights, is_compared: bool = False) -> None:
+        """Store the frozen weights that still have their checksums. Comparing reads them all, unless `is_compared`."""
+        if self._frozen_may_change and not is_compared:
             before, self._frozen = self._frozen, frozen.unchanged(self._model, self._frozen, self._add_up)
             if narrow := [key for key in before if key not in self._frozen and weights[key].itemsize == 2]:
                 self._run.module.notices.warn(

@@ -13,6 +13,7 @@ from orchestrator import InputError
 from orchestrator.commands.inference import open_run
 from orchestrator.events import Started
 from orchestrator.storage.paths import StoragePath
+from orchestrator.store.frozen import unchanged
 from orchestrator.store.packing import pack
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.tensor_files import open_tensors, write_tensors
@@ -181,6 +182,16 @@ def test_a_frozen_weight_that_the_task_changes_is_saved(ranks, tmp_path, shardin
     config = stack(tmp_path, sharding, does, options=WIDE, checkpoints={"every": "1 step"})
     ranks.train_in_parts(config, 2, 1, 3)
     assert gap(tmp_path, plain_stack(does, **WIDE)[-1]) < 1e-10
+
+
+def test_a_step_that_keeps_the_best_model_and_saves_reads_the_frozen_weights_once(tmp_path, monkeypatch, expected):
+    calls = []
+    monkeypatch.setattr(
+        "orchestrator.store.frozen.unchanged", lambda *given: calls.append(given[1]) or unchanged(*given)
+    )
+    orchestrator.run(frozen(tmp_path, evaluation={"every": "100%", "keep": "best"}), in_process=True)
+    assert sum(map(bool, calls)) == 2  # the other is when the best model is loaded for the test
+    assert gap(tmp_path, expected[-1]) < 1e-10
 
 
 def test_a_run_in_format_1_goes_on_without_its_frozen_weights_in_each_checkpoint(tmp_path, monkeypatch, expected):
