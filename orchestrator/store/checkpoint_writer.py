@@ -104,7 +104,7 @@ class CheckpointWriter:
         else:
             whole = self._write_whole(path, state, writes)
         self._newest = whole
-        self._remove_old()
+        checkpoints.keep_newest(checkpoints.newest_first(self._folder), self._keep)
         if self.best is None or not self._folder.model.is_file():
             self._publish(best or latest)
 
@@ -125,13 +125,6 @@ class CheckpointWriter:
             raise
         sync_folder_entries(path)
         return checkpoint
-
-    def _remove_old(self) -> None:
-        paths = checkpoints.newest_first(self._folder)
-        kept = [path for path in paths if (path / checkpoints.MANIFEST).is_file()][: self._keep]
-        for path in paths:
-            if path not in kept:
-                checkpoints.remove_checkpoint(path)
 
 
 def write_optimizer(optimizer_state: object, path: Path) -> None:

@@ -180,6 +180,15 @@ def remove_checkpoint(path: StoragePath) -> None:
     path.remove()
 
 
+def keep_newest(paths: list[StoragePath], count: int) -> list[StoragePath]:
+    """Of these checkpoints, newest first, keep and return `count` that have their manifests. Remove the rest."""
+    kept = [path for path in paths if (path / MANIFEST).is_file()][:count]
+    for path in paths:
+        if path not in kept:
+            remove_checkpoint(path)
+    return kept
+
+
 def checkpoint_path(folder: RunFolder, step: int, kind: str = "step") -> StoragePath:
     """The folder of a checkpoint, or of the "best" weights."""
     return folder.checkpoints / f"{kind}-{step:09d}"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from orchestrator.shards import is_sharded, shard_of
+from orchestrator.shards import Shard, is_sharded, shard_of
 from orchestrator.storage.paths import StoragePath
 from orchestrator.storage.retry import Log, retry_io
 from orchestrator.store import checkpoints
@@ -23,7 +23,7 @@ from orchestrator.store.formats import DamagedFile, write_versioned
 from orchestrator.store.model_file import ModelFile
 from orchestrator.store.records import State
 from orchestrator.store.run_folder import MetricsFile, RunFolder
-from orchestrator.store.state_json import own_part, to_json_and_tensors
+from orchestrator.store.state_json import to_json_and_tensors
 from orchestrator.store.tensor_files import write_tensors
 from orchestrator.store.weights import Checksums, StoredWeights, Weights, open_weights
 
@@ -157,7 +157,7 @@ class ShardedWriter:
         if (earlier := self._latest.get(save.kind)) and len(earlier.receipts) < self._writers.size:
             earlier.is_given_up = not earlier.is_whole
         self._latest[save.kind] = save
-        own = {kind: own_part(_as_shards(values), not self._writers.rank) for kind, values in parts.items()}
+        own = {kind: _own_part(values, not self._writers.rank) for kind, values in parts.items()}
         write = partial(self._write_part, save, self._memory[save.kind].take(own) if copies else own)
         self._background.start(save.kind, save.what, write)
         if not self._writers.rank:
@@ -205,7 +205,7 @@ class ShardedWriter:
             self._model.is_lacking |= save.kind == FROZEN
         else:
             self._await_receipts(save)
-            self._make_count(save)
+            self._complete(save)
             save.is_whole = True
         self._uncommitted.popleft()
 
@@ -217,7 +217,9 @@ class ShardedWriter:
                 except FileNotFoundError:
                     raise NotYet from None
 
-    def _make_count(self, save: _Save) -> None:
+    def _complete(self, save: _Save) -> None:
+        """Once all ranks have written their files, write the manifest and remove what the save replaces."""
+
         def weights() -> StoredWeights:
             return StoredWeights(checkpoints.open_parts(save.path, save.files, "model"), save.step, save.frozen)
 
@@ -249,13 +251,10 @@ class ShardedWriter:
         sync_folder_entries(save.path)
 
     def _remove_old(self, up_to_step: int) -> None:
-        """Later folders are still being written."""
+        """Remove old checkpoints, and the best models that none needs. Later folders are still being written."""
         paths = [path for path in checkpoints.newest_first(self._folder) if checkpoints.step_of(path) <= up_to_step]
-        kept, needed = [path for path in paths if (path / MANIFEST).is_file()][: self._keep], set[int | None]()
-        for path in paths:
-            if path not in kept:
-                checkpoints.remove_checkpoint(path)
-                continue
+        needed: set[int | None] = set()
+        for path in checkpoints.keep_newest(paths, self._keep):
             with suppress(DamagedFile):
                 needed.add(checkpoints.open_checkpoint(path, checks_files=False).best_step)
         for path in checkpoints.newest_first(self._folder, _BEST):
@@ -288,5 +287,9 @@ def _without(weights: Weights, frozen: Checksums) -> Weights:
     return {key: value for key, value in weights.items() if key not in frozen}
 
 
-def _as_shards(values: Weights) -> Weights:
-    return {key: shard_of(value) if is_sharded(value) else value for key, value in values.items()}
+def _own_part(values: Weights, is_rank_zero: bool) -> Weights:
+    """What one rank writes: its shards, and on rank 0 all that is not sharded."""
+    parts = {key: shard_of(value) if is_sharded(value) else value for key, value in values.items()}
+    return {
+        key: one for key, one in parts.items() if (one.rows is not None if isinstance(one, Shard) else is_rank_zero)
+    }

@@ -5,8 +5,6 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.shards import Shard
-
 _SEQUENCES = {"list": list, "tuple": tuple}
 
 
@@ -46,10 +44,3 @@ def from_json_and_tensors(encoded: Any, tensors: Mapping[str, Any]) -> Any:
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](from_json_and_tensors(one, tensors) for one in content)
     return float(content) if kind == "float" else tensors[content]
-
-
-def own_part(values: Mapping[str, Any], is_rank_zero: bool) -> dict[str, Any]:
-    """What one rank writes: its shards, and on rank 0 all that is not sharded."""
-    return {
-        key: one for key, one in values.items() if (one.rows is not None if isinstance(one, Shard) else is_rank_zero)
-    }
