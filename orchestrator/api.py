@@ -31,12 +31,14 @@ def run(
     restart: bool = False,
     extend: bool = False,
     profile: bool = False,
+    verbose: bool = False,
 ) -> Result:
     """Train, or resume the run in the config's `output`, and return how it ended.
 
     `config` is a path or a dict. `overrides` is a list of "key.path=value", or a dict by dotted key.
     `extend` goes on with a finished run, to a longer `training.duration`.
     `profile` writes a torch profiler trace of five steps into the run's folder.
+    `verbose` prints all that goes to `train.log`.
     `task.name` may be the class itself, also one from a notebook or from the calling script.
     Raises `InputError`, `TrainingError`, or `KeyboardInterrupt` once a stopped run has saved.
     Under `srun`, every task makes the same call, and gets the same answer from one run on them all.
@@ -45,7 +47,8 @@ def run(
     from orchestrator.commands import dispatch
     from orchestrator.launch.job import Options
 
-    return _once(dispatch.run, config, overrides, Options(in_process, restart, extend=extend, profile=profile))
+    options = Options(in_process, restart, extend=extend, profile=profile, verbose=verbose)
+    return _once(dispatch.run, config, overrides, options)
 
 
 def plan(config: ConfigSource, overrides: Overrides | None = None) -> Plan:
@@ -66,6 +69,7 @@ def tune(
     *,
     in_process: bool = False,
     restart: bool = False,
+    verbose: bool = False,
 ) -> TuneResult:
     """Search for the batch size and learning rate, or over `tune.space`, and return what `tune.json` then holds.
 
@@ -75,7 +79,7 @@ def tune(
     from orchestrator.commands import dispatch
     from orchestrator.launch.job import Options
 
-    return _once(dispatch.tune, config, overrides, Options(in_process, restart))
+    return _once(dispatch.tune, config, overrides, Options(in_process, restart, verbose=verbose))
 
 
 def load_model(run: str | os.PathLike[str]) -> nn.Module:

@@ -54,6 +54,10 @@ class Warned(Note):
     """A note that the result may differ from a plain loop's, or on other workers."""
 
 
+class Detail(Note):
+    """A note for the log and `--verbose`, such as what would change on more workers."""
+
+
 @dataclass(frozen=True)
 class Printed:
     """A line that the task's own code wrote on rank 0."""

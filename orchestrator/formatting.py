@@ -1,9 +1,13 @@
-"""Formatting of counts, lists, labelled paragraphs and tables for messages."""
+"""Formatting of counts, lists, paths, commands, labelled paragraphs and tables for messages."""
 
 import math
+import re
+import shlex
+import sys
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 
 _LABEL_WIDTH, _LINE_WIDTH = 15, 100
 
@@ -28,7 +32,18 @@ def abbreviated_list(names: Collection[object], shown: int = 6) -> str:
     return ", ".join("(no value)" if name is None else str(name) for name in islice(names, shown)) + rest
 
 
-def labelled(topics: Mapping[str, Sequence[str]]) -> list[str]:
+def short_paths(text: str) -> str:
+    """The text with each path below the current folder made relative, unless a shell would then misread it."""
+    return re.sub(rf"(?<!\S){re.escape(str(Path.cwd()))}/(?![-~])", "", text)
+
+
+def command_line(*arguments: object) -> str:
+    """A command of ours, ready to paste. It starts as the user started this one."""
+    program = "orchestrator" if Path(sys.argv[0]).name == "orchestrator" else "python -m orchestrator"
+    return f"{program} {shlex.join(short_paths(str(argument)) for argument in arguments)}"
+
+
+def labelled(topics: Mapping[str, Sequence[str]], label_width: int = _LABEL_WIDTH) -> list[str]:
     """Each topic's sentences, wrapped beside its label. A topic with none is left out."""
     return [
         line
@@ -36,8 +51,8 @@ def labelled(topics: Mapping[str, Sequence[str]]) -> list[str]:
         for line in textwrap.wrap(
             " ".join(sentences),
             _LINE_WIDTH,
-            initial_indent=f"{label} ".ljust(_LABEL_WIDTH),
-            subsequent_indent=" " * _LABEL_WIDTH,
+            initial_indent=f"{label} ".ljust(label_width),
+            subsequent_indent=" " * label_width,
             break_on_hyphens=False,
             break_long_words=False,
         )

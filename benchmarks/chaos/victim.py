@@ -43,7 +43,7 @@ class Victim:
         """Always the same command."""
         cluster = [f"resources.address={self.hosts.address}"] if self.hosts else []
         environment = self.hosts.environment if self.hosts else None
-        self.command = Command(self.folder, "run", self._config, *cluster, environment=environment)
+        self.command = Command(self.folder, "run", self._config, *cluster, "--verbose", environment=environment)
         self.commands.append(self.command)
 
     @property

@@ -1,6 +1,5 @@
 """The commands that set up a project, a machine, an editor or a shell."""
 
-import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +9,7 @@ import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
 from orchestrator.cli.options import PASS_ON_UNKNOWN, PATH, exiting, json_flag, on_this_machine, overrides_argument
+from orchestrator.formatting import command_line, short_paths
 from orchestrator.registry import BUILT_IN_TASKS, task_spec
 
 if TYPE_CHECKING:
@@ -49,26 +49,22 @@ def init(folder: Path, overrides: tuple[str, ...], task: str, data: str | None, 
     with exiting(as_json=False):
         flags = {key: value for key, value in {"data.train": data, "data.target": target}.items() if value is not None}
         project = command.init(folder, task, flags | parse_overrides(overrides))
-        click.echo("\n".join([*project.findings, f"Wrote {', '.join(project.files)} in {folder}/. Next:\n"]))
-        program = click.get_current_context().find_root().info_name
+        findings = map(short_paths, project.findings)
+        click.echo("\n".join([*findings, f"Wrote {', '.join(project.files)} in {folder}/. Next:\n"]))
         for words in _next_commands(project.config, folder / command.CONFIG_FILE):
-            click.echo(f"  {program} {shlex.join(words)}")
+            click.echo(f"  {command_line(*words)}")
         click.echo("\nAdd --in-process to run or tune for one worker without Ray, which starts in seconds.")
 
 
 def _next_commands(config: "Config", file: Path) -> Iterator[list[str]]:
-    def short(place: str) -> str:
-        relative = place.removeprefix(f"{Path.cwd()}/")
-        return place if relative.startswith(("-", "~")) else relative
-
-    run = short(config.output)
+    run = config.output
     yield ["run", str(file)]
     yield ["report", run]
     yield ["tune", str(file)]
     if (spec := task_spec(config.task.name)) and spec.next_command == "generate":
         yield ["generate", run]
     elif isinstance(config.data.train, str):
-        yield ["predict", run, short(config.data.train), "--out", str(file.with_name("predictions.csv"))]
+        yield ["predict", run, config.data.train, "--out", str(file.with_name("predictions.csv"))]
 
 
 @click.command(context_settings=PASS_ON_UNKNOWN)

@@ -25,6 +25,7 @@ _PREPARING = "preparing the task and its data"
 @click.option("--restart", is_flag=True, help="Move the earlier run in the output folder aside and start afresh.")
 @click.option("--extend", is_flag=True, help="Go on with a finished run, to a longer training.duration.")
 @click.option("--profile", is_flag=True, help="Write a torch profiler trace of five steps into the run's folder.")
+@click.option("--verbose", "-v", is_flag=True, help="Also print the whole plan, each worker, and the time and memory.")
 def run(config: str, overrides: tuple[str, ...], as_json: bool, **flags: bool) -> None:
     """Train, or resume an unfinished run.
 
@@ -46,7 +47,8 @@ def run(config: str, overrides: tuple[str, ...], as_json: bool, **flags: bool) -
 @takes_a_config
 @click.option("--in-process", is_flag=True, help="Run the trials one after another, without Ray.")
 @click.option("--restart", is_flag=True, help="Move the earlier search in the output folder aside and start afresh.")
-def tune(config: str, overrides: tuple[str, ...], as_json: bool, in_process: bool, restart: bool) -> None:
+@click.option("--verbose", "-v", is_flag=True, help="Also print the table of results, and all that the search found.")
+def tune(config: str, overrides: tuple[str, ...], as_json: bool, **flags: bool) -> None:
     """Measure the best batch size and learning rate, or search tune.space.
 
     \b
@@ -56,7 +58,7 @@ def tune(config: str, overrides: tuple[str, ...], as_json: bool, in_process: boo
     """
     from orchestrator.commands import dispatch
 
-    _once(dispatch.tune, config, overrides, as_json, in_process=in_process, restart=restart)
+    _once(dispatch.tune, config, overrides, as_json, **flags)
 
 
 def _worker_counts(_context: click.Context, _option: click.Parameter, text: str) -> list[int]:
@@ -126,7 +128,7 @@ def _once(
     help="Print N rows, with what is scored in [[ ]].",
 )
 def plan(config: str, overrides: tuple[str, ...], as_json: bool, cluster_file: str | None, show_rows: int) -> None:
-    """Say which batch, rate and schedule a run would use, and why.
+    """Say which batch size, learning rate and schedule a run would use, and why.
 
     \b
     orchestrator plan config.yaml resources.workers=8

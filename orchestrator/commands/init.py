@@ -19,6 +19,7 @@ from orchestrator.config.schema import Config
 from orchestrator.config.sources import map_locations
 from orchestrator.errors import Fix, InputError
 from orchestrator.registry import task_spec
+from orchestrator.reporting.data_summary import SUMMARY_FILE, summary_text
 from orchestrator.storage.buckets import is_uri
 from orchestrator.tasks.starter import InitRequest, Settings, Starter, own_task_starter
 
@@ -84,7 +85,7 @@ def init(folder: Path, task: str, given: Mapping[str, Any]) -> Project:
         sources = [{name: value for name, value in one.items() if value} for one in resolved["data.train"]]
         paths["data.train"] = map_locations(sources, lambda path: path if is_uri(path) else _relative_to(folder, path))
     comments = {key: comment for key, (_, comment) in settings.items()}
-    files = ({} if request.has_data else starter.files()) | {
+    files = ({SUMMARY_FILE: summary_text(findings)} if request.has_data else starter.files()) | {
         SCHEMA_FILE: json_schema_text().encode(),
         CONFIG_FILE: commented_yaml(_nested(settings, {**given, **paths}), comments).encode(),  # last: it says "done"
     }

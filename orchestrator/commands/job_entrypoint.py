@@ -48,7 +48,7 @@ def run_job(folder: Path, console: Console, in_process: bool = False) -> Result 
     """Run or search as the bundle in `folder` says."""
     spec, files = read_bundle(folder)
     config, _ = load_config(folder / CONFIG, as_written=True)
-    options = Options(in_process, spec.restart, owns_process=not in_process, extend=spec.extend)
+    options = Options(in_process, spec.restart, owns_process=not in_process, extend=spec.extend, verbose=True)
     try:
         output = StoragePath.from_user(config.output, "output", "output")
         # Without the lock, a second job would change the files under the first.

@@ -12,9 +12,11 @@ from orchestrator.commands.resume import StoredRun, extend, find_stored_run
 from orchestrator.config.schema import Config
 from orchestrator.environment import preload
 from orchestrator.errors import InputError, Interrupted, TrainingError
+from orchestrator.formatting import short_paths
 from orchestrator.launch.job import Job, Options
 from orchestrator.launch.sites import Site, local_devices, open_site
 from orchestrator.reporting.console import Console, suppress_stdout
+from orchestrator.reporting.data_summary import not_yet_shown
 from orchestrator.reporting.environment import EnvironmentLog
 from orchestrator.reporting.reporter import Reporter, describe_result
 from orchestrator.reporting.trackers.processes import TrackerProcesses, catch_up
@@ -78,7 +80,7 @@ def run(config: Config, options: Options, console: Console) -> Result:
             folder.remove_failed_starts(console.log)
         folder.remove_result(console.log)
         # A resume records its code and plan only once they have loaded the checkpoint.
-        reporter = Reporter(ready.plan, folder, console, record if earlier else None)
+        reporter = Reporter(ready.plan, folder, console, record if earlier else None, options.verbose)
         reporter.restarts += folder.read_restarts() if earlier else []
         with (
             closing(reporter),
@@ -87,8 +89,21 @@ def run(config: Config, options: Options, console: Console) -> Result:
             EnvironmentLog(folder, config, ready.info.code.values()) as environment,
         ):
             reporter.listeners += [environment, tracking]
-            reporter.log(str(replace(ready.plan, warnings=ready.plan.warnings + changes)))
+            _introduce(config, ready, reporter, changes, is_resumed=earlier is not None)
+            start = "" if options.in_process else "Starting the workers. "
+            ray_log = "" if options.in_process else f", and Ray's own messages to {folder.ray_log.name}"
+            where = f"{start}The details go to {short_paths(str(folder.log))}"
+            reporter.log_detail(where + ray_log, where)
             return _train_and_record(ready, folder, reporter, signals)
+
+
+def _introduce(config: Config, ready: _Ready, reporter: Reporter, changes: list[str], is_resumed: bool) -> None:
+    from orchestrator.planning.explanation import overview
+
+    about_the_data = [] if is_resumed else not_yet_shown(ready.info.description, config.output)
+    reporter.log_detail("\n".join(ready.plan.explanation), "\n".join(overview(config, ready.plan, about_the_data)))
+    for warning in dict.fromkeys([*ready.plan.warnings, *changes]):
+        reporter.log(f"Warning: {warning}")
 
 
 def report_finished(config: Config, result: Result, console: Console) -> Result:
@@ -159,7 +174,6 @@ def _prepare_on_ray(
 
     def train(reporter: Reporter, signals: StopSignals) -> Result:
         fingerprint = None
-        reporter.log(f"Starting the workers. Ray's own messages go to {folder.ray_log}")
         if site.has_other_hosts:
             marker = stack.enter_context(write_marker(folder))
             fingerprint = driver_fingerprint(config, info.code, marker, info.data_state)
@@ -209,7 +223,7 @@ def _train_and_record(ready: _Ready, folder: RunFolder, reporter: Reporter, sign
         ending = ending or TrainingError(f"Training failed: {result.reason}.")
         reporter.write(str(ending))
     else:
-        reporter.log(describe_result(result))
+        reporter.log_result(result)
     if result.is_finished:
         return result
     ending = ending or Interrupted(signals.received or signal.SIGINT)

@@ -3,7 +3,7 @@
 from orchestrator.config.schema import Config
 from orchestrator.engine.losses import MEAN_FOR_A_SUM
 from orchestrator.engine.probe import Behaviour
-from orchestrator.events import Note, Warned
+from orchestrator.events import Detail, Note, Warned
 from orchestrator.formatting import abbreviated_list
 from orchestrator.store.records import Plan
 
@@ -50,6 +50,9 @@ class Notices:
         place = 0 if first else len(self.waiting)
         self.waiting[place:place] = map(Note, texts)
 
+    def detail(self, text: str) -> None:
+        self.waiting.append(Detail(text))
+
     def warn(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
@@ -65,9 +68,9 @@ class Notices:
             elif self._is_split:
                 self.warn(f"{cause} {size}{advice}")
             elif self._is_auto:
-                (self.warn if behaviour.mixes_rows else self.note)(f"{cause} More workers make it smaller.{advice}")
+                (self.warn if behaviour.mixes_rows else self.detail)(f"{cause} More workers make it smaller.{advice}")
         if behaviour.random_parts and self._is_auto:
-            self.note(f"{random_numbers(behaviour)}{advice}")
+            (self.note if plan.workers > 1 else self.detail)(f"{random_numbers(behaviour)}{advice}")
         if behaviour.carried_state and self._is_split:
             self.warn(
                 f"Each call of loss() changes {abbreviated_list(behaviour.carried_state)}, and each worker makes only "
@@ -94,7 +97,7 @@ class Notices:
                 "step's values, and what they leave is averaged. A plain loop would pass it from one to the next."
             )
         elif not self._is_reproducible and (self._is_split or self._is_auto):
-            (self.warn if self._is_split else self.note)(
+            (self.warn if self._is_split else self.detail)(
                 f"The forward pass writes the buffer {abbreviated_list(names, 3)}. It does so for each micro-batch, "
                 "and workers average their copies after each step. So the buffer, and the weights if training reads "
                 "it, depend on the number of workers."

@@ -27,6 +27,7 @@ class Options:
     """Whether the GPUs that were not chosen may be hidden from this process for good."""
     extend: bool = False
     profile: bool = False
+    verbose: bool = False
     open_site: OpenSite | None = None
     """Under `srun`, opens the tasks' devices in place of those that the config names."""
 

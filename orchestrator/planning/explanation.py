@@ -1,11 +1,11 @@
-"""A plan in words: the explanation and the warnings that `plan` and `run` print."""
+"""A plan in words: the explanation that `plan` prints, the overview that `run` prints, and the warnings."""
 
 from dataclasses import replace
 
 from orchestrator.config.schema import DEFAULT_FACTOR, DEFAULT_PATIENCE, Config
 from orchestrator.data.examples import ENDLESS
 from orchestrator.data.sampler import fraction_saved
-from orchestrator.formatting import counted, labelled
+from orchestrator.formatting import counted, labelled, short_paths
 from orchestrator.maths.batching import REPRODUCIBLE_WORKERS, accumulation_steps, ceil_divide, idle_workers
 from orchestrator.maths.schedules import LARGEST_TESTED_BATCH, LARGEST_TESTED_RATIO, ONE_CYCLE_RISE, is_beyond_evidence
 from orchestrator.planning.devices import Devices
@@ -37,6 +37,25 @@ def explain_plan(config: Config, info: TaskInfo, devices: Devices, earlier: Plan
     }
     warnings = [*devices.warnings, *info.warnings, *_warnings(config, plan, info, earlier)]
     return replace(plan, explanation=labelled(topics), warnings=warnings)
+
+
+def overview(config: Config, plan: Plan, about_the_data: list[str]) -> list[str]:
+    """The few lines with which a run starts."""
+    sizes = {"training": plan.train_examples, "validation": plan.validation_examples, "test": plan.test_examples}
+    examples = f"Examples: {', '.join(f'{size:,} {split}' for split, size in sizes.items() if size)}."
+    epochs = counted(plan.total_examples / plan.batching.train_examples, "epoch")
+    batches = " to ".join(f"{size:,}" for size in sorted({min(plan.full_batch_sizes), max(plan.full_batch_sizes)}))
+    workers = counted(plan.workers, "GPU" if plan.device == "cuda" else "CPU worker")
+    parts = [
+        f"{'Up to ' if config.evaluation.early_stopping else ''}{counted(plan.total_steps, 'step')} ({epochs})",
+        f"batch size {batches}",
+        f"learning rate {plan.lr:.3g}",
+        f"on {workers} ({', '.join(plan.gpus)})" if plan.gpus else f"on {workers}",
+        *([f"in {plan.precision}"] if plan.precision != "float32" else []),
+        *([f"with {plan.sharding} sharding"] if plan.sharding != "none" else []),
+    ]
+    topics = {"Data": [examples, *map(short_paths, about_the_data)], "Run": [f"{', '.join(parts)}."]}
+    return labelled(topics, label_width=6)
 
 
 def _data(config: Config, plan: Plan, info: TaskInfo) -> list[str]:

@@ -194,13 +194,19 @@ class NotebookConsole(Console):
 class LogFile:
     """A command's log file, whose lines also go to the console."""
 
-    def __init__(self, path: StoragePath, console: Console) -> None:
-        self._console, self._mirror = console, Mirror(path)
+    def __init__(self, path: StoragePath, console: Console, verbose: bool = False) -> None:
+        self._console, self._mirror, self._is_verbose = console, Mirror(path), verbose
         self._file = Appender(self._mirror.path)
 
     def log(self, text: str) -> None:
         self.write(text)
         self._console.log(text)
+
+    def log_detail(self, text: str, brief: str = "") -> None:
+        """Add lines to the file. The console gets them with `--verbose`, and otherwise `brief`."""
+        self.write(text)
+        if shown := text if self._is_verbose else brief:
+            self._console.log(shown)
 
     def write(self, text: str) -> None:
         """Add lines to the file alone."""

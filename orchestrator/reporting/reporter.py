@@ -6,24 +6,28 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from orchestrator.events import Evaluated, Event, Note, Printed, Replanned, Restarting, Started, Stepped
-from orchestrator.formatting import counted
+from orchestrator.events import Detail, Evaluated, Event, Note, Printed, Replanned, Restarting, Started, Stepped
+from orchestrator.formatting import command_line, counted, short_paths
 from orchestrator.reporting.console import Console, LogFile
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.records import Plan, Restart, Result, State, Usage
 from orchestrator.store.run_folder import RunFolder
 
 _PHASE_NAMES = {"starting": "the first step", "waiting": "waiting for other ranks"}
-_MAX_RANKS_SHOWN = 32
 
 
 class Reporter(LogFile):
     """Receives a run's events on the driver: logs them, records what has changed, and passes them to `listeners`."""
 
     def __init__(
-        self, plan: Plan, folder: RunFolder, console: Console, on_start: Callable[[], None] | None = None
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        console: Console,
+        on_start: Callable[[], None] | None = None,
+        verbose: bool = False,
     ) -> None:
-        super().__init__(folder.log, console)
+        super().__init__(folder.log, console, verbose)
         self.plan, self._recorded_plan, self._folder, self._on_start = plan, plan, folder, on_start
         self.restarts: list[Restart] = []
         self.usage: Usage | None = None
@@ -44,6 +48,8 @@ class Reporter(LogFile):
                 self._stepped(event)
             case Evaluated(state, metrics):
                 self._evaluated(state, metrics)
+            case Detail(text):
+                self.log_detail(text)
             case Note(text) | Printed(text):
                 self.log(text)
             case Usage():
@@ -54,6 +60,13 @@ class Reporter(LogFile):
                 self._restarting(cause, detail)
         for listener in self.listeners:
             listener(event)
+
+    def log_result(self, result: Result) -> None:
+        self._console.stop_bar()
+        if result.usage:
+            self.log_detail("\n".join(_describe_usage(result.usage)))
+            self._name_bottleneck(result.usage)
+        self.log(describe_result(result))
 
     def _evaluated(self, state: State, metrics: Mapping[str, float]) -> None:
         self.state = state
@@ -74,7 +87,10 @@ class Reporter(LogFile):
         self.usage = usage
         with suppress(OSError):  # not worth the run
             self._folder.write_usage(usage)
-        if usage.bottleneck and not self._has_named_a_bottleneck and self.state.step < self.plan.total_steps:
+        self._name_bottleneck(usage)
+
+    def _name_bottleneck(self, usage: Usage) -> None:
+        if usage.bottleneck and not self._has_named_a_bottleneck:
             self._has_named_a_bottleneck = True
             self.log(usage.bottleneck)
 
@@ -96,7 +112,8 @@ class Reporter(LogFile):
         if not lines:  # it has only been measured
             self.plan = replace(plan, explanation=before.explanation)
             return
-        change = " ".join([*lines, f"The global batch stays {plan.global_batch_size:,}, with its rate and schedule."])
+        lines.append(f"The global batch stays {plan.global_batch_size:,}, with its learning rate and schedule.")
+        change = " ".join(lines)
         self.plan = replace(plan, explanation=[*before.explanation, change])
         self.log(change)
 
@@ -114,12 +131,10 @@ class Reporter(LogFile):
                 self._folder.write_restarts(self.restarts)
         self._on_start, self._recorded_plan, self._is_restarting = None, self.plan, False
         devices = "1 device" if size == 1 else f"{size} devices"
-        self.log(f"Training on {devices} with dtype {self.plan.precision}: world size {size}, {event.group}.")
+        log = self.log if size > 1 else self.log_detail
+        log(f"Training on {devices} with dtype {self.plan.precision}: world size {size}, {event.group}.")
         for worker in event.workers:
-            log = self.log if worker.rank < _MAX_RANKS_SHOWN else self.write
-            log(f"  rank {worker.rank}: host {worker.host}, process {worker.process_id}, {worker.device}")
-        if size > _MAX_RANKS_SHOWN:
-            self._console.log("  The other ranks are in train.log.")
+            self.log_detail(f"  rank {worker.rank}: host {worker.host}, process {worker.process_id}, {worker.device}")
         if event.state.step:
             self.log(f"Resuming from the checkpoint at step {event.state.step:,}.")
         self._console.start_bar(event.state.step, self.plan.total_steps)
@@ -151,14 +166,14 @@ class Reporter(LogFile):
 
 def describe_result(result: Result) -> str:
     verb = result.status.replace("early_stopped", "stopped early").capitalize()
-    lines = [f"{verb} at step {result.steps:,}, after {result.examples:,} examples: {result.reason}."]
+    spent = counted(result.examples, "example") + (f" and {_duration(result.seconds)}" if result.seconds else "")
+    lines = [f"{verb} at step {result.steps:,}, after {spent}: {result.reason}."]
     if result.restarts:
         counts = Counter(restart.cause for restart in result.restarts)
         causes = ", ".join(f"{cause}: {count}" for cause, count in counts.items())
         lines.append(f"It took {counted(len(result.restarts), 'restart')} ({causes}).")
     if result.skipped_steps:
         lines.append(f"It skipped {counted(result.skipped_steps, 'step')} whose loss or gradient was not finite.")
-    lines += _describe_usage(result.usage) if result.usage else []
     last = result.final if result.kept == "last" and result.final != result.best else None
     for label, metrics in (("Best", result.best), ("Kept", last), ("Test", result.test)):
         if metrics and len(metrics) > 1:
@@ -168,7 +183,8 @@ def describe_result(result: Result) -> str:
         promise = f"Any number of workers gives it, with {result.platform}."
         lines += [f"Checksum (SHA-256): {result.checksum}", result.caveat or promise]
     if result.is_finished:
-        return "\n".join([*lines, f"The model is {StoragePath.of(result.output) / 'model.safetensors'}"])
+        model = short_paths(str(StoragePath.of(result.output) / "model.safetensors"))
+        return "\n".join([*lines, f"The model is {model}", f"Next: {command_line('report', result.output)}"])
     return "\n".join([*lines, "The same command resumes it."])
 
 
@@ -188,8 +204,7 @@ def _describe_usage(usage: Usage) -> list[str]:
         memory.append(f"{usage.peak_gpu_memory_bytes / 2**30:.2f} GiB on its GPU")
     pace = f"Speed: {', '.join(speed)}. " if usage.examples_per_second else ""
     time = f"Time: {_duration(total)}; {', '.join(phases)}."
-    lines = [time, f"{pace}A worker's peak memory: {', and '.join(memory)}."]
-    return [*lines, usage.bottleneck] if usage.bottleneck else lines
+    return [time, f"{pace}A worker's peak memory: {', and '.join(memory)}."]
 
 
 def _duration(seconds: float) -> str:

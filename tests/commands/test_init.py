@@ -67,7 +67,7 @@ def test_a_table_is_left_where_it_is_and_decides_the_batch_and_the_monitor(value
     written = parse_yaml(Path("projects/churn/config.yaml").read_text())
     assert (written["data"]["train"], written["evaluation"]["monitor"]) == ("../../mine.csv", monitor)
     assert written["training"]["global_batch_size"] == 8
-    assert sorted(os.listdir("projects/churn")) == ["config.schema.json", "config.yaml"]  # noqa: PTH208
+    assert sorted(os.listdir("projects/churn")) == ["config.schema.json", "config.yaml", "data-summary.txt"]  # noqa: PTH208
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,9 @@ def test_names_stay_text_in_the_config_and_in_the_commands(name, tmp_path):
     data = load_config(f"in {name}/config.yaml")[0].data
     assert (data.train, data.target) == (str(tmp_path / file), name)
     predict = next(line for line in printed.splitlines() if "orchestrator predict" in line)
-    shell = subprocess.run(["sh", "-c", f'orchestrator() {{ printf "%s\\n" "$@"; }}\n{predict}'], capture_output=True)
+    shell = subprocess.run(
+        ["sh", "-c", f'python() {{ shift 2; printf "%s\\n" "$@"; }}\n{predict}'], capture_output=True
+    )
     run, rows = shell.stdout.decode().splitlines()[1:3]
     assert (run, Path(rows).absolute()) == (f"in {name}/runs/first", tmp_path / file)
 

@@ -89,7 +89,7 @@ def test_digits_trains_on_two_workers_quietly_privately_and_leaves_nothing(comma
     assert [result(output)[key] for key in ("status", "workers", "steps")] == ["completed", 2, 460]
     set_up = r"Training on 2 devices with dtype float32: world size 2, gloo, master address 127\.0\.0\.1, port (\d+)"
     (port,) = re.findall(set_up, (output / "train.log").read_text())
-    assert f"rank 1: host {socket.gethostname()}" in run.stdout
+    assert f"rank 1: host {socket.gethostname()}" in (output / "train.log").read_text()
     assert int(port) in [address.port for address in listening]
     assert [address for address in listening if not is_loopback(address.ip)] == []
     assert set((watch / "hosts").read_text().split()) - {"::1", "localhost"} == {"127.0.0.1"}

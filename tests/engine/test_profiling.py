@@ -75,7 +75,7 @@ def test_a_gpu_is_not_taken_for_one_whose_name_begins_alike():
 
 
 def test_a_run_ends_by_saying_where_its_time_went(tmp_path, capsys):
-    answer = orchestrator.run(toy("Points", tmp_path), in_process=True)
+    answer = orchestrator.run(toy("Points", tmp_path), in_process=True, verbose=True)
     said = capsys.readouterr().out
     assert "\nTime: " in said and "examples/s. A worker's peak memory: " in said
     stored = json.loads((tmp_path / "usage.json").read_text())

@@ -32,7 +32,7 @@ def test_ray_workers_each_take_one_chosen_card_and_match_a_plain_loop(command, t
     sections = {"training": {"micro_batch_size": 3, "clip_grad_norm": 0.3}, "optimizer": {"name": "adamw", "lr": 0.01}}
     options = {"folder": str(tmp_path), "size": 33, "validation": 5}
     config = toy("on_cards.py:Observed", tmp_path / "run", options, resources={"gpus": [*cards]}, **sections)
-    run = command("run", written(config, tmp_path / "c.yaml"), "evaluation.every=6 steps").finish(0)
+    run = command("run", written(config, tmp_path / "c.yaml"), "evaluation.every=6 steps", "--verbose").finish(0)
     assert "nccl, master address 127.0.0.1" in run.stdout
     assert sorted((tmp_path / f"contexts{rank}").read_text() for rank in range(workers)) == sorted(cards.values())
     expected, _ = plain.train_sentences(33, 8, 6, partial(torch.optim.AdamW, lr=0.01), clip=0.3)

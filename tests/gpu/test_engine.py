@@ -57,9 +57,9 @@ def test_loader_processes_leave_the_losses_alone(tmp_path):
     assert column(tmp_path, "train_loss") == pytest.approx(losses, abs=1e-12)
 
 
-def test_random_numbers_are_noticed_in_a_loader_process_and_on_the_card(tmp_path, capsys):
+def test_random_numbers_are_noticed_in_a_loader_process_and_on_the_card(tmp_path):
     orchestrator.run(on_a_gpu("on_cards.py:Noisy", tmp_path, training={"loader_processes": 1}), in_process=True)
-    assert "(by collate(), loss())" in " ".join(capsys.readouterr().out.split())
+    assert "(by collate(), loss())" in (tmp_path / "train.log").read_text()
 
 
 def test_an_automatic_micro_batch_is_cut_to_what_fits_before_the_first_step(tmp_path):

@@ -136,7 +136,7 @@ def test_a_killed_worker_gives_its_card_back_and_the_run_goes_on(command, tmp_pa
     options = {"trouble_file": str(trouble), "at": 4, "on_rank": 1}
     sections = {"training": {"micro_batch_size": 4}, "checkpoints": {"every": "1 step"}}
     config = toy("Troubled", tmp_path / "run", options, resources=GPUS | {"gpus": [*last_cards(2)]}, **sections)
-    run = command("run", written(config, tmp_path / "c.yaml"))
+    run = command("run", written(config, tmp_path / "c.yaml"), "--verbose")
     run.wait_until(lambda: trouble.with_suffix(".met").exists() and "rank 1: host" in run.stdout)
     trouble.unlink()
     os.kill(int(run.stdout.partition("rank 1: host")[2].partition("process ")[2].partition(",")[0]), signal.SIGKILL)

@@ -67,7 +67,7 @@ def test_they_resume_a_run_to_a_plain_loops_weights_and_refuse_a_folder(hosts, c
     stopped = json.loads(s3.read(f"{output}/result.json"))["steps"]
     assert 12 <= stopped < STEPS
 
-    again = start(path, *on_both).finish(0)
+    again = start(path, *on_both, "--verbose").finish(0)
     assert resumed_at(again.stdout) == [stopped]
     assert f"host {NAME}," in again.stdout and f"host {socket.gethostname()}," in again.stdout
     run = s3.download(output, tmp_path / "downloaded")

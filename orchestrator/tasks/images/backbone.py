@@ -78,12 +78,6 @@ def check_backbone(backbone: Backbone, framing: Framing, classes: list[Label]) -
     return backbone.model_copy(update={"unused": unused}), [warning] if lacking else []
 
 
-def has_batch_norm(backbone: Backbone, classes: list[Label]) -> bool:
-    with fetching(backbone.name, _KEY), torch.device("meta"):
-        network = blank_network(backbone, classes)
-    return any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in network.modules())
-
-
 def pretrained_network(backbone: Backbone, classes: list[Label]) -> nn.Module:
     """The network with the pretrained weights and a new head."""
     with torch.random.fork_rng(devices=[]):  # so that the head does not depend on what loading draws

@@ -9,7 +9,7 @@ from orchestrator.data.splits import locations_of
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list
 from orchestrator.tasks.builtin import Findings
-from orchestrator.tasks.images.backbone import check_backbone, has_batch_norm, read_backbone
+from orchestrator.tasks.images.backbone import check_backbone, read_backbone
 from orchestrator.tasks.images.classifier import cnn_framing
 from orchestrator.tasks.images.data import LabelledImages, check_images, targets_of
 from orchestrator.tasks.images.framing import Framing, describe_augmentation
@@ -130,11 +130,6 @@ class ImagePreparation:
         self.findings.description.append(
             f"The model is {backbone.name}{commit}, with a head for these classes. {trained}."
         )
-        if has_batch_norm(backbone, classes) and options.method == "full":
-            self.findings.warnings.append(
-                f"{backbone.name} has BatchNorm. Its weights are the same on any number of workers only if "
-                "training.micro_batch_size is set, and its validation figures depend on the workers even then."
-            )
         if not self.estimate:
             backbone, warnings = check_backbone(backbone, framing, classes)
             self.findings.warnings += warnings

@@ -39,10 +39,9 @@ def project(folder, is_held):
     return folder
 
 
-def workers(printed):
-    return sorted(
-        re.findall(r"rank \d: host (\w+), process \d+, GPU (\d), which is (cuda:\d) under \w+=(\S+)", printed)
-    )
+def workers(project):
+    logged = (project / "run/train.log").read_text()
+    return sorted(re.findall(r"rank \d: host (\w+), process \d+, GPU (\d), which is (cuda:\d) under \w+=(\S+)", logged))
 
 
 def test_a_requeued_job_on_two_hosts_and_a_script_that_shares_one_both_give_the_local_runs_weights(slurm, tmp_path):
@@ -64,7 +63,7 @@ def test_a_requeued_job_on_two_hosts_and_a_script_that_shares_one_both_give_the_
 
     (script / "gate").unlink()
     printed = finish(srun)
-    assert workers(printed) == [("node1", "1", "cuda:0", "1,2"), ("node1", "2", "cuda:1", "1,2")]
+    assert workers(script) == [("node1", "1", "cuda:0", "1,2"), ("node1", "2", "cuda:1", "1,2")]
     assert sorted(re.findall(r"task \d has .*", printed)) == ["task 0 has 1, got 60", "task 1 has 2, got 60"]
     assert printed.count("world size 2, gloo, master address 127.") == printed.count("Completed at step 60") == 1
     assert printed.count("resources.workers") == 1
@@ -84,7 +83,7 @@ def test_a_requeued_job_on_two_hosts_and_a_script_that_shares_one_both_give_the_
     assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1"), printed
     assert f"{job} is requeued" in printed
     assert re.search(rf"Resuming .* step {stopped['steps']}\b", printed)
-    assert workers(printed) == [("node1", "0", "cuda:0", "0")] * 2 + [("node2", "0", "cuda:0", "0")] * 2
+    assert workers(batch) == [("node1", "0", "cuda:0", "0")] * 2 + [("node2", "0", "cuda:0", "0")] * 2
     assert printed.count("world size 2, gloo, master address 10.77.0.") == 2
     assert largest_difference(weights(batch / "run"), weights(local)) < 1e-12
     assert rows(batch / "run") == [pytest.approx(row, abs=1e-12) for row in rows(local)]

@@ -66,7 +66,6 @@ def test_the_body_is_pretrained_in_float32_and_the_head_is_new_even_where_the_ol
     heads = [state["classifier.1.weight"] for state in states]
     assert torch.equal(heads[0], heads[1]) and not torch.equal(heads[0], heads[2])
     assert {tensor.dtype for tensor in states[0].values()} == {torch.float32, torch.int64}
-    assert "has BatchNorm" in task.warnings()[0]
 
 
 @pytest.mark.parametrize("name", MODELS)
