@@ -229,7 +229,7 @@ def _extension(name: str) -> str:
 
 
 def _is_archive(name: str) -> bool:
-    return StoragePath(name).codec in ("xz", "zip")
+    return name.lower().endswith((".xz", ".zip"))
 
 
 def is_about_the_data(name: str) -> bool:

@@ -188,7 +188,7 @@ def test_a_table_without_a_header_is_numbered_and_keeps_its_first_row():
     Path("a.data").write_text("\n".join(rows))
     Path("a.test").write_text("|1x3 Cross validator\n" + "".join(f"{row}.\n" for row in rows))
     Path("new.data").write_text("30, Private, 1\n")
-    assert "data.columns" in init("new", "--data", "a.data", "--target", "income", status=2)
+    assert "--target column_4" in init("new", "--data", "a.data", "--target", "income", status=2)
     output = init("new", "--data", "a.data", "--target", "column_4", "data.test=a.test")
     assert load_config("new/config.yaml")[0].data.columns == ["column_1", "column_2", "column_3", "column_4"]
     assert "has no header" in output

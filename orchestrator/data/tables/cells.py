@@ -22,7 +22,18 @@ from orchestrator.errors import InputError
 
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", r"\N")
 # Among words these may be meant: "none" is a fair answer to "pain?".
-MISSING_NUMBER = (*map(str.lower, _MISSING), "none", "n.a.", "?", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}")
+_FORMULA_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
+MISSING_NUMBER = (
+    *map(str.lower, _MISSING + _FORMULA_ERRORS),
+    "none",
+    "n.a.",
+    "?",
+    ".",
+    "-",
+    "--",
+    "\N{EN DASH}",
+    "\N{EM DASH}",
+)
 """These count in any letter case."""
 
 _GAPS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
@@ -105,7 +116,7 @@ class Cells:
             numbers = _parse_numbers(text, mark)
             is_missing = text.is_null().to_numpy(zero_copy_only=False)
             if (np.isnan(numbers) & ~is_missing).any():
-                numbers, units = _parse_numbers(_without_units(text), mark), _units(text)
+                numbers, units = _parse_numbers(_without_units(_half_width(text)), mark), _units(text)
         is_missing |= np.isin(numbers, self._missing_numbers)
         if (is_bad := ~is_missing & ~(np.abs(numbers) <= _MAX_FLOAT32)).any():
             row = int(is_bad.argmax())
@@ -355,6 +366,12 @@ def _without_units(text: pa.Array) -> pa.Array:
     text = pc.replace_substring_regex(text, rf"^([-+(\x{{2212}}]?){_SPACE}(?:{_UNIT}){_SPACE}", r"\1")
     text = pc.replace_substring_regex(text, rf"{_SPACE}(?:{_UNIT})([-)]?)$", r"\1")
     return pc.replace_substring_regex(text, r"^(?:\(([\d.,].*)\)|([\d.,].*)-)$", r"-\1\2")
+
+
+def _half_width(text: pa.Array) -> pa.Array:
+    """Rewrite in ASCII the numbers that an East Asian keyboard has typed at full width."""
+    is_wide = pc.match_substring_regex(text, r"^[\x{FF0B}-\x{FF19}\d.,-]*[\x{FF10}-\x{FF19}][\x{FF0B}-\x{FF19}\d.,]*$")
+    return pc.if_else(is_wide, pc.utf8_normalize(text, "NFKC"), text) if is_wide.true_count else text
 
 
 def _as_floats(values: pa.Array) -> NDArray[np.float64]:

@@ -174,7 +174,7 @@ def _given_layout(
             return _find_layout(path, head, data, expected, trained)
         if names := given_names(sample, data, expected):
             # Only a line of one cell is a title. Any other may be a broken row, which is refused.
-            first = next(row for row in sample if len(row.cells) > 1 or len(names) <= 2)
+            first = next(row for row in sample if row.reach > 1 or len(row.cells) == len(names) or len(names) <= 2)
             layout = Layout(dialect, Row(first.line, first.line - 1, names), len(names), first != sample[0], True)
             return replace(layout, dialect=_refined_dialect(head, layout, trained or Conventions()))
     widths = {dialect: mode(len(row.cells) for row in sample) for dialect, sample in samples.items()}

@@ -110,10 +110,10 @@ def check_header(path: str, header: Row, rows: Sequence[Row], data: DataConfig, 
     if is_name or not (is_unordered or lacks_target):
         return [f"{shown} is read as the header, but looks like a row of data. {advice}"]
     note = f"{path} has no header, so data.columns calls its columns column_1 to {names[-1]}."
-    raise InputError(
-        f"{shown} looks like a row of data, and not like column names. {advice}",
-        fix=Fix({"data.columns": names}, note),
-    )
+    problem = f"{shown} looks like a row of data, and not like column names. {advice}"
+    if data.target and loosely(data.target) not in names:
+        raise InputError(f"{problem} Or let init number the columns, with a target such as --target {names[-1]}.")
+    raise InputError(problem, fix=Fix({"data.columns": names}, note))
 
 
 def _is_missing(cell: str) -> bool:

@@ -190,6 +190,7 @@ def _sheet(path: str, place: str, rows: list[Values], names: dict[int, str], dec
         len(rows),
         lambda row: f"{place}, row {lines[row]}",
         notes,
+        point_is_usual=False,  # a number that is kept as text is written as its author's country does
         index=index,
         with_floats=with_floats,
     )

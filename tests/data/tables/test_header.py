@@ -23,13 +23,14 @@ def read(tmp_path):
     [
         ADULT,
         "|1x3 Cross validator\n" + ADULT,
+        "sep=,\n" + ADULT,
         ADULT.replace(", ", "\t"),
         ADULT.replace(", ", "   "),
         ADULT.replace(", ", ";").replace("\n", ";\n"),
         ADULT.replace("State-gov", '"State, gov"'),
         "Title\nAge,work,weight,gain,income\n" + ADULT,
     ],
-    ids=["padded", "title", "tabs", "aligned", "ends in a delimiter", "quotes", "has the header after all"],
+    ids=["padded", "title", "sep", "tabs", "aligned", "ends in a delimiter", "quotes", "has the header after all"],
 )
 def test_given_names_keep_every_row(read, content):
     table = read(content, columns=COLUMNS)

@@ -196,12 +196,14 @@ PACKED = {
     "parquet.zip": zipped({"t.parquet": parquet()}),
     "little-endian.txt": ("\ufeff" + CLEAN).encode("utf-16-le"),
     "big-endian.txt": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "formula error.csv": CLEAN.replace("\n,", "\n#DIV/0!,"),
+    "full width.csv": CLEAN.replace("2.25", "\uff12\uff0e\uff12\uff15"),
     "null.csv": CLEAN.replace("\n,", "\nNuLL,"),
 }
 
 
 @pytest.mark.parametrize("name", PACKED)
-def test_archives_and_marked_utf16_need_no_setting(read, name):
+def test_archives_marked_utf16_and_odd_cells_need_no_setting(read, name):
     assert_is_the_clean_table(read(PACKED[name], name))
 
 

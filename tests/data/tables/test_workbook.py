@@ -78,6 +78,11 @@ def test_a_workbook_gives_the_same_table_however_it_is_laid_out(read, way):
     assert_is_the_table(read(**AS_PEOPLE_SAVE_IT[way]))
 
 
+def test_numbers_kept_as_text_follow_the_decimal_mark_of_other_text(read):
+    table = read([["a", "b", "c", "label"], ["1.426", "2,5", 1.426, 0], ["900", "3,5", "n/a", 1]])
+    assert [table.numbers(name)[0] for name in "abc"] == [1426, 2.5, 1.426]
+
+
 def test_dates_and_booleans_are_spelt_as_in_text(read):
     table = read([["day", "at", "label"], [date(2024, 2, 29), datetime(2024, 3, 1, 8, 30), True]])
     assert [table.values(name) for name in table.names] == [["2024-02-29"], ["2024-03-01 08:30:00"], ["true"]]
