@@ -22,19 +22,10 @@ from orchestrator.errors import InputError
 
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", r"\N")
 # Among words these may be meant: "none" is a fair answer to "pain?".
+_MISSING_NUMBER = (*_MISSING, "None", "none", "na", "n.a.", "Null", "?", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}")
 _FORMULA_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
-MISSING_NUMBER = (
-    *map(str.lower, _MISSING + _FORMULA_ERRORS),
-    "none",
-    "n.a.",
-    "?",
-    ".",
-    "-",
-    "--",
-    "\N{EN DASH}",
-    "\N{EM DASH}",
-)
-"""These count in any letter case."""
+NO_NUMBER = sorted({spelling.lower() for spelling in (*_MISSING_NUMBER, *_FORMULA_ERRORS)})
+"""What is missing, in any letter case, once a column is known to be numbers. It has no say in whether one is."""
 
 _GAPS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _GROUPING = {"point": f"[,{_GAPS}]", "comma": f"[.{_GAPS}]"}
@@ -85,19 +76,22 @@ class Cells:
                 f"{self.sheet.path}: column {name!r} holds {values.type}, and not one number or label a row. "
                 "Give each value a column of its own, or list it in task.options.ignore."
             ) from None
-        if self._missing is None and among_numbers:
-            spelt, missing = pc.ascii_lower(text), list(MISSING_NUMBER)
-        else:
-            spelt, missing = text, list(_MISSING if self._missing is None else self._missing)
-        return pc.if_else(pc.is_in(spelt, pa.array(["", *missing], text.type)), None, text)
+        usual = _MISSING_NUMBER if among_numbers else _MISSING
+        missing = pa.array(["", *(usual if self._missing is None else self._missing)], text.type)
+        return pc.if_else(pc.is_in(text, missing), None, text)
 
     def gaps(self, name: str, *, among_numbers: bool) -> NDArray[np.bool]:
         """Which rows have no value."""
         text = self.text(name, among_numbers=among_numbers)
         gaps = np.asarray(text.is_null().to_numpy(zero_copy_only=False))
-        if among_numbers and self._missing is not None:
+        if among_numbers:
             numbers = _parse_numbers(text, "point")
-            gaps = gaps | np.isin(numbers, self._missing_numbers) | (np.isnan(numbers) & self.is_typed(name))
+            gaps = (
+                gaps
+                | self._are_no_numbers(text)
+                | np.isin(numbers, self._missing_numbers)
+                | (np.isnan(numbers) & self.is_typed(name))
+            )
         return gaps
 
     def numbers(self, name: str, advice: str, unit: str) -> NDArray[np.float64]:
@@ -116,6 +110,7 @@ class Cells:
             numbers = _parse_numbers(text, mark)
             is_missing = text.is_null().to_numpy(zero_copy_only=False)
             if (np.isnan(numbers) & ~is_missing).any():
+                is_missing = is_missing | self._are_no_numbers(text)
                 numbers, units = _parse_numbers(_without_units(_half_width(text)), mark), _units(text)
         is_missing |= np.isin(numbers, self._missing_numbers)
         if (is_bad := ~is_missing & ~(np.abs(numbers) <= _MAX_FLOAT32)).any():
@@ -143,6 +138,10 @@ class Cells:
     def _column(self, name: str) -> pa.ChunkedArray:
         columns = self.sheet.columns
         return columns[name] if name in columns else pa.chunked_array([pa.nulls(self.sheet.size)])
+
+    def _are_no_numbers(self, text: pa.Array) -> NDArray[np.bool]:
+        spellings = pa.array(NO_NUMBER if self._missing is None else [], text.type)
+        return np.asarray(pc.is_in(pc.ascii_lower(text), spellings).to_numpy(zero_copy_only=False))
 
     def _check_units(self, name: str, units: NDArray[np.str_], nonzero: NDArray[np.bool], unit: str) -> None:
         """Refuse mixed units. A currency may be left out, but 5 beside 5% could mean 5% or 500%."""

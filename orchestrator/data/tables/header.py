@@ -7,7 +7,7 @@ from statistics import median_low, mode
 from typing import NamedTuple
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.tables.cells import MISSING_NUMBER
+from orchestrator.data.tables.cells import NO_NUMBER
 from orchestrator.data.tables.sheet import loosely
 from orchestrator.errors import Fix, InputError
 from orchestrator.formatting import abbreviated_list
@@ -117,4 +117,4 @@ def check_header(path: str, header: Row, rows: Sequence[Row], data: DataConfig, 
 
 
 def _is_missing(cell: str) -> bool:
-    return not cell or cell.lower() in MISSING_NUMBER
+    return not cell or cell.lower() in NO_NUMBER

@@ -16,6 +16,7 @@ from python_calamine import (
     CalamineError,
     CalamineSheet,
     CalamineWorkbook,
+    MergedCellsNotLoaded,
     MergedCellsNotSupported,
     SheetTypeEnum,
     SheetVisibleEnum,
@@ -63,7 +64,7 @@ def read_workbook(file: StoragePath, data: DataConfig, expected: Sequence[str], 
             names = _names_to_try(book, file.path, data, is_later)
             warnings = {name: _inspect(content, name, file.path) for name in names}
         found = _choose([one for name in names if (one := _find_table(book, name, data, expected))], file.path)
-        worksheet = book.get_sheet_by_name(found.name, load_merged_cells=True)
+        worksheet = _load(book, found.name)
     except CalamineError as error:
         advice = "If it has a password, save it without. If it is really text, rename it to .csv."
         raise InputError(f"{file.path} cannot be read as a workbook: {error}. {advice}") from None
@@ -96,9 +97,16 @@ def _names_to_try(book: CalamineWorkbook, path: str, data: DataConfig, is_later:
     return [sheet.name for sheet in book.sheets_metadata if (sheet.typ, sheet.visible) == shown]
 
 
+def _load(book: CalamineWorkbook, name: str) -> CalamineSheet:
+    try:
+        return book.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:  # in .ods
+        return book.get_sheet_by_name(name, load_merged_cells=False)
+
+
 def _find_table(book: CalamineWorkbook, name: str, data: DataConfig, expected: Sequence[str]) -> _Found | None:
     worksheet, names_one = (
-        book.get_sheet_by_name(name, load_merged_cells=True),
+        _load(book, name),
         headers.naming_one_of([*filter(None, expected)]),
     )
     rows = (Row(number, number, list(map(_text, cells))) for number, cells in _rows(worksheet))
@@ -163,7 +171,7 @@ def _rows(worksheet: CalamineSheet) -> Iterator[Values]:
 def _merges(worksheet: CalamineSheet) -> list[tuple[tuple[int, int], tuple[int, int]]]:
     try:
         return worksheet.merged_cell_ranges
-    except MergedCellsNotSupported:  # in .ods
+    except (MergedCellsNotSupported, MergedCellsNotLoaded):
         return []
 
 

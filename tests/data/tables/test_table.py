@@ -207,6 +207,10 @@ def test_archives_marked_utf16_and_odd_cells_need_no_setting(read, name):
     assert_is_the_clean_table(read(PACKED[name], name))
 
 
+def test_a_rarer_spelling_of_missing_does_not_turn_labels_into_numbers(read):
+    assert not read("x,label\nNONE,a\nNONE,b\n1,a\n").holds_numbers("x")
+
+
 def test_a_folder_gives_its_archives_only_if_it_has_nothing_else(tmp_path):
     (tmp_path / "t.csv.zip").write_bytes(PACKED["t.csv.zip"])
     assert len(read_table(str(tmp_path), DataConfig(), ["label"])) == 3

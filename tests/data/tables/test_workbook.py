@@ -83,6 +83,16 @@ def test_numbers_kept_as_text_follow_the_decimal_mark_of_other_text(read):
     assert [table.numbers(name)[0] for name in "abc"] == [1426, 2.5, 1.426]
 
 
+def test_an_opendocument_file_is_read(tmp_path):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(f"<table:table-row>{cell.format(text)}</table:table-row>" for text in ("label", "a"))
+    with zipfile.ZipFile(tmp_path / "t.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f'<table:table table:name="Data">{rows}</table:table>')
+    assert read_table(str(tmp_path / "t.ods"), DataConfig(), ["label"]).values("label") == ["a"]
+
+
 def test_dates_and_booleans_are_spelt_as_in_text(read):
     table = read([["day", "at", "label"], [date(2024, 2, 29), datetime(2024, 3, 1, 8, 30), True]])
     assert [table.values(name) for name in table.names] == [["2024-02-29"], ["2024-03-01 08:30:00"], ["true"]]
