@@ -106,6 +106,12 @@ class TrainingRun:
             callback.on_train_start(self)
         self.report_notices()
 
+    @property
+    def best_step(self) -> int | None:
+        """The step of the best evaluation so far. None if there was none, or if the run keeps its last model."""
+        best = self.state.best if self.config.evaluation.keep == "best" else None
+        return int(best["step"] or 0) if best else None
+
     def update(self, **changes: Any) -> None:
         self.state = replace(self.state, **changes)
 
@@ -153,10 +159,10 @@ def after_evaluation(state: State, metrics: dict[str, float], config: Evaluation
     """The state that follows an evaluation. A value that is not finite only counts as no better."""
     if config.monitor not in metrics:  # its set has an interval of its own
         return replace(state, latest=with_step(state.step, metrics))
-    value, sign = metrics[config.monitor], 1 if config.maximises else -1
+    value = metrics[config.monitor]
 
     def beats(other: float | None, margin: float = 0.0) -> bool:
-        return math.isfinite(value) and (other is None or sign * (value - other) > margin)
+        return math.isfinite(value) and (other is None or config.sign * (other - value) > margin)
 
     state, stopping = replace(state, latest=with_step(state.step, metrics)), config.early_stopping
     # The best model is the best seen, also where its lead is too small to renew the patience.

@@ -116,7 +116,7 @@ class _PartsSaver:
         self._run, self._folder, self._model = run, folder, run.module.model
         self._add_up = run.world.all_reduce if run.module.strategy.is_sharded else None
         self._frozen_may_change = not run.config.task.is_built_in
-        self._best_step: int | None = None
+        self._compared_at: int | None = None
         state = self._model.state_dict()
         if run.checkpoint and run.checkpoint.version > 1:
             self._frozen = {key: checksum for key, checksum in run.checkpoint.frozen.items() if key in keys}
@@ -136,8 +136,7 @@ class _PartsSaver:
         stored = run.world.broadcast_object(stored)
         if checkpoint.version == 1:  # which does not say whether they have ever changed
             self._frozen = stored
-        best = run.state.best if run.config.evaluation.keep == "best" else None
-        best_step, are_stored = int(best["step"] or 0) if best else None, stored == self._frozen
+        best_step, are_stored = run.best_step, stored == self._frozen
         retry_io(doing, lambda: self._writer.resume_from(checkpoint, best_step, self._frozen, are_stored), run.log)
         if self._writes:
             self._store_frozen(run.module.weights())
@@ -145,13 +144,13 @@ class _PartsSaver:
     def keep_best(self, weights: Weights) -> None:
         if self._writes:
             self._store_frozen(weights)
-            self._best_step = self._run.state.step
+            self._compared_at = self._run.state.step
             self._writer.keep_best(weights, self._run.state.step, self._frozen, _is_last(self._run))
 
     def save(self, weights: Weights, rest: dict[str, Any]) -> None:
         if self._writes:
             # Between keeping a best model and saving in the same step, only a task's callback can change a weight.
-            is_compared = self._best_step == self._run.state.step and not self._run.module.hooks.callbacks
+            is_compared = self._compared_at == self._run.state.step and not self._run.module.hooks.callbacks
             self._store_frozen(weights, is_compared)
             self._writer.save(self._run.state, weights, rest, self._frozen, _is_last(self._run))
 

@@ -48,7 +48,7 @@ class DDP(Strategy):
         self._flags = UseFlags(loss.precision.weights_dtype, self.world.device)
         wrapped = _WithCarrier(loss, SIZE + len(self._trained) * self._has_flags)
         self._carrier = wrapped.carrier
-        self._spare_ddp_odd_tensors(wrapped)
+        self._exclude_unsendable(wrapped)
         # On the nodes, since those also run for a gradient of None, as DDP's hooks do, which come after these.
         self._nodes = [get_gradient_edge(parameter).node for parameter in self._trained]
         for index, node in enumerate(self._nodes):
@@ -105,7 +105,7 @@ class DDP(Strategy):
     def has_reduced_all(self) -> bool:
         return compat.is_reduction_finished(self._ddp)
 
-    def _spare_ddp_odd_tensors(self, module: nn.Module) -> None:
+    def _exclude_unsendable(self, module: nn.Module) -> None:
         """Keep from DDP the constants that it would fail to broadcast. A sparse one is each rank's own."""
         tensors = dict(chain(module.named_buffers(), module.named_parameters()))
         sparse = [name for name, one in tensors.items() if one.layout != torch.strided and not one.requires_grad]

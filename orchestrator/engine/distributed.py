@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Protocol, TypeVar
 
 import torch
@@ -16,6 +17,9 @@ from orchestrator.events import Event, WorkerInfo
 from orchestrator.shards import as_bytes, as_integers, local
 
 Value = TypeVar("Value")
+
+COLLECTIVE_TIMEOUT = timedelta(hours=1)
+"""The other ranks wait in a collective while rank 0 saves. NCCL would allow 10 minutes."""
 
 _PIECE = 1 << 22  # numbers cast to int64 at a time
 
@@ -114,11 +118,11 @@ class World:
         dist.gather_object(value, values or None, dst=0)
         return values
 
-    def all_gather_object(self, value: Value) -> list[Value]:
-        """Every rank's value on every rank."""
+    def all_gather_object(self, value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
+        """Every rank's value on every rank. A `group` must have all ranks."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group)
         return values
 
     def broadcast_object(self, value: Value) -> Value:

@@ -62,7 +62,7 @@ def _losses(sums: Mapping[str, Sequence[float]]) -> dict[str, float]:
     return metrics | {f"loss_{name}": mean for name, mean in means.items() if name != ONLY_TERM}
 
 
-def _dealt(examples: Examples, numbers: range, rank: int, workers: int) -> range:
+def _batches_of_rank(examples: Examples, numbers: range, rank: int, workers: int) -> range:
     """A rank's batches. Those of a sharded stream follow one another, so that it opens only their shards."""
     if not examples.sharded:
         return numbers[rank::workers] if rank < workers else range(0)
@@ -115,7 +115,7 @@ class Evaluator:
         """Rank 0 works the metrics out for all, so that no two ranks can disagree."""
         world, numbers = self.world, range(ceil_divide(len(examples), self.batch_size))
         sharing = world.size if self.is_shared else 1
-        own_numbers = _dealt(examples, numbers, world.rank, sharing)
+        own_numbers = _batches_of_rank(examples, numbers, world.rank, sharing)
         with self._evaluating(), Scope(examples.context()):
             world.heartbeat.is_evaluating, before = True, self._state()
             buffers = Snapshot(self.model, stored_buffers(self.model) if self.guards_buffers else ())
@@ -137,7 +137,7 @@ class Evaluator:
             with self.alone():
                 if needs_all:
                     # The probe missed what `loss` adds up for `metrics`, so this rank's must see the other batches too.
-                    seen = _dealt(examples, numbers, 0, world.size)
+                    seen = _batches_of_rank(examples, numbers, 0, world.size)
                     self._evaluate_batches(examples, [number for number in numbers if number not in seen], prefix)
                 world.heartbeat.is_evaluating = False
                 with world.heartbeat.phase("working out the metrics"):

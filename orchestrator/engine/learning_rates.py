@@ -109,7 +109,7 @@ class LearningRates:
 
     def step_schedulers(self, monitored: float | None = None) -> None:
         """After a step, or with the monitored value after an evaluation."""
-        due = self._schedulers and [one for one in self._schedulers if _watches(one) == (monitored is not None)]
+        due = self._schedulers and [one for one in self._schedulers if _is_plateau(one) == (monitored is not None)]
         if not due:
             return
         self._write(self._peaks)
@@ -130,7 +130,7 @@ class LearningRates:
         Schedulers that were made for another length, or that the checkpoint lacks, are stepped up to here instead.
         """
         saved = state["states"] if state and len(state["states"]) == len(self._schedulers) else None
-        has_history = any(map(_watches, self._schedulers))
+        has_history = any(map(_is_plateau, self._schedulers))
         if state and saved and (has_history or state["total_steps"] == self._total_steps):
             yield
             for scheduler, own in zip(self._schedulers, saved, strict=True):
@@ -219,7 +219,7 @@ def _check_has_no_scheduler(optimizer: Optimizer) -> None:
             raise InputError(f"A torch scheduler has set the optimizer's learning rate to {lr:g}. {_WAY_OUT}")
 
 
-def _watches(scheduler: LRScheduler) -> bool:
+def _is_plateau(scheduler: LRScheduler) -> bool:
     return isinstance(scheduler, ReduceLROnPlateau)
 
 

@@ -127,7 +127,7 @@ class SharedLog:
         self._world, self._names, self._keep = world, sorted(names), keep
         self._unshared: set[str] = set()  # a backward pass logs only after the statistics have left
 
-    def has_news(self, own: LoggedValues) -> bool:
+    def needs_gather(self, own: LoggedValues) -> bool:
         return self._world.size > 1 and bool(own.media or (own.names() | self._unshared).difference(self._names))
 
     def add_up(self, step: int, own: LoggedValues, numbers: Sequence[int], strategy: Strategy) -> StepLog:

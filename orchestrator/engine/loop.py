@@ -81,8 +81,7 @@ def _finish(run: TrainingRun) -> Result:
         with module.as_evaluated():
             for callback in run.callbacks:
                 callback.on_test_start(run)
-            best = run.state.best if run.config.evaluation.keep == "best" else None
-            step = int((best or {}).get("step") or run.state.step)
+            step = run.best_step or run.state.step
             test = with_step(step, module.evaluate("test", of_step=step)) if run.plan.test_examples else None
             module.call_hook("on_train_end")
         run.report_notices()

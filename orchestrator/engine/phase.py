@@ -22,7 +22,7 @@ from orchestrator.engine.losses import LossModule, TermWeights, filled, term_nam
 from orchestrator.engine.micro_batches import RankShare
 from orchestrator.engine.noise_scale import NoiseMeter
 from orchestrator.engine.optimizer import OptimizerContainer
-from orchestrator.engine.step_stats import COUNT, NEWS, TOTAL, ControlFlags, StepStats
+from orchestrator.engine.step_stats import COUNT, NEEDS_GATHER, TOTAL, ControlFlags, StepStats
 from orchestrator.engine.strategy import Strategy
 from orchestrator.errors import InputError
 from orchestrator.maths.batching import Step
@@ -38,7 +38,7 @@ class StepWork:
     """On the device. Several phases need a list."""
     logged: LoggedValues | None
     """None in a step that is not logged."""
-    has_news: Callable[[LoggedValues], bool]
+    needs_gather: Callable[[LoggedValues], bool]
     meter: NoiseMeter | None = None
 
 
@@ -93,8 +93,7 @@ class Phase:
 
         if self._training.reproducible and not self.optimizers.is_fused:  # it may round at random
             seed_from(self._training.seed, "optimizer", number, *self._seed_parts, device=self._world.device)
-        if work.logged:
-            work.logged.number = ONCE if self._world.is_rank_zero else None
+        self._log_on_rank_zero(work)
         is_unusable, grad_norm = self.optimizers.step(stats, scale, wants_norm=work.logged is not None)
         if before:
             before.restore(only_if=~(stats[TOTAL] + stats[COUNT]).isfinite() | is_unusable)
@@ -122,7 +121,7 @@ class Phase:
                     stats.add(COUNT, count)
                 if work.logged:
                     self._log_terms(work.logged)
-                    stats.add(NEWS, is_last and work.has_news(work.logged))
+                    stats.add(NEEDS_GATHER, is_last and work.needs_gather(work.logged))
                 if is_last or strategy.is_ordered:
                     # Only now, so that a stop which this step's loss asked for is heard in this step.
                     asked = flags() if is_last else ControlFlags()
@@ -164,8 +163,7 @@ class Phase:
             begin = partial(self._begin_micro_batch, work)
             extras = self._cache.embed_all(own, batches, self.strategy, begin, work.logged)
             seed_from(self._training.seed, "joint loss", work.step.number, *self._seed_parts, device=world.device)
-            if work.logged:
-                work.logged.number = ONCE if self._world.is_rank_zero else None
+            self._log_on_rank_zero(work)
             self._cache.fill(extras, own, scale, list(self.trained.values()))
             self._buffers.leave_out(self._cache.joint_writes)
             lap("compute")
@@ -178,6 +176,11 @@ class Phase:
         )
         if work.logged:
             work.logged.number = work.own.logged_as(number)
+
+    def _log_on_rank_zero(self, work: StepWork) -> None:
+        """Count what is logged next only once, since every rank runs that code alike."""
+        if work.logged:
+            work.logged.number = ONCE if self._world.is_rank_zero else None
 
     def _log_terms(self, logged: LoggedValues) -> None:
         for name, (total, count) in self._loss.terms.items():

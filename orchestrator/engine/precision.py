@@ -140,9 +140,8 @@ class _Promoting(TorchFunctionMode):
         try:
             return function(*args, **kwargs)
         except (RuntimeError, ValueError):
-            if not {tensor.dtype for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()} > {
-                self._dtype
-            }:
+            dtypes = {tensor.dtype for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()}
+            if not dtypes > {self._dtype}:
                 raise
         name = getattr(function, "__name__", "")
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))

@@ -1,4 +1,4 @@
-"""One optimizer step: its phases in turn, and the figures that it logs."""
+"""One optimizer step: its phases in turn, and the metrics that it logs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -91,7 +91,7 @@ class Stepper:
             logged = LoggedValues(self.precision.device, "train_", has_terms=names_losses)
         own, batches = self.micro_batches.of(step)
         placed = self._placed(own, batches, logged) if logged else map(self.precision.place, batches)
-        work = StepWork(step, own, placed, logged, self._shared_log.has_news, meter)
+        work = StepWork(step, own, placed, logged, self._shared_log.needs_gather, meter)
         if len(phases) > 1:
             self._strategy.stopwatch.lap("compute")
             with Scope(now, logged):

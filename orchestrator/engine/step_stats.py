@@ -20,8 +20,8 @@ from orchestrator.engine.logged_values import StepLog
 from orchestrator.engine.noise_scale import GradientSums, Noise, estimate_noise
 from orchestrator.task import Task, stop_reason
 
-TOTAL, COUNT, NEWS, FIRST_FLAG = range(4)
-"""`NEWS` says that a rank has logged something which the others do not expect."""
+TOTAL, COUNT, NEEDS_GATHER, FIRST_FLAG = range(4)
+"""`NEEDS_GATHER` says that a rank has logged an image, a text, or a name that the others do not know yet."""
 
 
 class ControlFlags(NamedTuple):
@@ -162,5 +162,5 @@ def _read(
     votes = numbers[FIRST_FLAG:SIZE]
     flags = ControlFlags(*(total > 0 for total in votes)) if any(votes) else NO_FLAGS
     noise = estimate_noise(GradientSums(*numbers[SIZE:])) if numbers[SIZE:] else None
-    metrics = (output.log.rest() if output.log and numbers[NEWS] > 0 else {}) | read_log()
+    metrics = (output.log.rest() if output.log and numbers[NEEDS_GATHER] > 0 else {}) | read_log()
     return StepResult(step, total / count if count else math.nan, flags, not_finite, output.lr, noise, metrics)

@@ -6,7 +6,6 @@ work out alike which rows make the global batch. Shards end where they will, so 
 
 from collections import Counter, deque
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ import torch.distributed as dist
 from orchestrator.data.interleaving import Lane
 from orchestrator.data.shard_loader import ShardLoader
 from orchestrator.data.shard_source import ShardSource
-from orchestrator.engine.distributed import World
+from orchestrator.engine.distributed import COLLECTIVE_TIMEOUT, World
 from orchestrator.errors import Failure, InputError
 from orchestrator.maths.batching import Step, ceil_divide
 
@@ -24,7 +23,6 @@ STATE_VERSION = 1
 
 _STEPS_AHEAD = 2
 _STEPS_REMEMBERED = 3  # a GPU's results are read a step late
-_TIMEOUT = timedelta(hours=1)  # as for the gradients' group
 _START_AFRESH = "Put that back, or start afresh with --restart."
 
 
@@ -57,7 +55,7 @@ class StreamExchange:
         self._recent: deque[tuple[int, list[tuple[int, int]]]] = deque(maxlen=_STEPS_REMEMBERED)
         # NCCL would send from the GPU, and so wait for all the work that is queued there.
         needs_own = world.size > 1 and dist.get_backend() != "gloo"
-        self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT) if needs_own else None
+        self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT) if needs_own else None
 
     def take(self, step: Step, positions: Sequence[int], left: int) -> dict[int, bytes]:
         """The packed examples at these positions of the step's global batch. Later steps will take `left` more."""
@@ -72,7 +70,8 @@ class StreamExchange:
                 if self._order.epoch > began_in + len(rows):
                     raise InputError(f"{self._source.call} has no examples when it is read again.")
                 self._order.begin(self._order.epoch + 1)
-            offers, wanted = zip(*self._all_gather((self._offer(size - len(rows)), positions)), strict=True)
+            of_ranks = self._world.all_gather_object((self._offer(size - len(rows)), positions), self._group)
+            offers, wanted = zip(*of_ranks, strict=True)
             self._accept({shard: offer for own in offers for shard, offer in own.items()}, rows, size)
         self._recent.append((step.number, [(row.shard, row.row) for row in rows]))
         self._read_ahead(size, left)
@@ -160,12 +159,6 @@ class StreamExchange:
             for lane in lanes:
                 if lane.place % world.size == world.rank:
                     loader.read_ahead(lane, rows)
-
-    def _all_gather(self, value: Any) -> list[Any]:
-        values = [value] * self._world.size
-        if self._world.size > 1:
-            dist.all_gather_object(values, value, self._group)
-        return values
 
     def _send(self, rows: list[_Row], wanted: Sequence[Sequence[int]]) -> dict[int, bytes]:
         """Give each rank the rows at its `wanted` positions, in one all-to-all."""

@@ -174,11 +174,11 @@ class TrainModule:
     def call_hook(self, name: str) -> None:
         """Call a hook that only looks at the model."""
         if self.hooks.callbacks:
-            with self._only_looking(name):
+            with self._read_only_hook(name):
                 self.hooks.call(name, self._now)
 
     @contextmanager
-    def _only_looking(self, hook: str) -> Iterator[None]:
+    def _read_only_hook(self, hook: str) -> Iterator[None]:
         def warning(names: str) -> str:
             return f"A callback's {hook} changed {names}, so what is saved is not what was evaluated. Use on_step_end."
 
@@ -209,7 +209,7 @@ class TrainModule:
                     found = self._evaluator.evaluate(examples, prefix, left_out, keep)
                 written.restore()
             if split != "test" and self.hooks.callbacks:
-                with self._only_looking("on_evaluation_end"):
+                with self._read_only_hook("on_evaluation_end"):
                     logged = self.hooks.end_evaluation(self._now, found)
                 found |= {name: value for name, value in logged.items() if name not in found}
         self._train_unfrozen(self._trained.unfrozen_anywhere(self._world))

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-from orchestrator.engine.distributed import World
+from orchestrator.engine.distributed import COLLECTIVE_TIMEOUT, World
 from orchestrator.engine.heartbeat import Heartbeat
 from orchestrator.engine.memory import is_out_of_memory
 from orchestrator.errors import TrainingError
@@ -28,7 +28,6 @@ from orchestrator.launch.failures import is_lost_peer
 from orchestrator.launch.ray_backend.device import claim_device
 from orchestrator.launch.stalls import describe_time
 
-_TIMEOUT = timedelta(hours=1)  # the other ranks wait in a collective while rank 0 saves; NCCL would allow 10 minutes
 _JOINING_SECONDS = 120  # or a fifth of a longer hang_timeout, and one more for each rank
 _SIGNING_IN_SECONDS = 2
 _HUNG = TimeoutError()
@@ -51,7 +50,7 @@ class Master:
     port: int
     secret: str
 
-    def connect(self, seconds: float = _TIMEOUT.total_seconds()) -> PrefixStore:
+    def connect(self, seconds: float = COLLECTIVE_TIMEOUT.total_seconds()) -> PrefixStore:
         return PrefixStore(self.secret, TCPStore(self.address, self.port, timeout=timedelta(seconds=seconds)))
 
 
@@ -130,7 +129,7 @@ def form_group(world: World, master: Master, served: TCPStore | None, limit: flo
                 store=store,
                 rank=world.rank,
                 world_size=world.size,
-                timeout=_TIMEOUT,
+                timeout=COLLECTIVE_TIMEOUT,
                 device_id=world.device if is_gpu else None,
             )
             if world.size > 1 and not world.all_reduce(torch.ones(_ELEMENTS, device=world.device)).eq(world.size).all():
