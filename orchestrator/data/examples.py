@@ -17,8 +17,8 @@ from orchestrator.data.sampler import Indices
 from orchestrator.data.seeding import preserve_rng_state, rng_positions, seed_from
 from orchestrator.data.shard_reader import count_rows
 from orchestrator.data.shard_source import ShardSource
-from orchestrator.data.sharded_reader import ShardedReader
 from orchestrator.data.sharded_stream import ShardedStream
+from orchestrator.data.sharded_stream_reader import ShardedStreamReader
 from orchestrator.data.stream_reader import ENDLESS as ENDLESS
 from orchestrator.data.stream_reader import StreamReader
 from orchestrator.errors import InputError
@@ -38,7 +38,7 @@ class NeedsLargerBatch(InputError):
 class Examples:
     """One split's examples. Their randomness depends on the seed, epoch and example, never on who fetches them."""
 
-    sharded: ShardedReader | None = None
+    sharded: ShardedStreamReader | None = None
     """The reader, if they are a `ShardedStream`."""
 
     def __init__(
@@ -64,10 +64,10 @@ class Examples:
         is_stream = isinstance(dataset, IterableDataset)
         if not is_stream:
             _check_indexable(dataset, call, collates)
-        self._stream: StreamReader | ShardedReader | None = None
+        self._stream: StreamReader | ShardedStreamReader | None = None
         if isinstance(dataset, ShardedStream):
             source = ShardSource(dataset, call, split, seed, dataset.lengths)
-            self.sharded = self._stream = ShardedReader(replace(source, lengths=measure(source)), forks)
+            self.sharded = self._stream = ShardedStreamReader(replace(source, lengths=measure(source)), forks)
             forks = False  # only its reading is for loader processes
         elif is_stream:
             self._stream = StreamReader(dataset, call, split, seed, reopen)

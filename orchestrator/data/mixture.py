@@ -40,7 +40,7 @@ class Mixture:
         scale = math.lcm(*(weight.denominator for weight in weights))
         self._weights = [int(weight * scale) for weight in weights]
         total = sum(self._weights)
-        self.shares = {name: weight / total for name, weight in zip(self.parts, self._weights, strict=True)}
+        self.fractions = {name: weight / total for name, weight in zip(self.parts, self._weights, strict=True)}
         """The fraction of the examples drawn that each source gives."""
 
     def __len__(self) -> int:
@@ -57,8 +57,8 @@ class Mixture:
     def describe(self) -> str:
         """A sentence for the plan."""
         each = [
-            f"{100 * share:.3g}% from {name} ({counted(share * self._size / size, 'time')} through its "
+            f"{100 * fraction:.3g}% from {name} ({counted(fraction * self._size / size, 'time')} through its "
             f"{counted(size, 'example')})"
-            for (name, share), size in zip(self.shares.items(), self._sizes, strict=True)
+            for (name, fraction), size in zip(self.fractions.items(), self._sizes, strict=True)
         ]
         return f"An epoch draws {', '.join(each)}."

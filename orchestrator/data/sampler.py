@@ -12,6 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.maths.batching import ceil_divide
+
 ORDER_VERSION = 1
 
 Indices = NDArray[np.int64]
@@ -74,9 +76,8 @@ class WeightedSampler(Sampler):
         self._edges, self._seed = edges / edges[-1], seed
 
     def indices_at(self, epoch: int, positions: Indices) -> Indices:
-        bits = scramble(positions, derive_seed(self._seed, "draws", epoch)) >> np.uint64(
-            11
-        )  # the 53 that a float holds
+        key = derive_seed(self._seed, "draws", epoch)
+        bits = scramble(positions, key) >> np.uint64(11)  # the 53 that a float holds
         return np.searchsorted(self._edges, bits / 2.0**53, side="right").astype(np.int64)
 
 
@@ -168,26 +169,26 @@ def assign_by_length(lengths: Indices, micro_batch_size: int, rank: int, workers
     the worker that has least so far.
     """
     order = np.argsort(lengths, kind="stable")
-    return _deal(lengths, order, [*range(0, len(order), micro_batch_size)], rank, workers)
+    return _assign_padded(lengths, order, [*range(0, len(order), micro_batch_size)], rank, workers)
 
 
 def assign_by_tokens(lengths: Indices, tokens: int, rank: int, workers: int, sorts: bool = True) -> dict[int, Indices]:
     """As `assign_by_length`, with as many examples in a micro-batch as fit in `tokens` when they are padded."""
     order = np.argsort(lengths, kind="stable") if sorts else np.arange(len(lengths))
-    return _deal(lengths, order, _starts(lengths[order], tokens), rank, workers)
+    return _assign_padded(lengths, order, _starts(lengths[order], tokens), rank, workers)
 
 
 def assign_packed(lengths: Indices, tokens: int, rank: int, workers: int, sorts: bool = True) -> dict[int, Indices]:
     """As `assign_by_tokens`, for examples that are joined without padding."""
     parts = _packed(lengths, tokens, sorts)
-    return {number: parts[number] for number in _dealt([int(lengths[part].sum()) for part in parts], rank, workers)}
+    return {number: parts[number] for number in _balanced([int(lengths[part].sum()) for part in parts], rank, workers)}
 
 
 def _packed(lengths: Indices, tokens: int, sorts: bool) -> list[Indices]:
     """Few micro-batches of even size: each example, longest first, goes to the one that has least so far."""
     sizes = np.minimum(lengths, tokens).tolist()  # an example that is longer has one to itself
     order = np.argsort(-lengths, kind="stable").tolist() if sorts else range(len(sizes))
-    parts: list[list[int]] = [[] for _ in range(max(-(-sum(sizes) // tokens), 1))]
+    parts: list[list[int]] = [[] for _ in range(max(ceil_divide(sum(sizes), tokens), 1))]
     loads = [(0, number) for number in range(len(parts))]
     for place in order:
         if loads[0][0] + sizes[place] > tokens:
@@ -219,12 +220,13 @@ def _starts(lengths: Indices, tokens: int) -> list[int]:
     return starts
 
 
-def _deal(lengths: Indices, order: Indices, starts: list[int], rank: int, workers: int) -> dict[int, Indices]:
+def _assign_padded(lengths: Indices, order: Indices, starts: list[int], rank: int, workers: int) -> dict[int, Indices]:
     costs, stops = _padded_sizes(lengths[order], starts).tolist(), [*starts[1:], len(order)]
-    return {number: order[starts[number] : stops[number]] for number in _dealt(costs, rank, workers)}
+    return {number: order[starts[number] : stops[number]] for number in _balanced(costs, rank, workers)}
 
 
-def _dealt(costs: list[int], rank: int, workers: int) -> list[int]:
+def _balanced(costs: list[int], rank: int, workers: int) -> list[int]:
+    """A rank's micro-batches, when each, costliest first, goes to the worker that has least so far."""
     loads, own = [(0, worker) for worker in range(workers)], []
     for number in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
         load, worker = loads[0]

@@ -16,7 +16,7 @@ from orchestrator.config.sources import Source
 from orchestrator.data.files import hub_files, listing_at, part_of, reading
 from orchestrator.data.hub import HubLocation, is_on_hub
 from orchestrator.data.layouts import SPLIT_WORDS, Layout, Splits, role_of, show_splits
-from orchestrator.data.splits import HELD_OUT, locations_of, split_of
+from orchestrator.data.splits import HELD_OUT, locations_of, sources_by_key, split_of
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list, byte_size, counted
 from orchestrator.storage.buckets import is_uri
@@ -52,8 +52,8 @@ class Selection(BaseModel):
         """The section that a task is given, whose locations stand for the chosen files alone."""
         at = {key: self.choices.get(key, Choice()).applied_to(place) for key, place in locations_of(data).items()}
         changes: dict[str, object] = {key: place for key, place in at.items() if key == split_of(key)}
-        if isinstance(data.train, list):
-            changes["train"] = [one.model_copy(update={"path": at[f"train:{one.name}"]}) for one in data.train]
+        if sources := sources_by_key(data):
+            changes["train"] = [one.model_copy(update={"path": at[key]}) for key, one in sources.items()]
         return data.model_copy(update=changes)
 
 
@@ -62,7 +62,7 @@ def select(
 ) -> Selection:
     """Choose for a new run. `commits` has those that are pinned already, as by a search's first trial."""
     selector = _Selector(extensions, Selection(commits=dict(commits or {})), estimate)
-    sources = {f"train:{source.name}": source for source in data.train} if isinstance(data.train, list) else {}
+    sources = sources_by_key(data)
     for key, location in locations_of(data).items():
         role, source = split_of(key), sources.get(key)
         source = source or Source(path=location)

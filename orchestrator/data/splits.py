@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.config.data import DataConfig
+from orchestrator.config.sources import Source
 from orchestrator.data.cache import IN_MEMORY, Scratch, chunks
 from orchestrator.data.sampler import Indices, derive_seed, scramble
 from orchestrator.errors import InputError
@@ -31,9 +32,23 @@ def held_out_fractions(data: DataConfig) -> dict[str, float]:
 
 def locations_of(data: DataConfig) -> dict[str, str]:
     """The location of each split that has files of its own. A mixture has a `train:<name>` for each source."""
-    sources = {f"train:{source.name}": source.path for source in data.train} if isinstance(data.train, list) else {}
+    sources = {key: source.path for key, source in sources_by_key(data).items()}
     places = {split: place for split in ("train", *HELD_OUT) if isinstance(place := getattr(data, split), str)}
     return sources | places
+
+
+def sources_by_key(data: DataConfig) -> dict[str, Source]:
+    """A mixture's sources, by their keys of `locations_of`. Empty if `data.train` is no mixture."""
+    return {key_of(str(source.name)): source for source in data.train} if isinstance(data.train, list) else {}
+
+
+def key_of(source_name: str) -> str:
+    """The key of `locations_of` for a source of a mixture."""
+    return f"train:{source_name}"
+
+
+def source_name_of(key: str) -> str:
+    return key.partition(":")[2]
 
 
 def split_of(key: str) -> str:

@@ -21,7 +21,7 @@ from orchestrator.config.schema import Config
 from orchestrator.data.examples import Examples
 from orchestrator.data.sampler import Indices, make_sampler
 from orchestrator.data.seeding import rng_positions, seed_from
-from orchestrator.data.sharded_reader import SAMPLE_SIZE
+from orchestrator.data.sharded_stream_reader import SAMPLE_SIZE
 from orchestrator.data.sketches import exact_digest
 from orchestrator.engine import task_state
 from orchestrator.engine.buffers import BATCH_NORMS, Snapshot, other_buffers, stored_buffers

@@ -20,6 +20,7 @@ from orchestrator.data.sketches import are_alike, sketch_of
 from orchestrator.data.splits import locations_of, split_of
 from orchestrator.errors import InputError
 from orchestrator.launch.job import DriverFingerprint
+from orchestrator.maths.batching import ceil_divide
 from orchestrator.planning.samples import Samples
 from orchestrator.registry import task_spec
 from orchestrator.storage.buckets import credentials_to_lend, is_uri
@@ -143,7 +144,7 @@ def _digest(config: Config, location: str) -> str:
     """A digest of all names, and of up to 64 MB of contents, evenly spread. Times differ between copies."""
     files = _files_at(config, location)
     digest = hashlib.blake2b(repr([file.path for file in files]).encode(errors="replace"), digest_size=16)
-    sampled = files[:: -(-len(files) // _SAMPLED_FILES) or 1]
+    sampled = files[:: ceil_divide(len(files), _SAMPLED_FILES) or 1]
     for file in sampled:
         with reading(file.path):
             for block in _blocks(file, 2 if is_uri(location) else _SAMPLED_BLOCKS // len(sampled)):

@@ -36,7 +36,7 @@ def test_each_source_is_the_section_with_its_one_location():
 def test_a_mixture_is_its_parts_one_after_another_and_says_how_often_each_is_gone_through():
     mixed = mixture([2, 8], [3, 1])
     assert list(mixed) == [*mixed.parts["a"], *mixed.parts["b"]]
-    assert mixed.shares == {"a": 0.75, "b": 0.25}
+    assert mixed.fractions == {"a": 0.75, "b": 0.25}
     assert "75% from a (3.75 times through its 2 examples), 25% from b (0.312 times" in mixed.describe()
     with pytest.raises(InputError, match="b has no examples"):
         mixture([2, 0])

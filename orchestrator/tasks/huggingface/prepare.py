@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.mixture import Mixture
-from orchestrator.data.splits import split_of
+from orchestrator.data.splits import source_name_of, split_of
 from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list, counted
 from orchestrator.tasks.builtin import Findings
@@ -165,7 +165,7 @@ class TextPreparation:
     def _tokenize(self, key: str, location: Location, *, estimate: bool) -> tuple[TokenizedRows, int]:
         """Return a location's checked rows, which with `estimate` may be only the first, and their number."""
         source, split, form = location.source, split_of(key), location.form
-        title = f"data.{split}" if key == split else f"data.train's {key.partition(':')[2]}"
+        title = f"data.{split}" if key == split else f"data.train's {source_name_of(key)}"
         if "train" not in self._locations or key == "train":
             self._describe_form(location, "" if key == "train" else f"In {title}: ")
         reading = self._reading.for_form(form)

@@ -14,7 +14,7 @@ from orchestrator.config.data import DataConfig
 from orchestrator.data.cache import CHUNK_LENGTH, IN_MEMORY, Progress, Scratch, cache_folder
 from orchestrator.data.mixture import Mixture
 from orchestrator.data.sampler import Indices
-from orchestrator.data.splits import held_out_fractions, split_rows
+from orchestrator.data.splits import held_out_fractions, source_name_of, split_rows
 from orchestrator.tasks.huggingface.batches import Example
 from orchestrator.tasks.huggingface.encoding import EncodedRow
 
@@ -140,7 +140,7 @@ def divide_training_rows(wholes: Mapping[str, TokenizedSplit], data: DataConfig,
     """The splits that come from `data.train`. `wholes` has the rows under each of its keys of `locations_of`."""
     if "train" in wholes:
         return wholes["train"].divide(data, seed)
-    divided = {key.partition(":")[2]: whole.divide(data, seed) for key, whole in wholes.items()}
+    divided = {source_name_of(key): whole.divide(data, seed) for key, whole in wholes.items()}
     splits = {
         split: {name: own[split] for name, own in divided.items()} for split in ("train", *held_out_fractions(data))
     }
@@ -148,9 +148,9 @@ def divide_training_rows(wholes: Mapping[str, TokenizedSplit], data: DataConfig,
 
 
 def parts_of(dataset: TokenizedSplit | Mixture) -> list[tuple[str, TokenizedSplit, float]]:
-    """Each source's name, its rows, and its share of the examples drawn."""
+    """Each source's name, its rows, and its fraction of the examples drawn."""
     if isinstance(dataset, Mixture):
-        return [(name, part, dataset.shares[name]) for name, part in dataset.parts.items()]
+        return [(name, part, dataset.fractions[name]) for name, part in dataset.parts.items()]
     return [("", dataset, 1.0)]
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from orchestrator.config.data import DataConfig
 from orchestrator.data.mixture import Mixture
 from orchestrator.data.sampler import Indices
-from orchestrator.data.splits import locations_of, split_of
+from orchestrator.data.splits import key_of, locations_of, split_of
 from orchestrator.errors import InputError
 from orchestrator.maths.flops import transformer_flops
 from orchestrator.storage.paths import StoragePath
@@ -151,10 +151,10 @@ class HuggingFaceTask(BuiltInTask):
     def mean_tokens(self) -> float:
         """A window of raw text counts as full, though a location's last one is not."""
         forms, mean = self._state.forms, 0.0
-        for name, part, share in parts_of(self.dataset("train")):
-            is_windows = forms.get(f"train:{name}", self._state.main_form).columns.kind == "documents"
+        for name, part, fraction in parts_of(self.dataset("train")):
+            is_windows = forms.get(key_of(name), self._state.main_form).columns.kind == "documents"
             tokens = sum(int(chunk.sum()) for chunk in part.lengths_in_chunks())
-            mean += share * (part.rows.summary.longest if is_windows else tokens / len(part))
+            mean += fraction * (part.rows.summary.longest if is_windows else tokens / len(part))
         return mean
 
     @property
@@ -167,8 +167,11 @@ class HuggingFaceTask(BuiltInTask):
     def flops_per_example(self, model: nn.Module) -> float | None:
         if self._objective_name in ("preference", "seq2seq"):
             return None
-        each = [(_flops_per_row(model, part.rows.summary), share) for _, part, share in parts_of(self.dataset("train"))]
-        return sum((flops or 0) * share for flops, share in each) or None
+        each = [
+            (_flops_per_row(model, part.rows.summary), fraction)
+            for _, part, fraction in parts_of(self.dataset("train"))
+        ]
+        return sum((flops or 0) * fraction for flops, fraction in each) or None
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         return self._objective.loss(model, batch)

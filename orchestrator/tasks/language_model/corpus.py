@@ -20,6 +20,7 @@ from orchestrator.config.schema import Config
 from orchestrator.data.cache import CacheEntry, Progress, fingerprint
 from orchestrator.data.files import COLUMNAR, find_files, stored_size
 from orchestrator.data.mixture import sources_of
+from orchestrator.data.splits import key_of
 from orchestrator.data.tables import Conventions
 from orchestrator.data.tables.reader import estimate_rows, estimate_text_bytes
 from orchestrator.errors import InputError
@@ -92,7 +93,7 @@ def source_of(split: str, data: DataConfig) -> str:
 def sources_in(split: str, data: DataConfig) -> dict[str | None, str]:
     """The key in `locations_of` of each stream that holds a part of this split, by its name in a mixture."""
     if (owner := source_of(split, data)) == "train" and (sources := sources_of(data)):
-        return {name: f"train:{name}" for name in sources}
+        return {name: key_of(name) for name in sources}
     return {None: owner}
 
 

@@ -21,7 +21,7 @@ SAMPLE_SIZE = 8
 _MAX_KEPT = 32
 
 
-class ShardedReader:
+class ShardedStreamReader:
     """Opens only the shards that hold the positions, one at a time. With `forks`, a process of its own reads them."""
 
     def __init__(self, source: ShardSource, forks: bool = False) -> None:
