@@ -67,10 +67,24 @@ def add_adapters(
         if parameter.requires_grad:  # peft has given it the type of its frozen layer
             parameter.data = parameter.data.float()
     for layer in model.modules() if has_narrow_base else ():
-        if hasattr(layer, "lora_A"):  # or each input is widened and narrowed again, and that copy is kept for backward
+        if _is_adapted(layer):  # or each input is widened and narrowed again, and that copy is kept for backward
             layer.cast_input_dtype_enabled = False
     vars(model)[_IN_FULL] = [name for name, module in model.named_modules() if module in in_full]
     model.save_pretrained = partial(save_merged, model)
+
+
+def _is_adapted(layer: Any) -> bool:
+    return hasattr(layer, "lora_A")
+
+
+def adapts_experts(module: Any) -> bool:
+    """Whether it is the wrapper in which peft adapts one parameter of a layer's experts."""
+    return hasattr(module, "parameter_name")
+
+
+def _drop_reference(model: nn.Module) -> None:
+    if hasattr(model, REFERENCE):
+        delattr(model, REFERENCE)
 
 
 def embeddings_of(model: Any) -> set[nn.Module]:
@@ -82,9 +96,7 @@ def embeddings_of(model: Any) -> set[nn.Module]:
 @contextmanager
 def without_adapters(model: nn.Module) -> Iterator[None]:
     """peft's own switch would also change which parameters train."""
-    scalings = [
-        (layer.scaling, layer.scaling[_ADAPTER]) for layer in cast(Any, model).modules() if hasattr(layer, "lora_A")
-    ]
+    scalings = [(layer.scaling, layer.scaling[_ADAPTER]) for layer in cast(Any, model).modules() if _is_adapted(layer)]
     for scaling, _ in scalings:
         scaling[_ADAPTER] = 0.0
     try:
@@ -147,10 +159,9 @@ def _ends_in(name: str, end: str) -> bool:
 @torch.no_grad()
 def merge(model: nn.Module, dtype: torch.dtype) -> None:
     """Replace each adapted or quantized layer by a plain one. A sum is rounded to `dtype` only once."""
-    if hasattr(model, REFERENCE):
-        delattr(model, REFERENCE)
+    _drop_reference(model)
     for name, child in list(model.named_children()):
-        if hasattr(child, "parameter_name"):
+        if adapts_experts(child):
             setattr(model, name, _merged_experts(child, dtype))
             continue
         layer: Any = getattr(child, "base_layer", child)
@@ -204,8 +215,7 @@ def export_adapter(
     model: Any, task_type: str, base: str, revision: str | None, folder: Path, dtype: torch.dtype
 ) -> None:
     """Write what `PeftModel.save_pretrained` would."""
-    if hasattr(model, REFERENCE):
-        delattr(model, REFERENCE)
+    _drop_reference(model)
     state = {key: value for key, value in model.state_dict().items() if ".lora_" in key}
     in_full = {name: model.get_submodule(name) for name in vars(model)[_IN_FULL]}
     whole = {name: one for name, one in in_full.items() if list(one.parameters(recurse=False))}
@@ -214,11 +224,7 @@ def export_adapter(
         f"base_model.model.{key.replace(f'.{_ADAPTER}.', '.')}": one.to(dtype, copy=True) for key, one in state.items()
     }
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    adapted = {
-        name: layer
-        for name, layer in model.named_modules()
-        if hasattr(layer, "lora_A") and not hasattr(layer, "parameter_name")
-    }
+    adapted = {name: layer for name, layer in model.named_modules() if _is_adapted(layer) and not adapts_experts(layer)}
     config = dataclasses.replace(
         model.peft_config[_ADAPTER],
         base_model_name_or_path=base,

@@ -172,10 +172,10 @@ class ChatTemplate:
             return len(prompt)
         # The template writes earlier turns differently once more follow, so see where a changed answer first shows.
         if _is_plain(message := chat.messages[number]):
-            return _shared(whole, self._render(chat.replacing(number, message | {"content": _MARK})))
+            return _common_prefix(whole, self._render(chat.replacing(number, message | {"content": _MARK})))
         if number and not self._header:  # as in Mistral's, where a turn starts as the one before it ends
             return self._end_as_last(chat, number - 1, whole, earliest)
-        first = _shared(whole, self._render(chat.replacing(number, _marked(message, "{mark}{text}"))))
+        first = _common_prefix(whole, self._render(chat.replacing(number, _marked(message, "{mark}{text}"))))
         header = whole.rfind(self._header, earliest, first)
         return first if header < 0 else header + len(self._header)
 
@@ -189,7 +189,7 @@ class ChatTemplate:
         last = self._last_of(chat, number, whole) or start
         if not whole.startswith(so_far) and number + 1 < len(chat.messages):
             following = chat.replacing(number + 1, _marked(chat.messages[number + 1], "{mark}{text}"))
-            limit = _shared(whole, self._render(following))
+            limit = _common_prefix(whole, self._render(following))
         if match := self._end_token.search(whole, max(start, last), limit):
             return match.end()
         return self._end_as_last(chat, number, whole, start)  # a call may have an end token of its own
@@ -198,18 +198,18 @@ class ChatTemplate:
         """Where a message ends, with what follows its words also when the chat stops there."""
         last, so_far = self._last_of(chat, number, whole) or start, self._render(chat.up_to(number + 1))
         closing = so_far[self._last_of(chat.up_to(number + 1), number, so_far) or len(so_far) :]
-        return max(start, last + _shared(whole[last:], closing))
+        return max(start, last + _common_prefix(whole[last:], closing))
 
     def _last_of(self, chat: Chat, number: int, text: str) -> int | None:
         """Where a message's own words end in the chat's `text`, if it has any there."""
         changed = self._render(chat.replacing(number, _marked(chat.messages[number], "{text}{mark}")))
-        return None if changed == text else len(text) - _shared(text[::-1], changed[::-1])
+        return None if changed == text else len(text) - _common_prefix(text[::-1], changed[::-1])
 
     @cached_property
     def _header(self) -> str:
         """What opens an earlier turn of the assistant. The last may have more, such as the start of a thought."""
         asked, answered = Chat(_EXCHANGE[:1]), self._render(Chat(_EXCHANGE * 2))
-        return answered[_shared(answered, self._render(asked)) : _shared(answered, self.prompt(asked))]
+        return answered[_common_prefix(answered, self._render(asked)) : _common_prefix(answered, self.prompt(asked))]
 
     def _find_end_tokens(self) -> list[str]:
         # A last turn may end with another token than an earlier one.
@@ -245,7 +245,7 @@ class ChatTemplate:
             raise TemplateError(str(error).strip().rstrip(".")) from None
 
 
-def _shared(first: str, second: str) -> int:
+def _common_prefix(first: str, second: str) -> int:
     """The length of the start that two texts have in common."""
     return len(commonprefix([first, second]))  # noqa: RUF071
 

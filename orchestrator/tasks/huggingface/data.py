@@ -140,7 +140,7 @@ class TableSource:
             LAYOUT_VERSION,
             fingerprint(self.files),
             settings,
-            encoder.reading.model_dump(),
+            encoder.settings.model_dump(),
             self._trained and self._trained.model_dump(),
         ]
         return CacheEntry(self._data, "huggingface", key)

@@ -14,8 +14,8 @@ from orchestrator.tasks.huggingface.forms import (
     SYSTEM,
     TOOLS,
     VARIABLES,
-    check_all_is_heeded,
     check_no_bad_answers,
+    check_prompt_is_complete,
     instructions,
     text_cells,
 )
@@ -42,25 +42,26 @@ class EncodedRow:
     boundary: int = 0
     """Where its second sequence starts, if it has two."""
 
+    @classmethod
+    def unscored(cls, tokens: list[int], lost: int = 0) -> "EncodedRow":
+        return cls(tokens, [0] * len(tokens), lost)
+
     def followed_by(self, second: "EncodedRow") -> "EncodedRow":
-        tokens, marks, is_blank = (
-            self.tokens + second.tokens,
-            self.marks + second.marks,
-            self.is_blank or second.is_blank,
-        )
+        tokens, marks = self.tokens + second.tokens, self.marks + second.marks
+        is_blank = self.is_blank or second.is_blank
         return EncodedRow(tokens, marks, self.lost + second.lost, is_blank, len(self.tokens))
 
 
 class Encoder:
     """Turns rows and prompts into tokens."""
 
-    def __init__(self, reading: EncoderSettings, tokenizer: Any = None) -> None:
-        """`tokenizer` is the one in `reading`, if that has been loaded already."""
-        self.reading, self.columns = reading, reading.columns
-        self._checks_rows = reading.ignore is not None
-        self.ignored = [TOOLS, SYSTEM, VARIABLES, "weight"] if reading.ignore is None else reading.ignore
-        self.tokenizer = reading.load_tokenizer() if tokenizer is None else tokenizer
-        self.chat = ChatTemplate(self.tokenizer, reading.chat_template) if reading.chat_template else None
+    def __init__(self, settings: EncoderSettings, tokenizer: Any = None) -> None:
+        """`tokenizer` is the one in `settings`, if that has been loaded already."""
+        self.settings, self.columns = settings, settings.columns
+        self._checks_rows = settings.ignore is not None
+        self.ignored = [TOOLS, SYSTEM, VARIABLES, "weight"] if settings.ignore is None else settings.ignore
+        self.tokenizer = settings.load_tokenizer() if tokenizer is None else tokenizer
+        self.chat = ChatTemplate(self.tokenizer, settings.chat_template) if settings.chat_template else None
         framed, (bare,) = self.tokenizer("a")["input_ids"], self.tokenize(["a"])
         # A template writes its own opening. What a tokenizer puts after a text would close a prompt.
         self.opening = framed[: framed.index(bare[0])] if bare and bare[0] in framed and not self.chat else []
@@ -70,12 +71,12 @@ class Encoder:
 
     def examples(self, table: Table) -> Iterator[EncodedRow]:
         """Encode the rows for training and evaluation."""
-        columns, objective = self.columns, self.reading.objective
+        columns, objective = self.columns, self.settings.objective
         if objective == "classification":
             return _in_chunks(self._encode_framed, self._texts(table, columns.inputs))
         if self._checks_rows:
             check_no_bad_answers(table, columns, self.ignored)
-            check_all_is_heeded(table, columns, bool(self.chat), self.ignored)
+            check_prompt_is_complete(table, columns, bool(self.chat), self.ignored)
         if objective == "seq2seq":
             return map(EncodedRow.followed_by, self._sources(table), self._targets(table))
         if columns.kind == "tokens":
@@ -85,24 +86,24 @@ class Encoder:
 
     def prediction_inputs(self, table: Table) -> Iterator[EncodedRow]:
         """Encode the rows for `predict`, without their targets."""
-        if self.reading.objective == "classification":
+        if self.settings.objective == "classification":
             return self.examples(table)
         if self._checks_rows:
-            check_all_is_heeded(table, self.columns, bool(self.chat), self.ignored)
-        if self.reading.objective == "seq2seq":
+            check_prompt_is_complete(table, self.columns, bool(self.chat), self.ignored)
+        if self.settings.objective == "seq2seq":
             return self._sources(table)
         if self.columns.kind == "tokens":
             prompts = (tokens or [self._filler] for tokens in self._token_reader(table).sources())
-            return (EncodedRow(tokens, [0] * len(tokens)) for tokens in prompts)
+            return map(EncodedRow.unscored, prompts)
         if template := self.chat:
             texts = self._rendered(table, template, ChatReader.prompts, template.prompt)
         else:
             texts = instructions(table, self.columns) if self.columns.inputs else [row[0] for row in self._pairs(table)]
-        return (EncodedRow(tokens, [0] * len(tokens)) for tokens in _in_chunks(self.prompts, texts))
+        return map(EncodedRow.unscored, _in_chunks(self.prompts, texts))
 
     def prompts(self, prompts: Sequence[str]) -> list[list[int]]:
-        if self.reading.objective == "seq2seq":
-            return [row.tokens for row in self._encode_framed([(self.reading.prefix + text,) for text in prompts])]
+        if self.settings.objective == "seq2seq":
+            return [row.tokens for row in self._encode_framed([(self.settings.prefix + text,) for text in prompts])]
         return [self.opening + tokens or [self._filler] for tokens in self.tokenize(prompts)]
 
     def continuations(self, seams: list[tuple[str, str]]) -> Iterator[list[int]]:
@@ -124,7 +125,7 @@ class Encoder:
 
     def _segments(self, table: Table) -> Sequence[Sequence[str]]:
         """Each sequence's texts, which are alternately context and scored. A preference is two sequences."""
-        is_preference = self.reading.objective == "preference"
+        is_preference = self.settings.objective == "preference"
         if template := self.chat:
             return self._rendered(
                 table, template, ChatReader.chats, lambda chat: template.segments(chat, is_preference)
@@ -152,11 +153,11 @@ class Encoder:
 
     def _sources(self, table: Table) -> Iterator[EncodedRow]:
         if self.columns.kind == "tokens":
-            rows = (self._cut_whole(tokens) for tokens in self._token_reader(table).sources())
+            rows: Iterator[EncodedRow] = map(self._cut_whole, self._token_reader(table).sources())
         else:
-            texts = [(self.reading.prefix + text,) for text in instructions(table, self.columns)]
-            rows = (row for row in _in_chunks(self._encode_framed, texts))
-        return (EncodedRow(row.tokens, [0] * len(row.tokens), row.lost) for row in rows)
+            texts = [(self.settings.prefix + text,) for text in instructions(table, self.columns)]
+            rows = _in_chunks(self._encode_framed, texts)
+        return (EncodedRow.unscored(row.tokens, row.lost) for row in rows)
 
     def _targets(self, table: Table) -> Iterator[EncodedRow]:
         if self.columns.kind == "tokens":
@@ -164,7 +165,7 @@ class Encoder:
         return _in_chunks(self._encode_targets, text_cells(table, str(self.columns.target), key=self.columns.keys[1]))
 
     def _encode_targets(self, texts: Sequence[str]) -> Iterator[EncodedRow]:
-        limit = self.reading.max_length
+        limit = self.settings.max_length
         for text, whole in zip(texts, self.tokenizer(text_target=list(texts))["input_ids"], strict=True):
             if self.tokenizer.eos_token_id not in whole:
                 yield self._cut_whole(self._ended(whole))
@@ -177,7 +178,7 @@ class Encoder:
 
     def _encode_framed(self, rows: Sequence[Sequence[str]]) -> Iterator[EncodedRow]:
         """Encode a text or a pair for an encoder, with all that the tokenizer puts around it."""
-        whole, limit = self.tokenizer(*map(list, zip(*rows, strict=True))), self.reading.max_length
+        whole, limit = self.tokenizer(*map(list, zip(*rows, strict=True))), self.settings.max_length
         for number, row in enumerate(rows):
             fields = {name: values[number] for name, values in whole.items()}
             if lost := max(len(fields["input_ids"]) - limit, 0):
@@ -206,7 +207,7 @@ class Encoder:
         return tokens if tokens[-1:] == [end] else [*tokens, end]
 
     def _cut(self, tokens: list[int], marks: list[int]) -> EncodedRow:
-        limit = self.reading.max_length
+        limit = self.settings.max_length
         marks = [0, *marks[1:limit]]
         # What follows the last scored token changes no loss.
         length = len(marks) - marks[::-1].index(1) if any(marks) else 1
@@ -214,7 +215,7 @@ class Encoder:
         return EncodedRow(tokens[:length] or [self._filler], marks[:length], lost, is_blank=not any(marks))
 
     def _cut_whole(self, tokens: list[int]) -> EncodedRow:
-        kept = tokens[: self.reading.max_length] or [self._filler]
+        kept = tokens[: self.settings.max_length] or [self._filler]
         return EncodedRow(kept, [1] * len(kept), max(len(tokens) - len(kept), 0))
 
     def _texts(self, table: Table, names: list[str]) -> list[tuple[str, ...]]:
@@ -230,9 +231,9 @@ class Encoder:
         chats_of: Callable[[ChatReader], Iterator[list[Chat]]],
         render: Callable[[Chat], T],
     ) -> list[T]:
-        reading, rendered = self.reading, []
+        settings, rendered = self.settings, []
         thoughts = template.thought_fields if self._checks_rows else ()
-        reader = MessageReader(reading.message_fields, reading.roles, self.ignored, thoughts)
+        reader = MessageReader(settings.message_fields, settings.roles, self.ignored, thoughts)
         for row, chats in enumerate(chats_of(ChatReader(table, self.columns, reader, self.ignored))):
             for written in chats:
                 try:
@@ -247,7 +248,7 @@ class Encoder:
 
 
 def _problem_with(chat: Chat, template: ChatTemplate) -> str | None:
-    """What the chat says that training would not heed."""
+    """What training would ignore of the chat, as the end of an error message, if anything."""
     for number, message in enumerate(chat.messages, 1):
         if message.get("weight", 0) not in ((0, 1) if message["role"] == "assistant" else (0,)):
             return (

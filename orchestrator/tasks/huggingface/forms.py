@@ -1,4 +1,4 @@
-"""The forms that rows come in: which columns make each one, and which other columns would go unheeded."""
+"""The forms that rows come in: which columns make each one, and which other columns would be ignored."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -234,7 +234,7 @@ def instructions(table: Table, columns: TextColumns) -> list[str]:
     return ["\n\n".join([text, *filter(str.strip, more)]) for text, *more in rows]
 
 
-def check_all_is_heeded(table: Table, columns: TextColumns, is_chat: bool, ignored: Collection[str]) -> None:
+def check_prompt_is_complete(table: Table, columns: TextColumns, is_chat: bool, ignored: Collection[str]) -> None:
     """Refuse the columns in which well-known forms keep a part of the prompt, unless the prompt has it too."""
     if not columns.inputs or columns.kind in ("text", "tokens"):
         return

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import takewhile
 from queue import SimpleQueue
 from typing import Any
@@ -27,8 +28,8 @@ class TextGenerator:
 
     def __init__(self, encoder: Encoder, config: Any, generation: dict[str, Any]) -> None:
         self._encoder, self._tokenizer = encoder, encoder.tokenizer
-        self._has_encoder = encoder.reading.objective == "seq2seq"
-        self._context = context_length(config, self._tokenizer, encoder.reading.objective)
+        self._has_encoder = encoder.settings.objective == "seq2seq"
+        self._context = context_length(config, self._tokenizer, encoder.settings.objective)
         self._openings = {name: generation[name] for name in _OPENINGS if self._has_encoder and name in generation}
         end_tokens = self._tokenizer.convert_tokens_to_ids(encoder.chat.end_tokens) if encoder.chat else []
         usual = generation.get("eos_token_id")
@@ -54,9 +55,7 @@ class TextGenerator:
     def stream(self, model: Any, text: str, sampling: Sampling, system: str | None = None) -> Iterator[str]:
         """Yield the completion of a text, piece by piece."""
         prompt, shown = self._prompt(text, system), ""
-        sampling = Sampling(
-            min(sampling.max_tokens, self.room_after(len(prompt))), sampling.temperature, sampling.top_k
-        )
+        sampling = replace(sampling, max_tokens=min(sampling.max_tokens, self.room_after(len(prompt))))
         generated: list[int] = []
         for token in self._tokens(model, torch.tensor(prompt, device=model.device), sampling):
             generated.append(token)

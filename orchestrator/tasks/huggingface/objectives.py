@@ -90,10 +90,8 @@ class Causal(Objective):
         if not (self.router_coefficient and model.training):
             return _per_token(model, token_losses(model, batch)[0], batch["labels"])
         losses, outputs = token_losses(model, batch, output_router_logits=True)
-        top_k, scored = (
-            model.config.get_text_config().num_experts_per_tok,
-            sum_by_row(batch, batch["labels"] != IGNORED),
-        )
+        top_k = model.config.get_text_config().num_experts_per_tok
+        scored = sum_by_row(batch, batch["labels"] != IGNORED)
         balance = (balance_by_row(outputs.router_logits, top_k, membership(batch)) * scored).sum()
         log("router_loss", balance, count=scored.sum())
         return Loss(losses.sum() + self.router_coefficient * balance, scored.sum())

@@ -10,6 +10,7 @@ from orchestrator.errors import InputError
 from orchestrator.formatting import abbreviated_list, counted
 from orchestrator.tasks.builtin import Findings
 from orchestrator.tasks.huggingface import classes as classifier
+from orchestrator.tasks.huggingface.adapters import adapts_experts
 from orchestrator.tasks.huggingface.chat import ALPACA_TEMPLATE, choose_template
 from orchestrator.tasks.huggingface.checkpoint import BaseCheckpoint
 from orchestrator.tasks.huggingface.encoding import Encoder
@@ -47,7 +48,7 @@ class TextPreparation:
         self._new_tokens = fit_vocabulary(self._tokenizer, self._config, options)
         forms = [one.form for one in self._trained.values()]
         self._main_form = next((form for form in forms if form.is_chat), forms[0])
-        self._reading = self._encoder_settings()
+        self._settings = self._encoder_settings()
 
     def run(self, seed: int, *, estimate: bool) -> tuple[HuggingFaceState, dict[str, Any]]:
         """Tokenize and check the data. Return the state to store, and the splits."""
@@ -72,7 +73,7 @@ class TextPreparation:
             base.fetch_weights()
         has_own_generation = self._objective != "classification" and (options.pretrained or not options.tokenizer)
         state = HuggingFaceState(
-            reading=self._reading,
+            reading=self._settings,
             revision=base.revision,
             config=as_files(config),
             generation=base.generation() if has_own_generation else {},
@@ -130,10 +131,8 @@ class TextPreparation:
         length = options.max_length
         if length == "auto":  # T5 takes any length, and only its tokenizer says which it was trained on
             length = min(context, _AUTO_MAX_LENGTH, *[tokenizer.model_max_length] * (self._objective == "seq2seq"))
-        minimum = (
-            tokenizer.num_special_tokens_to_add(pair=self._objective == "classification" and len(columns.inputs) > 1)
-            + 2
-        )
+        is_pair = self._objective == "classification" and len(columns.inputs) > 1
+        minimum = tokenizer.num_special_tokens_to_add(pair=is_pair) + 2
         if not minimum <= length <= context:
             raise InputError(f"{_LENGTH_KEY} must lie between {minimum} and {context:,} for {name}.", key=_LENGTH_KEY)
         return EncoderSettings(
@@ -168,8 +167,8 @@ class TextPreparation:
         title = f"data.{split}" if key == split else f"data.train's {source_name_of(key)}"
         if "train" not in self._locations or key == "train":
             self._describe_form(location, "" if key == "train" else f"In {title}: ")
-        reading = self._reading.for_form(form)
-        encoder = Encoder(reading)
+        settings = self._settings.for_form(form)
+        encoder = Encoder(settings)
         rows, estimated = source.sample(encoder) if estimate else (source.rows(encoder), None)
         size = estimated or rows.summary.rows
         check_tokens(rows.summary, self._config)
@@ -200,20 +199,18 @@ class TextPreparation:
 
     def _describe_form(self, location: Location, lead: str) -> None:
         columns, is_chat, ignored = location.form.columns, location.form.is_chat, self._options.ignore
-        said, unread = (
-            describe_form(self._objective, columns, is_chat),
-            unread_columns(location.names, columns, is_chat, ignored),
-        )
+        sentences = describe_form(self._objective, columns, is_chat)
+        unread = unread_columns(location.names, columns, is_chat, ignored)
         if columns.kind in ("completion", "preference") and not is_chat and self._tokenizer.chat_template:
-            said += " The model's chat template is not used, unless task.options.as_chat is set."
+            sentences += " The model's chat template is not used, unless task.options.as_chat is set."
         self._findings.description.append(
-            lead + said + (f" Not read: {abbreviated_list(list(map(repr, unread)))}." if unread else "")
+            lead + sentences + (f" Not read: {abbreviated_list(list(map(repr, unread)))}." if unread else "")
         )
         if self._objective != "classification":
             self._findings.warnings += unread_warnings(location.source.location, unread, ignored)
 
     def _describe_rows(self, title: str, location: Location, summary: RowStats, size: int) -> None:
-        source, max_length, is_sample = location.source, self._reading.max_length, size > summary.rows
+        source, max_length, is_sample = location.source, self._settings.max_length, size > summary.rows
         files = source.files[0].path if len(source.files) == 1 else f"{len(source.files):,} files"
         about, among = ("about ", f"the first {summary.rows:,} rows") if is_sample else ("", f"{summary.rows:,} rows")
         scored = "" if self._objective == "classification" else f", of which {summary.scored:,} are scored"
@@ -246,7 +243,7 @@ class TextPreparation:
             return "the text is empty"
         cause = 'no turn has the role "assistant" and a weight above 0,' if form.is_chat else "the completion is empty"
         cause = "no token is scored" if form.columns.kind == "tokens" else cause
-        return f"{cause} or what comes before it fills all {self._reading.max_length:,} tokens ({_LENGTH_KEY})"
+        return f"{cause} or what comes before it fills all {self._settings.max_length:,} tokens ({_LENGTH_KEY})"
 
     def _describe_model(self) -> None:
         options, revision, findings = self._options, self._base.revision, self._findings
@@ -285,8 +282,8 @@ class TextPreparation:
                 "The routers train without a load-balancing loss, so a few experts may get all tokens. "
                 f"Set {ROUTER_KEY} to auto, or to 0."
             )
-        adapts_experts = any(hasattr(module, "parameter_name") for module in model.modules())
-        if options.lora and expert_parameters(model) and not adapts_experts and not options.lora.modules:
+        has_adapted_experts = any(map(adapts_experts, model.modules()))
+        if options.lora and expert_parameters(model) and not has_adapted_experts and not options.lora.modules:
             findings.warnings.append(
                 "LoRA adapts no expert, though they hold most weights. "
                 "Set task.options.lora.experts, or name the modules."

@@ -54,7 +54,7 @@ class DocumentSource(TableSource):
     """The documents at one location: each text file, and each row of a table. Its rows are windows of their tokens."""
 
     def write(self, writer: RowWriter, encoder: Encoder, *, is_sample: bool) -> bool:
-        summary, size, digest = writer.summary, encoder.reading.max_length, hashlib.blake2b(digest_size=16)
+        summary, size, digest = writer.summary, encoder.settings.max_length, hashlib.blake2b(digest_size=16)
         documents = Documents(self.files, self.location, self._data, encoder.columns.inputs[0], self._trained)
         tokens: list[int] = []
         end, is_whole = [encoder.tokenizer.eos_token_id], True
