@@ -65,9 +65,14 @@ def not_reproducible(cause: str, way_out: str) -> InputError:
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return " Did you mean x?" for the closest choice, or nothing where none is close."""
+    return "" if (meant := closest(word, choices)) is None else f" Did you mean {meant}?"
+
+
+def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The choice that is most like the word, whatever their letter case. `cutoff` is the least likeness, up to 1."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+    close = difflib.get_close_matches(word.lower(), by_lower_case, 1, cutoff)
+    return by_lower_case[close[0]] if close else None
 
 
 Failure = InputError | TrainingError

@@ -54,9 +54,9 @@ def _has(resources: ResourcesConfig) -> bool:
 def _devices(config: Config) -> Devices:
     resources = config.resources
     if in_slurm_job():
-        from orchestrator.launch.slurm.allocation import foreseen_devices
+        from orchestrator.launch.slurm.allocation import predict_devices
 
-        if devices := foreseen_devices(resources, torch.backends.cuda.is_built()):
+        if devices := predict_devices(resources, torch.backends.cuda.is_built()):
             return devices
     if resources.address is None and resources.accelerator and resources.gpus == "auto" and not _has(resources):
         assumed = f"This machine lacks those {resources.accelerator} GPUs. The plan is for one that has them."

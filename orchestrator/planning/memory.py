@@ -19,7 +19,7 @@ SHARDINGS: tuple[Sharding, ...] = get_args(Sharding)
 """From the quickest to the smallest."""
 
 _SURE = 0.7  # of the activations, since other kernels may keep less. Only what is beyond the room even so is refused
-_HEADROOM = 0.9  # what an automatic micro-batch may fill
+_MAX_FILL = 0.9  # of the room, for an automatic micro-batch
 _MORE_WORKERS = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 
 
@@ -140,7 +140,7 @@ def fitted(config: Config, plan: Plan, room: Room | None) -> Plan:
         return plan
 
     def fits(size: int) -> bool:
-        return _bytes(resize_plan(config, plan, micro_batch_size=size)) <= _HEADROOM * room.each
+        return _bytes(resize_plan(config, plan, micro_batch_size=size)) <= _MAX_FILL * room.each
 
     return resize_plan(config, plan, micro_batch_size=largest_even_part(plan.micro_batch_size, fits))
 
@@ -207,10 +207,8 @@ def _on_enough_workers(config: Config, plan: Plan, room: Room) -> Plan | None:
     for workers in (count for count in _MORE_WORKERS if count > plan.workers):
         accumulation = accumulation_steps(plan.full_batch_size, plan.micro_batch_size, workers)
         for sharding in _possible(config):
-            if (
-                _bytes(larger := replace(plan, workers=workers, accumulation=accumulation, sharding=sharding))
-                <= room.each
-            ):
+            larger = replace(plan, workers=workers, accumulation=accumulation, sharding=sharding)
+            if _bytes(larger) <= room.each:
                 return larger
     return None
 

@@ -225,7 +225,7 @@ def _micro_batch_size(config: Config, batch_size: int, workers: int, earlier: Pl
 
 def _scaling_rule(config: Config, info: TaskInfo) -> ScalingRule | None:
     if config.lr_scaling_rule == "auto":
-        return "linear" if info.is_sgd else "sqrt"
+        return info.usual_scaling_rule
     return None if config.lr_scaling_rule == "none" else config.lr_scaling_rule
 
 

@@ -85,11 +85,6 @@ def check_samples(loaded: LoadedTask, config: Config, code: Mapping[Path, Path])
     return record | {"samples": samples, "blocks": blocks}, warnings
 
 
-def data_warnings(warnings: Sequence[str]) -> list[str]:
-    """Those among a task's warnings that came from `check_samples`."""
-    return [warning for warning in warnings if warning.endswith(_ADVICE)]
-
-
 def _check_examples(
     loaded: LoadedTask, config: Config, earlier: dict[str, Any], resized: Collection[str], is_comparable: bool
 ) -> list[str]:

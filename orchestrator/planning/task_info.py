@@ -18,6 +18,7 @@ from orchestrator.data.mixture import Mixture
 from orchestrator.data.sampler import Indices
 from orchestrator.data.shard_source import ShardSource
 from orchestrator.errors import InputError
+from orchestrator.maths.schedules import ScalingRule
 from orchestrator.planning.data_checks import cast_warnings, same_input_warnings, state_warnings, stream_warnings
 from orchestrator.planning.init_from import check_same_heads, origin_data_state
 from orchestrator.planning.samples import check_samples
@@ -80,13 +81,19 @@ class TaskInfo:
     """The examples in each, where they have names."""
     mean_tokens: float | None = None
     packs: bool = False
+    shards: Shards | None = None
+    data_changes: list[str] = field(default_factory=list)
+    """The `warnings` that say how the data of a user's own task differs from that of the last start."""
 
     @property
     def tokens_for_durations(self) -> float | None:
         """The tokens that one example counts for."""
         return self.tokens_per_example or self.mean_tokens
 
-    shards: Shards | None = None
+    @property
+    def usual_scaling_rule(self) -> ScalingRule:
+        """How this optimizer's learning rate usually follows the batch size."""
+        return "linear" if self.is_sgd else "sqrt"
 
 
 def load_new_task(config: Config, estimate: bool = False, commits: Mapping[str, str] | None = None) -> LoadedTask:
@@ -120,11 +127,12 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
     sets = validation_sets(loaded.examples("validation"), config)
     check_can_monitor(task, config, sizes["validation"] > 0, code, sets)
     check_settings_apply(task, config, sizes["validation"] > 0)
+    data_changes: list[str] = []
     if isinstance(task, BuiltInTask):
         data_state, warnings = loaded.data_state, selection_warnings(loaded.selection, config) + task.warnings()
     else:
-        data_state, warnings = loaded.where_examples_are_fetched(partial(check_samples, loaded, config, code))
-        warnings += [*data_warnings, *_own_task_warnings(task, config)]
+        data_state, data_changes = loaded.where_examples_are_fetched(partial(check_samples, loaded, config, code))
+        warnings = [*data_changes, *data_warnings, *_own_task_warnings(task, config)]
     with user_code_errors(f"{type(task).__name__}.example_lengths"):
         lengths = train.lengths
     with user_code_errors(f"{type(task).__name__}.example_weights"):
@@ -153,6 +161,7 @@ def _inspect(loaded: LoadedTask, config: Config) -> TaskInfo:
         mean_tokens=traits_of(task).mean_tokens(),
         packs=traits_of(task).packs,
         shards=_shards(train.sharded.source, config) if train.sharded else None,
+        data_changes=data_changes,
     )
 
 

@@ -46,7 +46,7 @@ def check_first_guess(plan: Plan) -> None:
 
 def lr_exponent(plan: Plan, info: TaskInfo) -> float:
     """The power of the batch size that the learning rate should go with, by the config's rule or the optimizer's."""
-    return EXPONENTS[plan.scaling_rule or ("linear" if info.is_sgd else "sqrt")]
+    return EXPONENTS[plan.scaling_rule or info.usual_scaling_rule]
 
 
 def with_settings(config: Config, settings: Settings) -> Config:

@@ -19,7 +19,6 @@ from orchestrator.launch.job import DriverFingerprint, Job
 from orchestrator.launch.sites import Site
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve
-from orchestrator.planning.samples import data_warnings
 from orchestrator.planning.schedule import Units
 from orchestrator.planning.task_info import TaskInfo
 from orchestrator.reporting.console import Console, LogFile
@@ -137,7 +136,7 @@ class SearchDriver:
         """Note where the task's data or code is not what `stored` has from earlier trials."""
         if not self.is_resumed:
             return
-        found, changed = data_warnings(info.warnings), abbreviated_list(stored.changed_code(config, info.code))
+        found, changed = list(info.data_changes), abbreviated_list(stored.changed_code(config, info.code))
         if not stored.read_code():  # an earlier version kept only a digest
             was, now = ((state or {}).get("circumstances") for state in (stored.read_data_state(), info.data_state))
             changed = "the task's code, torch, NumPy or the processor" if was and was != now else ""
@@ -228,10 +227,8 @@ class SearchDriver:
         self.give_up_if_all_failed(_FAILURES_TO_GIVE_UP)
         # These spend nothing, so a budget in examples would never end them.
         latest = [t.ending for t in self.state.trials if t.ending][-_FRUITLESS_IN_A_ROW:]
-        if (
-            sum(ending.status in ("failed", "diverged") and ending.steps <= 1 for ending in latest)
-            == _FRUITLESS_IN_A_ROW
-        ):
+        fruitless = sum(ending.status in ("failed", "diverged") and ending.steps <= 1 for ending in latest)
+        if fruitless == _FRUITLESS_IN_A_ROW:
             raise TrainingError(
                 f"{_FRUITLESS_IN_A_ROW} trials in a row failed or diverged at once. See {self.folder.log}"
             )

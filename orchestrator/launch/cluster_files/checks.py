@@ -1,6 +1,5 @@
 """The errors and warnings about a cluster file, each with its line and key, and the checks that both formats share."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 from jsonschema import Draft7Validator, ValidationError  # type: ignore[import-untyped]
 
 from orchestrator.config.yaml_io import Keys, YamlTree
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, closest
 from orchestrator.formatting import abbreviated_list
 
 PLACEHOLDER = "replace-me"
 _MAX_ERRORS = 20
+_NEAR_MISS = 0.8  # the likeness from which an unknown key counts as a misspelt one
 _TYPE_NAMES = {
     "object": "keys and values",
     "array": "a list",
@@ -68,7 +68,9 @@ class Review:
                 self.check_keys(keys, error.instance, error.schema.get("properties", ()), is_complete=is_complete)
             elif error.validator == "required":
                 for name in error.validator_value:
-                    if name not in error.instance and not any(_closest(key, [name]) for key in error.instance):
+                    if name not in error.instance and not any(
+                        closest(key, [name], _NEAR_MISS) for key in error.instance
+                    ):
                         self.refuse((*keys, name), "is missing.")
             else:
                 self.refuse(keys, _describe(error))
@@ -78,7 +80,7 @@ class Review:
         for key in given:
             if key in names:
                 continue
-            if meant := _closest(key, names):
+            if meant := closest(key, names, _NEAR_MISS):
                 self.refuse((*keys, key), f"is not a key. Did you mean {meant}?")
             elif is_complete:
                 self.refuse((*keys, key), f"is not a key. The choices are {abbreviated_list(names, 30)}.")
@@ -88,7 +90,7 @@ class Review:
     def check_spelling(self, keys: Keys, given: Iterable[str], known: Iterable[str]) -> None:
         """Refuse near misses of the known keys, in a mapping that takes any key."""
         names = list(known)
-        self.check_keys(keys, [key for key in given if _closest(key, names, cutoff=0.9)], names)
+        self.check_keys(keys, [key for key in given if closest(key, names, cutoff=0.9)], names)
 
     def _located(self, keys: Keys, problem: str) -> tuple[int, str]:
         nearest = keys
@@ -108,12 +110,6 @@ def check_pinned(keys: Keys, image: str, review: Review) -> None:
 
 def _dotted(keys: Keys) -> str:
     return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
-
-
-def _closest(key: str, names: Iterable[str], cutoff: float = 0.8) -> str | None:
-    by_lower_case = {name.lower(): name for name in names}
-    close = difflib.get_close_matches(key.lower(), by_lower_case, 1, cutoff)
-    return by_lower_case[close[0]] if close else None
 
 
 def _describe(error: ValidationError) -> str:

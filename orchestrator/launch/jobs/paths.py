@@ -9,6 +9,7 @@ from typing import Any
 
 from orchestrator.config.differences import SUBMITTED, original_path
 from orchestrator.config.loading import CLASS_KEYS, DATA_PATH_KEYS, PRETRAINED_KEYS
+from orchestrator.config.relocation import RUN_CONFIG
 from orchestrator.config.schema import Config
 from orchestrator.config.tune import searched_setting
 from orchestrator.errors import InputError
@@ -20,7 +21,7 @@ RUN_KEYS = ("task.init_from", "tune.start_from")
 CODE_KEYS = (*CLASS_KEYS, "task.import_from")
 
 _RUNS = "~/orchestrator-runs"
-_RUN_MARKS = ("code/config-as-run.yaml", "search/search.json")
+_RUN_MARKS = (RUN_CONFIG, "search/search.json")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _EXCLUDED = ("__pycache__", "node_modules", SUBMITTED)
 _ENTRY_BYTES = 400  # what an archive spends on each file

@@ -14,7 +14,7 @@ from orchestrator.formatting import counted
 from orchestrator.installation import PACKAGE_FOLDER
 from orchestrator.machine import memory_bytes
 from orchestrator.planning.devices import MIG_TRAINS_ALONE, NO_GPUS_FROM_SLURM, Devices
-from orchestrator.planning.gpus import Gpu, installed_gpus, masked_names, named_gpu, slurm_gave_no_gpus
+from orchestrator.planning.gpus import Gpu, installed_gpus, masked_names, named_gpu, numbers_of, slurm_gave_no_gpus
 
 _PER_NODE_HINT = "Ask for --gpus-per-node={0} --ntasks-per-node={0}, with no --gpus-per-task or --gpu-bind."
 _MIN_CPUS_PER_GPU = 2  # one launches the kernels, and Ray, NCCL, the loader and the saving thread need another
@@ -201,8 +201,7 @@ def _pooled_gpus(tasks: Sequence[TaskResources]) -> tuple[Gpu, ...]:
     listed = tasks[0].reachable_gpus
     if listed and not given and (absent := [gpu.number for gpu in pool if not gpu.uuid]):  # the user's own mask
         raise InputError(
-            f"CUDA_VISIBLE_DEVICES names {absent[0]}, but the GPUs of {host} are "
-            f"{', '.join(gpu.number for gpu in listed)}. Correct it."
+            f"CUDA_VISIBLE_DEVICES names {absent[0]}, but the GPUs of {host} are {numbers_of(listed)}. Correct it."
         )
     if given and not pool:
         raise InputError(
@@ -212,7 +211,7 @@ def _pooled_gpus(tasks: Sequence[TaskResources]) -> tuple[Gpu, ...]:
     return pool
 
 
-def foreseen_devices(resources: ResourcesConfig, torch_has_cuda: bool) -> Devices | None:
+def predict_devices(resources: ResourcesConfig, torch_has_cuda: bool) -> Devices | None:
     """Predict the run's devices without a rendezvous, or return None outside a step of several tasks."""
     if (step := current_step()) is None:
         return None

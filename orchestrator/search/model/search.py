@@ -74,7 +74,9 @@ class _ModelSearch:
             planner = Horizons(self._own, horizons, self._exponent, share)
         else:
             sizes = self._listed or ([self._own.size] if plan.stages else None)
-            planner = FullLength(self._own, sizes, plan.train_examples, self._exponent, min(allowance, self._most))
+            planner = FullLength(
+                self._own, sizes, plan.train_examples, self._exponent, min(allowance, self._max_examples)
+            )
         runner = RoundRunner(driver, self._runs, planner, partial(self._settings_of, bool(horizons)))
         if horizons:
             runner.validation_examples = validation_sample(plan, horizons[-1].examples)
@@ -92,10 +94,10 @@ class _ModelSearch:
             return budget, budget.trials // repeats * plan.total_examples
         if math.isfinite(budget.examples):
             return budget, budget.examples / repeats
-        return budget, self._most if self._is_short else usual
+        return budget, self._max_examples if self._is_short else usual
 
     @property
-    def _most(self) -> int:
+    def _max_examples(self) -> int:
         """The examples beyond which a search at full length has little left to try."""
         return (_MAX_RUNS + 2 * _RUNS_FOR_A_LISTED_SIZE * len(self._listed or ())) * self._plan.total_examples
 

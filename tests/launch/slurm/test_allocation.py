@@ -12,8 +12,8 @@ from orchestrator.errors import InputError
 from orchestrator.launch.slurm.allocation import (
     allocated_devices,
     current_step,
-    foreseen_devices,
     pool_by_host,
+    predict_devices,
     task_resources,
 )
 from orchestrator.machine import core_count
@@ -126,7 +126,7 @@ def test_hidden_gpus_are_known_by_their_uuids_when_each_task_has_several(tasks):
 )
 def test_one_task_alone_foresees_the_runs_workers(in_slurm, mask, variables, workers):
     in_slurm(mask, **variables)
-    assert foreseen_devices(ResourcesConfig(workers=2), torch_has_cuda=True).workers == workers
+    assert predict_devices(ResourcesConfig(workers=2), torch_has_cuda=True).workers == workers
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_without_gres_the_users_mask_names_each_hosts_gpus(tasks, in_slurm):
         layout(tasks((0, ["7,8"] * 2)))
     in_slurm("0,1", STEP_TASKS_PER_NODE="2(x2)")
     for devices, workers in (
-        (foreseen_devices(ResourcesConfig(), True), 4),
+        (predict_devices(ResourcesConfig(), True), 4),
         (choose_local(ResourcesConfig(), True), 2),
     ):
         assert (devices.kind, devices.workers) == ("cuda", workers)
