@@ -127,7 +127,9 @@ class RoundRunner:
         if ending.status != "completed" or not curve:  # a run that diverges fails, however good it was before
             return Run(math.inf, ending.examples)
         (value, step), parts = min(curve), _signed(ending.parts, sign)
-        return Run(value, ending.examples, parts, curve[-1][0], step / trial.total_steps)
+        return Run(
+            curve[-1][0] if ending.keeps_last else value, ending.examples, parts, curve[-1][0], step / trial.total_steps
+        )
 
 
 def _signed(values: Sequence[float | None], sign: int) -> list[float]:

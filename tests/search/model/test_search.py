@@ -114,6 +114,14 @@ def test_a_run_that_overfits_is_called_too_long_and_its_best_weights_are_scored_
     assert trials(tmp_path / "search")[0]["ending"]["parts"] == pytest.approx(expected)
 
 
+def test_a_run_that_keeps_its_last_model_is_ranked_by_that_one(tmp_path):
+    sections = {"training": {"duration": "40 epochs"}, "evaluation": {"every": "2 epochs", "keep": "last"}}
+    config = toy("Points", tmp_path / "search", {"size": 4, "validation": 32}, optimizer={"lr": 0.03}, **sections)
+    result = search(config, "tune.budget=2 trials")
+    alone = orchestrator.run(config | {"output": str(tmp_path / "run")}, in_process=True)
+    assert result.comparison.config_value == alone.final["val_loss"] > alone.best["val_loss"]
+
+
 def test_repeats_rank_by_the_mean_and_are_all_kept(tmp_path):
     config = short(tmp_path / "search", repeat={"training.seed": [3, 4]}, budget="6 trials")
     result = search(config)
