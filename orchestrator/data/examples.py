@@ -154,7 +154,10 @@ class Examples:
         return cut
 
     def batch(self, indices: Indices, epoch: int, now: Context | None = None, draws: Indices | None = None) -> Any:
-        """`draws` number the examples for their seeds, where an epoch may have one several times."""
+        """Fetch and collate the examples at these indices.
+
+        `draws` number the examples for their seeds, where an epoch may have one several times.
+        """
         if self._is_plain_tensors:
             chosen = torch.from_numpy(indices if self._rows is None else self._rows[indices])
             return [
@@ -256,7 +259,7 @@ class NamedExamples(Examples):
         return cut
 
     def batch(self, indices: Indices, epoch: int, now: Context | None = None, draws: Indices | None = None) -> Any:
-        """Those that are in the first one's set, since two sets' examples may not collate."""
+        """Collate those examples that are in the same set as the first, since two sets' examples may not collate."""
         for one in self.sets.values():
             if indices[0] < len(one):
                 return one.batch(indices[indices < len(one)], epoch, now)

@@ -157,7 +157,7 @@ class _Selector:
             )
 
     def _part(self, request: _Request, layout: Layout) -> dict[str, str | None]:
-        """The subset and the split."""
+        """Choose the subset and the split of a folder, as the fields of a `Choice`."""
         subsets = list(layout.declared) or sorted({label.subset for label in layout.labels(None).values()} - {""})
         self.subsets_seen |= dict.fromkeys(subsets)
         subset = request.subset or request.usual_subset

@@ -50,7 +50,7 @@ class ShardedStreamReader:
         return in_loader_process(read) if self._forks else read()
 
     def _read_first(self, count: int) -> list[bytes]:
-        """A stream that has fewer starts again."""
+        """Read the stream's first `count` rows. A stream that has fewer starts again."""
         rows: list[bytes] = []
         for shard in range(len(self.source.stream.shards)):
             rows += ShardReader(self.source, shard, epoch=0).read(0, count - len(rows)).checked().rows

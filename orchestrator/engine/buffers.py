@@ -40,7 +40,7 @@ class Snapshot:
         self.copies = {name: tensor.detach().clone() for name, (tensor, _) in self._originals.items()}
 
     def written(self) -> list[str]:
-        """Those that were written since, also if with the same values. This waits for the device."""
+        """The names of the tensors that were written since, even with the same values. This waits for the device."""
         return [
             name
             for name, tensor in self._current().items()
@@ -58,7 +58,7 @@ class Snapshot:
         self._names = list(self.copies)
 
     def restore(self, only_if: Tensor | None = None) -> None:
-        """The device reads `only_if`, so the host need not wait for it."""
+        """Put the copies back. The device reads `only_if`, so the host need not wait for it."""
         for name, tensor in self._current().items():
             copy = self.copies[name]
             if only_if is None:
@@ -138,7 +138,10 @@ class BufferSync:
             self._before_first_step.forget(names)
 
     def end_step(self, own: Sequence[int], order: list[int]) -> None:
-        """`own` has this rank's micro-batches as it took them, and `order` has all, as one worker would take them."""
+        """Combine the ranks' buffers. Every rank calls this.
+
+        `own` has this rank's micro-batches as it took them, and `order` has all, as one worker would take them.
+        """
         if self._before_first_step is not None:
             self._written = self._find_written(self._before_first_step, is_idle=not own)
             self._before_first_step = None
@@ -219,7 +222,7 @@ class OrderedBufferSync:
 
 
 def _mean(values: list[Tensor]) -> Tensor:
-    """Where there is none, as for whole numbers or unequal shapes, the first."""
+    """The mean of the tensors. Where there is none, as for whole numbers or unequal shapes, the first of them."""
     first, *others = values
     is_dense = first.layout == torch.strided and (first.is_floating_point() or first.is_complex())
     if not (others and is_dense and all(other.shape == first.shape for other in others)):
@@ -254,7 +257,10 @@ class RunningStatistics:
         self._readings, self._starts = [self._read()] if any(layer.training for layer in self._layers) else [], [0]
 
     def end_micro_batch(self, rewinds: bool = False) -> None:
-        """With `rewinds`, the next starts from the step's values too, so that no rounding shows which came before."""
+        """Record the statistics that a micro-batch has left.
+
+        With `rewinds`, the next starts from the step's values too, so that no rounding shows which came before.
+        """
         if self._readings:
             self._starts.append(0 if rewinds else len(self._readings))
             self._readings.append(self._read())
@@ -263,7 +269,7 @@ class RunningStatistics:
 
     @torch.no_grad()
     def end_step(self, places: list[int], micro_batches: int) -> None:
-        """`places` says where this rank's micro-batches stand among the step's."""
+        """Combine the ranks' updates. `places` says where this rank's micro-batches stand among the step's."""
         if not self._readings:
             return
         self._note_momenta()

@@ -170,7 +170,7 @@ class _PartsSaver:
 
     @contextmanager
     def finishing(self) -> Iterator[None]:
-        """After an error the other ranks may be gone, so only a run that ends by itself waits for their files."""
+        """Wait for all writes on leaving, unless by an error, after which the other ranks may be gone."""
         yield
         self._finish()
 

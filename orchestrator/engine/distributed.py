@@ -84,7 +84,7 @@ class World:
         return [[rank for rank, its in enumerate(hosts) if its == host] for host in dict.fromkeys(hosts)]
 
     def equal_nodes(self) -> list[list[int]]:
-        """`nodes`, if there are several, each with as many ranks and more than one."""
+        """The ranks on each host, if there are several hosts with the same number above one. Otherwise empty."""
         first, *others = nodes = self.nodes()
         return nodes if others and len(first) > 1 and all(len(other) == len(first) for other in others) else []
 

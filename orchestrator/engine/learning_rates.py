@@ -108,7 +108,7 @@ class LearningRates:
         return scheduler
 
     def step_schedulers(self, monitored: float | None = None) -> None:
-        """After a step, or with the monitored value after an evaluation."""
+        """Step the schedulers after a step or, given the monitored value, the plateau ones after an evaluation."""
         due = self._schedulers and [one for one in self._schedulers if _is_plateau(one) == (monitored is not None)]
         if not due:
             return
@@ -191,7 +191,7 @@ class LearningRates:
         self._last, self._epochs = self._read(), [getattr(one, "last_epoch", None) for one in self._watched]
 
     def check_untouched(self, world: World | None = None) -> None:
-        """Given the `world`, all ranks refuse what rank 0 has done."""
+        """Refuse a learning rate that the task's code has changed. Given the `world`, all ranks go by rank 0."""
         if problem := (world.broadcast_object(self._problem()) if world else self._problem()):
             raise InputError(problem)
 

@@ -131,7 +131,7 @@ class SharedLog:
         return self._world.size > 1 and bool(own.media or (own.names() | self._unshared).difference(self._names))
 
     def add_up(self, step: int, own: LoggedValues, numbers: Sequence[int], strategy: Strategy) -> StepLog:
-        """`numbers` are this rank's micro-batches. Every rank calls this."""
+        """Add up a step's logged values. `numbers` are this rank's micro-batches. Every rank calls this."""
         world, log = self._world, StepLog()
         once, self._unshared = own.sums.pop(ONCE, {}), own.names()
         if world.size == 1:

@@ -74,7 +74,7 @@ def _room_of(world: World) -> tuple[str, Room]:
 
 
 def may_be_large(loaded: LoadedTask, room: Room) -> bool:
-    """False for a built-in task whose weights, gradients and optimizer surely leave most of the room."""
+    """Whether the model is worth measuring. A built-in task's is not if it surely leaves most of the memory free."""
     return not loaded.is_built_in or 16 * (traits_of(loaded.task).parameter_count() or 0) > _LARGE * room.each
 
 

@@ -49,7 +49,7 @@ class RankShare(NamedTuple):
     """FSDP expects as many passes from every rank, so one that is short first replays another's, at weight 0."""
 
     def logged_as(self, number: int) -> int | None:
-        """None for a replay, whose values do not count."""
+        """The number under which a micro-batch's values are logged. None for a replay, whose values do not count."""
         return None if self.is_idle or number in self.padding else number
 
     def positions(self) -> list[Indices]:

@@ -14,7 +14,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def matching_weights(model: nn.Module, weights: Weights, path: str) -> tuple[Weights, list[str]]:
-    """Those of a file's weights that fit by name and shape, under the model's keys, and notes on the rest."""
+    """A file's weights that fit the model by name and shape, under the model's keys, and notes on the rest."""
     own, tied, stored = _shapes(model.state_dict()), aliases(model), _shapes(weights)
     pairs, renaming = _best_pairs(own, stored)
     fitting = {key: source for key, source in pairs.items() if own[key] == stored[source]}

@@ -33,7 +33,7 @@ def muon_with_adamw(
     options: Mapping[str, Any],
     build: Callable[[type[Optimizer], Groups, dict[str, Any]], Optimizer],
 ) -> list[Optimizer]:
-    """`given` are parameters or groups, each of which is split between the two."""
+    """Build Muon and AdamW, and split the `given` parameters or groups between them."""
     hidden, groups = hidden_matrices(model), given if isinstance(given[0], dict) else [{"params": given}]
     of_muon: Groups = []
     of_adamw: Groups = []

@@ -227,7 +227,7 @@ class OptimizerContainer:
         return is_unusable, norm if wants_norm else None
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank calls this."""
+        """The state of all optimizers and of the loss scale. Every rank calls this."""
         first, *others = map(self._sharding.to_save, self.optimizers)
         state = {"optimizer": first, "loss_scale": self.loss_scale.state_dict() if self.loss_scale else None}
         return state | {"other_optimizers": others} if others else state
@@ -251,7 +251,7 @@ class OptimizerContainer:
             write_optimizer([state, compat.without_values(beside)], Path(folder, "optimizer.pt"))
 
     def load_state_dict(self, state: dict[str, Any], own_parts: Mapping[StatePart, Any] | None = None) -> None:
-        """`own_parts` replace those of `state`, which is rank 0's. One that is None is left out."""
+        """Load rank 0's `state`, with this rank's `own_parts` in their places. A part that is None is left out."""
         states = [state["optimizer"], *state.get("other_optimizers", ())]
         for (number, key, parameter), part in (own_parts or {}).items():
             owner, name = (states[number], key) if parameter is None else (states[number][key], parameter)

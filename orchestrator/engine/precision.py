@@ -194,7 +194,7 @@ class LossScale:
         self._good_steps = torch.tensor(0, device=device)
 
     def update(self, overflowed: torch.Tensor | bool) -> torch.Tensor:
-        """Return whether the scale has fallen so far that overflow cannot be the cause."""
+        """Halve the scale on overflow, or grow it. Return whether it is so small that overflow cannot be the cause."""
         overflowed = torch.as_tensor(overflowed, device=self.scale.device)
         good_steps = torch.where(overflowed, 0, self._good_steps + 1)
         grows = good_steps >= self.GROWTH_INTERVAL

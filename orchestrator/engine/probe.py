@@ -103,7 +103,7 @@ def _has_dropout(layer: nn.Module) -> bool:
 
 
 def behaviour_of(loaded: LoadedTask, config: Config, plan: Plan, world: World, alone: Alone) -> Behaviour:
-    """Rank 0 probes, for all ranks and for later trials of a search."""
+    """Probe the task on rank 0, and give all ranks the result. It is cached for later trials of a search."""
     found = None
     if world.is_rank_zero:
         known, key = _KNOWN.setdefault(loaded.code, {}), (plan.precision, bool(plan.validation_examples))
@@ -137,7 +137,7 @@ def probe_task(loaded: LoadedTask, config: Config, plan: Plan, device: torch.dev
 
 
 class _Probe:
-    """Each test adds to `found`. Every one starts from the task and model as they were built."""
+    """Tests of a task's behaviour, each of which adds to `found` and starts from the task and model as built."""
 
     def __init__(self, loaded: LoadedTask, config: Config, plan: Plan, device: torch.device) -> None:
         training, examples = config.training, loaded.examples("train")

@@ -56,7 +56,7 @@ class ReplicaCheck:
         """The parts of the optimizers' state of which each rank has its own."""
 
     def compare(self, when: str) -> None:
-        """Every rank calls this."""
+        """Compare the ranks' checksums. `when` is for the message. Every rank calls this."""
         if self._world.size == 1:
             return
         model, parts = self._model, self._optimizers.state_parts()

@@ -20,7 +20,7 @@ _NO_KERNEL = re.compile(r"(\S+)(?: with .*?)? does not have a deterministic impl
 
 @contextmanager
 def deterministic() -> Iterator[None]:
-    """In here an operation's bits depend only on its inputs, the kind of device and torch's build."""
+    """A context in which an operation's bits depend only on its inputs, the kind of device and torch's build."""
     backends, filling = torch.backends, cast(Any, torch.utils.deterministic)
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()

@@ -148,11 +148,14 @@ class Strategy(ABC):
         return self.world.all_reduce(reduce(torch.add, rows, zeros))
 
     def has_reduced_all(self) -> bool:
-        """False where a gradient was not shared, because the loss did not use its parameter."""
+        """Whether every gradient was reduced. One is not if the loss did not use its parameter."""
         return True
 
     def own_share(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        """What this rank counts of weights or shared gradients. `add_shares` makes a figure of it one of the whole."""
+        """This rank's part of some weights or reduced gradients, so that each number is counted on one rank only.
+
+        `add_shares` turns a sum over these parts into the sum over the whole.
+        """
         return list(tensors)
 
     def add_shares(self, own: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def listed(returned: Any) -> list[Any]:
 
 
 def callbacks_of(task: Task) -> list[Callback]:
-    """None at all where the task's `callbacks()` returns other things, as one written for its own use may."""
+    """The task's callbacks. There are none if its `callbacks()` returns other things, for a use of its own."""
     given = listed(method()) if (method := hook(task, "callbacks")) else []
     others = [one for one in given if not isinstance(one, Callback)]
     if any(isinstance(one, type) and issubclass(one, Callback) for one in others) or 0 < len(others) < len(given):
@@ -119,7 +119,7 @@ class TaskHooks:
         return {name: value.to(own[name].device, own[name].dtype) for name, value in given.items() if name in own}
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank calls this."""
+        """The callbacks' states, with a warning for any that differs between the ranks. Every rank calls this."""
         states = {name: state for name, one in self.callbacks.items() if (state := one.state_dict())}
         if self.callbacks and self._world.size > 1:
             first, *others = self._world.all_gather_object({name: checksums_in(one) for name, one in states.items()})

@@ -29,7 +29,7 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
 
 def fingerprints(task: Task, model: nn.Module, callbacks: Mapping[str, object] | None = None) -> Fingerprints:
-    """Those of the numbers, tensors and random generators that the task, the model and the callbacks reach."""
+    """Fingerprint the numbers, tensors and random generators that the task, the model and the callbacks reach."""
     walk = _Walk(stored={id(tensor) for tensor in chain(model.parameters(), stored_buffers(model).values())})
     walk.visit("model", model, _MAX_DEPTH)
     of_classes = {name: value for kind in reversed(type(task).__mro__) for name, value in vars(kind).items()}

@@ -239,7 +239,7 @@ class TrainModule:
 
     @contextmanager
     def as_evaluated(self) -> Iterator[None]:
-        """In here the model is the one to evaluate and save. Afterwards it is the one to train again, to the bit."""
+        """Swap in the weights to evaluate and save, such as an average. On leaving, restore those that train."""
         drifted, has_modes = self._replicas.drifted_buffers, self.optimizers.has_modes
         with Scope(self._now):
             of_callbacks = {} if self._training_weights else self.hooks.evaluation_weights()
@@ -278,7 +278,7 @@ class TrainModule:
         return distinct_weights(self.model)
 
     def frozen_keys(self) -> list[str]:
-        """Those of the weights that have never trained, and that the config does not unfreeze."""
+        """The keys of the weights that have never trained, and that the config does not unfreeze."""
         return frozen_keys(self.model, [*self._trained.named.values(), *self._frozen.to_be_unfrozen])
 
     def optimizer_state(self) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class FrozenParts:
         self._waiting = [entry for entry in self._waiting if entry[0] > step]
 
     def unfreeze(self, after_step: float) -> bool:
-        """Return whether anything was due."""
+        """Unfreeze the parts that are due after this step, and return whether there were any."""
         if not (self._waiting and self._waiting[0][0] <= after_step):
             return False
         _, parameters, layers = self._waiting.pop(0)
@@ -114,7 +114,7 @@ class TrainedParameters:
             )
 
     def state_dict(self) -> dict[str, list[str]]:
-        """Empty while all is as it was built."""
+        """Which parameters are frozen and which modules are in evaluation mode. Empty while all is as it was built."""
         now = self._switches()
         return now | {"unfrozen": list(self._unfrozen)} if self._unfrozen or now != self._at_first else {}
 

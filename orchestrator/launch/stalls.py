@@ -89,7 +89,7 @@ def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
 
 
 def describe_stall(phase: str | None, seconds: float) -> str:
-    """The words that follow "has"."""
+    """Words such as "made no progress for 5 minutes", which follow "has" in a message."""
     return f"{f'been {phase}' if phase else 'made no progress'} for {describe_time(seconds)}"
 
 

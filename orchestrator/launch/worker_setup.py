@@ -41,7 +41,7 @@ def set_up_process(job: Job, sharing: int) -> None:
 
 
 def fetch_code(job: Job) -> None:
-    """Where this host lacks the project or has another version of it, point the job at the driver's code."""
+    """Point the job at the driver's code, if this host lacks the project or has another version of it."""
     if job.fingerprint and not has_code(job.fingerprint.code, job.folders):
         import ray  # only now, since a search in the driver's process does without it
 

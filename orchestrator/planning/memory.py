@@ -44,7 +44,7 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class Room:
-    """The memory that there is."""
+    """The memory of a GPU or of a host, and its name for messages."""
 
     size: int
     name: str
@@ -57,7 +57,7 @@ class Room:
 
 
 def room_of(config: Config, devices: Devices) -> Room | None:
-    """That of this machine, or of the card in `resources.accelerator`. None where only the workers can tell."""
+    """The memory of this machine, or of the card in `resources.accelerator`. None if only workers can tell."""
     if devices.kind == "cpu":
         is_spread = cluster_address(config.resources) or (in_slurm_job() and devices.workers > 1)
         return None if is_spread else Room(memory_bytes(), "this machine", devices.workers)
@@ -68,7 +68,7 @@ def room_of(config: Config, devices: Devices) -> Room | None:
 
 
 def worker_memory(footprint: Footprint, plan: Plan, shards: int | None = None) -> Memory:
-    """`shards` is the number of workers that divide the model, if not all."""
+    """A worker's peak memory under the plan. `shards` is the number of workers that divide the model, if not all."""
     shards, sharding = shards or plan.workers, plan.sharding
     weights, gradients, optimizer = footprint.trained + footprint.frozen, footprint.trained, footprint.optimizer
     with_gradients, beside_gradients, within_blocks, outside_blocks = _activations(footprint, plan.micro_batch_size)
@@ -96,7 +96,10 @@ def worker_memory(footprint: Footprint, plan: Plan, shards: int | None = None) -
 
 
 def _activations(footprint: Footprint, micro_batch_size: int) -> list[int]:
-    """On the line through the two sizes that were measured. With only one, they are taken as in proportion."""
+    """The fields of `Activations` at this micro-batch size.
+
+    On the line through the two sizes that were measured. With only one, they are taken as in proportion.
+    """
     *before, (size, *last) = [(0, 0, 0, 0, 0), *map(astuple, footprint.activations)]
     if not before:
         return last
@@ -113,7 +116,7 @@ def saving_bytes(footprint: Footprint, plan: Plan) -> int:
 
 
 def higher_shardings(config: Config, plan: Plan) -> list[Sharding]:
-    """Those that `auto` may still turn to."""
+    """The shardings that `training.sharding: auto` may still turn to."""
     return _above(config, plan) if config.training.sharding == "auto" else []
 
 

@@ -41,7 +41,7 @@ _NEAR_MISSES = {
 
 @dataclass(frozen=True)
 class Shards:
-    """Those of a `ShardedStream` for training."""
+    """How a `ShardedStream` for training is divided and read."""
 
     number: int
     lanes: int

@@ -116,7 +116,10 @@ def recommended_config(config: Config, plan: Plan, size: int | None, lr: float) 
 
 
 def inspect_with(config: Config, data_state: DataState | None, commits: Mapping[str, str] | None = None) -> TaskInfo:
-    """With the `data_state` that an earlier start has stored, the task notices data that has changed since."""
+    """Load and inspect the config's task, without its prints.
+
+    With the `data_state` that an earlier start has stored, the task notices data that has changed since.
+    """
     with suppress_stdout():
         if data_state:
             return inspect_task(LoadedTask(config, source_folders(config), data_state), config)

@@ -66,7 +66,7 @@ def _load(plan: Plan) -> int:
 
 
 def workers_worth_using(config: Config, size: int, timings: Mapping[int, Timing]) -> int | None:
-    """At this batch size. A micro-batch size that the config sets limits them too."""
+    """The most workers that are worth using at this batch size. A micro-batch size in the config limits them too."""
     workers = useful_workers(size, [one.load for one in timings.values()], [one.seconds for one in timings.values()])
     if config.training.fits_micro_batch or config.training.micro_batch_tokens:
         return workers

@@ -58,7 +58,7 @@ class BackgroundWriter:
         return kind in self._waiting
 
     def make_way(self, kind: str) -> None:
-        """Return once no write of this kind will read its buffers again."""
+        """Wait for the write of this kind to have had one try, and drop it, so that its buffers can be reused."""
         with self._changed:
             self._changed.wait_for(lambda: self._has_had_its_turn(kind))
             self._waiting.pop(kind, None)

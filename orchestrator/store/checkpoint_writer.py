@@ -65,7 +65,10 @@ class CheckpointWriter:
         self._start_publishing(self.best)
 
     def save(self, state: State, weights: Weights, optimizer_state: dict[str, Any], is_last: bool = False) -> None:
-        """A save that `is_last` takes no copy of what is in host memory already, and returns once it is written."""
+        """Start writing a checkpoint in the background.
+
+        A save that `is_last` takes no copy of what is in host memory already, and returns once it is written.
+        """
         self._background.make_way(_CHECKPOINT)
         if self.best is None:  # this checkpoint's weights are about to be the run's model
             self._background.make_way(_MODEL)

@@ -68,7 +68,7 @@ class Checkpoint:
 
     @property
     def best_weights(self) -> StoragePath:
-        """A file that has them whole. In format 2 it is needed only where their folder is damaged."""
+        """A file that has all the best weights. In format 2 it is needed only where their folder is damaged."""
         if self.version > 1:
             return self.run.model
         return self.path / (BEST_WEIGHTS if BEST_WEIGHTS in self.files else WEIGHTS)
@@ -83,7 +83,7 @@ class Checkpoint:
         return StoredWeights(open_parts(self.path, self.files, "model"), self.state.step, self.frozen)
 
     def load_weights(self, model: torch.nn.Module, add_up: AddUp | None = None) -> None:
-        """A sharded model needs `add_up`."""
+        """Load the weights into the model, the frozen ones too. A sharded model needs `add_up`."""
         if self.version == 1 and not add_up:
             load_weights(model, self.path / WEIGHTS)
         else:

@@ -39,7 +39,7 @@ def frozen_keys(model: nn.Module, trained_later: Iterable[Tensor] = ()) -> list[
 
 
 def checksums_of(tensors: Mapping[str, Tensor], add_up: AddUp | None) -> Checksums:
-    """Each is the sum of a tensor's bits, weighted by their places. So it is the same however the tensor is sharded."""
+    """Each tensor's checksum: the sum of its bits, weighted by their places, which no sharding changes."""
     sums = {key: _weighted_sum(tensor) for key, tensor in tensors.items()}
     if add_up and (sharded := [key for key, tensor in tensors.items() if is_sharded(tensor)]):
         sums |= zip(sharded, add_up(torch.stack([sums[key] for key in sharded])), strict=True)

@@ -16,7 +16,7 @@ MAX_REWRITTEN_BYTES = 1 << 27
 
 
 class ModelFile:
-    """Rank 0 writes it, from its saving thread."""
+    """The writer of a run's `model.safetensors`, which rank 0 uses from its saving thread."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder

@@ -132,7 +132,10 @@ class ShardedWriter:
         self._start(save, {"model": {key: weights[key] for key in frozen}}, copies=False, waits=may_change)
 
     def keep_best(self, weights: Weights, step: int, frozen: Checksums, is_last: bool = False) -> None:
-        """A save that `is_last` takes no copy, and returns once this rank's files are written."""
+        """Start writing the best model in the background.
+
+        A save that `is_last` takes no copy, and returns once this rank's files are written.
+        """
         save = _Save(_BEST, step, checkpoints.checkpoint_path(self._folder, step, _BEST), frozen)
         self._start(save, {"model": _without(weights, frozen)}, copies=not is_last, waits=is_last)
 

@@ -81,7 +81,7 @@ def update_of(path: StoragePath, metadata: Mapping[str, str]) -> StoredWeights:
 
 
 def read_weights(path: StoragePath, local: Path | None = None) -> Weights:
-    """`local` is a copy of the file on this machine, if there is one already."""
+    """Read a weights file, with any update of it. `local` is a copy on this machine, if there is one already."""
     return _read_weights_and_step(path, local)[0]
 
 
@@ -97,7 +97,7 @@ def _read_weights_and_step(path: StoragePath, local: Path | None = None) -> tupl
 
 
 def load_weights(model: torch.nn.Module, path: StoragePath) -> int:
-    """Return the step that they are from, or 0 if the file does not say."""
+    """Load a file's weights into the model. Return the step that they are from, or 0 if the file does not say."""
     weights, step = _read_weights_and_step(path)
     put_weights(model, weights, path)
     return step

@@ -116,7 +116,10 @@ class LossLaw:
 
     @property
     def critical_size_lies(self) -> Literal["below", "near", "above"]:
-        """Where it is beside the sizes tried. Unless it is near them, its interval is only that of the grid."""
+        """Where the critical size lies beside the sizes tried.
+
+        Unless it is near them, its interval is only that of the grid.
+        """
         found = self.critical_size(self._longest)
         return (
             "above" if found.high > self._criticals[-3] / 2 else "below" if found.low < self._criticals[2] else "near"

@@ -27,7 +27,10 @@ _NO_CRITICAL_SIZE = {
 
 @dataclass(frozen=True)
 class Forecast:
-    """Values are lower where better. An estimate is None where the trials do not support it, and a doubt says why."""
+    """What shortened runs predict for the whole run.
+
+    Values are lower where better. An estimate is None where the trials do not support it, and a doubt says why.
+    """
 
     size: int
     lr: float
@@ -45,12 +48,15 @@ class Forecast:
 
     @property
     def noise(self) -> float:
-        """That of one trial's value."""
+        """The standard deviation of one trial's value."""
         return self.loss_law.scatter if self.loss_law else 0.0
 
 
 def forecast(planner: Horizons, epochs: float, listed: list[int] | None) -> Forecast:
-    """`epochs` is the whole run's, and `listed` the only batch sizes that may replace the config's."""
+    """Predict the whole run's best batch size, learning rate and value from the shortened runs.
+
+    `epochs` is the whole run's, and `listed` the only batch sizes that may replace the config's.
+    """
     own, found = planner.own, Forecast(planner.own.size, planner.own.lr, planner.rows())
     sound = [row for row in found.rows if row.is_rate_bracketed]
     if len({row.examples for row in sound}) < len(planner.horizons):

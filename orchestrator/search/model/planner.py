@@ -40,7 +40,7 @@ class Planner:
         return self.allowance - self.spent
 
     def affordable(self, points: Sequence[Point], reserve: float = 0) -> list[Point]:
-        """Those that are new, as far as they leave `reserve` of the allowance."""
+        """The points that have no result yet, as far as running them leaves `reserve` of the allowance."""
         new, left = [], self.left - reserve
         for point in dict.fromkeys(points):
             if point not in self.results and (left := left - point.examples) >= 0:

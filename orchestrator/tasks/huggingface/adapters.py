@@ -95,7 +95,7 @@ def embeddings_of(model: Any) -> set[nn.Module]:
 
 @contextmanager
 def without_adapters(model: nn.Module) -> Iterator[None]:
-    """peft's own switch would also change which parameters train."""
+    """Switch the adapters off by their scaling. peft's own switch would also change which parameters train."""
     scalings = [(layer.scaling, layer.scaling[_ADAPTER]) for layer in cast(Any, model).modules() if _is_adapted(layer)]
     for scaling, _ in scalings:
         scaling[_ADAPTER] = 0.0
@@ -180,7 +180,7 @@ def merge(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _merged_experts(wrapper: Any, dtype: torch.dtype) -> Any:
-    """peft wraps the experts' module once for each of its parameters."""
+    """The experts' module with its adapters merged in. peft wraps it once for each of its parameters."""
     experts = wrapper.get_base_layer()
     while wrapper is not experts:
         name, weight = wrapper.parameter_name, wrapper.get_param()

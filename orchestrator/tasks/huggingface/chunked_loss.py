@@ -29,7 +29,10 @@ def token_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def chunked_cross_entropy(model: Any, hidden: Tensor, labels: Tensor, size: int) -> Tensor:
-    """`hidden` has a row for each label. A chunk's logits are made again in the backward pass, but for the last's."""
+    """The cross-entropy of each label, taken `size` tokens at a time.
+
+    `hidden` has a row for each label. A chunk's logits are made again in the backward pass, but for the last's.
+    """
 
     def of_chunk(rows: Tensor, its_labels: Tensor) -> Tensor:
         return token_cross_entropy(_logits(model, rows), its_labels)

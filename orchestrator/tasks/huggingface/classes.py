@@ -21,7 +21,10 @@ _FEW_CLASSES = 20
 def choose_classes(
     labels: list[str], earlier: list[str], of_base: list[str], findings: Findings, *, is_sample: bool
 ) -> list[str]:
-    """A head that knows every label keeps its own classes. `earlier` are those of the run in `task.init_from`."""
+    """Choose the classes for these labels, and add a description of them to `findings`.
+
+    A head that knows every label keeps its own classes. `earlier` are those of the run in `task.init_from`.
+    """
     owner, known = ("task.init_from", earlier) if earlier else ("the checkpoint", of_base)
     if (class_indices(labels, known) >= 0).all():
         classes, head = known, f"They are those of {owner}, whose head is kept."

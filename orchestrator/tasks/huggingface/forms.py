@@ -196,7 +196,7 @@ def _list_columns(table: Table) -> str:
 
 
 def optional_columns(columns: TextColumns, is_chat: bool) -> tuple[str, ...]:
-    """Those that are read where a table has them."""
+    """The columns that this form reads if a table has them."""
     if columns.kind == "tokens":
         return LABELS, PADDING, *MASKS
     return (TOOLS, SYSTEM, VARIABLES, *[HISTORY] * (columns.kind == "instruction")) if is_chat else ()

@@ -36,13 +36,16 @@ class Location:
 
 
 def open_source(location: str, data: DataConfig, form: Form, trained: Conventions | None) -> TableSource:
-    """`trained` is for all but a run's training files."""
+    """The source that reads a location in this form. `trained` is for all but a run's training files."""
     kind = DocumentSource if form.columns.kind == "documents" else TableSource
     return kind(location, data, form.columns.names, trained)
 
 
 def find_locations(data: DataConfig, options: HuggingFaceOptions, objective: str) -> dict[str, Location]:
-    """Held-out files are read as the training file is. Beside a mixture, each location has a form of its own."""
+    """Find the form of the rows at each location.
+
+    Held-out files are read as the training file is. Beside a mixture, each location has a form of its own.
+    """
     locations: dict[str, Location] = {}
     for key, path in locations_of(data).items():
         if train := locations.get("train"):

@@ -163,13 +163,13 @@ def reference_of(model: Any) -> Any:
 
 
 def _add_reference(model: Any) -> None:
-    """As a part of the model, the copy is counted, sharded and stored like any other frozen weights."""
+    """Give the model a frozen copy of itself, which is then counted, sharded and stored like other frozen weights."""
     setattr(model, REFERENCE, copy.deepcopy(model).requires_grad_(False))
     model.save_pretrained = partial(save_merged, model)
 
 
 def _remove_dropout(model: nn.Module) -> None:
-    """Dropout would make the policy differ from its reference by chance, and that noise would be its reward."""
+    """Set all dropout to 0. The policy would differ from its reference by chance, and be rewarded for that noise."""
     for module in model.modules():
         rates = [name for name, value in vars(module).items() if "drop" in name and isinstance(value, float)]
         for name in ["p"] if isinstance(module, nn.Dropout) else rates:

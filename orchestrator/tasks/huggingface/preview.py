@@ -23,7 +23,10 @@ def shown_row(example: Example, tokenizer: Any, sequence_names: Sequence[str], c
 
 
 def _stretches(tokenizer: Any, tokens: Any, marks: Any) -> Iterator[str]:
-    """Each is decoded after all before it, since alone it could lose its first space."""
+    """Decode each run of scored or unscored tokens, with the scored ones in brackets.
+
+    Each is decoded after all before it, since alone it could lose its first space.
+    """
     before, end = "", 0
     for is_scored, run in groupby(marks):
         end += len(list(run))

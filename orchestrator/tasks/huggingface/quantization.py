@@ -22,7 +22,10 @@ BLOCK = 64
 
 @cache
 def import_kernels() -> Any:
-    """On some CPUs the import would fetch code from the Hub, for inference alone, and warn where it cannot."""
+    """Import bitsandbytes' functions, with the `kernels` package hidden.
+
+    On some CPUs the import would fetch code from the Hub, for inference alone, and warn where it cannot.
+    """
     require("QLoRA", "bitsandbytes", key="task.options.quantize")
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     hub_kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]

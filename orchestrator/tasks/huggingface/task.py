@@ -79,7 +79,10 @@ class HuggingFaceTask(BuiltInTask):
         return self._builder().initial(base, resets_head=self._state.resets_head)
 
     def blank_model(self) -> Any:
-        """It has transformers' own attention, which may not keep packed rows apart, so batches are padded from now."""
+        """The model for stored weights to be loaded into.
+
+        It has transformers' own attention, which may not keep packed rows apart, so batches are padded from now.
+        """
         self._options = self._options.model_copy(update={"packing": False})
         vars(self).pop("_objective", None)
         return self._builder().blank()
@@ -149,7 +152,7 @@ class HuggingFaceTask(BuiltInTask):
         return lengths_of(dataset, self._data)
 
     def mean_tokens(self) -> float:
-        """A window of raw text counts as full, though a location's last one is not."""
+        """The tokens of the average training example. A window of raw text counts as full, though the last is not."""
         forms, mean = self._state.forms, 0.0
         for name, part, fraction in parts_of(self.dataset("train")):
             is_windows = forms.get(key_of(name), self._state.main_form).columns.kind == "documents"
