@@ -31,7 +31,7 @@ from orchestrator.tasks.huggingface.rows import RowStats, RowWriter, TokenizedRo
 LAYOUT_VERSION = 3
 SAMPLE_ROWS = 2000
 _QUICK_BYTES = 1 << 24
-_READER_SETTINGS = {"encoding", "delimiter", "header_line", "missing"}
+_READER_SETTINGS = {"encoding", "delimiter", "header_line", "missing", "columns", "sheet", "unlabelled"}
 
 
 def files_in(location: str) -> tuple[list[StoragePath], list[StoragePath]]:
@@ -183,9 +183,7 @@ class LabelCodes:
     def of(self, table: Table, name: str) -> Indices:
         labels = table.labels(name)
         if None in labels.values:
-            advice = "Fill it in or remove the row. If a word such as NA is a class, set data.missing to []."
-            row = int((labels.codes == labels.values.index(None)).argmax())
-            raise table.error(name, row, f"is the target and has no value here. {advice}")
+            raise table.no_target(name, int((labels.codes == labels.values.index(None)).argmax()))
         own = [str(value) for value in labels.values]
         self.values += [label for label, place in zip(own, class_indices(own, self.values), strict=True) if place < 0]
         advice = "If it is an ID, name another column in data.target."

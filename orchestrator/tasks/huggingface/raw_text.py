@@ -31,8 +31,9 @@ def starts_like_a_table(file: StoragePath, data: DataConfig, named: Sequence[str
 
     Below a title, one name is not enough, since prose may have that word.
     """
-    if data.header_line != "auto" or file.extension == ".md":
-        return data.header_line != "auto"
+    is_described = data.header_line != "auto" or bool(data.columns)
+    if is_described or file.extension == ".md":
+        return is_described
     advice = "Save it as UTF-8, or set data.encoding, such as to cp1252 or utf-16."
     head, _ = next(
         decode(file, data.encoding, _HEAD_BYTES, advice, translate_newlines=True, needs_bom=False), ("", True)

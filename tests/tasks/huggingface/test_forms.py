@@ -304,3 +304,15 @@ def test_a_source_and_its_target_may_be_keys_of_one_column(tmp_path, t5):
 
 def test_a_text_that_has_its_own_start_token_is_warned_of(tmp_path, llama):
     assert "<s> twice" in task_of(config_for(tmp_path, llama, [{"text": "<s>the cat"}])).warnings()[0]
+
+
+def test_data_columns_and_unlabelled_decide_which_cached_rows_are_read(tmp_path, bert):
+    (path := tmp_path / "rows.txt").write_text("good\tcat\nbad\tdog\n\tmat\n" * 2)
+
+    def opened(columns, **data):
+        data = {"train": str(path), "validation": None, "target": "label", "columns": columns, **data}
+        return task_of(config_for(tmp_path, bert, reviews(), data=data))
+
+    assert len(opened(["label", "text"], unlabelled="skip").dataset("train")) == 4
+    with pytest.raises(InputError, match=r"rows.txt:3: .*data\.unlabelled"):
+        opened(["label", "text"])
