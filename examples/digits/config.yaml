@@ -7,7 +7,7 @@ task:
 
 data:
   train: digits.csv        # paths are relative to this file
-  validation: 0.2          # a share held out of train, or a path
+  validation: 0.2          # a fraction held out of train, or a path
   target: label
 
 training:

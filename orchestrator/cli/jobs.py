@@ -29,10 +29,10 @@ def _connect(address: str | None) -> "JobCommands":
 @click.command(context_settings=PASS_ON_UNKNOWN)
 @takes_a_config
 @_address
-@click.option("--tune", is_flag=True, help="Submit the config's search, in place of its run.")
+@click.option("--tune", is_flag=True, help="Submit the config's search, instead of its run.")
 @click.option("--detach", is_flag=True, help="Return once the job is submitted, without following its log.")
-@click.option("--restart", is_flag=True, help="Move the earlier run or search aside and start afresh.")
-@click.option("--extend", is_flag=True, help="Train the run on the cluster on, to a longer training.duration.")
+@click.option("--restart", is_flag=True, help="Move the earlier run or search aside, and start again.")
+@click.option("--extend", is_flag=True, help="Continue a finished run, to a longer training.duration.")
 @click.option("--include", type=PATH, multiple=True, metavar="PATH", help="A file, folder or glob that the task reads.")
 @click.option(
     "--requirements",
@@ -49,7 +49,7 @@ def submit(config: str, as_json: bool, address: str | None, detach: bool, **opti
     orchestrator submit config.yaml output=s3://bucket/run --env AWS_PROFILE --detach
     """
     if options["extend"] and (options["restart"] or options["tune"]):
-        raise click.UsageError("--extend goes on with a run, so it takes neither --restart nor --tune.")
+        raise click.UsageError("--extend continues a run, so it takes neither --restart nor --tune.")
     from orchestrator.config.loading import load_config
     from orchestrator.errors import InputError
 
@@ -98,7 +98,7 @@ def list_jobs(address: str | None, as_json: bool) -> None:
 @_address
 @json_flag
 def status(job: str, address: str | None, as_json: bool) -> None:
-    """Say how a job stands, with the last lines of its log.
+    """Show a job's status, with the last lines of its log.
 
     \b
     orchestrator jobs status JOB --address http://localhost:8265
@@ -110,7 +110,7 @@ def status(job: str, address: str | None, as_json: bool) -> None:
 @jobs.command()
 @_job
 @_address
-@click.option("--follow", "-f", is_flag=True, help="Go on until the job ends, and exit with its status.")
+@click.option("--follow", "-f", is_flag=True, help="Follow it until the job ends, and exit with its status.")
 def logs(job: str, address: str | None, follow: bool) -> None:
     """Print a job's log.
 

@@ -19,7 +19,7 @@ _out_option = partial(click.option, "--out", required=True, type=PATH, callback=
 @click.option("--split", type=click.Choice(["train", "validation", "test"]), help="Or one of the run's own splits.")
 @json_flag
 def evaluate(folder: str, overrides: tuple[str, ...], data: str | None, split: str | None, as_json: bool) -> None:
-    """Measure a run's saved model, by default on its validation data.
+    """Evaluate a run's saved model, by default on its validation data.
 
     \b
     orchestrator evaluate runs/digits --data test.csv
@@ -59,12 +59,12 @@ def predict(folder: str, path: str, overrides: tuple[str, ...], out: Path) -> No
 @click.command()
 @_run_folder
 @overrides_argument
-@click.option("--prompt", default="", help="The text to go on from.")
-@click.option("--system", help="A system message to go before it, after training on chats.")
-@click.option("--max-tokens", default=200, show_default=True, type=click.IntRange(min=1), help="The most to add.")
+@click.option("--prompt", default="", help="The text to continue.")
+@click.option("--system", help="A system message, for a chat model.")
+@click.option("--max-tokens", default=200, show_default=True, type=click.IntRange(min=1), help="New tokens, at most.")
 @click.option("--temperature", default=0.8, show_default=True, type=click.FloatRange(0, 100), help="0 is greedy.")
-@click.option("--top-k", type=click.IntRange(min=1), help="Draw only from so many of the likeliest tokens.")
-@click.option("--seed", default=0, show_default=True, type=click.IntRange(0, 2**32 - 1), help="For another sample.")
+@click.option("--top-k", type=click.IntRange(min=1), help="Sample only from this many most likely tokens.")
+@click.option("--seed", default=0, show_default=True, type=click.IntRange(0, 2**32 - 1), help="The sampling seed.")
 @json_flag
 def generate(
     folder: str, overrides: tuple[str, ...], prompt: str, system: str | None, seed: int, as_json: bool, **sampling: Any
@@ -118,11 +118,11 @@ def export(folder: str, out: Path, adapter: bool, dtype: str | None, step: int |
 def report(folders: tuple[str, ...], out: str | None, as_json: bool) -> None:
     """Write one HTML page about runs and searches, which works offline.
 
-    A run may be finished, failed or still going. Several are overlaid, with the settings in which they differ.
+    A run may be finished, failed or still running. Several are overlaid, with the settings in which they differ.
 
     \b
     orchestrator report runs/digits
-    orchestrator report runs/lr-* --out rates.html
+    orchestrator report runs/lr-* --out compared.html
     orchestrator report s3://bucket/runs/gpt2 --out gpt2.html
     """
     with exiting(as_json) as answer:

@@ -21,9 +21,9 @@ _PREPARING = "preparing the task and its data"
 
 @click.command(context_settings=PASS_ON_UNKNOWN)
 @takes_a_config
-@click.option("--in-process", is_flag=True, help="Use one worker, without Ray: quick, and open to a debugger.")
-@click.option("--restart", is_flag=True, help="Move the earlier run in the output folder aside and start afresh.")
-@click.option("--extend", is_flag=True, help="Go on with a finished run, to a longer training.duration.")
+@click.option("--in-process", is_flag=True, help="Use one worker, without Ray: starts quickly, and breakpoint() works.")
+@click.option("--restart", is_flag=True, help="Move the earlier run in the output folder aside, and start again.")
+@click.option("--extend", is_flag=True, help="Continue a finished run, to a longer training.duration.")
 @click.option("--profile", is_flag=True, help="Write a torch profiler trace of five steps into the run's folder.")
 @click.option("--verbose", "-v", is_flag=True, help="Also print the whole plan, each worker, and the time and memory.")
 def run(config: str, overrides: tuple[str, ...], as_json: bool, **flags: bool) -> None:
@@ -34,7 +34,7 @@ def run(config: str, overrides: tuple[str, ...], as_json: bool, **flags: bool) -
     orchestrator run config.yaml resources.workers=8 optimizer.lr=3e-4
 
     \b
-    To start sooner while you iterate, do without Ray, or keep one running (ray start --head):
+    To start sooner while you iterate, run without Ray, or keep one running (ray start --head):
     orchestrator run config.yaml --in-process
     orchestrator run config.yaml resources.address=auto
     """
@@ -46,7 +46,7 @@ def run(config: str, overrides: tuple[str, ...], as_json: bool, **flags: bool) -
 @click.command(context_settings=PASS_ON_UNKNOWN)
 @takes_a_config
 @click.option("--in-process", is_flag=True, help="Run the trials one after another, without Ray.")
-@click.option("--restart", is_flag=True, help="Move the earlier search in the output folder aside and start afresh.")
+@click.option("--restart", is_flag=True, help="Move the earlier search in the output folder aside, and start again.")
 @click.option("--verbose", "-v", is_flag=True, help="Also print the table of results, and all that the search found.")
 def tune(config: str, overrides: tuple[str, ...], as_json: bool, **flags: bool) -> None:
     """Measure the best batch size and learning rate, or search tune.space.
@@ -70,8 +70,8 @@ def _worker_counts(_context: click.Context, _option: click.Parameter, text: str)
 
 @click.command(context_settings=PASS_ON_UNKNOWN)
 @takes_a_config
-@click.option("--workers", default="1,2", show_default=True, callback=_worker_counts, help="The counts to compare.")
-@click.option("--steps", default=5, show_default=True, type=click.IntRange(min=1), help="Steps on each count.")
+@click.option("--workers", default="1,2", show_default=True, callback=_worker_counts, help="Worker counts to compare.")
+@click.option("--steps", default=5, show_default=True, type=click.IntRange(min=1), help="Steps in each run.")
 @click.option("--as-configured", is_flag=True, help="Use the config's precision and GPUs, not float64 on CPUs.")
 def verify(
     config: str, overrides: tuple[str, ...], as_json: bool, workers: list[int], steps: int, as_configured: bool
@@ -195,9 +195,9 @@ def check(file: str, as_json: bool) -> None:
 @click.option("--gpus-per-node", metavar="[TYPE:]N", help="GPUs on each node, each with a worker. Default: CPUs.")
 @click.option("--time", metavar="H:MM:SS", help="The time limit. The job saves before it, and is requeued.")
 @click.option("--partition", metavar="NAME", help="The partition.")
-@click.option("--sbatch", "others", multiple=True, metavar="OPTION", help="Another of sbatch's: --sbatch=--mem=64G.")
+@click.option("--sbatch", "others", multiple=True, metavar="OPTION", help="Another sbatch option: --sbatch=--mem=64G.")
 @click.option("--tune", "searches", is_flag=True, help="Run the search, and not the training.")
-@click.option("--submit", "submits", is_flag=True, help="Submit the script, in place of printing it.")
+@click.option("--submit", "submits", is_flag=True, help="Submit the script, instead of printing it.")
 def slurm(
     config: str,
     overrides: tuple[str, ...],

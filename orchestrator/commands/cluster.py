@@ -116,7 +116,7 @@ def _describe_fit(fit: ClusterFit, config: Config, path: Path) -> list[str]:
     capacity = counted(fit.max_workers, "worker") if fit.max_workers < UNLIMITED else "any number of workers"
     sentences = [f"It fits {path}: {_describe_usage(fit.used)}.", f"The cluster can hold {capacity}."]
     if fit.used_at_minimum != fit.used:
-        sentences.append(f"The run can go on with {_describe_usage(fit.used_at_minimum)}.")
+        sentences.append(f"The run can continue with {_describe_usage(fit.used_at_minimum)}.")
     if resources.workers == "auto" and fit.devices.kind == "cuda" and workers < fit.max_workers:
         sentences.append("resources.workers is auto, which counts only the GPUs that are up. Set it to use more.")
     if any(one.node_type.is_spot for one in fit.used) and resources.min_workers == resources.max_workers:

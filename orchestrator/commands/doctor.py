@@ -216,7 +216,7 @@ def check_storage(check: str, location: str, way_out: str) -> Finding:
         return Finding(check, "failed", f"Cannot write to {location}: {error.strerror or error}.", way_out)
     free = shutil.disk_usage(nearest).free
     if free < _MIN_FREE_BYTES:
-        return Finding(check, "warning", f"Only {free >> 20} MiB free for {path}.", f"{way_out} Or make room.")
+        return Finding(check, "warning", f"Only {free >> 20} MiB free for {path}.", f"{way_out} Or free some space.")
     return Finding(check, "ok", f"{path} can be written and locked, with {free / _GIB:,.1f} GiB free.")
 
 

@@ -122,9 +122,9 @@ class JobCommands:
         try:
             record = client.follow(self._dashboard, job, reader := LogReader(self.log))
         except KeyboardInterrupt:
-            self.log(f"\nThe job goes on without you.\n{self.next_commands(job)}")
+            self.log(f"\nThe job keeps running.\n{self.next_commands(job)}")
             interruption = Interrupted(signal.SIGINT)
-            interruption.result = {"job": job, "error": "Ctrl-C ended the following. The job goes on."}
+            interruption.result = {"job": job, "error": "Stopped following the log. The job keeps running."}
             raise interruption from None
         self._log_problem(record)
         self.log(ending := f"Job {job}: {_state(record)}.")
@@ -218,7 +218,7 @@ def describe(upload: Upload, size: int) -> list[str]:
     among = f", with {abbreviated_list(upload.named)}" if upload.named else ""
     notes = [f"Sending this package and {counted(len(upload.files), 'file')} of yours ({size / 2**20:.1f} MiB){among}."]
     if upload.implicit:
-        notes.append(f"These go since they lie beside your code: {_listed(upload.implicit)}.")
+        notes.append(f"These are sent because they are next to your code: {_listed(upload.implicit)}.")
     for reason in dict.fromkeys(upload.left_behind.values()):
         left = [path for path, why in upload.left_behind.items() if why == reason]
         notes.append(f"Not sent ({reason}): {_listed(left)}. If the task reads one, name it with --include.")

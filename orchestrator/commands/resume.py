@@ -51,7 +51,9 @@ class StoredRun:
             return []
         if self.finished:
             return [f"Changed since this run finished: {files}. Its result is from before; --restart trains again."]
-        return [f"Changed since this run last trained: {files}. It goes on with the new code; earlier/ keeps the old."]
+        return [
+            f"Changed since this run last trained: {files}. It continues with the new code; earlier/ keeps the old."
+        ]
 
     def changes_since_it_finished(self, config: Config) -> list[str]:
         """Warnings of all that would stop a resume, or that a resume would warn of."""
@@ -140,8 +142,8 @@ def extend(config: Config, console: Console) -> None:
         if info.has_scheduler or config.optimizer.schedule == "plateau":
             account = (
                 f"Extending the run from {before.total_steps:,} steps to {plan.total_steps:,}. A plateau scheduler "
-                "goes on from where it was, and any other as in a run of the new length. The weights may differ from "
-                "those of a run that was so long from the start."
+                "continues from where it was, and any other as in a run of the new length. The weights may differ from "
+                "those of a run that had this length from the start."
             )
         # The code and the samples stay as they were, so that the resume warns of what has changed.
         doing = f"record the extension in {folder.path}"
@@ -161,15 +163,13 @@ def _describe_extension(before: Schedule, after: Schedule, plan: Plan, done: int
     last, then = plan.lr * before.lr.factor(done), plan.lr * after.lr.factor(done + 1)
     # Two schedules that agree at both ends have the same warm-up, and neither has begun to decay.
     if all(before.lr.factor(step) == after.lr.factor(step) for step in (1, done)):
-        outcome = (
-            "The rate so far has been that run's, so the weights will be those of one that was so long from the start."
-        )
+        outcome = "It was the same so far, so the weights will be those of a run that had this length from the start."
     else:
         outcome = (
-            f"So it goes from {last:.3g} at step {done:,} to {then:.3g} at the next. The steps so far had other rates, "
-            "so the weights will differ from those of a run that was so long from the start."
+            f"So it goes from {last:.3g} at step {done:,} to {then:.3g} at the next. The steps so far had other "
+            "learning rates, so the weights will differ from a run that had this length from the start."
         )
     return (
         f"Extending the run from {before.total_steps:,} steps to {after.total_steps:,}. From step {done + 1:,} on, "
-        f"the rate is that of a run of the new length. {outcome}"
+        f"the learning rate is that of a run of the new length. {outcome}"
     )

@@ -49,7 +49,7 @@ def run(config: Config, options: Options, console: Console) -> Result:
     check_trackers(config.tracking)
     if options.extend:
         if options.restart:
-            raise InputError("Give --extend or --restart, not both: one goes on with the run, the other starts afresh.")
+            raise InputError("Give --extend or --restart, not both: one continues the run, the other starts again.")
         extend(config, console)
     if not options.restart and (earlier := find_stored_run(config)) and earlier.finished:
         report_finished(config, earlier.finished, console)

@@ -42,7 +42,7 @@ def with_memory(loaded: LoadedTask, config: Config, plan: Plan, devices: Devices
     elif devices.kind == "cuda":
         sentences.append("Name a card in resources.accelerator to see whether that fits.")
     if (copies := memory.saving_bytes(footprint, plan)) > _WORTH_SAYING:
-        sentences.append(f"Saving while training goes on takes up to {byte_size(copies)} of a worker's host memory.")
+        sentences.append(f"Saving in the background takes up to {byte_size(copies)} of a worker's host memory.")
     if room and memory.is_tight(config, plan, room):
         plan = replace(plan, warnings=[*plan.warnings, memory.too_large(config, plan, room, advice)])
     return _saying(plan, sentences + _sharding(config, plan))

@@ -92,7 +92,7 @@ def _job_options(options: Options, restart: _RestartMarker | None, console: Cons
             f"one task. {SEPARATE_RUN_HINT}"
         )
     if restart and requeue_count() and restart.is_done:
-        console.log("This job was requeued, so it goes on where it stopped: it has done its --restart already.")
+        console.log("This job was requeued, so it resumes where it stopped: it has done its --restart already.")
         return replace(options, restart=False)
     if restart:
         restart.write()
@@ -112,10 +112,10 @@ def _requeue(has_advanced: bool) -> str:
     try:
         done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, check=False)
     except OSError as error:
-        return f"Job {job} could not be requeued: scontrol: {error.strerror}. Submit it again to go on."
+        return f"Job {job} could not be requeued: scontrol: {error.strerror}. Submit it again to resume."
     if done.returncode > 0:  # the signal that a requeue sets off may reach scontrol too
-        return f"Job {job} could not be requeued: {done.stderr.strip()}. Submit it again to go on."
-    return f"Job {job} is requeued, and goes on from here."
+        return f"Job {job} could not be requeued: {done.stderr.strip()}. Submit it again to resume."
+    return f"Job {job} is requeued, and will resume from here."
 
 
 def _ended_trials(config: Config) -> int:

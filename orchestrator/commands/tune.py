@@ -128,7 +128,7 @@ def _set_up(
         ray_log = stack.enter_context(closing(Mirror(folder.shared.ray_log)))
         return TunePool(site.ray, search, lambda: site.start(room, ray_log.path), signals)
 
-    return SearchDriver(config, folder, site, devices, search, state, options.restart, console, open_pool, stack)
+    return SearchDriver(config, folder, site, devices, search, state, options, console, open_pool, stack)
 
 
 def _devices(config: Config, options: Options, site: Site | None) -> tuple[Devices, Devices]:

@@ -105,7 +105,7 @@ def _introduction(config: Config, plan: Plan, workers: Sequence[int]) -> str:
     sizes = _batch_sizes(plan)
     text = (
         f"Training {counted(plan.total_steps, 'step')} on each of {', '.join(map(str, workers))} workers, in "
-        f"{plan.precision} on {'GPUs' if plan.gpus else 'CPUs'}, at the peak rate, with global batch "
+        f"{plan.precision} on {'GPUs' if plan.gpus else 'CPUs'}, at the peak learning rate, with global batch "
         f"{' then '.join(f'{size:,}' for size in sizes)} and one micro-batch size, {plan.micro_batch_size:,}."
     )
     if plan.stages:

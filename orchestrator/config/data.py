@@ -18,10 +18,10 @@ def _fraction_or_path(value: Any) -> Any:
         value = float(value.replace(",", ".").replace(" ", "").replace("%", "e-2"))
     if isinstance(value, int | float):
         if not 0 <= value < 1:
-            raise ValueError(f"expected a path, or a share between 0 and 1 such as 0.2, not {value}.")
+            raise ValueError(f"expected a path, or a fraction between 0 and 1 such as 0.2, not {value}.")
         return float(value) or None
     if isinstance(value, list | dict):
-        raise ValueError("expected one path or a share. For several files, give their folder or a glob.")
+        raise ValueError("expected one path or a fraction. For several files, give their folder or a glob.")
     return value
 
 
@@ -103,7 +103,8 @@ class DataConfig(Section):
         description="a file, folder, glob or URI, or a list of them with weights: [a mixture](data.md#mixtures)",
     )
     validation: FractionOrPath = Field(
-        default=0.2, description="a file, folder, glob or URI, or a share held out of `data.train`, or `null` for none"
+        default=0.2,
+        description="a file, folder, glob or URI, or a fraction held out of `data.train`, or `null` for none",
     )
     test: FractionOrPath = Field(
         default=None, description="as `data.validation`. The model that is kept is evaluated on it once, at the end"

@@ -71,7 +71,7 @@ def differences(stored: Config, given: Config, free: tuple[str, ...] = FREE_IN_A
 def describe_differences(folder: object, kind: str, changes: dict[str, tuple[str, str]]) -> str:
     """The message for a folder whose run or search has these `differences`."""
     lines = [f"  {key}: {was} there, {now} here" for key, (was, now) in changes.items()]
-    advice = f"Choose another output, or add --restart to move that {kind} aside and start afresh."
+    advice = f"Choose another output, or add --restart to move that {kind} aside and start again."
     if kind == "run" and list(changes) == ["training.duration"]:
         advice += " To train it for longer, add --extend."
     return "\n".join([f"{folder} holds a {kind} with other settings:", *lines, advice])

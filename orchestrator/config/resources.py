@@ -40,7 +40,7 @@ def _address(address: str) -> str:
 
 class WorkerRange(Section):
     min: Count = Field(description="the fewest workers to train on")
-    max: Count = Field(description="the most workers to train on")
+    max: Count = Field(description="the maximum number of workers to train on")
 
     @model_validator(mode="after")
     def _is_in_order(self) -> Self:

@@ -203,7 +203,7 @@ class TrainingConfig(Section):
     )
     log_every: WorkOrPercent = Field(
         default=parse_duration("10 steps", ("steps",)),
-        description="how often the loss and the rate are logged. The last step always is",
+        description="how often the loss and the learning rate are logged. The last step always is",
     )
     noise_scale: WorkOrPercent | None = Field(
         default=None,
@@ -347,13 +347,13 @@ class OptimizerConfig(Section):
         description="`sgd`, `adam`, `adamw`, [`muon` with AdamW](recipes.md#muon), or any optimizer as "
         "`package.module:Class` or `file.py:Class`",
     )
-    lr: Annotated[Real, Field(ge=0)] = Field(default=1e-3, description="the peak rate")
+    lr: Annotated[Real, Field(ge=0)] = Field(default=1e-3, description="the peak learning rate")
     options: dict[str, Any] = Field(
         default_factory=dict,
         description="the class's own arguments, with its own defaults: `weight_decay`, `betas`, `momentum`, …",
     )
     scale_lr: ScaleLrConfig | None = Field(
-        default=None, description="rescales the rate to the global batch. Without it, `lr` is used as given"
+        default=None, description="scales the learning rate to the global batch. Without it, `lr` is used as given"
     )
     warmup: WorkOrZero | None = Field(
         default=None, description="with W steps of warm-up, step k (from 1) has the learning rate lr × k / W"
@@ -367,18 +367,18 @@ class OptimizerConfig(Section):
         default=None, description="how long the decay of `wsd` lasts", json_schema_extra={"default": "20%"}
     )
     final_lr_ratio: Annotated[Real, Field(ge=0, le=1)] = Field(
-        default=0.0, description="where the decay ends, as a share of the peak"
+        default=0.0, description="where the decay ends, as a fraction of the peak"
     )
     milestones: Annotated[list[WorkOrPercent], BeforeValidator(_listed, list[WorkOrPercent] | WorkOrPercent)] | None = (
         Field(
             default=None,
-            description="after how long `step` lowers the rate, each counted from the start",
+            description="after how long `step` lowers the learning rate, each counted from the start",
             json_schema_extra={"default": ["50%", "75%"]},
         )
     )
     factor: Annotated[Real, Field(gt=0, lt=1)] | None = Field(
         default=None,
-        description="what `step` and `plateau` multiply the rate by",
+        description="what `step` and `plateau` multiply the learning rate by",
         json_schema_extra={"default": DEFAULT_FACTOR},
     )
     patience: Annotated[Whole, Field(ge=0)] | None = Field(
@@ -395,7 +395,7 @@ class OptimizerConfig(Section):
     @classmethod
     def _lr_has_its_own_key(cls, options: dict[str, Any]) -> dict[str, Any]:
         if "lr" in options:
-            raise ValueError("the rate belongs in optimizer.lr, where it is scaled and scheduled.")
+            raise ValueError("the learning rate belongs in optimizer.lr, where it is scaled and scheduled.")
         return options
 
     @field_validator("decay")
@@ -416,7 +416,7 @@ class OptimizerConfig(Section):
 
 class EarlyStoppingConfig(Section):
     patience: Count | None = Field(
-        default=None, description="stop at this many evaluations in a row that are no better"
+        default=None, description="stop at this many evaluations in a row without improvement"
     )
     min_delta: Annotated[Real, Field(ge=0)] = Field(
         default=0.0,
@@ -490,7 +490,7 @@ class EvaluationConfig(Section):
     def _is_a_validation_metric(cls, monitor: str) -> str:
         if not monitor.startswith("val_"):
             name = monitor.removeprefix("train_")
-            raise ValueError(f"this must be a validation figure, which starts with val_. Did you mean val_{name}?")
+            raise ValueError(f"this must be a validation metric, which starts with val_. Did you mean val_{name}?")
         return monitor
 
     @field_validator("mode")
@@ -514,10 +514,10 @@ class Config(Section):
     """A whole config, checked."""
 
     task: TaskConfig = Field(description="the model, its data and its loss")
-    data: DataConfig = Field(default=DataConfig(), description="where a built-in task's data lies, and how it is read")
+    data: DataConfig = Field(default=DataConfig(), description="where a built-in task's data is, and how it is read")
     training: TrainingConfig = Field(description="how long to train, and in which batches")
     optimizer: OptimizerConfig = Field(
-        default=OptimizerConfig(), description="the optimizer, its rate and the rate's schedule"
+        default=OptimizerConfig(), description="the optimizer, its learning rate and the schedule"
     )
     evaluation: EvaluationConfig = Field(
         default=EvaluationConfig(), description="when to evaluate, which model is best, and when to stop early"

@@ -19,7 +19,7 @@ class Source(Section):
 
     path: Text = Field(description="a file, folder, glob or URI")
     weight: Annotated[Real, Field(gt=0)] | None = Field(
-        default=None, description="its share of the examples that are drawn. Without weights, the shares go by size"
+        default=None, description="its fraction of the sampled examples. Without weights, it is proportional to size"
     )
     name: Text | None = Field(default=None, description="as in `val_<name>_loss`. By default it comes from the path")
     subset: Text | None = Field(default=None, description="replaces `data.subset` for this source")

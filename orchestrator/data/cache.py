@@ -59,7 +59,9 @@ class CacheEntry:
                         self._build(build)
         except OSError as error:
             problem = f"cannot write to {self.path.parent}: {error.strerror or error}"
-            raise InputError(f"data.cache: {problem}. Make room, or choose another folder.", key="data.cache") from None
+            raise InputError(
+                f"data.cache: {problem}. Free some space, or choose another folder.", key="data.cache"
+            ) from None
         return self.path
 
     def _build(self, build: Callable[[Path], None]) -> None:

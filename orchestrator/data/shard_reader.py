@@ -107,7 +107,7 @@ class ShardReader:
         if self.row < wanted:
             raise InputError(
                 f"In {self._source.call}, {self._source.describe(self._shard)} has {counted(self.row, 'example')}, "
-                f"but this run has taken {wanted:,} from it. Put the data back, or start afresh with --restart."
+                f"but this run has taken {wanted:,} from it. Put the data back, or start again with --restart."
             )
 
     def _miscounted(self, found: str) -> InputError:

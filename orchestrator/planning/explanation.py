@@ -138,7 +138,7 @@ def _split(plan: Plan, size: int) -> str:
     whole, rest = divmod(size, plan.micro_batch_size)
     groups = ((whole, plan.micro_batch_size), (1, rest))
     parts = [f"{counted(count, 'micro-batch')} of {each:,}" for count, each in groups if count and each]
-    dealt = f"dealt to {counted(plan.workers, 'worker')} with accumulation {accumulation}"
+    dealt = f"spread over {counted(plan.workers, 'worker')} with accumulation {accumulation}"
     return f"{size:,} = {' + '.join(parts)}, {dealt}"
 
 
@@ -149,7 +149,10 @@ def _stages(plan: Plan) -> dict[str, list[str]]:
         span = f"Steps {first:,} to {done:,}" if stage.steps > 1 else f"Step {done:,}"
         examples, tokens = plan.batching.examples_after(done), plan.tokens_per_example
         reach = counted(examples * tokens, "token") if tokens else counted(examples, "example")
-        sentences = [f"{span}, up to {reach}, at peak rate {stage.lr:.4g}.", f"Global batch {_split(plan, size)}."]
+        sentences = [
+            f"{span}, up to {reach}, at peak learning rate {stage.lr:.4g}.",
+            f"Global batch {_split(plan, size)}.",
+        ]
         if tokens:
             sentences.append(f"That is {counted(size * tokens, 'token')}.")
         topics[f"Stage {number}"] = sentences if stage.steps else ["Never reached."]
@@ -196,7 +199,7 @@ def _padding(config: Config, plan: Plan, info: TaskInfo) -> list[str]:
 def _learning_rate(config: Config, plan: Plan, info: TaskInfo) -> list[str]:
     optimizer = config.optimizer
     if optimizer.scale_lr is None or plan.scaling_rule is None:
-        why = f"{plan.lr:.4g}, as given: the rate goes with the global batch, not with the number of workers."
+        why = f"{plan.lr:.4g}, as given: it depends on the global batch, not on the number of workers."
     else:
         root = "√" if plan.scaling_rule == "sqrt" else ""
         ratio = f"{root}({plan.full_batch_size:,} / {tuned_batch_size(config, info):,})"
@@ -208,7 +211,7 @@ def _learning_rate(config: Config, plan: Plan, info: TaskInfo) -> list[str]:
         then = f"A {shape} decay takes it to {final:.4g} over the last {counted(plan.decay_steps, 'step')}."
     else:
         then = "The task's scheduler() changes it from there." if info.has_scheduler else _other_schedule(config, plan)
-    own = ["The task's optimizer() is given this rate."] if info.has_own_optimizer else []
+    own = ["The task's optimizer() is given this learning rate."] if info.has_own_optimizer else []
     return [why, *_lr_through_stages(config, plan), then, *own]
 
 
@@ -238,13 +241,13 @@ def _lr_through_stages(config: Config, plan: Plan) -> list[str]:
     if not plan.stages:
         return []
     if plan.scaling_rule is None:
-        sentences = ["All stages have this rate."]
+        sentences = ["All stages have this learning rate."]
     elif config.optimizer.scale_lr:
-        sentences = ["That is the last stage's rate, and the others follow by the same rule."]
+        sentences = ["That is for the last stage, and the others follow by the same rule."]
     else:
         sentences = [
-            f"That is the last stage's rate, and the others follow by the {plan.scaling_rule} rule, the usual one for "
-            f"{config.optimizer.name}. For one rate in all stages, set optimizer.scale_lr.rule to none."
+            f"That is for the last stage, and the others follow by the {plan.scaling_rule} rule, the usual one for "
+            f"{config.optimizer.name}. For one learning rate in all stages, set optimizer.scale_lr.rule to none."
         ]
     if plan.warmup_steps or plan.decay_steps:
         sentences.append("The schedule moves on with the examples, not the steps.")
@@ -275,7 +278,7 @@ def _evaluation(config: Config, plan: Plan) -> list[str]:
         sentences = ["None, as there is no validation data; the last model is kept."]
     if stopping and stopping.patience:
         margin = f" by more than {stopping.min_delta:g}" if stopping.min_delta else ""
-        sentences.append(f"Stops after {counted(stopping.patience, 'evaluation')} in a row no better{margin}.")
+        sentences.append(f"Stops after {counted(stopping.patience, 'evaluation')} in a row without improving{margin}.")
     if stopping and stopping.target is not None:
         sentences.append(f"Stops on reaching {stopping.target:g}.")
     if stopping and stopping.time_limit:
@@ -296,12 +299,14 @@ def _noise_scale(config: Config, plan: Plan) -> list[str]:
 def _on_other_workers(config: Config, plan: Plan, other: Plan) -> list[str]:
     if other.global_batch_size != plan.global_batch_size:
         return [
-            f"A new run would have global batch {other.global_batch_size:,}, rate {other.lr:.4g}, "
+            f"A new run would have global batch {other.global_batch_size:,}, learning rate {other.lr:.4g}, "
             f"{counted(other.warmup_steps, 'step')} of warm-up and {other.total_steps:,} in all, so its result would "
             "differ. Set training.global_batch_size for the same result on any number of workers."
         ]
     smallest, where = min(plan.full_batch_sizes), " in the smallest stage" if plan.stages else ""
-    sentences = [f"The same steps, rate and warm-up; only the split changes, to {_split(other, smallest)}{where}."]
+    sentences = [
+        f"The same steps, learning rate and warm-up. Only the split changes, to {_split(other, smallest)}{where}."
+    ]
     if idle := idle_workers(smallest, other.micro_batch_size, other.workers):
         sentences.append(f"{idle} of them would be idle.")
     if config.training.reproducible:
@@ -334,9 +339,9 @@ def _warnings(config: Config, plan: Plan, info: TaskInfo, earlier: Plan | None) 
     tuned = tuned_batch_size(config, info) if optimizer.scale_lr and plan.scaling_rule else size
     if plan.scaling_rule and (far := [one for one in plan.full_batch_sizes if is_beyond_evidence(one, tuned)]):
         warnings.append(
-            f"Scaling the rate from a batch of {tuned:,} to {' and '.join(f'{one:,}' for one in far)} "
+            f"Scaling the learning rate from a batch of {tuned:,} to {' and '.join(f'{one:,}' for one in far)} "
             f"is far beyond the evidence for the {plan.scaling_rule} rule, which ends near {LARGEST_TESTED_RATIO} "
-            f"times the tuned batch, and near {LARGEST_TESTED_BATCH:,} examples. Tune the rate at this batch size."
+            f"times the tuned batch, and near {LARGEST_TESTED_BATCH:,} examples. Tune it at this batch size."
         )
     if optimizer.decay:
         wanted = Units.of(plan).last_steps(optimizer.decay, "optimizer.decay")
@@ -354,7 +359,7 @@ def _warnings(config: Config, plan: Plan, info: TaskInfo, earlier: Plan | None) 
         if (step := max(steps, default=0)) >= plan.total_steps:
             warnings.append(f"{key} has no effect after step {step:,}, since the run ends at {plan.total_steps:,}.")
     if plan.warmup_steps > plan.total_steps:
-        warnings.append("The warm-up is longer than the run, so the rate never reaches its peak.")
+        warnings.append("The warm-up is longer than the run, so the learning rate never reaches its peak.")
     warnings += _unreached_stages(plan) + _unmeasured_noise(config, plan)
     return warnings + (_per_worker_warnings(config, plan) if training.per_worker_batch_size else [])
 
@@ -391,8 +396,8 @@ def _per_worker_warnings(config: Config, plan: Plan) -> list[str]:
     warnings = []
     if config.optimizer.scale_lr is None and plan.workers > 1:
         warnings.append(
-            "The global batch grows with the workers but the rate does not. Add optimizer.scale_lr with the "
-            "from_batch_size at which the rate was tuned."
+            "The global batch grows with the workers but the learning rate does not. Add optimizer.scale_lr with the "
+            "from_batch_size at which it was tuned."
         )
     durations = {
         "training.duration": config.training.duration,

@@ -1,7 +1,6 @@
 """What every kind of search needs while it runs: its budget, its trials, its log and its stored state."""
 
 import math
-import shlex
 import socket
 import time
 from collections.abc import Callable
@@ -13,9 +12,9 @@ from typing import Any
 from orchestrator.config.durations import PERCENT, Duration
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, TrainingError
-from orchestrator.formatting import abbreviated_list, counted
+from orchestrator.formatting import abbreviated_list, command_line, counted, short_paths, wrapped
 from orchestrator.launch.consistency import driver_fingerprint, write_marker
-from orchestrator.launch.job import DriverFingerprint, Job
+from orchestrator.launch.job import DriverFingerprint, Job, Options
 from orchestrator.launch.sites import Site
 from orchestrator.planning.devices import Devices
 from orchestrator.planning.plan import resolve
@@ -98,7 +97,7 @@ class SearchDriver:
         devices: Devices,
         search: PoolSettings,
         earlier: SearchState | None,
-        restart: bool,
+        options: Options,
         console: Console,
         open_pool: Callable[[], Pool],
         stack: ExitStack,
@@ -110,7 +109,7 @@ class SearchDriver:
         self._has_started_a_trial = False
         self._marker: StoragePath | None = None
         self._fingerprints: list[tuple[object, DriverFingerprint]] = []
-        self._site, self._restart, self._console, self._open_pool = site, restart, console, open_pool
+        self._site, self._options, self._console, self._open_pool = site, options, console, open_pool
         self._began = time.monotonic() - self.state.seconds
 
     @property
@@ -119,10 +118,6 @@ class SearchDriver:
         waits = ", and wait while the cluster is busy" if self._site and self._site.is_shared else ""
         how = f"{self.slots} side by side" if self.slots > 1 else "in turn"
         return f"Trials run {how}, each on {counted(self.trial_workers, device)}{waits}."
-
-    @property
-    def command_to_train(self) -> str:
-        return f"To train: python -m orchestrator run {shlex.quote(str(self.folder.best_config))}"
 
     @property
     def seconds_left(self) -> float:
@@ -150,13 +145,13 @@ class SearchDriver:
     def with_warnings(self, result: TuneResult) -> TuneResult:
         """The result with what has changed since the search began, shown again if trials have been logged since."""
         changes = [f"Warning: {change}" for change in self._changes]
-        summary = [*result.summary, *(changes if self._has_started_a_trial else [])]
+        summary = [*(changes if self._has_started_a_trial else []), *result.summary]
         return replace(result, summary=summary, conclusions=[*(result.conclusions or []), *changes])
 
     def begin(self, budget: Budget, introduction: list[str], info: TaskInfo) -> None:
         """Record the search and open its pool, once nothing more can be refused."""
         own = self.folder.shared
-        if self._restart and self._holds_results():
+        if self._options.restart and self._holds_results():
             self._console.log(f"The earlier search is now in {self.folder.archive()}")
         if not self.is_resumed:
             self.folder.trials.remove()  # of trials that all failed
@@ -168,11 +163,12 @@ class SearchDriver:
         if not self._changes:  # or a later command would take the mixed trials for sound
             own.write_code(info.code)
             own.write_data_state(info.data_state)
-        self._log_file = self._stack.enter_context(closing(LogFile(self.folder.log, self._console)))
+        log_file = LogFile(self.folder.log, self._console, self._options.verbose)
+        self._log_file = self._stack.enter_context(closing(log_file))
         warnings = dict.fromkeys([*info.warnings, *self._changes])
         self.log("\n".join([*introduction, *(f"Warning: {warning}" for warning in warnings)]))
         if ended := sum(trial.ending is not None for trial in self.state.trials):
-            self.log(f"Going on after {counted(ended, 'trial')}.")
+            self.log(f"Resuming after {counted(ended, 'trial')}.")
         self.pool = self._open_pool()
         self._tracking = self._stack.enter_context(TrackerProcesses(self.config, self.log, is_search=True))
         self._tracking.is_catching_up = True
@@ -181,6 +177,15 @@ class SearchDriver:
 
     def log(self, text: str) -> None:
         self._log_file.log(text)
+
+    def command_to_train(self, is_config_kept: bool) -> str:
+        lead = "To train, if you have not yet" if is_config_kept else "To train"
+        return f"{lead}: {command_line('run', self.folder.best_config)}"
+
+    def summarize(self, details: list[str], caveats: list[str], answer: list[str]) -> list[str]:
+        """Log the details, and return the lines that the command ends with. The answer is last, where the eye is."""
+        self._log_file.log_detail("\n".join(["", *details]))
+        return ["", *wrapped(caveats), f"The details are in {short_paths(str(self.folder.log))}", "", *answer]
 
     def _log_new_warnings(self, warnings: list[str]) -> None:
         earlier = [text for trial in self.state.trials if trial.ending for text in trial.ending.warnings]

@@ -9,12 +9,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from orchestrator.config.differences import differences
 from orchestrator.config.problems import describe_problems
 from orchestrator.config.schema import Config
 from orchestrator.config.tune import Range
 from orchestrator.data.sampler import derive_seed
 from orchestrator.errors import InputError, TrainingError
-from orchestrator.formatting import counted, labelled, measured, table, wrapped
+from orchestrator.formatting import command_line, counted, labelled, measured, short_paths, table
 from orchestrator.installation import require
 from orchestrator.planning.schedule import Schedule
 from orchestrator.search.configs import Settings, check_may_vary, with_settings
@@ -199,22 +200,20 @@ class _SpaceSearch:
         first = driver.state.trials[winner.trials[0] - 1]  # and not the luckiest
         source, best = RunFolder(folder.trial(first.number)), self.runs.configs.of(first.settings, str(folder.best_run))
         folder.publish(source, best)
-        conclusions = [
+        caveats = [
             *([] if winner.status == "completed" else ["No trial ran to its end, so raise tune.budget."]),
             *_about_repeats(ranked, len(self._candidates())),
-            driver.describe_cost(count, self.runs.plan),
         ]
+        cost = driver.describe_cost(count, self.runs.plan)
         values = ", ".join(f"{key}={shown(value)}" for key, value in winner.settings.items())
-        summary = [
-            "",
+        is_own = not any(key.startswith(tuple(winner.settings)) for key in differences(self._config, best, ()))
+        answer = [
             f"The best is trial {first.number}: {values}",
-            f"It gives {monitor} {_mean_and_spread(winner)}.",
-            f"Its config is {folder.best_config}, and its run is {folder.best_run}",
-            "",
-            *_table(self._config, ranked[:_TRIALS_SHOWN]),
-            "",
-            *wrapped(conclusions),
+            f"It gives {monitor} {_mean_and_spread(winner)}." + " These are the config's own settings." * is_own,
+            short_paths(f"Its config is {folder.best_config}, and its run is {folder.best_run}"),
+            f"Next: {command_line('report', folder.output)}",
         ]
+        summary = ["", *_table(self._config, ranked[:_TRIALS_SHOWN]), *driver.summarize([cost], caveats, answer)]
         plan = source.read_plan()
         return TuneResult(
             trials=count,
@@ -227,7 +226,7 @@ class _SpaceSearch:
             best=Best(first.number, winner.settings, winner.mean, str(folder.best_run)),
             candidates=ranked + [one for one in self._candidates() if one.mean is None],
             summary=summary,
-            conclusions=conclusions,
+            conclusions=[*caveats, cost],
         ), best
 
 

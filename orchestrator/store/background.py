@@ -139,7 +139,7 @@ class BackgroundWriter:
                 self._failing.add(kind)
                 self._log(
                     f"Warning: could not save {write.what}: {describe_os_error(error)}. What was saved before is "
-                    "unharmed. Training goes on, and this is tried again."
+                    "intact. Training continues, and this is tried again."
                 )
         else:
             self._note_success(kind)

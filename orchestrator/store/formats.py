@@ -45,7 +45,7 @@ def read_record(path: StoragePath, record: type[Record]) -> Record:
     try:
         return TypeAdapter(record).validate_python(read_versioned(path))
     except (ValidationError, DamagedFile):
-        raise InputError(f"{path} is missing or damaged. Restore it, or start afresh with --restart.") from None
+        raise InputError(f"{path} is missing or damaged. Restore it, or start again with --restart.") from None
 
 
 def to_json(values: Any, indent: int | None = None) -> str:

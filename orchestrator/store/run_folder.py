@@ -104,7 +104,7 @@ class RunFolder:
     def read_config(self, as_written: bool = False, log: Log | None = None) -> Config:
         """The run's settings. Unless `as_written`, their paths have followed the folder, which `log` is told."""
         if not self._config_as_run.exists():
-            raise InputError(f"{self._config_as_run} is missing. Restore it, or start afresh with --restart.")
+            raise InputError(f"{self._config_as_run} is missing. Restore it, or start again with --restart.")
         config, origins = load_config(str(self._config_as_run), as_written=as_written)
         if log:
             for warning in origins.warnings:

@@ -86,7 +86,7 @@ class SearchFolder:
 
     def read_config(self) -> Config:
         if not self.config.exists():
-            raise InputError(f"{self.config} is missing. Restore it, or start afresh with --restart.")
+            raise InputError(f"{self.config} is missing. Restore it, or start again with --restart.")
         return load_config(str(self.config), as_written=True)[0]
 
     def read_result(self) -> TuneResult | None:

@@ -23,7 +23,7 @@ DataState = dict[str, Any]
 NO_ADAPTER = "--adapter: this run's model has no LoRA adapter. Leave the flag out to export the whole model."
 NO_ROWS_TO_SHOW = "--show-rows is for the huggingface task. Leave it out."
 NO_SYSTEM_PROMPT = "--system: this run did not train on chats. Put that text into --prompt."
-CHANGED_DATA_ADVICE = "Put the earlier ones back, or start afresh with --restart."
+CHANGED_DATA_ADVICE = "Put the earlier ones back, or start again with --restart."
 
 
 class ChangedData(InputError):

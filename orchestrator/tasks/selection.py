@@ -39,7 +39,7 @@ def selection_warnings(selection: Selection, config: Config) -> list[str]:
     with suppress(InputError):  # a new run would be refused, but this one may go on
         if any(choice.split for choice in select(config.data, extensions_of(config)).choices.values()):
             return [
-                "This run goes on with all the files of its folders, held-out splits too, as it began. "
+                "This run continues with all the files of its folders, held-out splits too, as it began. "
                 "With --restart, each setting takes its own split."
             ]
     return []

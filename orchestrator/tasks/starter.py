@@ -74,7 +74,7 @@ def data_settings(path: str, kinds: str, validation: float = 0.2) -> Settings:
     """The settings of the training and validation data. `kinds` says what the task reads."""
     return {
         "data.train": (path, f"{kinds}; paths start from this file"),
-        "data.validation": (validation, "a share held out of train, or a path"),
+        "data.validation": (validation, "a fraction held out of train, or a path"),
     }
 
 

@@ -62,7 +62,7 @@ def changed_streams(earlier: Records, now: Records) -> list[str]:
         raise InputError(
             f"The list of training shards has changed since this run started: it had {before}, and has "
             f"{'other ones, or another order' if before == after else after} now. Put the earlier list back, or start "
-            "afresh with --restart."
+            "again with --restart."
         )
     changes = {"folder": "are in another folder than", "names": "are not those that it had"}
     return [

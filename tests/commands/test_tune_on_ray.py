@@ -51,7 +51,7 @@ def test_a_crash_a_nan_and_a_killed_driver_cost_no_other_trial(command, tmp_path
     assert len(ended) < 5
 
     second = command("tune", config).finish(0)
-    assert f"Going on after {len(ended)} trials" in second.stdout and second.stderr == ""
+    assert f"Resuming after {len(ended)} trials" in second.stdout and second.stderr == ""
     assert statuses(tmp_path / "out") == ["completed", "diverged", "failed", "completed", "diverged"]
     assert all(trial in trials(tmp_path / "out") for trial in ended)
     assert "killed or crashed" in (tmp_path / "out/search/tune.log").read_text()

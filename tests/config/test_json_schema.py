@@ -45,7 +45,7 @@ def faults(values):
 def test_the_schema_is_valid_and_describes_every_setting():
     Draft7Validator.check_schema(EDITOR.schema)
     lr = EDITOR.schema["definitions"]["OptimizerConfig"]["properties"]["lr"]
-    assert (lr["description"], lr["default"]) == ("the peak rate", 0.001)
+    assert (lr["description"], lr["default"]) == ("the peak learning rate", 0.001)
     assert ".md" not in str(EDITOR.schema)
 
 

@@ -188,6 +188,6 @@ def test_a_run_that_was_started_on_all_the_files_goes_on_with_them_and_is_warned
         orchestrator.run(config(corpus, tmp_path / "old", steps=2), in_process=True)
     assert "selection" not in json.loads((tmp_path / "old/task.json").read_text())["fitted"]
     orchestrator.run(config(corpus, tmp_path / "old"), in_process=True, extend=True)
-    assert "goes on with all the files" in " ".join(capsys.readouterr().out.split())
+    assert "continues with all the files" in " ".join(capsys.readouterr().out.split())
     orchestrator.run(config(corpus / "**", tmp_path / "all"), in_process=True)
     assert largest_difference(weights(tmp_path / "old"), weights(tmp_path / "all")) == 0

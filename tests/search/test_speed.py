@@ -48,7 +48,7 @@ def test_a_first_guess_far_too_low_or_high_is_widened_from(tmp_path, guess):
     )
     (row,) = result.batch_sizes
     assert 0.05 < row.lr < 2 and row.is_rate_bracketed
-    assert "cannot be told" in str(result)
+    assert "cannot be estimated" in " ".join(result.conclusions)
 
 
 def test_best_yaml_keeps_the_runs_length_in_examples_and_runs_from_anywhere(tmp_path, monkeypatch):

@@ -185,7 +185,7 @@ def _pod_counts(keys: Keys, group: dict[str, Any], autoscales: bool, review: Rev
         review.refuse((*keys, "minReplicas"), f"is {minimum}, above its maxReplicas of {maximum}.")
     replicas = min(max(group.get("replicas", 0), minimum), maximum)
     if replicas != group.get("replicas", replicas):
-        review.warn((*keys, "replicas"), f"lies outside minReplicas and maxReplicas, so there will be {replicas}.")
+        review.warn((*keys, "replicas"), f"is outside minReplicas and maxReplicas, so there will be {replicas}.")
     if not autoscales and replicas < maximum < UNLIMITED:
         review.warn((*keys, "maxReplicas"), f"is never reached: without enableInTreeAutoscaling there are {replicas}.")
     hosts = 0 if group.get("suspend") else group.get("numOfHosts", 1)
@@ -293,7 +293,7 @@ def _check_amounts(keys: Keys, resources: dict[str, Any], review: Review) -> Non
         review.refuse((*keys, "limits", _GPU), "must be a whole number.")
     for name, amount in requests.items():
         if name == _GPU and parse_quantity(amount) != parse_quantity(limits.get(name, 0)):
-            review.refuse((*keys, "requests", name), "must stand in limits too, with the same number.")
+            review.refuse((*keys, "requests", name), "must be in limits too, with the same number.")
         elif parse_quantity(amount) > parse_quantity(limits.get(name, amount)):
             review.refuse((*keys, "requests", name), f"is {amount}, above its limit of {limits[name]}.")
 

@@ -190,7 +190,7 @@ class UploadPlan:
         way_out = "a path that all nodes share" if one.key == INCLUDE else "a URI or a path that all nodes share"
         example = "" if one.key == INCLUDE else f", as in {one.key}=/mnt/shared/{Path(one.path).name}"
         raise one.refusal(
-            f"{one.path} is too large to travel with the job, which carries {MAX_BYTES >> 20} MiB in all, and "
+            f"{one.path} is too large to upload with the job, which takes {MAX_BYTES >> 20} MiB in all, and "
             f"{one.describe_mismatch(head)}. Copy it to {way_out}, and name that{example}."
         )
 

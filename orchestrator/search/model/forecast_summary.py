@@ -20,16 +20,18 @@ def words_of(config: Config, plan: Plan, planner: Horizons, found: Forecast, wor
         answer = [f"{use} ({interval}).", _gain(config, planner, found)]
     else:
         answer = [f"{use}.", f"The trials do not support an extrapolation: {found.doubt_of_lr}."]
-    notes = [*_about_the_value(config, found), *_about_the_rate(plan, found), *_about_the_batch(found)]
-    notes += workers_advice(plan, workers)
+    notes = [*_about_the_rate(plan, found), *_about_the_batch(found), *workers_advice(plan, workers)]
+    caveats = _about_the_value(config, found)
     if found.untried_sizes:
-        notes.append(f"The trials are too short for batch {abbreviated_list(found.untried_sizes)}, so it was left out.")
+        caveats.append(f"Batch {abbreviated_list(found.untried_sizes)} was left out: the trials are too short for it.")
     if planner.is_cut_short:
-        notes.append(f"The budget ran out first. {GO_ON}")
+        caveats.append(f"The budget ran out first. {GO_ON}")
     elif not (found.best_lr and found.value and found.critical_size):
         longer = "a larger tune.budget gives longer trials, and " if planner.may_be_longer else ""
-        notes.append(f"With --restart, {longer}a tune.budget of {budget_to_try_it_whole(config)} tries the run itself.")
-    return Words(answer, _table(config, plan, found), notes)
+        caveats.append(
+            f"With --restart, {longer}a tune.budget of {budget_to_try_it_whole(config)} tries the run itself."
+        )
+    return Words(answer, _table(config, plan, found), notes, caveats)
 
 
 def _gain(config: Config, planner: Horizons, found: Forecast) -> str:
@@ -50,11 +52,11 @@ def _gain(config: Config, planner: Horizons, found: Forecast) -> str:
     best, poor = min(map(planner.value, planner.at(stand_in.examples, stand_in.size))), planner.value(stand_in)
     off = f"as far off as the config's {own.lr:.3g}"
     if not math.isfinite(poor):
-        return f"In the longest trials, a rate {off} diverges."
+        return f"In the longest trials, a learning rate {off} diverges."
     if poor - best <= 2 * found.noise:
-        return f"The gain may be small: in the longest trials, a rate {off} did as well."
+        return f"The gain may be small: in the longest trials, a learning rate {off} did as well."
     good, bad = (measured(config.evaluation.sign * value, found.noise) for value in (best, poor))
-    return f"In the longest trials the best rate gave {monitor} {good}, and one {off} gave {bad}."
+    return f"In the longest trials the best learning rate gave {monitor} {good}, and one {off} gave {bad}."
 
 
 def _about_the_value(config: Config, found: Forecast) -> list[str]:
@@ -71,16 +73,16 @@ def _about_the_value(config: Config, found: Forecast) -> list[str]:
 def _about_the_rate(plan: Plan, found: Forecast) -> list[str]:
     if not (found.best_lr and (law := found.rate_law)):
         return []
-    trend = f"The best learning rate goes with the run's length to the power {law.by_length:z.1f}"
+    trend = f"The best learning rate scales with the run's length to the power {law.by_length:z.1f}"
     if law.is_capped:
         trend = (
             "The trials did best just below a learning rate that diverges. A longer run does best further below it, "
-            "but they cannot show how far: the answer takes the rate to fall with the square root of the length"
+            "but they cannot show how far: the answer assumes that it falls with the square root of the length"
         )
     elif len({row.global_batch_size for row in law.rows}) > 1:
         trend += f", and with the batch size to the power {law.by_size:z.1f}"
     if repeats_its_data(plan.total_examples / plan.train_examples):
-        trend += ". Over many epochs it often falls faster than predicted, so err low"
+        trend += ". Over many epochs it often falls faster than predicted, so prefer a lower one"
     return [f"{trend}."]
 
 
@@ -109,7 +111,7 @@ def _table(config: Config, plan: Plan, found: Forecast) -> list[str]:
             f"{row.global_batch_size:,}",
             f"{rounded(row.lr):g}",
             measured(config.evaluation.sign * row.value, found.noise),
-            "" if row.is_rate_bracketed else "the last rate tried",
+            "" if row.is_rate_bracketed else "the highest or lowest tried",
         ]
         for row in found.rows
     ]

@@ -48,7 +48,7 @@ def draw_forecast(config: Config, plan: Plan, found: Forecast, folder: StoragePa
         _by_size(axes, plan, found, lambda row: sign * row.value)
         if loss_law:
             _fit(axes, plan, found, partial(loss_law.value, size=found.size), found.value is not None, sign)
-        _finish(axes, plan, "The value at the best rate", _plain(config.evaluation.monitor))
+        _finish(axes, plan, "The value at the best learning rate", _plain(config.evaluation.monitor))
     if loss_law and (found.critical_size or any(row.critical_batch_size for row in found.rows)):
         with picture(folder / "horizon-batch.png") as axes:
             each = plan.tokens_per_example or 1

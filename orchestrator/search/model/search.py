@@ -203,7 +203,8 @@ class _ModelSearch:
         elif chosen:
             is_same_size = chosen.size == own.size and not config.training.per_worker_batch_size
             best = recommended_config(config, self._plan, None if is_same_size else chosen.size, chosen.lr)
-        notes = [*words.notes, *summary.caveats(driver), summary.cost(driver, self._plan)]
+        caveats, notes = [*words.caveats, *summary.caveats(driver)], [*words.notes, summary.cost(driver, self._plan)]
+        is_kept = chosen == own if chosen else None
         return TuneResult(
             trials=len(driver.state.trials),
             examples_spent=driver.examples_spent,
@@ -211,9 +212,9 @@ class _ModelSearch:
             monitor=config.evaluation.monitor,
             goal="model",
             recommended={"global_batch_size": chosen.size, "lr": chosen.lr} if chosen else None,
-            is_config_kept=chosen == own if chosen else None,
+            is_config_kept=is_kept,
             best_config=str(driver.folder.best_config) if best else None,
-            summary=summary.lines(driver, replace(words, notes=notes), has_answer=best is not None),
-            conclusions=[*words.answer, *notes],
+            summary=summary.lines(driver, replace(words, notes=notes, caveats=caveats), is_kept),
+            conclusions=[*words.answer, *caveats, *notes],
             **fields,
         ), best

@@ -13,7 +13,7 @@ from orchestrator.search.model.rounds import RoundRunner
 from orchestrator.search.whole_runs import repeats_in_words
 from orchestrator.store.records import Plan
 
-GO_ON = "Run this again with a larger tune.budget to go on."
+GO_ON = "Run this again with a larger tune.budget to continue."
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class Words:
     """What to use, and what it gains."""
     table: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    """Further findings, for the log."""
+    caveats: list[str] = field(default_factory=list)
+    """What the user should know before acting on the answer."""
 
 
 def introduction(driver: SearchDriver, plan: Plan, budget: Budget, planner: Planner, runner: RoundRunner) -> list[str]:
@@ -33,9 +36,9 @@ def introduction(driver: SearchDriver, plan: Plan, budget: Budget, planner: Plan
         trials = ["Whole runs: the config's own, other learning rates, and then other batch sizes and seeds."]
     if sample < plan.validation_examples:
         trials.append(f"They are scored on {sample:,} of the validation examples.")
-    ahead = ["Devices that would be idle run likely trials ahead."] if runner.spare_examples else []
+    ahead = ["Idle devices start likely trials early."] if runner.spare_examples else []
     if runner.spare_examples == math.inf:
-        ahead.append("That is beside this budget, and changes no answer; a set tune.budget caps it too.")
+        ahead.append("Those are extra, unless you set tune.budget, and do not change the answer.")
     return labelled(
         {
             "Goal": [f"The best {monitor} from a run of {driver.config.training.duration:,}."],
@@ -46,10 +49,10 @@ def introduction(driver: SearchDriver, plan: Plan, budget: Budget, planner: Plan
     )
 
 
-def lines(driver: SearchDriver, words: Words, has_answer: bool) -> list[str]:
-    if not has_answer:
-        return ["", *wrapped([*words.answer, *words.notes])]
-    return ["", *words.answer, driver.command_to_train, "", *words.table, "", *wrapped(words.notes)]
+def lines(driver: SearchDriver, words: Words, is_config_kept: bool | None) -> list[str]:
+    """`is_config_kept` is None where there is no answer."""
+    command = [] if is_config_kept is None else [driver.command_to_train(is_config_kept)]
+    return driver.summarize([*words.table, *wrapped(words.notes)], words.caveats, [*words.answer, *command])
 
 
 def no_answer(driver: SearchDriver, planner: Planner) -> Words:

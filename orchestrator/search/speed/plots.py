@@ -27,7 +27,7 @@ def _steps(axes: Axes, sweep: Sweep, answer: Answer) -> None:
         ends = min(sizes[0], fit.size) / 1.3, max(sizes[-1], fit.size) * 1.3
         axes.axvspan(fit.low or ends[0], fit.high or ends[1], color=CHOSEN, alpha=0.1, label="its 90% interval")
         axes.set_xlim(*ends)
-    axes.plot(sizes, steps, "o", color=MEASURED, label="measured, at the best rate")
+    axes.plot(sizes, steps, "o", color=MEASURED, label="measured, at the best learning rate")
     axes.set_xticks(sizes)
     axes.set(title="Steps to the target", xlabel="global batch", ylabel="steps")
     axes.legend()
@@ -58,5 +58,5 @@ def _rates(axes: Axes, sweep: Sweep, answer: Answer) -> None:
             axes.plot(*zip(*misses, strict=True), "^", color=colour, fillstyle="none")
     axes.plot([], [], "^", color=FITTED, fillstyle="none", label="ended here, short of it")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-    axes.set(title="The rates tried", xlabel="learning rate", ylabel="steps to the target")
+    axes.set(title="The learning rates tried", xlabel="learning rate", ylabel="steps to the target")
     axes.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))

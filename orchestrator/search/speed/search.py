@@ -12,7 +12,16 @@ from orchestrator.planning.plan import resolve
 from orchestrator.planning.task_info import TaskInfo
 from orchestrator.search.configs import LR, SIZE, inspect_with, lengths_in_examples, recommended_config
 from orchestrator.search.driver import Budget, SearchDriver, usual_examples
-from orchestrator.search.speed.summary import answer_of, conclusions, introduction, results_table
+from orchestrator.search.speed.summary import (
+    advice,
+    answer_of,
+    caveats_of,
+    findings,
+    introduction,
+    is_config_kept,
+    recommendation,
+    results_table,
+)
 from orchestrator.search.speed.sweep import (
     Attempt,
     Design,
@@ -106,7 +115,7 @@ class _Probes:
         verb = {"reached": "reached the target", "completed": "ran to its end"}.get(ending.status, ending.status)
         at = "" if ending.status == "failed" else f" at step {ending.steps:,}"
         value = "" if last is None else f", {self._monitor} {last:.4g}"
-        return f"batch {trial.settings[SIZE]:>5,}  rate {trial.settings[LR]:<9g} {verb}{at}{value}"
+        return f"batch {trial.settings[SIZE]:>5,}  lr {trial.settings[LR]:<9g} {verb}{at}{value}"
 
 
 def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
@@ -121,7 +130,7 @@ def search(driver: SearchDriver) -> tuple[TuneResult, Config | None]:
     if driver.is_resumed:
         design = Design(**state.design)
         if design.epoch_examples != info.sizes["train"]:
-            raise InputError("The training data has changed since this search began. Start afresh with --restart.")
+            raise InputError("The training data has changed since this search began. Start again with --restart.")
     else:
         seen = start.read_plan().batching.examples_after(checkpoint.state.step) if start and checkpoint else 0
         design = design_search(config, info, plan, budget, seen)
@@ -161,23 +170,26 @@ def _conclude(
 ) -> tuple[TuneResult, Config | None]:
     config, folder = driver.config, driver.folder
     answer, best = answer_of(config, sweep, timings), None
-    trials, chosen = len(sweep.tried), answer.recommended
-    advice = conclusions(config, plan, sweep, answer)
-    cost = driver.describe_cost(trials, plan)
-    summary = ["", *results_table(config, plan, sweep, answer), *wrapped(advice), cost]
-    if chosen and chosen.lr:
+    trials, chosen = len(sweep.tried), recommendation(plan, answer)
+    is_kept = is_config_kept(plan, chosen)
+    use, caveats = advice(config, plan, sweep, answer), caveats_of(plan, sweep, answer)
+    notes = [*findings(plan, sweep, answer), driver.describe_cost(trials, plan)]
+    details, ending = wrapped(notes), wrapped(use)
+    if chosen:
         from orchestrator.search.speed.plots import draw_all  # only now, as matplotlib is slow to import
 
         draw_all(sweep, answer, folder.path)
-        best = recommended_config(config, plan, chosen.global_batch_size, chosen.lr)
-        summary += [f"Its plots are in {folder.path}", driver.command_to_train]
+        best = recommended_config(config, plan, *chosen)
+        details.append(f"Its plots are in {folder.path}")
+        ending.append(driver.command_to_train(is_kept))
     return TuneResult(
         trials=trials,
         examples_spent=driver.examples_spent,
         seconds=driver.state.seconds,
         monitor=config.evaluation.monitor,
         goal="speed",
-        recommended={"global_batch_size": chosen.global_batch_size, "lr": chosen.lr} if chosen else None,
+        recommended={"global_batch_size": chosen[0], "lr": chosen[1]} if chosen else None,
+        is_config_kept=is_kept if chosen else None,
         best_config=str(folder.best_config) if best else None,
         target=None if sweep.target is None else sweep.sign * sweep.target,
         critical_batch_size=answer.fit.size,
@@ -187,6 +199,6 @@ def _conclude(
         fastest=answer.fastest.global_batch_size if answer.fastest else None,
         useful_workers=answer.useful_workers,
         batch_sizes=answer.rows,
-        summary=summary,
-        conclusions=[*advice, cost],
+        summary=[*results_table(config, plan, sweep, answer), *driver.summarize(details, caveats, ending)],
+        conclusions=[*use, *caveats, *notes],
     ), best

@@ -92,7 +92,10 @@ def introduction(config: Config, plan: Plan, design: Design, budget: Budget, whe
     lines = labelled(
         {
             "Batch sizes": [f"{sizes} examples{tokens}.{more}"],
-            "Rates": [f"Around {design.lr:.3g} at batch {design.reference:,}, then as the others predict.", constant],
+            "Learning rate": [
+                f"Around {design.lr:.3g} at batch {design.reference:,}, then as the others predict.",
+                constant,
+            ],
             "Target": [
                 found if target is None else f"{monitor} {target:g}, within at most {pilot}.",
                 *([part] if cut else []),
@@ -110,29 +113,44 @@ def results_table(config: Config, plan: Plan, sweep: Sweep, answer: Answer) -> l
     if answer.recommended is None or answer.cheapest is None or sweep.target is None:
         return []
     unit, each = ("tokens", plan.tokens_per_example) if plan.tokens_per_example else ("examples", 1)
-    header = ["batch", "rate", "steps", unit, "cost", "ms/step", "seconds", ""]
+    header = ["batch", "learning rate", "steps", unit, "cost", "ms/step", "seconds", ""]
     rows = [_cells(row, answer, each) for row in answer.rows]
-    return [f"To reach {config.evaluation.monitor} {sweep.sign * sweep.target:.10g}:", *table(header, rows), ""]
+    return ["", f"To reach {config.evaluation.monitor} {sweep.sign * sweep.target:.10g}:", *table(header, rows)]
 
 
-def conclusions(config: Config, plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
-    """The advice and the caveats, as one or two sentences each."""
-    if answer.recommended is None or answer.cheapest is None or sweep.target is None:
+def recommendation(plan: Plan, answer: Answer) -> tuple[int, float] | None:
+    """The batch size and the learning rate to use. The trials are too far apart to tell a third digit."""
+    if (row := answer.recommended) is None or not row.lr:
+        return None
+    return row.global_batch_size, plan.lr if math.isclose(row.lr, plan.lr, rel_tol=0.05) else float(f"{row.lr:.2g}")
+
+
+def is_config_kept(plan: Plan, chosen: tuple[int, float] | None) -> bool:
+    return chosen == (plan.full_batch_size, plan.lr) and not plan.stages
+
+
+def advice(config: Config, plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
+    if (chosen := recommendation(plan, answer)) is None:
         return [_nothing_reached(config, sweep)]
-    cheapest, recommended, workers = answer.cheapest, answer.recommended, counted(plan.workers, "worker")
+    why = f"It is the largest batch that needs at most {NEARLY_AS_CHEAP - 1:.0%} more data than the cheapest."
+    use = "Keep the config's" if is_config_kept(plan, chosen) else "Use"
+    return [f"{use} global batch {chosen[0]:,} with learning rate {chosen[1]:.3g}.", why]
+
+
+def findings(plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
+    """What else the search has measured."""
+    if answer.cheapest is None:
+        return []
+    cheapest, workers = answer.cheapest, counted(plan.workers, "worker")
     sentences = [f"The cheapest batch is {cheapest.global_batch_size:,}."]
     if answer.fastest:
         sentences[0] += f" The fastest on {workers} is {answer.fastest.global_batch_size:,}."
-    sentences.append(
-        f"Use global batch {recommended.global_batch_size:,} with rate {recommended.lr:g}: it is the largest that "
-        f"costs at most {NEARLY_AS_CHEAP - 1:.0%} more than the cheapest."
-    )
     sentences += workers_advice(plan, answer.useful_workers)
     sentences.append(_critical(answer))
     if answer.exponent is not None:
         rule = f"the usual rule for this optimizer has {sweep.design.exponent:g}"
-        sentences.append(f"The best rate goes with the batch to the power {answer.exponent:z.2f}; {rule}.")
-    return sentences + _caveats(plan, sweep, answer)
+        sentences.append(f"The best learning rate scales with the batch to the power {answer.exponent:z.1f}; {rule}.")
+    return sentences
 
 
 def _cells(row: BatchSizeRow, answer: Answer, tokens_each: int) -> list[str]:
@@ -143,7 +161,7 @@ def _cells(row: BatchSizeRow, answer: Answer, tokens_each: int) -> list[str]:
     times = [f"{1000 * row.seconds_per_step:,.1f}", f"{seconds(row):,.2f}"] if row.seconds_per_step else ["-", "-"]
     return [
         size,
-        f"{row.lr:g}",
+        f"{row.lr:.2g}",
         f"{row.steps_to_target:,}",
         f"{cost(row) * tokens_each:,}",
         f"{cost(row) / cost(answer.cheapest):.2f}",
@@ -152,19 +170,23 @@ def _cells(row: BatchSizeRow, answer: Answer, tokens_each: int) -> list[str]:
     ]
 
 
+def _two_digits(size: float) -> float:
+    return max(float(f"{size:.2g}"), 1)
+
+
 def _critical(answer: Answer) -> str:
     fit, sizes = answer.fit, [row.global_batch_size for row in answer.reached]
     if len(sizes) < 3:
-        return "The critical batch size cannot be told: it takes three sizes that reach the target."
+        return "The critical batch size cannot be estimated: that needs three sizes that reach the target."
     if fit.low is None and fit.high is None:
         return "The trials scatter too much to tell the critical batch size. Try a harder tune.target or more sizes."
-    low, high = (None if bound is None else f"{max(bound, 1):,.0f}" for bound in (fit.low, fit.high))
+    low, high = (None if bound is None else f"{_two_digits(bound):,.0f}" for bound in (fit.low, fit.high))
     interval = f"{low} to {high}" if low and high else f"above {low}" if low else f"below {high}"
     is_bracketed = fit.size is not None and sizes[0] <= fit.size <= sizes[-1]
     if fit.size is None or not (is_bracketed or (low and high)):
         found = f"Of the critical batch size, these trials can tell only that it is {interval}."
     else:
-        found = f"The critical batch size is about {max(fit.size, 1):,.0f} (90% interval: {interval})."
+        found = f"The critical batch size is about {_two_digits(fit.size):,.0f} (90% interval: {interval})."
     if is_bracketed:
         return f"{found} There, a run takes twice the fewest steps and twice the fewest examples."
     is_above = fit.size > sizes[-1] if fit.size is not None else fit.low is not None
@@ -173,14 +195,16 @@ def _critical(answer: Answer) -> str:
     return f"{found} The sizes tried do not bracket it: {advice}."
 
 
-def _caveats(plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
+def caveats_of(plan: Plan, sweep: Sweep, answer: Answer) -> list[str]:
+    if answer.recommended is None:
+        return []
     caveats = []
     if sweep.unaffordable:
-        caveats.append("The budget ran out first. Run this again with a larger tune.budget to go on.")
+        caveats.append("The budget ran out first. Run this again with a larger tune.budget to continue.")
     elif answer.fastest is None:
         caveats.append("No step was timed. Run this again, with a larger tune.budget if it is used up.")
     if open_ended := [f"{row.global_batch_size:,}" for row in answer.reached if not row.is_rate_bracketed]:
-        caveats.append(f"At batch {', '.join(open_ended)} the best rate is the highest or lowest that was tried.")
+        caveats.append(f"At batch {', '.join(open_ended)} the best learning rate is the highest or lowest tried.")
     if answer.recommended and (answer.recommended.steps_to_target or 0) < _FEW_STEPS:
         caveats.append("The target is reached within a few steps, which says little. Try a harder tune.target.")
     if failed := [one for one in sweep.tried if one.ending.status == "failed"]:

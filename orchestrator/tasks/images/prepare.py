@@ -103,7 +103,7 @@ class ImagePreparation:
         elif self.origin:
             self.findings.warnings.append(
                 f"The head of task.init_from is for other classes ({abbreviated_list(self.origin.classes)}), "
-                "so it has to be learnt anew."
+                "so it has to be trained again."
             )
         if absent := [name for name in classes if str(name) not in seen]:
             self.findings.warnings.append(f"These classes have no training image: {abbreviated_list(absent)}.")

@@ -34,10 +34,10 @@ def _name(value: Any) -> Any:
 class Augment(Section):
     crop: Annotated[Real, Field(gt=0, le=1)] | None = Field(
         default=None,
-        description="a random resized crop that keeps this share of the area or more, stretched by up to 4:3",
+        description="a random resized crop that keeps this fraction of the area or more, stretched by up to 4:3",
     )
     shift: Annotated[Whole, Field(ge=0)] = Field(
-        default=0, description="moves the resized image by up to so many pixels each way, filling with black"
+        default=0, description="moves the resized image by up to this many pixels each way, filling with black"
     )
     flip: bool = Field(default=False, description="mirrors left and right half the time")
     brightness: Annotated[Real, Field(ge=0, lt=1)] = Field(default=0.0, description="`0.2` multiplies it by 0.8 to 1.2")
@@ -79,7 +79,10 @@ def _starter(request: InitRequest) -> Starter:
     is_pretrained = str(request.given.get("task.options.model", "cnn")).lower() != "cnn"
     settings: Settings = {
         "task.name": ("images", "gives each image one class"),
-        "task.options.model": ("cnn", "cnn, or a pretrained model such as facebook/dinov2-small with a lower rate"),
+        "task.options.model": (
+            "cnn",
+            "cnn, or a pretrained model such as facebook/dinov2-small with a lower learning rate",
+        ),
         "task.options.augment.shift": (2, "pixels; also flip, crop, brightness and contrast"),
         **data_settings("shapes", "a folder with a folder for each class, or Parquet"),
         **default_settings(lr=5e-5 if is_pretrained else 1e-3),

@@ -50,7 +50,7 @@ MISTAKES = [
     (PODS, 'nvidia.com/gpu: "4"', "gpu: 4", f"{CONTAINER}.resources.limits.gpu ... nvidia.com/gpu"),
     (PODS, 'gpu: "4"', 'gpus: "4"', f"{CONTAINER}.resources.limits.nvidia.com/gpus ... mean"),
     (PODS, 'gpu: "4"', "gpu: 0.5", f"{CONTAINER}.resources.limits.nvidia.com/gpu ... whole number"),
-    (PODS, 'limits: {cpu: "32"', 'requests: {cpu: "32"', f"{CONTAINER}.resources.requests.nvidia.com/gpu must stand"),
+    (PODS, 'limits: {cpu: "32"', 'requests: {cpu: "32"', f"{CONTAINER}.resources.requests.nvidia.com/gpu must be in"),
     (PODS, "{name: shm,", "{name: memory,", "spec.headGroupSpec.template.spec.containers[0].volumeMounts[0].name is"),
     (JOB, "runtimeEnvYAML: |\n    env_vars:", "runtimeEnvYAML: |\n    [env_vars:", "spec.runtimeEnvYAML must hold"),
     (JOB, "entrypoint: python -m orchestrator run /shared/config.yaml", 'entrypoint: ""', "spec.entrypoint is missing"),

@@ -55,8 +55,8 @@ def test_best_yaml_is_near_the_closed_forms_best_and_gives_the_value_that_was_sa
     own = orchestrator.run(short(tmp_path), in_process=True)
     assert (result.comparison.other_value, best.examples) == (best.best["val_loss"], 960)
     assert result.comparison.config_value == own.best["val_loss"]
-    use, gain, train, gap = str(result).strip().splitlines()[:4]
-    assert f"batch {size} " in use and f"{lr:g}" in use and "against" in gain and not gap
+    use, gain, *_, train = str(result).rpartition("\n\n")[2].splitlines()
+    assert f"batch {size} " in use and f"{lr:g}" in use and "against" in gain
     assert train.endswith(f"run {output}/best.yaml") and "too short for its data" in said(result)
     assert not [*output.glob("search/trials/*/model.safetensors")]
 
@@ -66,8 +66,8 @@ def test_dozens_of_devices_are_kept_busy_and_change_no_answer(whole, tmp_path, m
     monkeypatch.setattr(command, "_devices", lambda *given: (found := real(*given)[0], replace(found, workers=24)))
     monkeypatch.setattr(OwnProcessPool, "next_ended", lambda pool: busy.append(len(pool._waiting)) or next_ended(pool))
     result = search(short(tmp_path / "many"))
-    assert result.summary[:3] == whole[1].summary[:3] and result.comparison == whole[1].comparison
-    assert busy[:20] == [24] * 20 and "did not need" in said(result)
+    assert result.conclusions[:2] == whole[1].conclusions[:2] and result.comparison == whole[1].comparison
+    assert busy[:20] == [24] * 20 and "did not need" in result.conclusions[-1]
     assert search(short(tmp_path / "capped", budget="500%")).examples_spent <= 5 * 960
 
 
@@ -76,9 +76,9 @@ def test_a_stopped_search_repeats_no_trial_and_a_larger_budget_goes_on(whole, tm
     assert "budget ran out" in said(search(config, "tune.budget=2 trials"))
     with pytest.raises(KeyboardInterrupt):
         search(config)
-    assert search(config).summary[:3] == whole[1].summary[:3]
+    assert search(config).conclusions[:2] == whole[1].conclusions[:2]
     assert calls == [1, 2, 3, 4, *range(4, whole[1].trials + 1)]
-    assert search(config, "tune.budget=50%").summary[:3] == whole[1].summary[:3]
+    assert search(config, "tune.budget=50%").conclusions[:2] == whole[1].conclusions[:2]
     with pytest.raises(InputError, match=r"tune\.goal: model there, speed here"):
         search(config, "tune.goal=speed")
 
@@ -88,7 +88,7 @@ def test_the_config_is_kept_as_written_where_nothing_beats_it(tmp_path):
     config["optimizer"] |= {"lr": 0.75, "warmup": "5 steps", "scale_lr": {"from_batch_size": 8}}
     result = search(config)
     assert result.is_config_kept and result.recommended == {"global_batch_size": 16, "lr": 1.5}
-    assert result.conclusions[0].startswith("Keep the config's")
+    assert "Keep the config's" in said(result) and "if you have not yet" in result.summary[-1]
     best, given = (load_config(one)[0] for one in (result.best_config, config))
     assert (best.training, best.optimizer) == (given.training, given.optimizer)
 
@@ -129,7 +129,8 @@ def test_repeats_rank_by_the_mean_and_are_all_kept(tmp_path):
     changes = [first.settings | {"training.seed": seed, "output": tmp_path / str(seed)} for seed in (3, 4)]
     values = [orchestrator.run(config, one, in_process=True).best["val_loss"] for one in changes]
     assert (first.values, first.mean, first.spread) == (values, fmean(values), stdev(values))
-    assert len([*tmp_path.glob("search/search/trials/*/model.safetensors")]) == 6 and "±" in str(result)
+    assert len([*tmp_path.glob("search/search/trials/*/model.safetensors")]) == 6
+    assert "±" in (tmp_path / "search/search/tune.log").read_text()
 
 
 def test_a_long_run_is_predicted_from_trials_of_a_sixteenth_at_most(tmp_path):
@@ -141,7 +142,7 @@ def test_a_long_run_is_predicted_from_trials_of_a_sixteenth_at_most(tmp_path):
     assert result.prediction.lr.low < best < result.prediction.lr.high and 1 / 2 < lr / best < 2
     values = [trial["ending"]["curve"][-1][1] for trial in trials(tmp_path) if trial["ending"]["curve"]]
     assert all(row.value in values for row in result.prediction.horizons)
-    assert "just below a learning rate that diverges" in said(result)
+    assert "just below a learning rate that diverges" in " ".join(result.conclusions)
     assert result.useful_workers and orchestrator.plan(result.best_config).lr == lr
     page = Path(orchestrator.report(tmp_path)).read_text()
     assert "The best learning rate, by the run" in page and "Best learning rate</th>" in page
