@@ -253,7 +253,7 @@ class UnsavedState(LoopCallback):
             names = abbreviated_list(task_state.outermost(lost))
             run.module.notices.warn(
                 f"A checkpoint does not hold {names}, which had changed by step "
-                f"{run.state.step:,}, and now starts afresh. If training reads it, this resume is not exact. Keep it "
+                f"{run.state.step:,}, and is now reset. If training reads it, this resume is not exact. Keep it "
                 "in a buffer of the model, or in a callback's state_dict()."
             )
             if run.state.platform:

@@ -131,7 +131,7 @@ class MicroBatches:
         if ("stream" in stored) != bool(self.exchange):
             raise InputError(
                 f"The training data was {'no' if self.exchange else 'a'} ShardedStream when this run began, so the run "
-                "cannot go on exactly. Put the earlier dataset back, or start afresh with --restart."
+                "cannot resume exactly. Put the earlier dataset back, or start again with --restart."
             )
         if self.exchange:
             self.exchange.load_state_dict(stored["stream"])

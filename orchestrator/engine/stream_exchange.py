@@ -23,7 +23,7 @@ STATE_VERSION = 1
 
 _STEPS_AHEAD = 2
 _STEPS_REMEMBERED = 3  # a GPU's results are read a step late
-_START_AFRESH = "Put that back, or start afresh with --restart."
+_START_AFRESH = "Put that back, or start again with --restart."
 
 
 class _Offer(NamedTuple):

@@ -17,7 +17,7 @@ from orchestrator.engine.heartbeat import Heartbeat
 from orchestrator.formatting import counted
 from orchestrator.installation import PACKAGE_FOLDER
 
-MAY_BE_SLOW = "That may only be slow, so the wait goes on. Ctrl-C twice ends it."
+MAY_BE_SLOW = "It may only be slow, so the run keeps waiting. Ctrl-C twice ends it."
 LOOKS_IN_A_TIMEOUT = 5
 
 _MAX_FRAMES = 20

@@ -171,7 +171,7 @@ def _stage_end(until: Duration, duration: Duration, info: TaskInfo) -> Fraction:
         return units.examples(until, _KEY)
     if duration.unit == "steps":
         raise InputError(
-            f"{_KEY}: {until} is a share of the run's examples, and how many {duration} hold depends on the stages. "
+            f"{_KEY}: {until} is a fraction of the run's examples, and how many {duration} hold depends on the stages. "
             "Give training.duration in examples, tokens or epochs.",
             key=_KEY,
         )
@@ -241,5 +241,5 @@ def _check_same_data(earlier: Plan, sizes: dict[str, int]) -> None:
         if sizes[split] != size:
             raise InputError(
                 f"The {split} split had {size:,} examples when this run began and has {sizes[split]:,} now, "
-                "so the run cannot go on exactly. Put the data back, or start afresh with --restart."
+                "so the run cannot resume exactly. Put the data back, or start again with --restart."
             )

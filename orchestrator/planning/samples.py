@@ -37,7 +37,7 @@ _SAMPLE_SIZE, _SECONDS_A_SPLIT = 64, 2.0
 _FETCHES_TO_CONFIRM, _MAX_CONFIRMED, _SECONDS_TO_CONFIRM = 8, 4, 600
 _BLOCK_SIZE, _MAX_BLOCKS, _SECONDS_FOR_BLOCKS = 64, 1024, 0.5
 _BLOCK_FETCHES_TO_CONFIRM = 16  # more than for the sample, since no new process is asked
-_ADVICE = "If the data has changed, start afresh with --restart."
+_ADVICE = "If the data has changed, start again with --restart."
 
 Samples = dict[str, dict[str, Sketch]]
 """Sketches by split, and then by the example's number."""
@@ -96,7 +96,7 @@ def _check_examples(
     if may_refuse and _are_the_same_in_a_new_process(config, loaded.code.folders, now):
         raise InputError(
             f"The data of {type(loaded.task).__name__} has changed since this run started: {_named(differing)}. "
-            "Put the earlier data back, or start afresh with --restart."
+            "Put the earlier data back, or start again with --restart."
         )
     places = [_named(differing)] if differing else []
     for split in [split for split in samples if split not in differing]:

@@ -143,7 +143,7 @@ class TrialConfigs:
         self._inspected = [(task_identity(whole), info)]
         self.plan = resolve(whole, info, self._devices)
         if design and design["sizes"] != info.sizes:
-            raise InputError("The data has changed since this search began. Start afresh with --restart.")
+            raise InputError("The data has changed since this search began. Start again with --restart.")
         self.design = design or {"goal": "model", "workers": self._devices.workers, "sizes": info.sizes}
 
     def of(self, settings: Settings, output: str) -> Config:

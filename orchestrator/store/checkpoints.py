@@ -141,7 +141,7 @@ def _clear_up_to_a_whole_one(folder: RunFolder, log: Log) -> Checkpoint | None:
         return checkpoint
     if damaged:
         problems = "; ".join(map(str, damaged.values()))
-        raise InputError(f"No checkpoint is whole: {problems}. Restore one, or start afresh with --restart.")
+        raise InputError(f"No checkpoint is intact: {problems}. Restore one, or start again with --restart.")
     return None
 
 

@@ -93,7 +93,7 @@ def test_with_no_whole_checkpoint_it_refuses_rather_than_start_over(ranks, tmp_p
     ranks.train(config_for(tmp_path), 1, stop_after=6)
     flip_a_bit(tmp_path / "checkpoints/step-000000006")
     before = rows(tmp_path)
-    with pytest.raises(InputError, match=r"No checkpoint is whole.*--restart"):
+    with pytest.raises(InputError, match=r"No checkpoint is intact.*--restart"):
         ranks.train(config_for(tmp_path), 1)
     assert (rows(tmp_path), names(tmp_path)) == (before, ["step-000000006"])
 

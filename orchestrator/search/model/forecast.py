@@ -60,7 +60,9 @@ def forecast(planner: Horizons, epochs: float, listed: list[int] | None) -> Fore
     own, found = planner.own, Forecast(planner.own.size, planner.own.lr, planner.rows())
     sound = [row for row in found.rows if row.is_rate_bracketed]
     if len({row.examples for row in sound}) < len(planner.horizons):
-        cause = "the budget ran out first" if planner.is_cut_short else "not every length has a clear best rate"
+        cause = (
+            "the budget ran out first" if planner.is_cut_short else "not every length has a clear best learning rate"
+        )
         return replace(found, doubt_of_lr=cause)
 
     found = _with_loss_law(found, sound, own.examples)
@@ -116,7 +118,7 @@ def _doubt_of_the_rate(law: RateLaw, lr: Estimate, own: float, size: int) -> str
     if size > _FURTHEST_SIZE * (largest := max(row.global_batch_size for row in law.rows)):
         return f"they have batches of up to {largest:,}, which say too little of {size:,}"
     if abs(law.by_length) > _STEEPEST_RATE:
-        return f"it goes with the length to the power {law.by_length:.1f}, which is too steep to last"
+        return f"it scales with the length to the power {law.by_length:.1f}, which is too steep to last"
     if lr.high / lr.low > _WIDEST_INTERVAL and lr.low <= own <= lr.high:
         return f"the fit allows anything from {rounded(lr.low):g} to {rounded(lr.high):g}"
     return None

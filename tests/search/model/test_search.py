@@ -14,6 +14,9 @@ import orchestrator
 from orchestrator import InputError, TrainingError
 from orchestrator.commands import tune as command
 from orchestrator.config.loading import load_config
+from orchestrator.search.model.full_length import FullLength
+from orchestrator.search.model.full_length_summary import words_of
+from orchestrator.search.model.results import Point, Run
 from orchestrator.search.pools import OwnProcessPool
 from tests.support.bowl import bowl, expected_loss
 from tests.support.runs import toy
@@ -91,6 +94,14 @@ def test_the_config_is_kept_as_written_where_nothing_beats_it(tmp_path):
     assert "Keep the config's" in said(result) and "if you have not yet" in result.summary[-1]
     best, given = (load_config(one)[0] for one in (result.best_config, config))
     assert (best.training, best.optimizer) == (given.training, given.optimizer)
+
+
+def test_the_answer_names_the_learning_rates_that_are_within_the_noise_of_the_best(tmp_path):
+    planner, scatter = FullLength(Point(16, 0.001, 960), [16], 1000, 1, 0), np.array([0.1, -0.1] * 4)
+    for lr, parts in {0.001: 2 + scatter, 0.01: 1.01 + scatter, 0.03: np.ones(8), 0.1: 1.5 + scatter}.items():
+        planner.results[Point(16, lr, 960)] = [Run(parts.mean(), 960, parts.tolist())]
+    use, _, spread = words_of(load_config(short(tmp_path))[0], orchestrator.plan(short(tmp_path)), planner).answer
+    assert "learning rate 0.03" in use and "from 0.01 to 0.03" in spread
 
 
 def test_stages_are_kept_and_only_their_rate_is_searched(tmp_path):
