@@ -1,9 +1,11 @@
 """Studying a table's columns: whether the target is classes or an amount, and which inputs are categories."""
 
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,9 @@ from orchestrator.data.tables import Labels, Table
 from orchestrator.data.tables.sheet import MAX_CLASSES, check_classes, matching
 from orchestrator.data.tables.table import LabelCounts, count_labels
 from orchestrator.errors import Fix, InputError, did_you_mean
-from orchestrator.formatting import abbreviated_list
+from orchestrator.formatting import abbreviated_list, counted
 from orchestrator.tasks.builtin import Findings, case_variants
+from orchestrator.tasks.tabular import dates
 from orchestrator.tasks.tabular.amounts import worded_amount
 from orchestrator.tasks.tabular.spec import TabularOptions
 from orchestrator.tasks.tabular.state import CategoryColumn, ClassColumn, NumberColumn, TableColumns
@@ -25,6 +28,8 @@ _MAX_CATEGORIES = 1000
 _MAX_NUMBERED_CLASSES = 20
 _FEW_VALUES = 20  # among so few, it means nothing that they all differ
 _LARGE_FOR_A_CLASS = 100
+_MAX_BINS_IN_ALL = 2048
+_ROWS_FOR_QUANTILES = 100_000
 
 _OBJECTIVE = "task.options.objective"
 _ORIGIN = "the run in task.init_from"
@@ -143,6 +148,17 @@ def fit_amount(reader: ColumnReader, name: str, training_rows: Indices) -> Numbe
     return column
 
 
+def read_numbers(piece: Table, columns: Sequence[NumberColumn]) -> NDArray[np.float64]:
+    """A row of raw values for each of a model's number columns."""
+    numbers, minutes = np.empty((len(columns), len(piece)), np.float64), cache(partial(dates.checked_minutes_of, piece))
+    for place, column in enumerate(columns):
+        if column.date_part:
+            numbers[place] = dates.part_of(minutes(column.name, column.date_format), column.date_part)
+        else:
+            numbers[place] = piece.numbers(column.name, unit=column.unit)
+    return numbers
+
+
 def read_target(reader: ColumnReader, column: ClassColumn | NumberColumn) -> NDArray[Any]:
     """Each row's class number, or its amount in the column's own units."""
     if isinstance(column, NumberColumn):
@@ -219,14 +235,19 @@ def fit_features(
         advice = f"Take it out of {key}; task.options.objective says how it is read."
         raise InputError(f"{target!r} is the target. {advice}", key=key)
     numbers, categories, unusable = [], [], dict[str, InputError]()
+    bins = min(options.bins, _MAX_BINS_IN_ALL // len(table.names))
     for name in table.names:
         if name == target or name in ignored:
             continue
         try:
             if name not in forced and _is_for_numbers(table, name, findings):
-                if number := _fit_number(reader, name, training_rows, findings):
+                if number := _fit_number(reader, name, training_rows, bins, findings):
                     numbers.append(number)
-            elif category := _fit_category(reader, name, training_rows, name in forced, findings):
+                continue
+            seen = reader.count_labels(name, training_rows, _MAX_CATEGORIES)
+            if options.dates == "parts" and name not in forced and (formats := dates.likely_formats(seen.commonest)):
+                numbers += _fit_dates(reader, name, formats, training_rows, bins, findings)
+            elif category := _fit_category(name, seen, name in forced, findings):
                 categories.append(category)
         except InputError as error:
             unusable[name] = error
@@ -263,10 +284,47 @@ def _without_unusable(reader: ColumnReader, errors: dict[str, InputError], optio
     return Fix({f"task.options.{option}": names for option, names in lists.items() if names}, "\n".join(notes))
 
 
-def _fit_number(reader: ColumnReader, name: str, rows: Indices, findings: Findings) -> NumberColumn | None:
+def _fit_dates(
+    reader: ColumnReader, name: str, formats: list[str], rows: Indices, bins: int, findings: Findings
+) -> list[NumberColumn]:
+    """The parts of a column of dates that vary in training."""
+    read = {one: reader.column(partial(dates.minutes_of, name=name, date_format=one), np.float64) for one in formats}
+    unread = {one: sum(int(np.isinf(part).sum()) for part in chunks(minutes)) for one, minutes in read.items()}
+    date_format, *others = (one for one in formats if unread[one] == min(unread.values()))
+    minutes, left_out = read[date_format], f"{name!r} is left out"
+    if unread[date_format]:
+        place = reader.table.place(int(np.nanargmax(minutes)))
+        findings.warnings.append(
+            f"{left_out}: it holds dates such as {dates.example_of(date_format)}, but not in "
+            f"{counted(unread[date_format], 'row')}, first at {place}. Correct those, or list them in data.missing."
+        )
+        return []
+    pairs = (pair for one in others for pair in zip(chunks(minutes), chunks(read[one]), strict=True))
+    if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
+        findings.warnings.append(
+            f"{left_out}: its dates could start with the day or with the month. To use it, write them as 2024-12-31."
+        )
+        return []
+    if len(rows) < len(minutes) and dates.are_in_order(minutes):
+        findings.warnings.append(
+            f"The rows are in the order of {name!r}, but are held out at random, so the model may do worse on later "
+            "dates than in validation. To measure that, move the last rows to a file, and name it in data.validation."
+        )
+    parts, values = [], reader.scratch.empty(len(minutes), np.float64)
+    for part in dates.PARTS:
+        for given, taken in zip(chunks(minutes), chunks(values), strict=True):
+            taken[:] = dates.part_of(given, part)
+        if (column := _fit_scaling(name, values, rows, "", bins)) and column.deviation:
+            parts.append(column.model_copy(update={"date_format": date_format, "date_part": part}))
+    if not parts:
+        findings.warnings.append(f"{left_out}: all its dates have the same year, month, weekday and hour.")
+    return parts
+
+
+def _fit_number(reader: ColumnReader, name: str, rows: Indices, bins: int, findings: Findings) -> NumberColumn | None:
     unit = reader.table.unit(name)
     values = reader.numbers(name, unit, _IF_NOT_NUMBERS)
-    column = _fit_scaling(name, values, rows, unit)
+    column = _fit_scaling(name, values, rows, unit, bins)
     if column is None:
         findings.warnings.append(f"{name!r} is left out: no training row has a value for it.")
     elif _looks_like_an_id(name, values, reader.scratch):
@@ -277,7 +335,9 @@ def _fit_number(reader: ColumnReader, name: str, rows: Indices, findings: Findin
     return column
 
 
-def _fit_scaling(name: str, values: NDArray[np.float64], rows: Indices, unit: str) -> NumberColumn | None:
+def _fit_scaling(
+    name: str, values: NDArray[np.float64], rows: Indices, unit: str, bins: int = 0
+) -> NumberColumn | None:
     """Measure a column's mean and deviation in these rows. Return None if none of them has a value."""
 
     def known() -> Iterator[NDArray[np.float64]]:
@@ -298,7 +358,17 @@ def _fit_scaling(name: str, values: NDArray[np.float64], rows: Indices, unit: st
         unit=unit,
         extremes=(min(ends), max(ends)),
         gap_fraction=1 - count / len(rows),
+        edges=_bin_edges(values, rows, bins) if bins > 1 else [],
     )
+
+
+def _bin_edges(values: NDArray[np.float64], rows: Indices, bins: int) -> list[float]:
+    """The ends of bins that hold about as many training rows each. There are none if one bin would be all."""
+    sample = values.take(rows[:: math.ceil(len(rows) / _ROWS_FOR_QUANTILES)])
+    if not len(sample := sample[~np.isnan(sample)]):
+        return []
+    edges: list[float] = np.unique(np.quantile(sample, np.linspace(0, 1, bins + 1), method="nearest")).tolist()
+    return edges if len(edges) > 2 else []
 
 
 def _looks_like_an_id(name: str, values: NDArray[np.float64], scratch: Scratch) -> bool:
@@ -310,10 +380,7 @@ def _looks_like_an_id(name: str, values: NDArray[np.float64], scratch: Scratch) 
     return all(np.diff(part).all() for part in chunks(scratch.sorted(values), overlap=1))
 
 
-def _fit_category(
-    reader: ColumnReader, name: str, rows: Indices, forced: bool, findings: Findings
-) -> CategoryColumn | None:
-    seen = reader.count_labels(name, rows, _MAX_CATEGORIES)
+def _fit_category(name: str, seen: LabelCounts, forced: bool, findings: Findings) -> CategoryColumn | None:
     if not forced and seen.different > max(_FEW_VALUES, seen.filled // 2):
         findings.warnings.append(
             f"{name!r} is left out: with {seen.different:,} different texts in {seen.filled:,} training rows, such as "
@@ -326,7 +393,12 @@ def _fit_category(
             f"{name!r} has {seen.different:,} categories. All but the {_MAX_CATEGORIES:,} most common count as unknown."
         )
     categories = list(seen.commonest)
-    if not forced and (example := worded_amount(seen.commonest)):
+    if not forced and dates.likely_formats(seen.commonest):
+        findings.warnings.append(
+            f"{name!r} holds dates, but each is read as a category. That flatters validation, and helps on no later "
+            "date. Set task.options.dates to parts. To agree, list it in task.options.categorical."
+        )
+    elif not forced and (example := worded_amount(seen.commonest)):
         findings.warnings.append(
             f"{name!r} has amounts such as {example!r}, but is read as categories, which have no order. To use them as "
             "numbers, write them as plain numbers, without the unit. To agree, list it in task.options.categorical."

@@ -27,7 +27,7 @@ from orchestrator.data.splits import held_out_fractions, split_rows
 from orchestrator.data.tables import IN_FOLDERS, Conventions, Table, read_table
 from orchestrator.errors import InputError
 from orchestrator.tasks.builtin import ChangedData
-from orchestrator.tasks.tabular.columns import ColumnReader, read_target
+from orchestrator.tasks.tabular.columns import ColumnReader, read_numbers, read_target
 from orchestrator.tasks.tabular.drift import Drift
 from orchestrator.tasks.tabular.model import NumberInputs, Scaling
 from orchestrator.tasks.tabular.state import ClassColumn, NumberColumn, TableColumns, TabularState
@@ -69,9 +69,7 @@ class EncodedRows:
         scaling = Scaling([columns.target]) if isinstance(columns.target, NumberColumn) else None
         progress = Progress("Encoding the table", "rows")
         for rows, piece in table.pieces():
-            numbers = np.empty((len(columns.numbers), len(piece)), np.float64)
-            for place, column in enumerate(columns.numbers):
-                numbers[place] = piece.numbers(column.name, unit=column.unit)
+            numbers = read_numbers(piece, columns.numbers)
             examples.inputs[rows] = standardise(torch.from_numpy(numbers.T)).numpy()
             for place, category in enumerate(columns.categories):
                 examples.categories[rows, place] = piece.labels(category.name).places_in(category.categories) + 1

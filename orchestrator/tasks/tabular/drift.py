@@ -1,6 +1,7 @@
 """Warnings about rows that are unlike the training rows: far values, gaps and unknown categories."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,7 @@ class _NumberDrift:
 
         def beyond(how: str, counts: Indices) -> Callable[[int], str]:
             return lambda n: (
-                f"In {counts[n]:,} of {rows:,} rows, {columns[n].name!r} is {how} its training values "
+                f"In {counts[n]:,} of {rows:,} rows, {_called(columns[n])} is {how} its training values "
                 f"({_describe(columns[n])}), as far as {self._farthest[n]:.10g}. Check its cells and its unit: "
                 "the model has seen no such rows."
             )
@@ -70,12 +71,15 @@ class _NumberDrift:
         def lacking(n: int) -> str:
             usual = f"only {columns[n].gap_fraction:.0%}" if columns[n].has_gaps else "none"
             return (
-                f"In {self._gaps[n]:,} of {rows:,} rows, {columns[n].name!r} has no value; {usual} of the training "
+                f"In {self._gaps[n]:,} of {rows:,} rows, {_called(columns[n])} has no value; {usual} of the training "
                 f"rows lacked one. The mean, {columns[n].mean:g}, stands in for it. Fill them in if you can."
             )
 
         is_shifted = (self._far == 0) & (filled >= _MIN_ROWS) & (2 * self._outside > filled)
+        is_shifted &= np.array([not column.date_part for column in columns], bool)  # new rows have later dates
         is_lacking = [_has_new_gaps(column, gaps, rows) for column, gaps in zip(columns, self._gaps, strict=True)]
+        for n, (before, column) in enumerate(pairwise(columns), 1):
+            is_lacking[n] &= column.name != before.name  # the parts of a date have the same gaps
         return [
             *_sentences(self._far > 0, columns, beyond("far outside", self._far)),
             *_sentences(is_shifted, columns, beyond("outside", self._outside)),
@@ -91,6 +95,10 @@ def _bounds(column: NumberColumn) -> tuple[float, float, float]:
         return column.mean - _FAR_DEVIATIONS * column.deviation, column.mean + _FAR_DEVIATIONS * column.deviation, 0
     low, high = column.extremes
     return low, high, _FAR_WIDTHS * (high - low)
+
+
+def _called(column: NumberColumn) -> str:
+    return f"the {column.date_part} of {column.name!r}" if column.date_part else repr(column.name)
 
 
 def _describe(column: NumberColumn) -> str:

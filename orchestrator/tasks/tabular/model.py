@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -57,6 +58,32 @@ class NumberInputs(nn.Module):
         return torch.cat([self.scaling(numbers).masked_fill(gaps, 0), gaps[:, self.flagged]], dim=1)
 
 
+class Bins(nn.Module):
+    """Piecewise linear encoding (Gorishniy et al. 2022): an input for each bin, which rises across it from -1 to 1."""
+
+    places: Tensor
+    middles: Tensor
+    slopes: Tensor
+
+    def __init__(self, columns: Sequence[NumberColumn]) -> None:
+        super().__init__()
+        places, middles, slopes = [], [], []
+        for place, column in enumerate(columns):
+            # Edges that float32 cannot tell apart would make a bin of no width.
+            edges = np.array([(edge - column.mean) / column.deviation for edge in column.edges], np.float32)
+            for low, high in pairwise(np.unique(edges).tolist()):
+                places.append(place)
+                middles.append((low + high) / 2)
+                slopes.append(2 / (high - low))
+        self.register_buffer("places", torch.tensor(places, dtype=torch.int64), persistent=False)
+        self.register_buffer("middles", torch.tensor(middles, dtype=torch.float32), persistent=False)
+        self.register_buffer("slopes", torch.tensor(slopes, dtype=torch.float32), persistent=False)
+        self.width = len(places)
+
+    def forward(self, standardised: Tensor) -> Tensor:
+        return ((standardised.index_select(1, self.places) - self.middles) * self.slopes).clamp(-1, 1)
+
+
 class TabularModel(nn.Module):
     """A perceptron over standardised numbers and embedded categories."""
 
@@ -69,7 +96,8 @@ class TabularModel(nn.Module):
         self.embeddings = nn.ModuleList(
             nn.Embedding(count + 1, width, padding_idx=0) for count, width in zip(counts, widths, strict=True)
         )
-        sizes = [self.number_inputs.width + sum(widths), *hidden_sizes]
+        self.bins = Bins(columns.numbers) if any(column.edges for column in columns.numbers) else None
+        sizes = [self.number_inputs.width + (self.bins.width if self.bins else 0) + sum(widths), *hidden_sizes]
         self.hidden = nn.Sequential()
         for inputs, outputs in pairwise(sizes):
             self.hidden.extend([nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)])
@@ -91,6 +119,8 @@ class TabularModel(nn.Module):
 
     def from_inputs(self, inputs: Tensor, categories: Tensor | None) -> Tensor:
         """The part that is trained, from standardised inputs to standardised outputs."""
+        if bins := getattr(self, "bins", None):  # a model that an older version pickled has no such attribute
+            inputs = torch.cat([inputs, bins(inputs)], dim=1)
         if self.embeddings:
             if categories is None:
                 raise TypeError("This model has category columns. Call it as model(numbers, categories).")

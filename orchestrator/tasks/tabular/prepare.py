@@ -1,7 +1,9 @@
 """Reading, checking and learning from the data once, before training starts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 from orchestrator.config.data import DataConfig
@@ -22,6 +24,7 @@ from orchestrator.tasks.tabular.columns import (
     kept_target,
 )
 from orchestrator.tasks.tabular.data import EncodedRows, TableSource, build_cache_entry, encode, split_table
+from orchestrator.tasks.tabular.dates import example_of
 from orchestrator.tasks.tabular.drift import unknown_category_warnings
 from orchestrator.tasks.tabular.spec import TabularOptions
 from orchestrator.tasks.tabular.state import ClassColumn, NumberColumn, TableColumns, TabularState
@@ -109,8 +112,9 @@ class _Preparation:
         else:
             numbers, categories = fit_features(reader, target.name, rows["train"], self.options, self.findings)
         for kind, columns in (("Number", numbers), ("Category", categories)):
-            if names := [column.name for column in columns]:
+            if names := [column.name for column in columns if not getattr(column, "date_part", None)]:
                 self.findings.description.append(f"{kind} columns ({len(names):,}): {abbreviated_list(names)}.")
+        self.findings.description.extend(_describe_dates(numbers))
         if percentages := [c.name for c in (*numbers, target) if isinstance(c, NumberColumn) and c.unit == "%"]:
             self.findings.description.append(f"5% is read as 0.05 in {abbreviated_list(percentages)}.")
         return TableColumns(numbers=numbers, categories=categories, target=target), rows
@@ -134,6 +138,13 @@ class _Preparation:
             return fit_amount(reader, name, rows["train"]), rows
         target = fit_classes(reader, name, findings)
         return target, split_table(reader, target, data, self.seed)
+
+
+def _describe_dates(numbers: list[NumberColumn]) -> Iterator[str]:
+    for (name, date_format), parts in groupby(numbers, lambda column: (column.name, column.date_format)):
+        if date_format:
+            taken = ", ".join(str(column.date_part) for column in parts)
+            yield f"{name!r} holds dates such as {example_of(date_format)}. The model takes their {taken}."
 
 
 def _about(split: str, warnings: list[str]) -> list[str]:

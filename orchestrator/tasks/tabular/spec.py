@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from orchestrator.config.data import Texts, listed_sizes
-from orchestrator.config.fields import Count, Real, Section, one_of
+from orchestrator.config.fields import Count, Real, Section, Whole, one_of
 from orchestrator.registry import TaskSpec
 from orchestrator.tasks.starter import InitRequest, Settings, Starter, data_settings, default_settings
 
@@ -24,6 +24,16 @@ class TabularOptions(Section):
     )
     categorical: Texts = Field(default=[], description="columns to read as categories, whatever they hold")
     ignore: Texts = Field(default=[], description="columns to leave out")
+    dates: Annotated[Literal["categories", "parts"], one_of("categories", "parts")] = Field(
+        default="categories",
+        description="`parts` takes [the year, month, weekday and hour](tabular.md#dates) of a column of dates. "
+        "`categories` reads it like any text",
+    )
+    bins: Annotated[Whole, Field(ge=0, le=1024)] = Field(
+        default=0,
+        description="cuts each number column into up to so many [bins](tabular.md#defaults-that-decide-the-weights), "
+        "which helps with thresholds and outliers",
+    )
     hidden_sizes: Annotated[list[Count], BeforeValidator(listed_sizes, list[Count] | Count)] = Field(
         default=[256, 128], description="widths of the hidden layers; `[]` gives a linear model"
     )
@@ -35,6 +45,8 @@ def starter(request: InitRequest) -> Starter:
         "task.name": ("tabular", "a perceptron that predicts one column from the others"),
         "task.options.ignore": ([], "columns to leave out, such as IDs"),
         "task.options.categorical": ([], "columns of numbers that are only labels, such as postcodes"),
+        "task.options.dates": ("parts", "a date gives its year, month, weekday and hour"),
+        "task.options.bins": (16, "for each number column; 0 uses the numbers as they are"),
         "task.options.hidden_sizes": ([256, 128], ""),
         **data_settings("customers.csv", "CSV, TSV, Parquet or JSON Lines"),
         "data.target": (None if request.has_data else "churned", "the column to predict"),
@@ -42,7 +54,7 @@ def starter(request: InitRequest) -> Starter:
         "evaluation.early_stopping.patience": (10, "stop at so many evaluations in a row that are no better"),
     }
     return Starter(
-        settings, steps=1000, max_epochs=30, max_batch_size=1024, sample_examples=_ROWS * 4 // 5, files=_customers
+        settings, steps=4000, max_epochs=30, max_batch_size=1024, sample_examples=_ROWS * 4 // 5, files=_customers
     )
 
 

@@ -7,8 +7,9 @@ from pydantic import BaseModel
 from orchestrator.config.data import DELIMITERS
 from orchestrator.data.tables import Conventions
 from orchestrator.tasks.builtin import check_readable
+from orchestrator.tasks.tabular.dates import Part
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added bins and dates
 
 
 class NumberColumn(BaseModel):
@@ -22,6 +23,11 @@ class NumberColumn(BaseModel):
     extremes: tuple[float, float] | None = None
     """The minimum and the maximum. Older runs have neither these nor the next."""
     gap_fraction: float | None = None
+    edges: list[float] = []
+    """The ascending ends of its bins, if it has any."""
+    date_format: str | None = None
+    date_part: Part | None = None
+    """Where the table's column holds dates: how they are written, and which part of them this is."""
 
 
 class CategoryColumn(BaseModel):

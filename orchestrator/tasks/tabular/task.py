@@ -102,7 +102,7 @@ class TabularTask(BuiltInTask):
 
     def inputs_at(self, location: str) -> Iterator[Inputs]:
         files, columns, trained = self.files_at(location), self._columns, self._state.conventions
-        names = [column.name for column in columns.numbers] + [column.name for column in columns.categories]
+        names = list(dict.fromkeys([column.name for column in columns.numbers] + [c.name for c in columns.categories]))
         schema = read_schema(files, location, self._data, names, trained)
         drift, misread = Drift(columns), dict[str, None]()
         for piece in read_pieces(files, location, self._data, names, trained):

@@ -17,6 +17,8 @@ from orchestrator.commands.inference import open_run, predict
 from orchestrator.errors import InputError
 from orchestrator.reporting.console import Console
 from tests.support.dummies import dummy_metrics
+from tests.support.plain import largest_difference
+from tests.support.runs import weights
 from tests.tasks.tabular.tasks import KINDS, PETS, X, batch_of, open_task
 
 DIGITS = Path(__file__).parents[3] / "examples" / "digits" / "digits.csv"
@@ -244,3 +246,36 @@ def test_labelled_rows_are_scored_with_the_stored_scaling_and_classes(saved, wri
     logits = model(torch.tensor([[4.0], [-1.0]]), torch.tensor([[3], [1]]))
     expected = -logits.log_softmax(1)[:, 1].sum()
     torch.testing.assert_close(task.loss(model, examples.__getitems__([0, 1])).total, expected)
+
+
+def test_bins_lie_between_the_quantiles_of_the_training_rows(any_size, write):
+    x = np.random.default_rng(0).permutation([0, 1, 2, 3, 4, 14, 24, 64, 104])
+    train = write(x=x, flag=[0, 1, 1] * 3, label=PETS[:9])
+    options, held = {"bins": 4, "hidden_sizes": []}, write("held.csv", x=[-50, 3, 84], flag=[0] * 3, label=PETS[:3])
+    task = open_task(train, options, open_task(train, options, validation=held).data_state, validation=held)
+    model, seen = task.model().double(), []
+    model.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    task.loss(model, batch_of(task, "validation", dtype=torch.float64))
+    model(torch.tensor([[-50.0, 0], [3, 0], [84, 0]]))
+    # The edges are 0, 2, 4, 24 and 104. A column of two values has no bins.
+    expected = torch.tensor([[-1, -1, -1, -1], [1, 0, -1, -1], [1, 1, 1, 0.5]], dtype=torch.float64)
+    torch.testing.assert_close([inputs[:, 2:] for inputs in seen], [expected] * 2, rtol=0, atol=1e-5)
+
+
+def test_a_wide_table_gets_fewer_bins(write):
+    task = open_task(write(**{f"x{n}": X for n in range(255)}, label=PETS), {"bins": 16})
+    assert task.model().hidden[0].in_features == 255 * (1 + 2048 // 256)
+
+
+def test_bins_and_dates_give_the_same_weights_on_two_workers_and_across_a_resume(ranks, write, tmp_path):
+    train = write(x=X, day=[f"20{n:02}-0{1 + n % 9}-15" for n in range(60)], label=PETS)
+
+    def train_on(workers, name, **how):
+        training = {"duration": "4 steps", "global_batch_size": 8, "precision": "float64"}
+        task, output = {"name": "tabular", "options": {"bins": 4, "dates": "parts"}}, str(tmp_path / name)
+        data = {"train": train, "target": "label", "validation": None}
+        ranks.train({"task": task, "data": data, "training": training, "output": output}, workers, **how)
+        return weights(output)
+
+    train_on(2, "resumed", stop_after=2)
+    assert largest_difference(train_on(1, "whole"), train_on(2, "resumed")) < 1e-10
