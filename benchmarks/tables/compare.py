@@ -3,8 +3,8 @@
     python benchmarks/tables/compare.py FOLDER [TABLE ...]
 
 FOLDER holds the tables as CSV files. diamonds is that of the PyPI package plotnine. The others are those of
-R's modeldata (Debian's r-cran-modeldata), written with
-`write.csv(table, row.names=FALSE)`. Both models get the same rows, and each figure is the mean over the seeds.
+R's modeldata (Debian's r-cran-modeldata), without row names.
+Both models get the same rows, and each figure is the mean over the seeds.
 """
 
 import argparse

@@ -2,8 +2,8 @@
 
 Never regenerate one. Beside each run stand the metrics that the same release gave without the stop. Its searches
 were cut short by their budget. `notebook/cells.json` has the cells that started its run, and `pickles/` has what
-`pickle` and `torch.save` made of the objects that the API returned. Only checkpoints and the huggingface task's
-state have a format 2, and the runs of the second were finished.
+`pickle` and `torch.save` made of the objects that the API returned. Only checkpoints and the states of the
+huggingface and tabular tasks have a format 2, and the runs of those tasks were finished.
 """
 
 import json
@@ -56,6 +56,12 @@ def test_a_stored_mixture_or_preference_run_is_extended_to_the_same_figures(tmp_
     orchestrator.run(project / f"{name}.yaml", ["training.duration=6 steps"], in_process=True, extend=True)
     assert resumed_at(capsys.readouterr().out) == [3]
     assert released_rows(project / name) == unbroken_rows(project / f"{name}-unbroken.jsonl")
+
+
+def test_a_stored_run_with_bins_and_dates_is_extended_to_the_same_figures(tmp_path):
+    project = shutil.copytree(FORMATS / "2/tabular", tmp_path / "project")
+    orchestrator.run(project / "config.yaml", ["training.duration=6 steps"], in_process=True, extend=True)
+    assert released_rows(project / "run") == unbroken_rows(project / "unbroken.jsonl")
 
 
 @pytest.mark.parametrize("name", ["sizes", "space"])

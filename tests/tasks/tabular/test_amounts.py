@@ -50,4 +50,4 @@ def test_a_target_of_few_amounts_gets_a_warning(write, labels):
     ids=lambda labels: str(labels[0]),
 )
 def test_labels_that_are_no_amounts_get_no_warning(write, labels):
-    assert open_task(write(x=labels, label=labels)).warnings() == []
+    assert open_task(write(x=labels, label=labels), {"dates": "parts"}).warnings() == []

@@ -147,8 +147,8 @@ def test_columns_that_the_earlier_weights_cannot_take_are_refused(origin, write,
 
 
 def test_an_origin_of_a_newer_format_is_refused(origin, write):
-    with pytest.raises(InputError, match=r"task\.init_from .* format 2"):
-        open_task(write(x=X, kind=KINDS, label=PETS), origin=origin | {"format_version": 2})
+    with pytest.raises(InputError, match=r"task\.init_from .* format 3"):
+        open_task(write(x=X, kind=KINDS, label=PETS), origin=origin | {"format_version": 3})
 
 
 def written(form):
