@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from orchestrator.commands.convergence import with_train_longer
 from orchestrator.commands.resume import StoredRun, extend, find_stored_run
 from orchestrator.config.schema import Config
 from orchestrator.environment import preload
@@ -94,7 +95,7 @@ def run(config: Config, options: Options, console: Console) -> Result:
             ray_log = "" if options.in_process else f", and Ray's own messages to {folder.ray_log.name}"
             where = f"{start}The details go to {short_paths(str(folder.log))}"
             reporter.log_detail(where + ray_log, where)
-            return _train_and_record(ready, folder, reporter, signals)
+            return _train_and_record(config, ready, folder, reporter, signals)
 
 
 def _introduce(config: Config, ready: _Ready, reporter: Reporter, changes: list[str], is_resumed: bool) -> None:
@@ -203,7 +204,9 @@ def on_one_worker(config: Config) -> Config:
     return config.model_copy(update={"resources": config.resources.model_copy(update={"workers": 1, "address": None})})
 
 
-def _train_and_record(ready: _Ready, folder: RunFolder, reporter: Reporter, signals: StopSignals) -> Result:
+def _train_and_record(
+    config: Config, ready: _Ready, folder: RunFolder, reporter: Reporter, signals: StopSignals
+) -> Result:
     ending: InputError | TrainingError | Interrupted | None = None
     try:
         result = ready.train(reporter, signals)
@@ -213,6 +216,7 @@ def _train_and_record(ready: _Ready, folder: RunFolder, reporter: Reporter, sign
     except (InputError, TrainingError) as error:
         ending, result = error, result_of("failed", str(error), reporter.state, reporter.plan, str(folder.path))
     result = replace(result, restarts=reporter.restarts, usage=reporter.usage or result.usage)
+    result = with_train_longer(result, config, reporter.state, folder, ready.info.has_scheduler)
     try:
         folder.write_result(result := folder.with_checksum(result, reporter.log), reporter.log)
     except StorageFailure as failure:

@@ -179,6 +179,11 @@ def describe_result(result: Result) -> str:
         if metrics and len(metrics) > 1:
             measured = {name: value for name, value in metrics.items() if name != "step"}
             lines.append(f"{label}, with the model of step {metrics['step']:,}: {describe_metrics(measured)}")
+    if baseline := result.baseline:
+        lines.append(f"Baseline, always the {baseline.predicts}: {describe_metrics(baseline.metrics)}")
+    if longer := result.train_longer:
+        addition = f'"training.duration={longer.duration}" {longer.flag}'
+        lines.append(f"{longer.metric} was still improving. To train longer, run again with {addition}")
     if result.checksum:
         promise = f"Any number of workers gives it, with {result.platform}."
         lines += [f"Checksum (SHA-256): {result.checksum}", result.caveat or promise]
