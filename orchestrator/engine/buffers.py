@@ -15,6 +15,7 @@ from orchestrator import compat
 from orchestrator.data.object_state import are_equal
 from orchestrator.engine.distributed import World
 from orchestrator.engine.strategy import Strategy
+from orchestrator.tasks.casting import named_tensors
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -67,7 +68,7 @@ class Snapshot:
                 put(self._model, name, tensor, torch.where(only_if, copy, tensor))
 
     def _current(self) -> dict[str, Tensor]:
-        tensors = dict(chain(self._model.named_parameters(), self._model.named_buffers())) if self._names else {}
+        tensors = named_tensors(self._model) if self._names else {}
         return {name: tensors[name] for name in self._names if name in tensors}
 
 
@@ -83,7 +84,7 @@ def put(model: nn.Module, name: str, tensor: Tensor, value: Tensor) -> None:
 
 
 def put_all(model: nn.Module, values: Mapping[str, Tensor]) -> None:
-    tensors = dict(chain(model.named_parameters(), model.named_buffers())) if values else {}
+    tensors = named_tensors(model) if values else {}
     for name, value in values.items():
         put(model, name, tensors[name], value)
 

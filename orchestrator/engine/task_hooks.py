@@ -24,6 +24,7 @@ from orchestrator.store.media import Media
 from orchestrator.store.tensor_files import StoredTensor
 from orchestrator.store.weights import read_for
 from orchestrator.task import Task, defines, hook
+from orchestrator.tasks.casting import named_tensors
 from orchestrator.tasks.traces import names_in
 
 _SEVERAL = (list, tuple, Iterator, ValuesView)
@@ -110,7 +111,7 @@ class TaskHooks:
         if not given:
             return {}
         model = self._run.model
-        own = dict(chain(model.named_parameters(), model.named_buffers()))
+        own = named_tensors(model)
         if unknown := sorted(given.keys() - own.keys() - model.state_dict().keys()):
             raise InputError(
                 f"A callback's evaluation_weights() has {abbreviated_list(unknown, 3)}, which the model lacks. Use its "

@@ -50,7 +50,7 @@ def cast_weights(
     held = {}
     for parameter in frozen:  # set aside, so that they are never wider than they are now
         held[parameter], parameter.data = parameter.data.to(getattr(torch, frozen_dtype)), parameter.new_empty(0)
-    before = {name: tensor.dtype for name, tensor in _weights(model).items() if tensor not in held}
+    before = {name: tensor.dtype for name, tensor in named_tensors(model).items() if tensor not in held}
     is_double = precision == "float64"
     try:
         model = model.double() if is_double else model.float()
@@ -63,7 +63,7 @@ def cast_weights(
         needs_all = is_for_any_use or precision != frozen_dtype
         _widen_in_forward(model, set(held), torch.float64 if is_double else torch.float32, needs_all)
     changed: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
-    for name, tensor in _weights(model).items():
+    for name, tensor in named_tensors(model).items():
         if tensor.is_complex():  # which those two methods leave out
             tensor.data = tensor.data.to(torch.complex128 if is_double else torch.complex64)
         if before.get(name, tensor.dtype) not in (tensor.dtype, torch.float32, torch.complex64):
@@ -115,5 +115,6 @@ def _put_back(layer: nn.Module, *_: object) -> None:
         compat.set_parameter(layer, *narrow.popitem())
 
 
-def _weights(model: nn.Module) -> dict[str, torch.Tensor]:
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and then the buffers, by name."""
     return dict(chain(model.named_parameters(), model.named_buffers()))

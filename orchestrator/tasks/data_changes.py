@@ -125,9 +125,9 @@ def _files_named(text: str, output: str) -> Iterator[Path]:
                 yield from filter(Path.is_file, files)
 
 
-def _checksum_of_ends(path: Path, most_bytes: int) -> tuple[int, int]:
+def _checksum_of_ends(path: Path, max_bytes: int) -> tuple[int, int]:
     """The file's size, and the checksum of all of it, or of its two ends if it is larger."""
-    size, half = path.stat().st_size, most_bytes // 2
+    size, half = path.stat().st_size, max_bytes // 2
     with path.open("rb") as file:
         checksum = zlib.crc32(file.read(min(size, half)))
         file.seek(max(size - half, min(size, half)))

@@ -30,7 +30,7 @@ from orchestrator.tasks.huggingface.chunked_loss import IGNORED, token_cross_ent
 from orchestrator.tasks.huggingface.experts import balance_by_row
 from orchestrator.tasks.huggingface.float64 import keeping_float64
 from orchestrator.tasks.huggingface.model import reference_of
-from orchestrator.tasks.metrics import CLASSIFICATION_METRICS
+from orchestrator.tasks.metrics import CLASSIFICATION_METRICS, classification_metrics
 
 
 class Objective(ABC):
@@ -68,8 +68,7 @@ class Classification(Objective):
         return Loss(torch.nn.functional.cross_entropy(logits, labels, reduction="sum"), len(labels), outputs)
 
     def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, float]:
-        probabilities, labels = outputs["logits"].double().softmax(dim=1).numpy(), outputs["labels"].numpy()
-        return {name: metric(probabilities, labels) for name, metric in CLASSIFICATION_METRICS.items()}
+        return classification_metrics(outputs["logits"], outputs["labels"])
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
         logits: Tensor = forward(model, {name: tensor for name, tensor in batch.items() if name != "labels"}).logits

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.tables.reader import estimate_text_bytes
@@ -14,7 +14,7 @@ from orchestrator.tasks.huggingface.encoding import EncodedRow, Encoder
 from orchestrator.tasks.huggingface.forms import KNOWN_FORMS, has_columns
 from orchestrator.tasks.huggingface.messages import parsed
 from orchestrator.tasks.huggingface.rows import RowStats, RowWriter
-from orchestrator.tasks.language_model.documents import TABLE_EXTENSIONS, Documents, Piece
+from orchestrator.tasks.language_model.documents import TABLE_EXTENSIONS, Documents, in_batches
 
 _TEXT_FILES = (".txt", ".text", ".md")
 _HEAD_BYTES, _HEADER_LINES = 1 << 16, 10
@@ -59,7 +59,7 @@ class DocumentSource(TableSource):
         documents = Documents(self.files, self.location, self._data, encoder.columns.inputs[0], self._trained)
         tokens: list[int] = []
         end, is_whole = [encoder.tokenizer.eos_token_id], True
-        for pieces in _batches(documents.pieces()):
+        for pieces in in_batches(documents.pieces(), _BATCH_LENGTH, overhead=1):
             if is_sample and summary.text_bytes >= _SAMPLE_BYTES:
                 is_whole = False
                 break
@@ -97,14 +97,3 @@ def _add_windows(writer: RowWriter, tokens: list[int], size: int) -> None:
     for start in range(0, len(tokens) - 1, size):  # a last token alone has nothing to be predicted from
         window = tokens[start : start + size]
         writer.add(EncodedRow(window, [0] + [1] * (len(window) - 1)))
-
-
-def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
-    batch, length = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        if (length := length + len(piece.text) + 1) >= _BATCH_LENGTH:
-            yield batch
-            batch, length = [], 0
-    if batch:
-        yield batch

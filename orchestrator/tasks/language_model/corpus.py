@@ -25,8 +25,9 @@ from orchestrator.data.tables import Conventions
 from orchestrator.data.tables.reader import estimate_rows, estimate_text_bytes
 from orchestrator.errors import InputError
 from orchestrator.machine import core_count
+from orchestrator.maths.batching import ceil_divide
 from orchestrator.storage.paths import StoragePath
-from orchestrator.tasks.language_model.documents import TABLE_EXTENSIONS, Documents, Piece
+from orchestrator.tasks.language_model.documents import TABLE_EXTENSIONS, Documents, Piece, in_batches
 from orchestrator.tasks.language_model.state import Vocabulary
 from orchestrator.tasks.language_model.token_files import Shard, Shards, TokenStream, narrowest_width, open_token_files
 from orchestrator.tasks.language_model.tokenizers import Ids, Tokenizer, code_points, tokenizer_of
@@ -118,7 +119,7 @@ class _CorpusSample:
         self._sizes = {file.path: stored_size(file) for file in documents.files}
         # By size, so that a few small files do not speak for the big ones.
         files = sorted(documents.files, key=lambda file: -self._sizes[file.path])
-        chosen = files[:: -(-len(files) // _SAMPLED_FILES)]
+        chosen = files[:: ceil_divide(len(files), _SAMPLED_FILES)]
         self._heads = [(file, *self._head(file, _SAMPLED_CHARACTERS // len(chosen))) for file in chosen]
 
     def pieces(self) -> Iterator[Piece]:
@@ -236,14 +237,7 @@ def _separated(pieces: Iterable[Piece], end_of_text: int | None) -> Iterator[Pie
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, length = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        if (length := length + len(piece.text) + 16) >= _BATCH_LENGTH:  # the shortest row takes memory too
-            yield batch
-            batch, length = [], 0
-    if batch:
-        yield batch
+    return in_batches(pieces, _BATCH_LENGTH, overhead=16)  # the shortest row takes memory too
 
 
 def _encode_batch(tokenizer: Tokenizer, vocabulary: Vocabulary, batch: list[Piece]) -> Ids:

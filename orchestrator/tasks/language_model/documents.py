@@ -72,6 +72,18 @@ class Documents:
         return plain if plain and not is_garbled_alike else self.data.encoding
 
 
+def in_batches(pieces: Iterable[Piece], length: int, overhead: int) -> Iterator[list[Piece]]:
+    """Group pieces into lists of about `length` characters. Each piece counts for `overhead` more than it has."""
+    batch, total = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        if (total := total + len(piece.text) + overhead) >= length:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
 def _blocks(file: StoragePath, encoding: str) -> Iterator[str]:
     """Yield a text file in blocks of exactly `_PIECE_LENGTH` characters, and then the rest."""
     advice = "Save it as UTF-8, or set data.encoding, such as to cp1252 or utf-16. Token files must end in .bin."
