@@ -211,3 +211,33 @@ def test_other_batch_sizes_keep_the_joint_validation_batch_and_the_times_of_a_re
     assert {size for folder in folders for size in column(folder, "val_size")} == {(8 + 8 + 5) / 3}
     curves = [column(folder, "val_loss") for folder in folders]
     assert result.best.value == max(curve[-1] for curve in curves) < max(map(max, curves))
+
+
+TASK_WITH_A_FILE = """
+import torch
+from orchestrator import Loss, Task
+
+class Mine(Task):
+    def __init__(self, table):
+        pass
+    def model(self):
+        return torch.nn.Linear(1, 1)
+    def dataset(self, split):
+        return torch.arange(8.0)[:, None] + len(split)
+    def loss(self, model, batch):
+        return Loss(model(batch).square().sum(), len(batch))
+"""
+
+
+def test_a_search_that_goes_on_says_that_a_file_of_the_task_has_changed(tmp_path):
+    (tmp_path / "task.py").write_text(TASK_WITH_A_FILE)
+    (table := tmp_path / "table.txt").write_text("first")
+    config = {
+        "task": {"name": f"{tmp_path}/task.py:Mine", "options": {"table": str(table)}},
+        "training": {"duration": "1 step", "global_batch_size": 4},
+        "tune": {"space": {"optimizer.lr": {"grid": [0.1, 0.01]}}},
+        "output": str(tmp_path / "out"),
+    }
+    assert "task.options.table" not in " ".join(search(config, "tune.budget=1 trial").conclusions)
+    table.write_text("second")
+    assert "task.options.table" in " ".join(search(config, "tune.budget=2 trials").conclusions)
