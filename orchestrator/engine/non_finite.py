@@ -34,10 +34,10 @@ class NonFiniteGuard:
         examples = self._name_examples(result)
         if not self._skips:
             skipping = "training.on_non_finite=skip passes over such steps"
-            return f"{problem}. {examples}. Nothing from that step was saved. {_ADVICE}; {skipping}"
+            return f"{problem}. {_ADVICE}; {skipping}. Nothing from that step was saved. {examples}"
         run.update(skipped_steps=run.state.skipped_steps + 1, skipped_in_a_row=run.state.skipped_in_a_row + 1)
         if run.state.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            return f"{problem}, which makes {run.state.skipped_in_a_row} steps in a row. {examples}. {_ADVICE}"
+            return f"{problem}, which makes {run.state.skipped_in_a_row} steps in a row. {_ADVICE}. {examples}"
         run.log(f"Skipped a step: {problem}. {examples}.")
         return None
 

@@ -24,7 +24,7 @@ def test_a_non_finite_loss_on_one_rank_stops_all_and_reaches_no_file(ranks, tmp_
     result = ranks.train(config, 2, as_on_a_gpu=as_on_a_gpu)
     assert (result.status, result.steps) == ("failed", 2)
     assert "loss was not finite at step 3" in result.reason
-    assert "give such a loss by themselves: 5." in result.reason
+    assert result.reason.endswith("give such a loss by themselves: 5")
     assert weights(tmp_path)["weight"].item() == pytest.approx(0.8)
     assert column(tmp_path, "step") == [1, 2]
 
@@ -34,7 +34,7 @@ def test_a_non_finite_gradient_under_a_finite_loss_stops_too(ranks, tmp_path, as
     config = toy("InfiniteSlope", tmp_path, {"train": [[1, 1]] * 3}, training={"shuffle": False})
     result = ranks.train(config, 1, as_on_a_gpu=as_on_a_gpu)
     assert "gradient was not finite at step 1" in result.reason
-    assert "its training examples are 0, 1, 2." in result.reason
+    assert result.reason.endswith("its training examples are 0, 1, 2")
 
 
 @both_paths

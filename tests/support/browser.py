@@ -2,6 +2,7 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 from selenium import webdriver
 
@@ -10,8 +11,10 @@ from tests.support.programs import need
 _FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-dev-shm-usage"),
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+    "--blink-settings=primaryHoverType=2,availableHoverTypes=2",  # or it has no mouse, being headless
     "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
+PHONE = {"width": 390, "height": 720, "touch": True}
 
 
 class Browser(webdriver.Chrome):
@@ -25,14 +28,15 @@ class Browser(webdriver.Chrome):
         options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
         super().__init__(options, webdriver.ChromeService(need("chromedriver", "a browser's driver")))
 
-    def show(self, page, width=1280, height=900, scheme="light"):
-        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+    def show(self, page, width=1280, height=800, scheme="light", touch=False):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": touch}
+        self.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": touch})
         self.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
         media = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
         self.execute_cdp_cmd("Emulation.setEmulatedMedia", media)
         self.get_log("performance")
         self.get(page.as_uri())
-        self._wait_for_a_frame()
+        self.wait_for_a_frame()
         return self
 
     def all(self, selector):
@@ -54,9 +58,32 @@ class Browser(webdriver.Chrome):
 
     def point_at(self, element):
         """Return the lines of the tip that this brings up."""
-        self.execute_script("arguments[0].scrollIntoView({block: 'center'})", element)
-        self._wait_for_a_frame()
+        self.box(element, scrolls=True)
         webdriver.ActionChains(self, duration=0).move_to_element(element).perform()
+        return self.tip()
+
+    def press(self, *keys):
+        """Return the lines of the tip after these keys, which go to what has the focus."""
+        webdriver.ActionChains(self, duration=0).send_keys(*keys).perform()
+        return self.tip()
+
+    def touch(self, *places):
+        """Put a finger on the first place in the window, slide it through the others, and lift it."""
+        for number, (x, y) in enumerate(places):
+            event = {"type": "touchMove" if number else "touchStart", "touchPoints": [{"x": x, "y": y}]}
+            self.execute_cdp_cmd("Input.dispatchTouchEvent", event)
+        self.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        self.wait_for_a_frame()
+        return self.tip()
+
+    def box(self, element, scrolls=False):
+        """Its place in the window, with `left`, `right`, `top`, `bottom`, `width` and `height`."""
+        if scrolls:
+            self.execute_script("arguments[0].scrollIntoView({block: 'center'})", element)
+            self.wait_for_a_frame()
+        return SimpleNamespace(**self.execute_script("return arguments[0].getBoundingClientRect().toJSON()", element))
+
+    def tip(self):
         script = "return [...document.querySelectorAll('#tip:not([hidden]) div')].map(row => row.innerText)"
         return [" ".join(line.split()) for line in self.execute_script(script)]
 
@@ -69,5 +96,5 @@ class Browser(webdriver.Chrome):
         urls = [event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"]
         return [url for url in urls if not url.startswith(("data:", "chrome:"))]
 
-    def _wait_for_a_frame(self):
+    def wait_for_a_frame(self):
         self.execute_async_script("requestAnimationFrame(() => requestAnimationFrame(arguments[0]))")

@@ -51,6 +51,8 @@ class Line:
     best_step: float | None = None
     group: str | None = None
     """What the chart's own legend calls the lines of this colour."""
+    is_chosen: bool = False
+    """Whether it is drawn in bold, on top of the others."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Chart:
     categories: list[str] = field(default_factory=list)
     """The names of 0, 1, 2 and so on along its own axis."""
     target: float | None = None
+    limits: tuple[float, float] | None = None
+    """The lowest and highest value that the vertical axis makes room for."""
 
     @property
     def legend(self) -> dict[str, int]:
@@ -132,6 +136,7 @@ def as_data(charts: Sequence[Chart], redact: Callable[[str], str]) -> list[dict[
             "isLogX": chart.is_log_x,
             "categories": [*map(redact, chart.categories)],
             "target": chart.target,
+            "limits": chart.limits,
         }
         for chart in charts
     ]
@@ -155,6 +160,7 @@ def _line(line: Line, max_points: int) -> dict[str, Any]:
         "colour": line.colour,
         "style": line.style,
         "run": line.run,
+        "isChosen": line.is_chosen,
         "bestStep": line.best_step,
         **{axis: rounded(column, 15) for axis, column in zip(AXES, series.at[indices].T, strict=True)},
         "values": rounded(series.values[indices], 7),

@@ -51,7 +51,7 @@ class RunView:
     def reason(self) -> str:
         if self.result:
             return self.result.reason
-        return "this is how far it had come" if self.is_live else "it left no result, as when a run is killed"
+        return "this page shows it up to there" if self.is_live else "it left no result, as when a run is killed"
 
     @property
     def monitor(self) -> str:
@@ -97,7 +97,7 @@ class RunView:
         """The best, latest and test metrics, as far as there are any, with their prefixes removed."""
         steps = [one.steps[-1] for name, one in self.series.items() if name.startswith("val_")]
         latest = self._evaluation(max(steps)) if steps else None
-        found = {"Best": self.best, "Latest": latest, "Test": self.result.test if self.result else None}
+        found = {f"Best {self.monitor}": self.best, "Latest": latest, "Test": self.result.test if self.result else None}
         return {
             label: {name.removeprefix("test_" if label == "Test" else "val_"): metrics[name] for name in metrics}
             for label, metrics in found.items()
@@ -140,6 +140,19 @@ def read_run(folder: RunFolder, name: str) -> RunView:
     usage = (result and result.usage) or folder.read_usage()
     config, media = folder.read_config(), MediaReader(folder).items()
     return RunView(name, config, plan, result, is_live, series, damaged_lines, restarts, usage, starts, media)
+
+
+def winners(runs: Sequence[RunView]) -> list[int]:
+    """The indices of the runs with the best value. There are none if they monitor different things, or all tie."""
+    if len({(run.monitor, run.config.evaluation.maximises) for run in runs}) > 1:
+        return []
+    values = {
+        index: run.config.evaluation.sign * value
+        for index, run in enumerate(runs)
+        if run.best and (value := run.best[run.monitor]) is not None
+    }
+    best = [index for index, value in values.items() if value == min(values.values())]
+    return best if len(best) < len(runs) else []
 
 
 def _with_resumes(restarts: list[Restart], starts: list[StartRecord], plan: Plan) -> list[Restart]:

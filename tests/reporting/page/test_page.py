@@ -1,4 +1,4 @@
-"""The page in a real browser. Each one that is opened must fetch nothing and log no error."""
+"""What the page shows of runs and searches, in a real browser."""
 
 import io
 import json
@@ -16,17 +16,17 @@ from selenium.webdriver import ActionChains, Keys
 
 import orchestrator
 from orchestrator import TrainingError
-from orchestrator.commands.report import report
 from orchestrator.reporting.page import gallery
 from orchestrator.storage.locks import lock_folder
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.media import MediaWriter, as_media
 from orchestrator.store.records import Restart, Usage
 from orchestrator.store.run_folder import RunFolder
-from tests.support.browser import Browser
-from tests.support.runs import ROOT, toy
+from orchestrator.store.search_folder import SearchFolder
+from tests.reporting.page.pages import STORED, chart, middle, ticks, with_rows
+from tests.support.browser import PHONE
+from tests.support.runs import toy
 
-STORED = ROOT / "tests/store/formats/1"
 HOSTILE = "</script></title></pre><img src=x onerror=\"document.title='run'\"> '{{ 7*7 }} $\\frac{$ &amp; <!--"
 HOSTILE_TASK = """
 from tests.support.toys import Ranked
@@ -47,48 +47,11 @@ class Hostile(Ranked):
 """
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with Browser() as started:
-        yield started
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    def shown(*folders, **screen):
-        assert browser.complaints() == []
-        page = report(folders, tmp_path / "page.html").local
-        assert browser.show(page, **screen).requests() == [page.as_uri()]
-        return browser
-
-    yield shown
-    assert browser.complaints() == []
-
-
 def scripted(output, script, **sections):
     """A run of batches of one example, whose validation losses are the script."""
     defaults = {"evaluation": {"every": "1 step"}, "optimizer": {"lr": 1.0}}
     config = toy("Scripted", output, {"script": script}, **(defaults | sections))
     return orchestrator.run(config, {"training.duration": f"{len(script)} steps"}, in_process=True).output
-
-
-def with_rows(folder, rows):
-    """A run that has logged these, and has no result."""
-    shutil.copytree(STORED / "tabular", folder, ignore=shutil.ignore_patterns("result.json"))
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return folder
-
-
-def chart(title):
-    return f'.plot[aria-label="{title}"]'
-
-
-def middle(element):
-    return element.rect["x"] + element.rect["width"] / 2
-
-
-def ticks(page, title):
-    return {tick.text: middle(tick) for tick in page.all(f"{chart(title)} .tick")}
 
 
 def test_a_runs_best_step_stop_and_restart_stand_at_their_steps(show, tmp_path):
@@ -105,7 +68,7 @@ def test_a_runs_best_step_stop_and_restart_stand_at_their_steps(show, tmp_path):
     assert (step, cause) == ("2", "restart: worker lost") and re.match(r"Rank 1 died\..* 3 workers", detail)
     tip = page.point_at(page.one(f"{chart('Loss')} .best"))
     assert tip[0].startswith("step 3 · 3 examples · ")
-    assert tip[1:] == ["training -3", "validation 3.25", "best at step 3"]
+    assert tip[1:] == ["training -3", "validation 3.25", "best val_loss at step 3"]
     assert ["evaluation.early_stopping.patience", "3"] in page.rows("#settings")
 
 
@@ -150,15 +113,18 @@ def test_several_runs_are_overlaid_with_only_the_settings_that_differ(show, tmp_
     runs = [scripted(tmp_path / f"{seed}/run", [3, 1, 2], training={"seed": seed}) for seed in (11, 22)]
     page = show(*runs, runs[0])
     assert [row[:5] for row in page.rows("#summary")] == [
-        ["Run", "Status", "training.seed", "Best val_loss", "At step"],
-        ["11/run", "completed", "11", "1", "2"],
-        ["22/run", "completed", "22", "1", "2"],
+        ["Run", "Best val_loss", "At step", "Status", "training.seed"],
+        ["11/run", "1", "2", "completed", "11"],
+        ["22/run", "1", "2", "completed", "22"],
     ]
     assert "optimizer.lr" not in page.page_source
     lines = page.all(f"{chart('Validation loss')} .line")
     assert len({line.value_of_css_property("stroke") for line in lines}) == 2
     page.one('[data-run="0"]').click()
-    assert page.point_at(page.one(f"{chart('Validation loss')} .best"))[1:] == ["22/run 1", "22/run: best at step 2"]
+    assert page.point_at(page.one(f"{chart('Validation loss')} .best"))[1:] == [
+        "22/run 1",
+        "22/run: best val_loss at step 2",
+    ]
 
 
 def test_the_time_is_broken_down_in_proportion(show, tmp_path):
@@ -221,18 +187,23 @@ def test_groups_and_phases_share_a_chart_and_only_a_few_get_a_legend(show, tmp_p
 
     evaluations = [{"step": 1, "examples": 1, "val_loss": 0.5}, {"step": 2, "examples": 2, "val_far_loss": 0.75}]
     page = show(run := with_rows(tmp_path / "run", [*map(row, range(1, 21)), *evaluations]))
-    own, usual = ["train_loss_kl", "val_far_loss", "train_own"], ["Learning rate", "Global batch", "Gradient norm"]
+    own, usual = ["val_far_loss", "train_loss_kl", "train_own"], ["Learning rate", "Global batch", "Gradient norm"]
     assert page.texts(".chart h3") == ["Loss", *own, *usual]
     assert page.texts(".chart .key") == ["training", "validation", "grad_norm", "critic", "a, b"]
     assert page.point_at(page.one(chart("Gradient norm")))[1:] == ["grad_norm 5", "critic 3", "a, b 4"]
     rates = page.all(f"{chart('Learning rate')} .faint")
     assert (len(rates), page.point_at(rates[19])[1:]) == (50, ["layer20 0.4", "run 1"])
-    assert page.rows("#evaluations")[1:] == [["Best", "1", "0.5", "–"], ["Latest", "2", "–", "0.75"]]
+    assert page.rows("#evaluations") == [
+        ["", "Best val_loss", "Latest"],
+        ["step", "1", "2"],
+        ["loss", "0.5", "–"],
+        ["far_loss", "–", "0.75"],
+    ]
     assert "kept" not in page.one("main").text
 
     last = scripted(tmp_path / "last", [1, 2], evaluation={"every": "1 step", "keep": "last"})
     assert show(last).texts(".tile dd")[0] == "1at step 1; the last weights are kept"
-    assert show(run, last).texts("#evaluations .note") == [
+    assert show(run, last).texts("#evaluations > .note") == [
         "The last weights are kept and tested, not the best, in last."
     ]
 
@@ -312,7 +283,14 @@ def test_a_search_for_a_batch_size_shows_its_answer_and_plots(show, tmp_path):
     assert page.rows(".answer")[1][:3] == ["2", "0.2", "67"]
     assert page.texts(".tile dd")[:2] == [f"{size}recommended", f"{lr:.4g}recommended"]
     advice = page.texts(".answer li")
-    assert advice[:-1] == found.conclusions and "best.yaml" in advice[-1]
+    assert advice == found.conclusions
+    assert page.texts(".command") == [f"python -m orchestrator run {project}/sizes/best.yaml"]
+    reached, untried = (dict(zip(page.rows(".answer")[0], row, strict=True)) for row in page.rows(".answer")[1:])
+    assert (reached["Cost"], untried["Cost"], untried["Time"]) == ("1.00×", "–", "–")
+    seconds = float(reached["Time"].replace(" ms", "e-3").removesuffix(" s"))
+    assert seconds == pytest.approx(67 * found.batch_sizes[0].seconds_per_step, rel=0.01)
+    assert [row[2:4] for row in page.rows(".trials") if "recommended" in row[-1]] == [[str(size), str(lr)]]
+    assert len(page.all(".plot .bold")) == 1 and "twice" in page.texts(".trials > .note")[0]
     assert any(re.search(rf"batch {size} .*rate {lr:g}", line) for line in advice)
     assert not any(str(project) in line or "ms/step" in line for line in advice)
     drawn = list((project / "sizes/search").glob("*.png"))
@@ -320,8 +298,11 @@ def test_a_search_for_a_batch_size_shows_its_answer_and_plots(show, tmp_path):
     assert len(page.all(f"{chart('Trials')} .line")) == 6
     as_first_released = json.loads((project / "sizes/tune.json").read_text())
     del as_first_released["conclusions"]
+    as_first_released |= {"critical_batch_size": 90.0, "critical_batch_size_interval": [44.2, None]}
     (project / "sizes/tune.json").write_text(json.dumps(as_first_released))
-    assert show(project / "sizes").texts(".answer li") == advice
+    assert show(project / "sizes", **PHONE).texts(".answer li") == advice
+    assert page.texts(".tile dd")[2].startswith("above 44") and "?" not in page.one(".tiles").text
+    assert page.execute_script("return document.documentElement.scrollWidth") == 390
     (project / "sizes/tune.json").unlink()
     page = show(project / "sizes")
     assert (page.texts(".outcome .badge"), page.all(".answer"), len(page.rows(".trials"))) == (["unfinished"], [], 7)
@@ -333,23 +314,35 @@ def test_a_search_for_the_best_model_shows_its_answer_first_and_each_candidates_
     page = show(tmp_path / "search")
     assert page.texts(".answer li")[:2] == found.summary[1:3]
     shown = [[float(cell) for cell in row[:4]] for row in page.rows(".answer")[1:]]
-    expected = [[*one.settings.values(), one.mean, one.spread] for one in found.candidates]
+    expected = [[one.mean, *one.settings.values(), one.spread] for one in found.candidates]
     assert len(shown) == 3 and np.allclose(shown, expected, rtol=0.05)
     assert len(page.all(".answer .chosen")) == 1
+    marked = [[float(cell) for cell in row[2:5]] for row in page.rows(".trials") if "recommended" in row[-1]]
+    assert marked == [[*found.recommended.values(), seed] for seed in (1, 2)]
     assert [image.get_property("naturalWidth") > 0 for image in page.all("img")] == [True]
 
 
 def test_a_search_over_a_space_ranks_its_trials_and_shows_the_best_ones_run(show):
     page = show(STORED / "space")
     assert page.rows(".trials")[1:] == [
-        ["1", "0.07385", "0.1304", "12", "completed"],
-        ["2", "0.06309", "0.1479", "6", "pruned"],
-        ["4", "0.03749", "0.3179", "6", "pruned"],
-        ["3", "0.1878", "0.4063", "6", "pruned"],
+        ["1", "0.1304", "0.07385", "12", "completed best"],
+        ["2", "0.1479", "0.06309", "6", "pruned"],
+        ["4", "0.3179", "0.03749", "6", "pruned"],
+        ["3", "0.4063", "0.1878", "6", "pruned"],
     ]
     dots = sorted(page.all(f"{chart('optimizer.lr')} .dot"), key=middle)
     assert page.point_at(dots[-1])[1] == "trial 3: lr 0.1878 0.40628"
     assert page.texts("h2") == ["Run space/best"]
+
+
+def test_a_trial_that_diverged_does_not_flatten_the_others(show, tmp_path):
+    folder = SearchFolder(shutil.copytree(STORED / "space", tmp_path / "space"))
+    state = folder.read_state()
+    state.trials[2].ending.curve[-1] = (6, 1e6)
+    folder.write_state(state)
+    page = show(tmp_path / "space")
+    assert max(map(float, page.texts(f"{chart('Trials')} .grid + text"))) < 2
+    assert "off the scale" in page.texts(".chart .note")[0]
 
 
 def test_older_runs_have_no_time_axis_and_fit_a_narrow_dark_screen(show):
@@ -360,3 +353,39 @@ def test_older_runs_have_no_time_axis_and_fit_a_narrow_dark_screen(show):
     assert {row[0]: row[2:] for row in page.rows("#summary details")}["task.name"] == names[1:5]
     assert page.execute_script("return document.documentElement.scrollWidth") <= 360
     assert page.one("body").value_of_css_property("background-color") == "rgba(15, 18, 23, 1)"
+
+
+@pytest.mark.parametrize("screen", [{}, PHONE], ids=["laptop", "phone"])
+def test_a_failed_run_gives_one_step_and_its_advice_before_the_examples(show, tmp_path, screen):
+    rows, training = [[1, 1]] * 5 + [["nan", 1]], {"global_batch_size": 1, "shuffle": False, "log_every": "10 steps"}
+    with pytest.raises(TrainingError):
+        orchestrator.run(toy("Given", tmp_path / "run", {"train": rows}, training=training), in_process=True)
+    page = show(tmp_path / "run", **screen)
+    assert page.texts(".outcome") == ["failed after step 5"]
+    assert re.search(r"at step 6,.* optimizer\.lr.* examples .*5$", page.texts(".error")[0])
+    assert "training.log_every" in page.texts(".empty")[0] and "yet" not in page.texts(".empty")[0]
+
+
+def test_a_metric_has_one_chart_for_training_and_all_validation_sets(show, tmp_path):
+    trained = {"train_loss": 1, "train_loss_kl": 2, "train_chosen_reward": 3, "train_rejected_reward": -3}
+    evaluated = {"val_loss": 1, "val_loss_kl": 4, "val_chosen_reward": 5, "val_rejected_reward": -5}
+    sets = {"val_web_loss": 6, "val_web_f1": 0.25, "val_web_new_loss": 7, "val_web_new_f1": 0.5}
+    rows = [{"step": 1, "examples": 1} | row for row in (trained | {"train_f1": 0.75}, evaluated | sets)]
+    page = show(with_rows(tmp_path / "run", rows))
+    expected = {
+        "Validation losses": ["val_web_loss 6", "val_web_new_loss 7"],
+        "loss_kl": ["train_loss_kl 2", "val_loss_kl 4"],
+        "Rewards": [
+            "train_chosen_reward 3",
+            "train_rejected_reward -3",
+            "val_chosen_reward 5",
+            "val_rejected_reward -5",
+        ],
+        "f1": ["train_f1 0.75", "val_web_f1 0.25", "val_web_new_f1 0.5"],
+    }
+    assert page.texts(".chart h3") == ["Loss", *expected, "Global batch"]
+    assert {title: page.point_at(page.one(chart(title)))[1:] for title in expected} == expected
+    colours = dict(
+        zip(page.texts(".key"), (one.get_attribute("data-colour") for one in page.all(".key .swatch")), strict=True)
+    )
+    assert colours["val_web_loss"] == colours["val_web_f1"] != colours["validation"]

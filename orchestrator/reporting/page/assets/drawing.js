@@ -5,6 +5,7 @@ const DASHES = ["none", "6 3", "2 3", "8 3 2 3"]; // for the lines that outnumbe
 const SHAPES = { best: "m0 -6l6 6-6 6-6-6z", stop: "m-4 -4h8v8h-8z", restart: "m0 -5l5 9h-10z", gap: "m-3 -3l6 6m0-6-6 6" };
 const AXIS_NAMES = { step: "step", examples: "examples", seconds: "training time" };
 const LETTER = 6.4; // about the width of one, in pixels
+const NARROWEST_CHART = 120; // in pixels. A browser passes through smaller sizes as it captures a whole page
 
 function add(parent, tag, attributes = {}, text = "") {
   const element = document.createElementNS(tag === "svg" ? "http://www.w3.org/2000/svg" : parent.namespaceURI, tag);
@@ -23,6 +24,7 @@ function coloured(element, colour) {
 function draw(chart, view) {
   const { svg, isLog } = chart;
   const { width, height } = svg.getBoundingClientRect();
+  if (width < NARROWEST_CHART) return;
   const axis = chart.ownAxis ? "step" : view.axis;
   const lines = chart.lines
     .filter((line) => !view.hidden.has(line.run))
@@ -33,11 +35,22 @@ function draw(chart, view) {
   chart.drawn = null;
   if (!all.length) return void add(svg, "text", { x: width / 2, y: height / 2, "text-anchor": "middle" }, "Nothing to show");
 
-  const across = chart.ownAxis ? ownRange(chart, all) : (view.zoom ?? view.range);
+  const range = chart.ownAxis ? ownRange(chart, all) : view.range;
+  const across = (chart.ownAxis ? chart.zoom : view.zoom) ?? range;
+  const whole = makeScale(range, [0, 1], chart.isLogX);
   const isWithin = (place) => across[0] <= place && place <= across[1];
   const fits = (value) => value !== null && (!isLog || value > 0);
-  const up = valueRange(chart, [...all.filter(({ x }) => isWithin(x)).map(({ y }) => y), chart.target].filter(fits));
-  const upTicks = ticks(up, (height - 50) / 26, isLog);
+  const curves = lines.flatMap(({ line, points }) => {
+    const smooth = view.isSmoothed && line.trend ? [points.map(({ x, place }) => ({ x, y: line.trend[place] }))] : [];
+    return [points, ...smooth].map((own) => ({ points: own, style: line.style }));
+  });
+  const inView = curves.flatMap((curve) => [
+    ...curve.points.filter(({ x }) => isWithin(x)).map(({ y }) => y),
+    ...across.map((edge) => valueAt(curve, edge, whole, fits, isLog)),
+  ]);
+  const values = [...inView.filter(fits).map((value) => limited(chart, value)), chart.target].filter(fits);
+  const up = values.length ? valueRange(chart, values) : [1, 10];
+  const upTicks = values.length ? ticks(up, (height - 50) / 26, isLog) : [];
   const left = Math.max(34, 12 + LETTER * Math.max(0, ...upTicks.map((tick) => tickText(tick).length)));
   const box = { left, right: width - 14, top: 18, bottom: height - 34 };
   const x = makeScale(across, [box.left, box.right], chart.isLogX);
@@ -48,12 +61,16 @@ function draw(chart, view) {
     add(svg, "text", { x: box.left - 7, y: y(tick) + 4, "text-anchor": "end" }, tickText(tick));
   }
   drawAxis(chart, axis, across, x, box);
+  if (!values.length) add(svg, "text", { x: (left + box.right) / 2, y: box.bottom / 2, "text-anchor": "middle" }, "No values in this range");
+  if (isLog && all.some((point) => point.y !== null && point.y <= 0 && isWithin(point.x))) {
+    add(svg, "text", { class: "left-out", x: left, y: box.bottom + 31 }, "values ≤ 0 are left out");
+  }
   if (fits(chart.target)) {
     add(svg, "path", { class: "rule", d: `M${box.left} ${y(chart.target)}H${box.right}` });
     add(svg, "text", { class: "label", x: box.left + 4, y: y(chart.target) - 5 }, "target");
   }
   const visible = marks.filter((mark) => isWithin(mark[axis]));
-  const drawn = { axis, box, x, y, lines, marks: visible, fits, isWithin };
+  const drawn = { axis, box, x, y, whole, across, lines, marks: visible, fits, isWithin };
   if (view.runs.length === 1) drawRules(svg, visible, (mark) => x(mark[axis]), box);
 
   drawLines(svg, drawn, view.isSmoothed);
@@ -72,12 +89,12 @@ function drawLines(svg, { lines, box, x, y, fits, isWithin }, smooths) {
   const at = (place, value) => (fits(value) ? `${near(x(place))} ${near(y(value))}` : null);
   const [behind, ahead, onTop] = [add(area, "g"), add(area, "g"), add(area, "g")];
   for (const { line, points } of lines) {
-    const group = coloured(add(ahead, "g"), line.colour);
+    const group = coloured(add(line.isChosen ? onTop : ahead, "g"), line.colour);
     const isSmoothed = smooths && line.trend;
     const raw = points.map((point) => at(point.x, point.y));
     if (isSmoothed) coloured(add(behind, "path", { class: "line raw", d: pathThrough(raw) }), line.colour);
     const main = isSmoothed ? points.map((point) => at(point.x, line.trend[point.place])) : raw;
-    const weight = line.style === "faint" ? " faint" : line.trend && !isSmoothed ? " thin" : "";
+    const weight = line.isChosen ? " bold" : line.style === "faint" ? " faint" : line.trend && !isSmoothed ? " thin" : "";
     add(group, "path", { class: `line${weight}`, d: pathThrough(main, line.style) });
     const hasDots = line.style === "dotted" && points.filter((point) => isWithin(point.x)).length < (box.right - box.left) / 14;
     points.forEach((point, place) => {
@@ -107,8 +124,21 @@ function ownRange(chart, points) {
   return padded(extent(points.map(({ x }) => x).filter((x) => !chart.isLogX || x > 0)), chart.isLogX, 0.04);
 }
 
+// The value at which a line is drawn between two of its points, as at the edge of a zoom. Null where it has a gap.
+function valueAt({ points, style }, place, x, fits, isLog) {
+  const next = points.findIndex((point) => point.x > place);
+  const [before, after] = [points[next - 1], points[next]];
+  if (!before || !fits(before.y) || !fits(after.y)) return null;
+  if (style === "stairs" || before.y === after.y) return before.y;
+  const fraction = (x(place) - x(before.x)) / (x(after.x) - x(before.x));
+  return isLog ? before.y ** (1 - fraction) * after.y ** fraction : before.y * (1 - fraction) + after.y * fraction;
+}
+
+function limited({ limits }, value) {
+  return limits ? Math.max(limits[0], Math.min(value, limits[1])) : value;
+}
+
 function valueRange(chart, values) {
-  if (!values.length) return [1, 10];
   const [low, high] = extent(values);
   if (chart.fromZero && !chart.isLog && low >= 0) return [0, padded([0, high], false, 0.1)[1]];
   const range = padded([low, high], chart.isLog, 0.06);
@@ -141,7 +171,7 @@ function drawAxis(chart, axis, range, x, box) {
 function drawRules(svg, marks, placeOf, box) {
   const taken = [];
   for (const mark of [...marks].sort((one, other) => one.kind.length - other.kind.length)) {
-    const [place, text] = [placeOf(mark), mark.kind === "restart" ? "restart" : mark.label];
+    const [place, text] = [placeOf(mark), mark.kind === "stop" ? mark.label : mark.kind];
     const half = (text.length * LETTER) / 2;
     const middle = Math.min(place, box.right + 14 - half);
     add(svg, "path", { class: "rule", d: `M${place} ${box.top - 2}V${box.bottom}` });

@@ -1,26 +1,32 @@
-// The values under the pointer.
+// The tooltip, with the values at a point.
 
 const tip = document.getElementById("tip");
 const REACH = 8; // pixels
+let described = null; // the chart that the tooltip belongs to
 
 function unhover(chart) {
   chart.drawn?.overlay.replaceChildren();
-  tip.hidden = true;
+  if (described === chart) tip.hidden = true;
 }
 
 // `across` and `down` are pixels within the chart.
 function hover(chart, view, across, down) {
   unhover(chart);
-  if (!chart.drawn) return;
-  const { box, x, y, fits, isWithin, overlay, marks, axis } = chart.drawn;
   const lead = nearest(chart, across, down);
-  if (!lead) return;
+  if (lead) describe(chart, view, lead, across, down);
+}
+
+// Shows the tooltip of `lead`, which is a line and one of its points, beside that pixel.
+function describe(chart, view, lead, across, down) {
+  unhover(chart);
+  described = chart;
+  const { box, x, y, fits, isWithin, overlay, marks, axis } = chart.drawn;
   const found = chart.ownAxis ? [lead] : alongside(lead, chart.drawn);
   add(overlay, "path", { class: "cursor", d: `M${x(lead.point.x)} ${box.top}V${box.bottom}` });
   tip.replaceChildren();
   add(tip, "div", { class: "note" }, heading(chart, lead, view.runs.length === 1));
   for (const { line, point } of found) {
-    if (fits(point.y) && isWithin(point.x)) coloured(add(overlay, "circle", { class: "dot", cx: x(point.x), cy: y(point.y), r: 4.5 }), line.colour);
+    if (fits(point.y) && isWithin(point.x)) coloured(add(overlay, "circle", { class: "dot", cx: x(point.x), cy: heightOf(chart, point.y), r: 4.5 }), line.colour);
     const row = add(tip, "div");
     add(coloured(add(row, "svg", { class: "swatch", viewBox: "0 0 20 10" }), line.colour), "path", { d: "M1 5h18" });
     add(row, "span", {}, line.name);
@@ -30,7 +36,7 @@ function hover(chart, view, across, down) {
   }
   for (const mark of marks.filter((one) => Math.abs(x(one[axis]) - across) <= REACH)) {
     const whose = view.runs.length > 1 ? `${view.runs[mark.run]}: ` : "";
-    add(tip, "div", { class: "note" }, `${whose}${mark.label} at step ${numberText(mark.step)}`);
+    add(tip, "div", { class: "note" }, `${whose}${mark.label} ${mark.kind === "best" ? "at" : "after"} step ${numberText(mark.step)}`);
   }
   showTip(chart.svg.getBoundingClientRect(), across, down);
 }
@@ -42,11 +48,18 @@ function least(items, cost) {
 // The point to tell of. Of a run's points that share a pixel it is the one nearest the pointer's height, so that a
 // spike or a gap can be picked out.
 function nearest(chart, across, down) {
-  const { lines, box, x, y, fits, isWithin } = chart.drawn;
+  const { lines, x, isWithin } = chart.drawn;
   const all = lines.flatMap(({ line, points }) => points.filter((point) => isWithin(point.x)).map((point) => ({ line, point })));
-  const heightOf = (value) => (fits(value) ? y(value) : value === null ? box.top : box.bottom);
-  const weight = chart.ownAxis || lines.some(({ line }) => line.style === "faint") ? 1 : 1 / 20;
-  return all.length ? least(all, ({ point }) => Math.hypot(x(point.x) - across, (heightOf(point.y) - down) * weight)) : null;
+  const weight = picksOneLine(chart) ? 1 : 1 / 20;
+  return all.length ? least(all, ({ point }) => Math.hypot(x(point.x) - across, (heightOf(chart, point.y) - down) * weight)) : null;
+}
+
+function picksOneLine(chart) {
+  return chart.ownAxis || chart.lines.some((line) => line.style === "faint");
+}
+
+function heightOf({ drawn: { box, y, fits } }, value) {
+  return fits(value) ? Math.max(box.top, Math.min(y(value), box.bottom)) : value === null ? box.top : box.bottom;
 }
 
 // With it, the nearest point of each other line that has not ended by then. Faint ones are too many to list.
@@ -72,6 +85,7 @@ function showTip(chartBox, across, down) {
   const { clientWidth, clientHeight } = document.documentElement;
   const [x, y] = [chartBox.left + across, chartBox.top + down];
   const left = x + 16 + tip.offsetWidth < clientWidth ? x + 16 : x - 16 - tip.offsetWidth;
-  tip.style.left = `${Math.max(left, 8)}px`;
-  tip.style.top = `${Math.max(Math.min(y + 16, clientHeight - tip.offsetHeight - 8), 8)}px`;
+  tip.style.left = `${scrollX + Math.max(left, 8)}px`;
+  const top = matchMedia("(hover: none)").matches ? y - 24 - tip.offsetHeight : y + 16; // a hand hides what is below
+  tip.style.top = `${scrollY + Math.max(Math.min(top, clientHeight - tip.offsetHeight - 8), 8)}px`;
 }

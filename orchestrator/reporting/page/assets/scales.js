@@ -9,17 +9,21 @@ function extent(values) {
 }
 
 // Some room around the values, also where they are all the same.
-function padded([low, high], isLog, share) {
+function padded([low, high], isLog, fraction) {
   const raised = (power) => 10 ** Math.max(-307, Math.min(power, 308));
-  if (isLog) return padded([low, high].map(Math.log10), false, share).map(raised);
-  const room = high * share - low * share || Math.abs(high) * 0.1 || 1;
+  if (isLog) return padded([low, high].map(Math.log10), false, fraction).map(raised);
+  const room = high * fraction - low * fraction || Math.abs(high) * 0.1 || 1;
   return [Math.max(low - room, -Number.MAX_VALUE), Math.min(high + room, Number.MAX_VALUE)];
 }
 
 function makeScale([low, high], [from, to], isLog) {
   const warp = isLog ? Math.log10 : (value) => value / 4; // or the widest range would overflow
   const scale = (value) => from + (to - from) * ((warp(value) - warp(low)) / (warp(high) - warp(low)));
-  scale.invert = (pixel) => low + ((pixel - from) / (to - from)) * (high - low);
+  scale.invert = (pixel) => {
+    const fraction = (pixel - from) / (to - from);
+    if (fraction <= 0 || fraction >= 1) return fraction <= 0 ? low : high; // exactly, or a point there would be outside
+    return isLog ? low * (high / low) ** fraction : low + fraction * (high - low);
+  };
   return scale;
 }
 
