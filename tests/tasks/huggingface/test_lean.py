@@ -46,7 +46,10 @@ def rounded_to_nf4(layer):
     return kernels.dequantize_4bit(*kernels.quantize_4bit(layer.weight.data, blocksize=BLOCK, quant_type="nf4"))
 
 
-@pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.parametrize(
+    "quantize",
+    [None, pytest.param("nf4", marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13"))],
+)
 def test_lora_over_a_narrow_base_follows_peft_on_the_rounded_weights(ranks, tmp_path, steady_llama, quantize):
     options = {"method": "lora", "quantize": quantize, "activation_checkpointing": True}
     for sharding, workers, steps in (("full", 2, 2), ("full", 3, 1)):
