@@ -26,7 +26,7 @@ def project(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "data"),
     [
-        ("tabular", {}, "table.csv"),
+        ("tabular", {"task.options.bins": 4}, "table.csv"),
         ("images", {}, "pictures"),
         ("images", {"task.options.model": "cnn"}, "pictures"),
         ("language-model", {}, None),

@@ -381,11 +381,13 @@ def _looks_like_an_id(name: str, values: NDArray[np.float64], scratch: Scratch) 
 
 
 def _fit_category(name: str, seen: LabelCounts, forced: bool, findings: Findings) -> CategoryColumn | None:
+    are_dates = not forced and dates.likely_formats(seen.commonest)
     if not forced and seen.different > max(_FEW_VALUES, seen.filled // 2):
+        use = "write it as plain numbers or list it in task.options.categorical"
         findings.warnings.append(
             f"{name!r} is left out: with {seen.different:,} different texts in {seen.filled:,} training rows, such as "
             f"{str(seen.first)[:40]!r}, it looks like IDs, dates or free text. To agree, list it in "
-            "task.options.ignore. To use it, write it as plain numbers or list it in task.options.categorical."
+            f"task.options.ignore. To use it, {'set task.options.dates to parts' if are_dates else use}."
         )
         return None
     if seen.different > _MAX_CATEGORIES:
@@ -393,7 +395,7 @@ def _fit_category(name: str, seen: LabelCounts, forced: bool, findings: Findings
             f"{name!r} has {seen.different:,} categories. All but the {_MAX_CATEGORIES:,} most common count as unknown."
         )
     categories = list(seen.commonest)
-    if not forced and dates.likely_formats(seen.commonest):
+    if are_dates:
         findings.warnings.append(
             f"{name!r} holds dates, but each is read as a category. That flatters validation, and helps on no later "
             "date. Set task.options.dates to parts. To agree, list it in task.options.categorical."

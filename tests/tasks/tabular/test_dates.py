@@ -103,6 +103,7 @@ def test_by_default_dates_that_repeat_stay_categories_with_a_warning(write):
     task, agreed = open_task(train), open_task(train, PARTS | {"categorical": ["day"]})
     assert ["task.options.dates" in warning for warning in task.warnings()] == [True]
     assert agreed.warnings() == []
+    assert "task.options.dates" in open_task(write("unique.csv", day=written(SHUFFLED), x=X, label=PETS)).warnings()[0]
     assert batch_of(task, "train")[1].unique().tolist() == [1, 2, 3, 4, 5]
     torch.testing.assert_close(batch_of(task, "train"), batch_of(agreed, "train"))
 

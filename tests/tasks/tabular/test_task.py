@@ -121,7 +121,7 @@ def test_single_rows_collate_to_the_same_batch(write):
 @pytest.mark.parametrize("labels", [PETS, X[::-1]], ids=["classification", "regression"])
 @pytest.mark.parametrize("precision", [torch.float64, torch.float32, torch.bfloat16])
 def test_the_loss_is_a_sum_that_reaches_every_parameter_in_any_precision(write, labels, precision):
-    task = open_task(write(x=X, kind=KINDS, label=labels))
+    task = open_task(write(x=X, kind=KINDS, label=labels), {"bins": 4})
     dtype = torch.promote_types(precision, torch.float32)
     model = task.model().to(dtype)
     with torch.autocast("cpu", enabled=precision is torch.bfloat16):
