@@ -50,7 +50,7 @@ def render(runs: Sequence[RunView], searches: Sequence[SearchView]) -> str:
     return page.render(
         runs=runs,
         winners=winners(runs),
-        monitors=[*dict.fromkeys(run.monitor for run in runs)],
+        monitors=[*dict.fromkeys(run.monitor for run in runs if run.best)],
         curves=of_runs,
         gallery=read_gallery(runs, secrets.redact),
         searches=[*zip(searches, of_searches, strict=True)],

@@ -18,7 +18,7 @@ from orchestrator.reporting.environment import StartRecord, read_starts
 from orchestrator.reporting.page.charts import Numbers, Series, read_series
 from orchestrator.storage.locks import is_locked
 from orchestrator.store.media import MediaReader, StoredMedia
-from orchestrator.store.records import Metrics, Plan, Restart, Result, Usage
+from orchestrator.store.records import Baseline, Metrics, Plan, Restart, Result, Usage
 from orchestrator.store.run_folder import RunFolder
 
 Position = tuple[float, float, float]
@@ -66,6 +66,9 @@ class RunView:
         warnings = []
         if self.result and (skipped := self.result.skipped_steps):
             warnings.append(f"It skipped {counted(skipped, 'step')} whose loss or gradient was not finite.")
+        if self.result and (longer := self.result.train_longer):
+            addition = f'"training.duration={longer.duration}" {longer.flag}'
+            warnings.append(f"{longer.metric} was still improving. To train longer, run again with {addition}")
         if lines := abbreviated_list(self.damaged_lines):
             warnings.append(f"These lines of metrics.jsonl are damaged, and were left out: {lines}.")
         return warnings
@@ -93,11 +96,17 @@ class RunView:
         return int(self.best["step"] or 0) if self.best else None
 
     @property
+    def baseline(self) -> Baseline | None:
+        return self.result.baseline if self.result else None
+
+    @property
     def evaluations(self) -> dict[str, Metrics]:
-        """The best, latest and test metrics, as far as there are any, with their prefixes removed."""
+        """The best, latest, test and baseline metrics, where there are any, without their prefixes."""
         steps = [one.steps[-1] for name, one in self.series.items() if name.startswith("val_")]
         latest = self._evaluation(max(steps)) if steps else None
         found = {f"Best {self.monitor}": self.best, "Latest": latest, "Test": self.result.test if self.result else None}
+        if self.baseline:
+            found[f"Baseline ({self.baseline.predicts})"] = self.baseline.metrics
         return {
             label: {name.removeprefix("test_" if label == "Test" else "val_"): metrics[name] for name in metrics}
             for label, metrics in found.items()
@@ -144,7 +153,7 @@ def read_run(folder: RunFolder, name: str) -> RunView:
 
 def winners(runs: Sequence[RunView]) -> list[int]:
     """The indices of the runs with the best value. There are none if they monitor different things, or all tie."""
-    if len({(run.monitor, run.config.evaluation.maximises) for run in runs}) > 1:
+    if len({(run.monitor, run.config.evaluation.maximises) for run in runs if run.best}) > 1:
         return []
     values = {
         index: run.config.evaluation.sign * value

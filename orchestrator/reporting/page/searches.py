@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +11,7 @@ import numpy as np
 
 from orchestrator.config.schema import Config
 from orchestrator.config.secrets import Secrets
+from orchestrator.formatting import command_line
 from orchestrator.reporting.environment import read_starts
 from orchestrator.reporting.page.charts import Chart, Line, Series, Style
 from orchestrator.reporting.page.runs import environment_of, setting
@@ -90,12 +90,12 @@ class SearchView:
 
     @property
     def value_name(self) -> str:
-        is_last = self.config.evaluation.keep == "last" and (self.goal == "model" or self.config.tune.space)
+        is_last = self.config.evaluation.keep == "last" and self.goal == "model"
         return f"{'Last' if is_last else 'Best'} {self.config.evaluation.monitor}"
 
     @property
     def command_to_train(self) -> str:
-        return f"python -m orchestrator run {shlex.quote(self.best_config)}"
+        return command_line("run", self.best_config)
 
     @property
     def critical_batch_size(self) -> tuple[str, str] | None:

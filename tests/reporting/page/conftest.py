@@ -1,4 +1,4 @@
-"""One browser for all tests of the page. Each page that is opened must fetch nothing and log no error."""
+"""The browser that a module's tests share. Each page that is opened must fetch nothing and log no error."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from orchestrator.commands.report import report
 from tests.support.browser import Browser
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browser():
     with Browser() as started:
         yield started

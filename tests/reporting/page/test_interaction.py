@@ -136,9 +136,11 @@ def test_many_runs_show_their_winner_and_a_hidden_one_is_gone(show, runs, screen
     legend, last = page.box(page.one(".shown")), page.box(page.all(".shown label")[-1])
     assert last.bottom <= legend.bottom and last.right <= width
     assert page.one("nav").value_of_css_property("position") == "static"  # it would cover the charts
+    tip = page.point_at(page.all(f"{chart('Validation loss')} .best")[4])
+    assert f"{runs[4].name} 0.125" in tip and "and 4 more" in tip and page.box(page.one("#tip")).height < 300
 
     def mentions():
-        return page.execute_script("return document.body.innerText").count(runs[2].name)
+        return page.execute_script("return document.querySelector('main').innerText").count(runs[2].name)
 
     assert mentions() == 6  # its checkbox, its bar, and its rows in three tables
     page.one('[data-run="2"]').click()

@@ -20,7 +20,7 @@ from orchestrator.reporting.page import gallery
 from orchestrator.storage.locks import lock_folder
 from orchestrator.storage.paths import StoragePath
 from orchestrator.store.media import MediaWriter, as_media
-from orchestrator.store.records import Restart, Usage
+from orchestrator.store.records import Baseline, Restart, TrainLonger, Usage
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.store.search_folder import SearchFolder
 from tests.reporting.page.pages import STORED, chart, middle, ticks, with_rows
@@ -296,23 +296,26 @@ def test_a_search_for_a_batch_size_shows_its_answer_and_plots(show, tmp_path):
     drawn = list((project / "sizes/search").glob("*.png"))
     assert [image.get_property("naturalWidth") > 0 for image in page.all("img")] == [True] * len(drawn) != []
     assert len(page.all(f"{chart('Trials')} .line")) == 6
-    as_first_released = json.loads((project / "sizes/tune.json").read_text())
-    del as_first_released["conclusions"]
-    as_first_released |= {"critical_batch_size": 90.0, "critical_batch_size_interval": [44.2, None]}
-    (project / "sizes/tune.json").write_text(json.dumps(as_first_released))
-    assert show(project / "sizes", **PHONE).texts(".answer li") == advice
-    assert page.texts(".tile dd")[2].startswith("above 44") and "?" not in page.one(".tiles").text
-    assert page.execute_script("return document.documentElement.scrollWidth") == 390
     (project / "sizes/tune.json").unlink()
     page = show(project / "sizes")
     assert (page.texts(".outcome .badge"), page.all(".answer"), len(page.rows(".trials"))) == (["unfinished"], [], 7)
+
+
+def test_a_released_search_shows_its_advice_and_an_open_interval_in_words(show, tmp_path):
+    stored = shutil.copytree(STORED / "sizes", tmp_path / "sizes") / "tune.json"
+    result = json.loads(stored.read_text())
+    stored.write_text(json.dumps(result | {"critical_batch_size": 90.0, "critical_batch_size_interval": [44.2, None]}))
+    page = show(stored.parent, **PHONE)
+    assert page.texts(".answer li") == result["summary"][6:-2]  # between its table and its paths
+    assert page.texts(".tile dd")[2].startswith("above 44") and "?" not in page.one(".tiles").text
+    assert page.execute_script("return document.documentElement.scrollWidth") == 390
 
 
 def test_a_search_for_the_best_model_shows_its_answer_first_and_each_candidates_spread(show, tmp_path):
     tune = {"repeat": {"training.seed": [1, 2]}, "budget": "6 trials"}
     found = orchestrator.tune(toy("Points", tmp_path / "search", tune=tune), in_process=True)
     page = show(tmp_path / "search")
-    assert page.texts(".answer li")[:2] == found.summary[1:3]
+    assert f"learning rate {found.recommended['lr']:g}" in page.texts(".answer li")[0]
     shown = [[float(cell) for cell in row[:4]] for row in page.rows(".answer")[1:]]
     expected = [[one.mean, *one.settings.values(), one.spread] for one in found.candidates]
     assert len(shown) == 3 and np.allclose(shown, expected, rtol=0.05)
@@ -389,3 +392,19 @@ def test_a_metric_has_one_chart_for_training_and_all_validation_sets(show, tmp_p
         zip(page.texts(".key"), (one.get_attribute("data-colour") for one in page.all(".key .swatch")), strict=True)
     )
     assert colours["val_web_loss"] == colours["val_web_f1"] != colours["validation"]
+
+
+def test_the_baseline_stands_beside_the_model_with_the_advice_to_train_longer(show, tmp_path):
+    folder = RunFolder(scripted(tmp_path / "run", [4, 2]))
+    baseline, longer = Baseline("training mean", {"val_own": 9.5}), TrainLonger("val_loss", "4 steps", "--extend")
+    folder.write_result(replace(folder.read_result(), baseline=baseline, train_longer=longer))
+    page = show(folder.path.local, **PHONE)
+    assert page.texts(".tile")[:2] == [
+        "Best val_loss2at step 2",
+        "Baseline9.5val_own of the training mean; the model has 2",
+    ]
+    assert page.rows("#evaluations")[-1] == ["own", "2", "2", "9.5"]
+    assert re.search(r'val_loss .*"training.duration=4 steps" --extend', page.texts("#summary .warning")[0])
+    page = show(folder.path.local, with_rows(tmp_path / "empty", []))
+    assert page.rows("#evaluations")[-1][:2] == ["run", "Baseline (training mean)"]
+    assert page.texts("#summary .chosen th") == ["run"]

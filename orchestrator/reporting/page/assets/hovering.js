@@ -2,6 +2,8 @@
 
 const tip = document.getElementById("tip");
 const REACH = 8; // pixels
+const MAX_ROWS = 8;
+const MAX_LETTERS = 17; // of the names beside the one that is pointed at
 let described = null; // the chart that the tooltip belongs to
 
 function unhover(chart) {
@@ -21,7 +23,10 @@ function describe(chart, view, lead, across, down) {
   unhover(chart);
   described = chart;
   const { box, x, y, fits, isWithin, overlay, marks, axis } = chart.drawn;
-  const found = chart.ownAxis ? [lead] : alongside(lead, chart.drawn);
+  const all = chart.ownAxis ? [lead] : alongside(lead, chart.drawn);
+  const distance = (one) => (one === lead ? -1 : Math.abs(heightOf(chart, one.point.y) - down));
+  const closest = [...all].sort((one, other) => distance(one) - distance(other)).slice(0, MAX_ROWS);
+  const found = all.filter((one) => closest.includes(one));
   add(overlay, "path", { class: "cursor", d: `M${x(lead.point.x)} ${box.top}V${box.bottom}` });
   tip.replaceChildren();
   add(tip, "div", { class: "note" }, heading(chart, lead, view.runs.length === 1));
@@ -29,16 +34,23 @@ function describe(chart, view, lead, across, down) {
     if (fits(point.y) && isWithin(point.x)) coloured(add(overlay, "circle", { class: "dot", cx: x(point.x), cy: heightOf(chart, point.y), r: 4.5 }), line.colour);
     const row = add(tip, "div");
     add(coloured(add(row, "svg", { class: "swatch", viewBox: "0 0 20 10" }), line.colour), "path", { d: "M1 5h18" });
-    add(row, "span", {}, line.name);
+    add(row, "span", {}, line === lead.line || view.runs.length === 1 ? line.name : shortened(line.name));
     add(row, "b", {}, numberText(point.y));
     if (view.isSmoothed && line.trend && point.y !== null) add(row, "small", {}, `smoothed ${numberText(line.trend[point.place], 4)}`);
     if (line.step[point.place] !== lead.line.step[lead.point.place]) add(row, "small", {}, `at step ${numberText(line.step[point.place])}`);
   }
-  for (const mark of marks.filter((one) => Math.abs(x(one[axis]) - across) <= REACH)) {
+  if (found.length < all.length) add(tip, "div", { class: "note" }, `and ${all.length - found.length} more`);
+  const near = marks.filter((one) => Math.abs(x(one[axis]) - across) <= REACH);
+  for (const mark of near.filter(({ run }) => near.length <= MAX_ROWS / 2 || run === lead.line.run)) {
     const whose = view.runs.length > 1 ? `${view.runs[mark.run]}: ` : "";
     add(tip, "div", { class: "note" }, `${whose}${mark.label} ${mark.kind === "best" ? "at" : "after"} step ${numberText(mark.step)}`);
   }
   showTip(chart.svg.getBoundingClientRect(), across, down);
+}
+
+function shortened(name) {
+  const letters = [...name];
+  return letters.length > MAX_LETTERS ? `${letters.slice(0, 4).join("")}…${letters.slice(5 - MAX_LETTERS).join("")}` : name;
 }
 
 function least(items, cost) {
@@ -55,7 +67,7 @@ function nearest(chart, across, down) {
 }
 
 function picksOneLine(chart) {
-  return chart.ownAxis || chart.lines.some((line) => line.style === "faint");
+  return chart.ownAxis || chart.lines.length > MAX_ROWS || chart.lines.some((line) => line.style === "faint");
 }
 
 function heightOf({ drawn: { box, y, fits } }, value) {
@@ -86,6 +98,6 @@ function showTip(chartBox, across, down) {
   const [x, y] = [chartBox.left + across, chartBox.top + down];
   const left = x + 16 + tip.offsetWidth < clientWidth ? x + 16 : x - 16 - tip.offsetWidth;
   tip.style.left = `${scrollX + Math.max(left, 8)}px`;
-  const top = matchMedia("(hover: none)").matches ? y - 24 - tip.offsetHeight : y + 16; // a hand hides what is below
+  const top = matchMedia("(hover: none)").matches ? chartBox.top - tip.offsetHeight : y + 16; // a hand hides what is below
   tip.style.top = `${scrollY + Math.max(Math.min(top, clientHeight - tip.offsetHeight - 8), 8)}px`;
 }
