@@ -72,7 +72,7 @@ def run(config: Config, options: Options, console: Console) -> Result:
             ready = _prepare_on_ray(config, options, earlier, site, folder, leftovers)
 
         if options.restart and folder.has_progress:
-            console.log(f"The earlier run is now in {folder.archive()}")
+            console.log(f"The earlier run is now in {short_paths(str(folder.archive()))}")
         changes = earlier.code_warnings(config, ready.info.code) if earlier else []
         write = partial(folder.record, config, ready.plan, ready.info.data_state, ready.info.code)
         record = partial(retry_io, f"record the run in {folder.path}", write, console.log)

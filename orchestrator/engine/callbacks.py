@@ -179,7 +179,7 @@ def after_evaluation(state: State, metrics: dict[str, float], config: Evaluation
         return replace(state, stopped_because=f"{config.monitor} reached the target of {stopping.target:g}")
     if stopping.patience is not None and state.bad_evaluations >= stopping.patience:
         times = "an evaluation" if stopping.patience == 1 else f"{stopping.patience} evaluations in a row"
-        return replace(state, stopped_because=f"{config.monitor} was no better in {times}")
+        return replace(state, stopped_because=f"{config.monitor} did not improve in {times}")
     return state
 
 

@@ -171,8 +171,8 @@ def _reproducible(config: Config, plan: Plan) -> list[str]:
     ]
     if config.training.micro_batch_size == "auto" and not plan.micro_batch_tokens and count > plan.workers:
         sentences.append(
-            f"That size is chosen for {REPRODUCIBLE_WORKERS} workers; if you will never use so many, a larger "
-            "training.micro_batch_size is quicker."
+            f"That size is chosen for {REPRODUCIBLE_WORKERS} workers. If you will use fewer, a larger "
+            "training.micro_batch_size is faster."
         )
     costs = ["deterministic kernels, some of which are slower" if plan.device == "cuda" else "one thread a worker"]
     if plan.workers > 1 and plan.accumulation > 1:
@@ -222,7 +222,7 @@ def _other_schedule(config: Config, plan: Plan) -> str:
         return f"{multiplied} step {' and '.join(f'{step:,}' for step in milestones)}."
     if optimizer.schedule == "plateau":
         count = 1 + (DEFAULT_PATIENCE if optimizer.patience is None else optimizer.patience)
-        return f"{multiplied} {counted(count, 'evaluation')} in a row with no better {config.evaluation.monitor}."
+        return f"{multiplied} {counted(count, 'evaluation')} in a row that do not improve {config.evaluation.monitor}."
     if optimizer.schedule == "onecycle":
         first, last = (plan.lr * lr.factor(step) for step in (1, plan.total_steps))
         return f"One cycle takes it from {first:.4g} to that peak, and down to {last:.4g}."

@@ -152,7 +152,7 @@ class SearchDriver:
         """Record the search and open its pool, once nothing more can be refused."""
         own = self.folder.shared
         if self._options.restart and self._holds_results():
-            self._console.log(f"The earlier search is now in {self.folder.archive()}")
+            self._console.log(f"The earlier search is now in {short_paths(str(self.folder.archive()))}")
         if not self.is_resumed:
             self.folder.trials.remove()  # of trials that all failed
             own.tracking.remove()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageEnhance, ImageOps, UnidentifiedImageError
 from pydantic import BaseModel
 
+from orchestrator.formatting import counted
 from orchestrator.tasks.images.spec import Augment
 
 Pixels = NDArray[np.uint8]
@@ -173,7 +174,7 @@ def describe_augmentation(augment: Augment) -> list[str]:
         f"cropped to {augment.crop or 1:.0%} or more of its area": augment.crop,
         f"changed in brightness by up to {augment.brightness:.0%}": augment.brightness,
         f"changed in contrast by up to {augment.contrast:.0%}": augment.contrast,
-        f"shifted by up to {augment.shift} pixel(s)": augment.shift,
+        f"shifted by up to {counted(augment.shift, 'pixel')}": augment.shift,
         "mirrored": augment.flip,
     }
     chosen = ", ".join(change for change, amount in changes.items() if amount)

@@ -89,7 +89,7 @@ class ImagePreparation:
             )
         each = " to ".join(f"{size:,}" for size in sorted({sizes[sizes > 0].min(), sizes.max()}))
         names = abbreviated_list(present, 10)
-        self.findings.description.append(f"Its {len(present):,} classes have {each} image(s) each: {names}.")
+        self.findings.description.append(f"Classes ({len(present):,}): {names}. Images in each: {each}.")
         if suspects := [name for name in present if str(name).lower() in HELD_OUT]:
             self.findings.warnings.append(
                 f"{suspects[0]!r} is taken for a class. If it is a split, move it out of data.train."

@@ -24,6 +24,7 @@ from orchestrator.data.splits import key_of
 from orchestrator.data.tables import Conventions
 from orchestrator.data.tables.reader import estimate_rows, estimate_text_bytes
 from orchestrator.errors import InputError
+from orchestrator.formatting import counted
 from orchestrator.machine import core_count
 from orchestrator.maths.batching import ceil_divide
 from orchestrator.storage.paths import StoragePath
@@ -71,7 +72,7 @@ class Corpus:
             stream = self._sample.stream(vocabulary)
         else:
             stream = _tokenized(self._documents, vocabulary)
-        source = f"{len(self.files):,} file(s): {stream.source}"
+        source = f"{counted(len(self.files), 'file')}: {stream.source}"
         if self._passed_over:
             source += f"; {len(self._passed_over):,} other file(s) are not read, such as {self._passed_over[0].path}"
         return replace(stream, source=source)
@@ -160,7 +161,7 @@ def _tokenized(documents: Documents, vocabulary: Vocabulary) -> TokenStream:
     shard = Shard(str(folder / "tokens.bin"), 0, narrowest_width(vocabulary.size), facts["tokens"])
     if Path(shard.path).stat().st_size != shard.length * shard.width:
         raise InputError(f"{shard.path} is damaged. Delete its folder, and it will be made again.")
-    source = f"{facts['documents']:,} document(s), tokenized into the cache"
+    source = f"{counted(facts['documents'], 'document')}, tokenized into the cache"
     skipped = [f"{facts['empty']:,} row(s) or file(s) in {documents.location} have no text, and are left out."]
     read = Shards([shard], vocabulary.size).read
     return TokenStream(shard.length, read, source, facts["checksum"], skipped if facts["empty"] else [])

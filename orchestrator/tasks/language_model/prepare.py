@@ -6,6 +6,7 @@ from collections.abc import Collection
 from orchestrator.config.data import DataConfig
 from orchestrator.data.splits import HELD_OUT, locations_of, split_of
 from orchestrator.errors import InputError
+from orchestrator.formatting import counted
 from orchestrator.tasks.language_model.corpus import Corpus, sources_in, span_of
 from orchestrator.tasks.language_model.spec import BYTES, CHARACTERS, GPT2_TOKENIZER, PRESETS, LanguageModelOptions
 from orchestrator.tasks.language_model.state import LanguageModelState, Shape, Vocabulary
@@ -161,8 +162,8 @@ def _description(
 ) -> list[str]:
     tokenizer = f"The tokenizer is {vocabulary.tokenizer}" if vocabulary.tokenizer else "There is no tokenizer"
     return [
-        f"GPT-2 with {shape.layers} layer(s), {shape.heads} head(s), width {shape.width:,} and context "
-        f"{shape.context:,}: {shape.parameter_count(vocabulary.size):,} parameters.",
+        f"GPT-2 with {counted(shape.layers, 'layer')}, {counted(shape.heads, 'head')}, width {shape.width:,} "
+        f"and context {shape.context:,}: {shape.parameter_count(vocabulary.size):,} parameters.",
         f"{tokenizer}, with a vocabulary of {vocabulary.size:,}.",
         *(f"data.{split} has {stream.length:,} tokens ({stream.source})." for split, stream in streams.items()),
         f"Tokens: {', '.join(f'{length:,} {split}' for split, length in lengths.items())}.",
