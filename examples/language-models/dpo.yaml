@@ -1,5 +1,5 @@
 # DPO with LoRA, which needs no second copy of the model.
-# For the full size: Qwen/Qwen2-0.5B-Instruct, hf://datasets/trl-lib/ultrafeedback_binarized and a rate of 5e-6.
+# For the full size: Qwen/Qwen2-0.5B-Instruct, hf://datasets/trl-lib/ultrafeedback_binarized and a learning rate of 5e-6.
 # The sample rows are made from templates.
 
 task:

@@ -1,5 +1,5 @@
 # Teach a base model ChatML and calls, from ShareGPT rows.
-# For the full size: mistralai/Mistral-7B-v0.1, hf://datasets/teknium/OpenHermes-2.5, a rate of 5e-6 and bfloat16.
+# For the full size: mistralai/Mistral-7B-v0.1, hf://datasets/teknium/OpenHermes-2.5, a learning rate of 5e-6 and bfloat16.
 # The sample rows are made from templates.
 
 task:

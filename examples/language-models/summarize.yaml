@@ -1,5 +1,5 @@
 # Teach T5 to summarize.
-# For the full size: hf://datasets/abisee/cnn_dailymail with data.subset 3.0.0, max_length 1024 and a rate of 5e-5.
+# For the full size: hf://datasets/abisee/cnn_dailymail with data.subset 3.0.0, max_length 1024 and a learning rate of 5e-5.
 # The sample rows are made from templates.
 
 task:

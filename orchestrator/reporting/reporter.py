@@ -181,9 +181,8 @@ def describe_result(result: Result) -> str:
             lines.append(f"{label}, with the model of step {metrics['step']:,}: {describe_metrics(measured)}")
     if baseline := result.baseline:
         lines.append(f"Baseline, always the {baseline.predicts}: {describe_metrics(baseline.metrics)}")
-    if longer := result.train_longer:
-        addition = f'"training.duration={longer.duration}" {longer.flag}'
-        lines.append(f"{longer.metric} was still improving. To train longer, run again with {addition}")
+    if result.train_longer:
+        lines.append(str(result.train_longer))
     if result.checksum:
         promise = f"Any number of workers gives it, with {result.platform}."
         lines += [f"Checksum (SHA-256): {result.checksum}", result.caveat or promise]

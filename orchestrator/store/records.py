@@ -176,6 +176,10 @@ class TrainLonger:
     flag: Literal["--extend", "--restart"]
     """`--extend` only where the learning rate has not decayed towards the end."""
 
+    def __str__(self) -> str:
+        addition = f'"training.duration={self.duration}" {self.flag}'
+        return f"{self.metric} was still improving. To train longer, run again with {addition}"
+
 
 @dataclass(frozen=True)
 class Result:

@@ -25,11 +25,11 @@ NO_DROPOUT = {"config": {"attention_dropout": 0}}
         ("t5", tiny.completions(), {}),
     ],
 )
-def test_an_objective_has_the_losses_of_a_cpu_and_never_waits(request, tmp_path, base, rows, options):
+def test_an_objective_has_the_losses_of_a_cpu_and_a_llama_never_waits(request, tmp_path, base, rows, options):
     config = tiny.config_for(tmp_path, request.getfixturevalue(base), rows, **options)
     for gpus in ("auto", "none"):
         settings = {"resources.gpus": gpus, "resources.workers": 1, "output": tmp_path / gpus}
-        if gpus == "auto":
+        if gpus == "auto" and base != "t5":  # which takes no attention of ours, and reads its mask on the host
             step = step_without_waiting(
                 config | {"training": config["training"] | {"precision": "bfloat16", "global_batch_size": 8}}
             )

@@ -66,9 +66,8 @@ class RunView:
         warnings = []
         if self.result and (skipped := self.result.skipped_steps):
             warnings.append(f"It skipped {counted(skipped, 'step')} whose loss or gradient was not finite.")
-        if self.result and (longer := self.result.train_longer):
-            addition = f'"training.duration={longer.duration}" {longer.flag}'
-            warnings.append(f"{longer.metric} was still improving. To train longer, run again with {addition}")
+        if self.result and self.result.train_longer:
+            warnings.append(str(self.result.train_longer))
         if lines := abbreviated_list(self.damaged_lines):
             warnings.append(f"These lines of metrics.jsonl are damaged, and were left out: {lines}.")
         return warnings

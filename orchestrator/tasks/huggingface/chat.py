@@ -14,7 +14,7 @@ from itertools import pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from orchestrator.errors import InputError
+from orchestrator.errors import Fix, InputError
 
 Message = dict[str, Any]
 
@@ -28,6 +28,7 @@ ALPACA_TEMPLATE = (
     "{{ '### Response:\\n' if add_generation_prompt }}"
 )
 """For instructions, where the model has no template of its own."""
+_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _END_OF_THOUGHT = "</think>"
 _MARK = "\ue000"  # of the private use area, so in no template
 _EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
@@ -56,9 +57,10 @@ def choose_template(tokenizer: Any, given: str | None, model: str) -> str:
     """The text of the template to use: the given one, or else the tokenizer's."""
     if given is None and not tokenizer.chat_template:
         raise InputError(
-            f"The rows are chats, but {model} has no chat template. Choose a chat model, give a template's text in "
-            f"{TEMPLATE_KEY}, or use prompt and completion columns.",
+            f"The rows are chats, but {model} has no chat template. Choose a chat model, such as {_CHAT_MODEL}, "
+            f"give a template's text in {TEMPLATE_KEY}, or use prompt and completion columns.",
             key="task.options.model",
+            fix=Fix({"task.options.model": _CHAT_MODEL}, f"The rows are chats, so the model is {_CHAT_MODEL}."),
         )
     if given is not None and "messages" not in given:
         raise InputError(

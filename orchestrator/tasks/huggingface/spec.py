@@ -182,7 +182,7 @@ def _starter(request: InitRequest) -> Starter:
             _CLASSIFIER_MODEL if classifies else _CAUSAL_MODEL,
             "a name on the Hugging Face Hub, or a folder",
         ),
-        "task.options.method": ("full", "or head, or lora; those take a rate near 1e-3"),
+        "task.options.method": ("full", "or head, or lora; those take a learning rate near 1e-3"),
         **data_settings("reviews.jsonl", "a table of texts, prompts and completions, or chats"),
         "data.target": (None if request.has_data else "label", "the column of classes; null learns to write the text"),
         "training.micro_batch_size": (8, "set, so that dropout is the same on any number of GPUs"),

@@ -93,7 +93,7 @@ def choose_objective(reader: ColumnReader, name: str, findings: Findings) -> tup
         if example := worded_amount(counts.commonest, with_times=True):
             findings.warnings.append(
                 f"{name!r} has amounts such as {example!r}, but is predicted as {count:,} classes. For regression, "
-                f"write them as plain numbers, without the unit. To agree, set {_OBJECTIVE} to classification."
+                f"write them as plain numbers, without the unit. To accept this, set {_OBJECTIVE} to classification."
             )
         return "classification", "its values are not numbers"
     unit = table.unit(name)
@@ -386,7 +386,7 @@ def _fit_category(name: str, seen: LabelCounts, forced: bool, findings: Findings
         use = "write it as plain numbers or list it in task.options.categorical"
         findings.warnings.append(
             f"{name!r} is left out: with {seen.different:,} different texts in {seen.filled:,} training rows, such as "
-            f"{str(seen.first)[:40]!r}, it looks like IDs, dates or free text. To agree, list it in "
+            f"{str(seen.first)[:40]!r}, it looks like IDs, dates or free text. To accept this, list it in "
             f"task.options.ignore. To use it, {'set task.options.dates to parts' if are_dates else use}."
         )
         return None
@@ -398,12 +398,13 @@ def _fit_category(name: str, seen: LabelCounts, forced: bool, findings: Findings
     if are_dates:
         findings.warnings.append(
             f"{name!r} holds dates, but each is read as a category. That flatters validation, and helps on no later "
-            "date. Set task.options.dates to parts. To agree, list it in task.options.categorical."
+            "date. Set task.options.dates to parts. To accept this, list it in task.options.categorical."
         )
     elif not forced and (example := worded_amount(seen.commonest)):
         findings.warnings.append(
             f"{name!r} has amounts such as {example!r}, but is read as categories, which have no order. To use them as "
-            "numbers, write them as plain numbers, without the unit. To agree, list it in task.options.categorical."
+            "numbers, write them as plain numbers, without the unit. To accept this, list it in "
+            "task.options.categorical."
         )
     if alike := case_variants(categories):
         findings.warnings.append(
@@ -426,7 +427,7 @@ def kept_target(
         change = "" if is_known else f"its classes are only {abbreviated_list(origin.classes)}"
     if change:
         findings.warnings.append(
-            f"The target {name!r} is fitted anew and not as in {_ORIGIN}: {change}. The head has to be learnt again."
+            f"The target {name!r} is read differently from {_ORIGIN}: {change}. The head has to be learnt again."
         )
         return None
     kept = "classes" if isinstance(origin, ClassColumn) else "scaling"

@@ -31,7 +31,7 @@ class TabularOptions(Section):
     )
     bins: Annotated[Whole, Field(ge=0, le=1024)] = Field(
         default=0,
-        description="cuts each number column into up to so many [bins](tabular.md#defaults-that-decide-the-weights), "
+        description="the maximum number of each number column's [bins](tabular.md#defaults-that-decide-the-weights), "
         "which helps with thresholds and outliers",
     )
     hidden_sizes: Annotated[list[Count], BeforeValidator(listed_sizes, list[Count] | Count)] = Field(
@@ -51,7 +51,7 @@ def starter(request: InitRequest) -> Starter:
         **data_settings("customers.csv", "CSV, TSV, Parquet or JSON Lines"),
         "data.target": (None if request.has_data else "churned", "the column to predict"),
         **default_settings(lr=3e-3),
-        "evaluation.early_stopping.patience": (10, "stop at so many evaluations in a row that are no better"),
+        "evaluation.early_stopping.patience": (10, "stop after this many evaluations without an improvement"),
     }
     return Starter(
         settings, steps=4000, max_epochs=30, max_batch_size=1024, sample_examples=_ROWS * 4 // 5, files=_customers

@@ -316,3 +316,13 @@ def test_data_columns_and_unlabelled_decide_which_cached_rows_are_read(tmp_path,
     assert len(opened(["label", "text"], unlabelled="skip").dataset("train")) == 4
     with pytest.raises(InputError, match=r"rows.txt:3: .*data\.unlabelled"):
         opened(["label", "text"])
+
+
+def test_init_chooses_a_chat_model_for_chats_unless_one_is_named(tmp_path, gpt2, llama, monkeypatch):
+    monkeypatch.setattr("orchestrator.tasks.huggingface.spec._CAUSAL_MODEL", str(gpt2))
+    monkeypatch.setattr("orchestrator.tasks.huggingface.chat._CHAT_MODEL", str(llama))
+    arguments = ["--task", "huggingface", "--data", write(tmp_path / "chats.jsonl", chats())]
+    assert CliRunner().invoke(main, ["init", str(tmp_path / "chosen"), *arguments]).exit_code == 0
+    assert load_config(tmp_path / "chosen/config.yaml")[0].task.options["model"] == str(llama)
+    named = CliRunner().invoke(main, ["init", str(tmp_path / "named"), *arguments, f"task.options.model={gpt2}"])
+    assert (named.exit_code, "no chat template" in named.output) == (2, True)

@@ -118,7 +118,7 @@ def test_a_class_that_the_earlier_run_lacks_gives_a_new_target_and_a_warning(ori
     task = open_task(write(x=X, kind=KINDS, label=["cat", "owl"] * 30), origin=origin)
     assert task.data_state["columns"]["target"]["classes"] == ["cat", "owl"]
     assert task.data_state["columns"]["numbers"] == origin["columns"]["numbers"]
-    assert "fitted anew" in task.warnings()[0]
+    assert "read differently" in task.warnings()[0]
 
 
 def test_an_amount_keeps_its_scaling_and_another_amount_gets_its_own(write):
