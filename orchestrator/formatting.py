@@ -12,9 +12,14 @@ from pathlib import Path
 _LABEL_WIDTH, _LINE_WIDTH = 15, 100
 
 
+def quantity(number: float) -> str:
+    """A count or an average for a message: "1,200", or "2.67" for a small one that is not whole."""
+    return f"{number:,.0f}" if number == int(number) or number >= 100 else f"{number:.3g}"
+
+
 def counted(number: float, noun: str) -> str:
     """A number and its noun, singular or plural: "1 step", "1,200 steps"."""
-    shown = f"{number:,.0f}" if number == int(number) or number >= 100 else f"{number:.3g}"
+    shown = quantity(number)
     return f"{shown} {noun}{'' if shown == '1' else 'es' if noun.endswith('tch') else 's'}"
 
 

@@ -169,7 +169,7 @@ def check_devices(resources: ResourcesConfig, cuda: str | None) -> tuple[Finding
     where = ", ".join(f"GPU {gpu.number} ({gpu.name})" for gpu in devices.gpus) or "CPUs"
     detail = (
         f"A run takes {counted(devices.workers, 'worker')} on {where}. There are {counted(core_count(), 'core')} and "
-        f"{memory_bytes() / 2**30:,.1f} GiB, and torch is built {f'for CUDA {cuda}' if cuda else 'without CUDA'}."
+        f"{memory_bytes() / _GIB:,.1f} GiB, and torch is built {f'for CUDA {cuda}' if cuda else 'without CUDA'}."
     )
     return Finding("devices", "warning" if devices.warnings else "ok", " ".join([detail, *devices.warnings])), devices
 

@@ -30,7 +30,7 @@ from orchestrator.storage.paths import StoragePath, move
 from orchestrator.storage.retry import Log
 from orchestrator.store.formats import read_versioned, write_versioned
 from orchestrator.store.records import Result
-from orchestrator.store.run_folder import RunFolder, lock_output
+from orchestrator.store.run_folder import RunFolder, lock_output, output_path
 from orchestrator.store.search_folder import SearchFolder
 from orchestrator.store.trials import TuneResult
 
@@ -50,7 +50,7 @@ def run_job(folder: Path, console: Console, in_process: bool = False) -> Result 
     config, _ = load_config(folder / CONFIG, as_written=True)
     options = Options(in_process, spec.restart, owns_process=not in_process, extend=spec.extend, verbose=True)
     try:
-        output = StoragePath.from_user(config.output, "output", "output")
+        output = output_path(config)
         # Without the lock, a second job would change the files under the first.
         with lock_folder(StoragePath.of(spec.root), console.log):
             check = _finished_search if spec.command == "tune" else _finished_run

@@ -26,6 +26,7 @@ from orchestrator.launch.jobs.head_probe import HeadInfo
 from orchestrator.launch.jobs.packaging import Upload, UploadPlan
 from orchestrator.launch.jobs.requirements import RequirementsFile, read_requirements
 from orchestrator.reporting.console import Console
+from orchestrator.storage.buckets import is_uri
 from orchestrator.storage.paths import StoragePath
 
 _LAST_LINES, _MAX_LISTED, _POLL_SECONDS = 5, 20, 0.5
@@ -79,7 +80,7 @@ class JobCommands:
                 environment["pip"] = requirements.pip_lines(head, missing, users)
                 names = ", ".join(requirements.names_of(missing))
                 self.log(f"The cluster lacks {names}, which pip installs for the job.")
-            if "://" in output:  # the nodes may then share no disk
+            if is_uri(output):  # the nodes may then share no disk
                 environment["worker_process_setup_hook"] = WORKER_HOOK
             if left := requirements.unpassed_tracker_variables(config.tracking.trackers, variables):
                 self.log(f"Not passed to the job's trackers: {', '.join(left)}. If they need one, name it with --env.")
@@ -89,7 +90,7 @@ class JobCommands:
             name = re.sub(r"[^A-Za-z0-9]+", "-", output.partition("?")[0].rstrip("/").rpartition("/")[2]).strip("-")
             job = f"{name[:40] or spec.command}-{uuid4().hex[:6]}"
             self._dashboard.submit(job, entrypoint, environment, labels_for(spec.command, output, digest))
-        where = output if "://" in output else f"{output} on the cluster"
+        where = output if is_uri(output) else f"{output} on the cluster"
         self.log(f"Submitted job {job} to {self._address}. Its results go to {where}.")
         return self._dashboard.job(job)
 
@@ -175,10 +176,10 @@ class Submission:
             self._file, document = str(file.resolve()), read_document(file)
         self._as_written = flatten(document.values) | document.texts | flatten(parse_overrides(options.overrides))
         output = str(self._as_written.get("output"))
-        is_a_jobs = "://" in output or f"{output.removesuffix('/best')}/{SUBMITTED}/" in str(document.values)
+        is_a_jobs = is_uri(output) or f"{output.removesuffix('/best')}/{SUBMITTED}/" in str(document.values)
         self._is_a_download = is_a_jobs and not origins.is_overridden("output") and output != config.output
         self._plan = UploadPlan(config, options.include, options.tune)
-        written = [path for path in (config.output, config.data.cache) if path and "://" not in path]
+        written = [path for path in (config.output, config.data.cache) if path and not is_uri(path)]
         outputs = [place for path in written for place in paths.output_probe_paths(path)]
         self.paths_to_probe = [self._file, *outputs, *self._plan.paths_to_probe]
         self.paths_to_compare = self._plan.paths_to_compare

@@ -18,7 +18,7 @@ from orchestrator.reporting.console import Console, suppress_stdout
 from orchestrator.storage.paths import StoragePath, copy_file, copy_tree
 from orchestrator.storage.retry import retry_io
 from orchestrator.store.records import Plan, Result
-from orchestrator.store.run_folder import RunFolder, lock_output
+from orchestrator.store.run_folder import RunFolder, lock_output, output_path
 from orchestrator.tasks.user_code import user_code_errors
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class DifferentRun(InputError):
 
 def find_stored_run(config: Config) -> StoredRun | None:
     """Find the run that `config` would go on with. One that never took a step has nothing to protect."""
-    folder = RunFolder(StoragePath.from_user(config.output, "output", "output"))
+    folder = RunFolder(output_path(config))
     if not folder.has_progress:
         return None
     plan = folder.read_plan()  # first, since a newer format may have settings that we lack
@@ -106,7 +106,7 @@ def extend(config: Config, console: Console) -> None:
     from orchestrator.planning.task_info import inspect_task
     from orchestrator.store.checkpoints import newest_checkpoint
 
-    folder = RunFolder(StoragePath.from_user(config.output, "output", "output"))
+    folder = RunFolder(output_path(config))
     if not folder.has_progress:
         raise InputError(f"--extend: {folder.path} holds no run to extend. Check output, or leave the flag out.")
     with lock_output(folder.path, console.log) as lock:

@@ -24,10 +24,9 @@ from orchestrator.reporting.trackers.processes import TrackerProcesses, catch_up
 from orchestrator.reporting.trackers.tracker import check_trackers
 from orchestrator.signals import StopSignals
 from orchestrator.storage.logs import Mirror
-from orchestrator.storage.paths import StoragePath
 from orchestrator.storage.retry import StorageFailure, retry_io
 from orchestrator.store.records import Plan, Result, result_of
-from orchestrator.store.run_folder import RunFolder, lock_output
+from orchestrator.store.run_folder import RunFolder, lock_output, output_path
 
 if TYPE_CHECKING:
     from orchestrator.planning.task_info import TaskInfo
@@ -46,7 +45,7 @@ class _Ready:
 
 
 def run(config: Config, options: Options, console: Console) -> Result:
-    folder = RunFolder(StoragePath.from_user(config.output, "output", "output"))
+    folder = RunFolder(output_path(config))
     check_trackers(config.tracking)
     if options.extend:
         if options.restart:

@@ -18,10 +18,10 @@ from orchestrator.launch.slurm.sbatch import Request, batch_script
 from orchestrator.reporting.console import Console
 from orchestrator.reporting.trackers.tracker import check_trackers
 from orchestrator.signals import received_signals
-from orchestrator.storage.paths import StoragePath
+from orchestrator.storage.buckets import is_uri
 from orchestrator.store.formats import DamagedFile, read_versioned, write_versioned
 from orchestrator.store.records import Result
-from orchestrator.store.run_folder import RunFolder
+from orchestrator.store.run_folder import RunFolder, output_path
 from orchestrator.store.search_folder import SearchFolder
 from orchestrator.store.trials import TuneResult
 
@@ -30,7 +30,7 @@ def script(config: Config, path: str, overrides: Sequence[str], request: Request
     """The batch script for the config at `path`."""
     run_command.check_workers_can_import(config)
     check_trackers(config.tracking)  # the job has this Python and these variables, and may wait hours to start
-    arguments = ["tune" if is_search else "run", path if "://" in path else str(Path(path).absolute()), *overrides]
+    arguments = ["tune" if is_search else "run", path if is_uri(path) else str(Path(path).absolute()), *overrides]
     return batch_script(config.output.rstrip("/").rpartition("/")[2], arguments, config.resources, request)
 
 
@@ -63,7 +63,7 @@ class _RestartMarker:
     """A file in the output that makes a job's `--restart` happen once, however early or often the job is requeued."""
 
     def __init__(self, config: Config, is_search: bool) -> None:
-        output = StoragePath.from_user(config.output, "output", "output")
+        output = output_path(config)
         # A restart moves this file aside last, and writes it anew first.
         self._witness = SearchFolder(output).state if is_search else RunFolder(output).plan
         self._path = output / f".restart-{job_id()}-{self._witness.name}"

@@ -15,8 +15,7 @@ from orchestrator.reporting.console import Console
 from orchestrator.reporting.trackers.tracker import check_trackers
 from orchestrator.signals import StopSignals
 from orchestrator.storage.logs import Mirror
-from orchestrator.storage.paths import StoragePath
-from orchestrator.store.run_folder import lock_output
+from orchestrator.store.run_folder import lock_output, output_path
 from orchestrator.store.search_folder import SearchFolder, SearchState, goal_of
 from orchestrator.store.trials import TuneResult
 
@@ -27,7 +26,7 @@ _MAX_CPU_SLOTS = 4  # each holds the data, and a round seldom has more trials
 
 
 def tune(config: Config, options: Options, console: Console) -> TuneResult:
-    folder = SearchFolder(StoragePath.from_user(config.output, "output", "output"))
+    folder = SearchFolder(output_path(config))
     check_trackers(config.tracking)
     with lock_output(folder.path, console.log) as lock, ExitStack() as stack:
         folder = SearchFolder(folder.output.with_fence(lock.folder.fence))
@@ -60,7 +59,7 @@ def tune(config: Config, options: Options, console: Console) -> TuneResult:
 
 def check_same_search(config: Config) -> None:
     """Refuse an output that holds a search with other settings."""
-    _earlier_state(SearchFolder(StoragePath.from_user(config.output, "output", "output")), config)
+    _earlier_state(SearchFolder(output_path(config)), config)
 
 
 def _earlier_state(folder: SearchFolder, config: Config) -> SearchState | None:

@@ -309,7 +309,7 @@ def _with_absolute_paths(config: Config, origins: Origins) -> Config:
         return path if key in _PATH_KEYS else value
 
     given = flatten(config.model_dump())
-    keys = [key for key in (*_PATH_KEYS, *CLASS_KEYS, *PRETRAINED_KEYS) if key in given]
+    keys = [key for key in _FOLLOWING_A_RUN if key in given]
     paths = {key: absolute(key, given[key], origins.folder(key)) for key in keys}
     paths["tune.space"] = {
         key: {

@@ -24,7 +24,7 @@ from orchestrator.planning.schedule import Schedule
 from orchestrator.storage.retry import retry_io
 from orchestrator.store.checkpoints import Checkpoint
 from orchestrator.store.media import MediaWriter
-from orchestrator.store.records import Metrics, Plan, Result, State, Status, Usage, result_of
+from orchestrator.store.records import Metrics, Plan, Result, State, Status, Usage, evaluation_step, result_of
 from orchestrator.store.run_folder import MetricsFile, RunFolder
 
 _PROGRESS_SECONDS = 0.5
@@ -110,7 +110,7 @@ class TrainingRun:
     def best_step(self) -> int | None:
         """The step of the best evaluation so far. None if there was none, or if the run keeps its last model."""
         best = self.state.best if self.config.evaluation.keep == "best" else None
-        return int(best["step"] or 0) if best else None
+        return evaluation_step(best) if best else None
 
     def update(self, **changes: Any) -> None:
         self.state = replace(self.state, **changes)

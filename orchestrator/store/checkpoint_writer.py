@@ -16,7 +16,7 @@ from orchestrator.storage.paths import StoragePath
 from orchestrator.store import checkpoints
 from orchestrator.store.background import BackgroundWriter, HostCopy
 from orchestrator.store.checkpoints import BEST_WEIGHTS, OPTIMIZER, WEIGHTS, Checkpoint
-from orchestrator.store.records import State
+from orchestrator.store.records import State, evaluation_step
 from orchestrator.store.run_folder import MetricsFile, RunFolder
 from orchestrator.store.weights import Weights, read_weights, write_weights
 
@@ -52,7 +52,7 @@ class CheckpointWriter:
         """Put the run's model back to what it was then."""
         self._newest, state, memory = checkpoint, checkpoint.state, HostCopy()
         best = state.best if keeps_best else None
-        step = int(best["step"] or 0) if best else state.step
+        step = evaluation_step(best) if best else state.step
         model = WeightsCopy(memory.take(read_weights(checkpoint.best_weights)), step, memory)
         self.best = model if best else None
         self._start_publishing(model)

@@ -252,3 +252,8 @@ def result_of(status: Status, reason: str, state: State, plan: Plan, output: str
     result = Result(status, reason, state.step, examples, plan.workers, seconds, state.best, state.latest, None, output)
     usage = Usage(**state.usage) if state.usage else None
     return replace(result, skipped_steps=state.skipped_steps, usage=usage, platform=state.platform, caveat=state.caveat)
+
+
+def evaluation_step(metrics: Metrics) -> int:
+    """The step at which these metrics were measured."""
+    return int(metrics["step"] or 0)

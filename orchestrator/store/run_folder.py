@@ -219,6 +219,11 @@ class WriteFence:
             self._marker.unlink()
 
 
+def output_path(config: Config) -> StoragePath:
+    """The config's `output`. A bucket that cannot be reached is refused."""
+    return StoragePath.from_user(config.output, "output", "output")
+
+
 @contextmanager
 def lock_output(path: StoragePath, log: Log) -> Iterator[FolderLock]:
     """Lock a run's or a search's folder, and shut out an earlier command's rank 0, which may outlive its lock."""

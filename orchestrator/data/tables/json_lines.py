@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
@@ -13,7 +12,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from orchestrator.data.tables.sheet import MAX_COLUMNS, Sheet, as_text, check_columns, loosely, named_columns, tidy
+from orchestrator.data.tables.sheet import (
+    MAX_COLUMNS,
+    Sheet,
+    as_text,
+    check_columns,
+    group_by_loose_name,
+    named_columns,
+    tidy,
+)
 from orchestrator.data.text import MAX_ROW_BYTES, TextBlock
 from orchestrator.errors import InputError
 
@@ -199,7 +206,4 @@ def _by_key(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
 
 def _spellings(names: Iterable[str]) -> list[list[str]]:
     """The groups of names that differ only in letter case or spacing."""
-    groups = defaultdict(list)
-    for name in names:
-        groups[loosely(name)].append(name)
-    return [group for group in groups.values() if len(group) > 1]
+    return [group for group in group_by_loose_name(names).values() if len(group) > 1]

@@ -113,6 +113,13 @@ def loosely(name: str) -> str:
     return tidy(name).casefold().removeprefix("# ")
 
 
+def group_by_loose_name(names: Iterable[str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[loosely(name)].append(name)
+    return groups
+
+
 class Names:
     """Column names in order, each of which is found in constant time."""
 
@@ -125,10 +132,7 @@ class Names:
 
     @cached_property
     def _by_loose_name(self) -> dict[str, list[str]]:
-        groups = defaultdict(list)
-        for name in self.all:
-            groups[loosely(name)].append(name)
-        return groups
+        return group_by_loose_name(self.all)
 
 
 def matching(wanted: str, names: Iterable[str]) -> list[str]:

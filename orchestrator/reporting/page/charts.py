@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic_core import from_json
 
 from orchestrator.errors import InputError
+from orchestrator.maths.batching import ceil_divide
 from orchestrator.storage.paths import StoragePath
 
 Numbers = NDArray[np.float64]
@@ -173,7 +174,7 @@ def thinned(values: Numbers, max_points: int) -> Indices:
     if len(values) <= max_points:
         return np.arange(len(values))
     bins = max((max_points - 2) // _POINTS_PER_BIN, 1)
-    length = -(-len(values) // bins)
+    length = ceil_divide(len(values), bins)
     rows = np.pad(values, (0, -len(values) % length), mode="edge").reshape(-1, length)
     starts, gaps = np.arange(len(rows)) * length, np.isnan(rows)
     lowest, highest = np.where(gaps, np.inf, rows).argmin(axis=1), np.where(gaps, -np.inf, rows).argmax(axis=1)

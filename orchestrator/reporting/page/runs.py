@@ -13,12 +13,12 @@ import numpy as np
 
 from orchestrator.config.loading import flatten
 from orchestrator.config.schema import Config
-from orchestrator.formatting import abbreviated_list, counted
+from orchestrator.formatting import abbreviated_list, counted, quantity
 from orchestrator.reporting.environment import StartRecord, read_starts
 from orchestrator.reporting.page.charts import Numbers, Series, read_series
 from orchestrator.storage.locks import is_locked
 from orchestrator.store.media import MediaReader, StoredMedia
-from orchestrator.store.records import Baseline, Metrics, Plan, Restart, Result, Usage
+from orchestrator.store.records import Baseline, Metrics, Plan, Restart, Result, Usage, evaluation_step
 from orchestrator.store.run_folder import RunFolder
 
 Position = tuple[float, float, float]
@@ -92,7 +92,7 @@ class RunView:
 
     @property
     def best_step(self) -> int | None:
-        return int(self.best["step"] or 0) if self.best else None
+        return evaluation_step(self.best) if self.best else None
 
     @property
     def baseline(self) -> Baseline | None:
@@ -206,7 +206,7 @@ def number(value: float | None) -> str:
 def whole(value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return UNKNOWN
-    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
+    return quantity(value)
 
 
 def duration(seconds: float | None) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
+from orchestrator.maths.batching import ceil_divide
 from orchestrator.tasks.images.data import unreadable_error
 from orchestrator.tasks.images.framing import BadImage, Framing
 from orchestrator.tasks.images.sources import Label
@@ -91,7 +92,7 @@ def cnn(framing: Framing, classes: int, dropout: float) -> nn.Module:
             relu=nn.ReLU(),
         )
         stages.append(nn.Sequential(layers))
-        channels, height, width = wider, -(-height // step), -(-width // step)
+        channels, height, width = wider, ceil_divide(height, step), ceil_divide(width, step)
     return nn.Sequential(
         OrderedDict(
             stages=nn.Sequential(*stages),

@@ -76,7 +76,7 @@ class ImagesOptions(Section):
 
 def _starter(request: InitRequest) -> Starter:
     require("The images task", "PIL")
-    is_pretrained = str(request.given.get("task.options.model", "cnn")).lower() != "cnn"
+    is_pretrained = str(request.given.get("task.options.model", CNN)).lower() != CNN
     settings: Settings = {
         "task.name": ("images", "gives each image one class"),
         "task.options.model": (
