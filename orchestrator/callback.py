@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
-_STALE = 0.05
+_MAX_INITIAL_FRACTION = 0.05
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,11 @@ class WeightAverage(Callback):
 
     def on_train_start(self, run: Run) -> None:
         self._saved, steps = frozenset(run.model.state_dict()), context().total_steps - self.first_step
-        if self.decay and steps > 0 and (share := self.decay**steps) > _STALE:
+        if self.decay and steps > 0 and (fraction := self.decay**steps) > _MAX_INITIAL_FRACTION:
             run.warn(
-                f"With a decay of {self.decay:g}, the weights of step {self.first_step:,} are still {share:.0%} of the "
-                f"average at the end, and that is the model which is kept. Use a decay of {_STALE ** (1 / steps):.6g} "
-                "or less, or a later first_step."
+                f"With a decay of {self.decay:g}, the weights of step {self.first_step:,} are still {fraction:.0%} "
+                "of the average at the end, and that is the model which is kept. "
+                f"Use a decay of {_MAX_INITIAL_FRACTION ** (1 / steps):.6g} or less, or a later first_step."
             )
 
     def on_step_end(self, run: Run) -> None:

@@ -150,7 +150,7 @@ def leaves_by_path(tree: Any) -> dict[str, Any]:
 
 
 def version_of(tensor: Tensor) -> int:
-    """A number that most writes in place raise."""
+    """The tensor's version counter, which most in-place operations increase."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
@@ -180,7 +180,7 @@ def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
 
 
 def is_reduction_finished(ddp: DistributedDataParallel) -> bool:
-    """False where DDP still waits for a gradient. If torch cannot say, DDP itself raises at the next step."""
+    """Whether DDP has all its gradients. If torch cannot say, DDP itself raises at the next step."""
     try:
         if hasattr(ddp, "_check_reducer_finalized"):
             ddp._check_reducer_finalized()

@@ -110,7 +110,7 @@ def private_environment(scratch: Path) -> dict[str, str]:
 
 
 def folder_for_sockets(added_bytes: int) -> str:
-    """The temporary folder, or a shorter one where a Unix socket's path could not be so much longer than that."""
+    """A temporary folder whose path, with `added_bytes` more, is short enough for a Unix socket."""
     usual = tempfile.gettempdir()
     short = (path for path in (usual, "/tmp", "/var/tmp") if len(os.fsencode(path)) + added_bytes <= _SOCKET_PATH_BYTES)
     return next((path for path in short if os.access(path, os.W_OK)), usual)

@@ -39,12 +39,15 @@ def memory_bytes() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Or each step's activations go back to the kernel and are faulted in again, the more so off the main thread."""
+    """Make malloc keep freed memory, so that each step's activations do not cause page faults again.
+
+    Those faults are more frequent off the main thread.
+    """
     _set_allocator(trim_bytes=128 << 20, mmap_bytes=32 << 20)
 
 
 def return_freed_memory() -> None:
-    """Or the weights and gradients that a sharded run holds for a moment leave holes in the heap, which grows."""
+    """Make malloc release freed memory, so that a sharded run's short-lived tensors do not fragment the heap."""
     _set_allocator(trim_bytes=16 << 20, mmap_bytes=1 << 20)
 
 

@@ -66,7 +66,7 @@ def context() -> Context:
 def log(name: str, value: Any, count: Any = None) -> None:
     """Log a number, an image or a text as `train_<name>`, `val_<name>` or `test_<name>`. Outside a run, do nothing.
 
-    With `count`, `value` is a sum over so many things. Both are added over micro-batches and workers, and then divided.
+    With `count`, `value` is a sum over `count` items. Both are added over micro-batches and workers, and then divided.
     """
     compiler = sys.modules.get("torch.compiler")
     # Compiled code leaves its graph for the call, so that one graph serves the steps that are logged and the others.

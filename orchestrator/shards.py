@@ -35,7 +35,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def own_rows(mesh: Any, rows: int) -> slice:
-    """Which of so many rows this rank holds. The mesh's last dimension is the one that shards."""
+    """The range of a tensor's rows that this rank holds. The mesh's last dimension is the one that shards."""
     each = ceil_divide(rows, mesh.size(-1))
     start = min(mesh.get_coordinate()[-1] * each, rows)
     return slice(start, min(start + each, rows))

@@ -52,7 +52,7 @@ class StopSignals:
 
 
 def insisting_signals() -> list[int]:
-    """Those that end a run at once if it has been asked to stop before."""
+    """The signals that end a run at once if it has already been asked to stop."""
     # SLURM may follow its warning with SIGTERM in the middle of the save, and has SIGKILL for when it means it.
     return [signal.SIGINT] if in_slurm_job() else [signal.SIGINT, signal.SIGTERM]
 

@@ -94,7 +94,7 @@ class Task(ABC):
         """Return parameters or parameter groups for the config's optimizer, or a whole optimizer.
 
         A list of optimizers step together. A dict of them names phases, which take turns in each step.
-        `lr` is the peak rate, already scaled. The schedule multiplies each group's rate.
+        `lr` is the peak learning rate, already scaled. The schedule multiplies each group's learning rate.
         """
         return [parameter for parameter in model.parameters() if parameter.requires_grad]
 

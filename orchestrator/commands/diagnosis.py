@@ -72,7 +72,7 @@ def returns_a_mean(config: Config, plan: Plan, data_state: dict[str, Any] | None
 
 
 class _Replay:
-    """Imports the task afresh, and takes the first micro-batch and its loss twice under one seed."""
+    """Imports the task again, and takes the first micro-batch and its loss twice under one seed."""
 
     def __init__(self, config: Config, plan: Plan, data_state: dict[str, Any] | None) -> None:
         loaded, training = LoadedTask(config, source_folders(config), data_state), config.training

@@ -18,7 +18,7 @@ def check_folder(out: Path) -> None:
 
 
 def export(run: SavedRun, out: Path, is_adapter: bool = False, dtype_name: str | None = None) -> None:
-    """The folder appears only once it is whole. This uses the run's model up."""
+    """Write the model or its adapter to `out`, which appears only once it is complete. This modifies `run.model`."""
     task, model, out = run.loaded.task, run.model, out.resolve()
     dtype = getattr(torch, dtype_name or ("float64" if run.config.training.precision == "float64" else "float32"))
     out.parent.mkdir(parents=True, exist_ok=True)

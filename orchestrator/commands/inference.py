@@ -82,7 +82,7 @@ class SavedRun:
     devices: Devices
     joint_batch_size: int | None
     context: Context
-    """That of the step which the model is from."""
+    """The context of the step that the model is from."""
 
     @contextmanager
     def on_device(self, doing: str) -> Iterator[tuple[World, Precision]]:
@@ -100,8 +100,9 @@ def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
 def open_run(
     run: str | os.PathLike[str], overrides: Overrides = (), for_a_device: bool = False, step: int | None = None
 ) -> SavedRun:
-    """`step` names a checkpoint. `for_a_device` puts the model on the first GPU that may be used, if there is one.
+    """Load a run's task and its model, or its checkpoint at `step`.
 
+    `for_a_device` puts the model on the first GPU that may be used, if there is one.
     The others are hidden from this process before the task is imported, as that may start CUDA.
     """
     path = StoragePath.from_user(run, "RUN").absolute()
@@ -138,7 +139,7 @@ def open_run(
 
 
 def _checkpoint_at(folder: RunFolder, step: int | None) -> Checkpoint | None:
-    """None where the run's model is meant."""
+    """The checkpoint of this step, or None if the run's own model is the one to use."""
     if step is None or step == (kept := open_weights(folder.model).step):
         return None
     whole = {step_of(path): path for path in reversed(newest_first(folder)) if (path / MANIFEST).is_file()}

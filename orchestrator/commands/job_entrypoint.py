@@ -184,7 +184,7 @@ def _contents(root: Path) -> list[Path]:
 
 
 def _start_times(output: StoragePath) -> list[float | None]:
-    """The times of the files that a run or a search writes anew once nothing more can be refused."""
+    """The times of the files that a run or a search rewrites once nothing more can be refused."""
     marks = (RunFolder(output).plan, SearchFolder(output).config)
     return [mark.modified() if mark.exists() else None for mark in marks]
 

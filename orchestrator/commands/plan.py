@@ -23,7 +23,7 @@ from orchestrator.tasks.builtin import NO_ROWS_TO_SHOW, BuiltInTask
 def plan(config: Config, devices: Devices | None = None, rows: int = 0) -> Plan:
     """Plan a run. `devices` stands in for those of this machine, or of `resources.address`.
 
-    The explanation ends with so many training `rows`.
+    `rows` is the number of training rows to show at the end of the explanation.
     """
     if rows and not config.task.is_built_in:
         raise InputError(NO_ROWS_TO_SHOW)
@@ -45,7 +45,7 @@ def plan(config: Config, devices: Devices | None = None, rows: int = 0) -> Plan:
     return replace(made, explanation=made.explanation + notes, warnings=made.warnings + warnings)
 
 
-def _has(resources: ResourcesConfig) -> bool:
+def _has_named_gpus(resources: ResourcesConfig) -> bool:
     """Whether this machine has enough GPUs of the kind that is named."""
     kind = str(resources.accelerator).partition("-")[0].lower()
     return sum(kind in gpu.name.lower() for gpu in installed_gpus()) >= (resources.min_workers or 1)
@@ -58,7 +58,12 @@ def _devices(config: Config) -> Devices:
 
         if devices := predict_devices(resources, torch.backends.cuda.is_built()):
             return devices
-    if resources.address is None and resources.accelerator and resources.gpus == "auto" and not _has(resources):
+    if (
+        resources.address is None
+        and resources.accelerator
+        and resources.gpus == "auto"
+        and not _has_named_gpus(resources)
+    ):
         assumed = f"This machine lacks those {resources.accelerator} GPUs. The plan is for one that has them."
         return Devices(resources.max_workers or 1, "cuda", warnings=(assumed,))
     if resources.address is None:

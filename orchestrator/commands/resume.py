@@ -80,7 +80,7 @@ class StoredRun:
 
 
 def _would_overwrite(file: str | Path, mode: str) -> bool:
-    """A task may open its own log afresh, and a finished run will not write it again."""
+    """Whether opening the file would change an existing one, such as the task's log of a finished run."""
     return mode.strip("bt") in ("w", "a") and os.path.isfile(file)  # noqa: PTH113
 
 

@@ -13,20 +13,20 @@ from orchestrator.store.records import Plan
 from orchestrator.tasks.builtin import traits_of
 from orchestrator.tasks.loading import LoadedTask
 
-_WORTH_SAYING = 1 << 28
-_S3_BYTES = 10_000 * (10 << 20)  # S3's most parts, of pyarrow's size
-_SHARED = {"optimizer": "the optimizer's state", "full": "the weights, their gradients and the optimizer's state"}
+_MIN_BYTES_TO_MENTION = 1 << 28
+_S3_BYTES = 10_000 * (10 << 20)  # S3's maximum number of parts, times pyarrow's part size
+_SHARDED = {"optimizer": "the optimizer's state", "full": "the weights, their gradients and the optimizer's state"}
 
 
 def with_memory(loaded: LoadedTask, config: Config, plan: Plan, devices: Devices, only_if_large: bool = False) -> Plan:
     """Refuse a plan that cannot fit. With `only_if_large`, a user's own task is left to its workers."""
     room = memory.room_of(config, devices)
     if only_if_large and not (room and loaded.is_built_in and may_be_large(loaded, room)):
-        return _saying(plan, _sharding(config, plan))
+        return _with_explanation(plan, _sharding(config, plan))
     try:
         footprint, no_activations = measure(loaded, config, plan)
     except Unmeasured as error:
-        return _saying(plan, [f"Not known, since model() fails without its weights' values ({error})."])
+        return _with_explanation(plan, [f"Not known, since model() fails without its weights' values ({error})."])
     if config.output.lower().startswith("s3://") and footprint.trained + footprint.frozen > _S3_BYTES:
         size = byte_size(footprint.trained + footprint.frozen)
         message = f"output: the model's file would have {size}, and one on S3 can have 100 GB. Use a shared folder."
@@ -41,19 +41,19 @@ def with_memory(loaded: LoadedTask, config: Config, plan: Plan, devices: Devices
         sentences.append(f"{room.name[0].upper()}{room.name[1:]} has {byte_size(room.size)}.")
     elif devices.kind == "cuda":
         sentences.append("Name a card in resources.accelerator to see whether that fits.")
-    if (copies := memory.saving_bytes(footprint, plan)) > _WORTH_SAYING:
+    if (copies := memory.saving_bytes(footprint, plan)) > _MIN_BYTES_TO_MENTION:
         sentences.append(f"Saving in the background takes up to {byte_size(copies)} of a worker's host memory.")
     if room and memory.is_tight(config, plan, room):
         plan = replace(plan, warnings=[*plan.warnings, memory.too_large(config, plan, room, advice)])
-    return _saying(plan, sentences + _sharding(config, plan))
+    return _with_explanation(plan, sentences + _sharding(config, plan))
 
 
 def _sharding(config: Config, plan: Plan) -> list[str]:
     if plan.sharding == "none":
         return []
     why = ", since that is the least sharding that fits" if config.training.sharding == "auto" else ""
-    return [f"The workers divide {_SHARED[plan.sharding]} among them{why}."]
+    return [f"The workers divide {_SHARDED[plan.sharding]} among them{why}."]
 
 
-def _saying(plan: Plan, sentences: list[str]) -> Plan:
+def _with_explanation(plan: Plan, sentences: list[str]) -> Plan:
     return replace(plan, explanation=[*plan.explanation, *labelled({"Memory": sentences})])

@@ -64,7 +64,7 @@ class _RestartMarker:
 
     def __init__(self, config: Config, is_search: bool) -> None:
         output = output_path(config)
-        # A restart moves this file aside last, and writes it anew first.
+        # A restart moves this file aside last, and writes the new one first.
         self._witness = SearchFolder(output).state if is_search else RunFolder(output).plan
         self._path = output / f".restart-{job_id()}-{self._witness.name}"
 

@@ -50,7 +50,7 @@ class Verdict:
     tolerance: float
     cause: str | None
     checksum: str | None = None
-    """Of a reproducible config: that of the reference run, which all the others have if it passed."""
+    """The reference run's checksum, for a reproducible config. If the check passed, every run has it."""
 
 
 @dataclass(frozen=True)
@@ -250,7 +250,7 @@ class _Checks:
         return None
 
     def _other_results(self, trained: _Trained) -> str | None:
-        """Where the parameters agree, what the buffers and the metrics may still show."""
+        """Compare the buffers and metrics of a run whose parameters agree. Return the cause if a metric differs."""
         ours, theirs = self._reference.buffers, trained.buffers
         gaps = {name: _largest_difference({name: ours[name]}, {name: theirs[name]}) for name in ours.keys() & theirs}
         if buffers := sorted(name for name, gap in gaps.items() if gap > self.tolerance):
@@ -299,7 +299,7 @@ def _short_config(config: Config, max_workers: int, steps: int, as_configured: b
         "training.duration": f"{steps} steps",
         "training.log_every": "1 step",
         "training.noise_scale": None,
-        # At the peak rate from the first step, since a warm-up would shrink a fault below the tolerance.
+        # At the peak learning rate from the first step, since a warm-up would shrink a fault below the tolerance.
         "optimizer.warmup": None,
         **CONSTANT_SCHEDULE,
         "task.unfreeze": [{"after": f"{max(steps // 3, 1)} steps", "parts": one.parts} for one in config.task.unfreeze],

@@ -33,7 +33,7 @@ class Relocation:
     values: dict[str, Any]
     moved: dict[str, str] = field(default_factory=dict)
     kept: dict[str, str] = field(default_factory=dict)
-    """Those that are not at the same place from the folder any more, and so stay."""
+    """The paths that stay as they were, since nothing is at their place relative to the new folder."""
     warning: str | None = None
 
     def warnings(self, is_overridden: Callable[[str], bool]) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 REPRODUCIBLE_WORKERS = 8
-"""Those that the automatic micro-batch of a reproducible run keeps busy, on any number."""
+"""The worker count that a reproducible run's automatic micro-batch is sized for, however many it really has."""
 
 
 class Step(NamedTuple):
@@ -31,7 +31,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class StageSpan:
-    """The steps of one stage. They begin after so many steps and examples, perhaps in the middle of an epoch."""
+    """The steps of one stage, which may begin in the middle of an epoch."""
 
     train_examples: int
     size: int
@@ -66,7 +66,7 @@ class Batching:
     """The map between steps and examples. Each epoch uses every example once, so its last batch may be short."""
 
     train_examples: int
-    """Those of an epoch, so without any that `drop_last` leaves out."""
+    """The examples in an epoch, without any that `drop_last` leaves out."""
     global_batch_size: int
     ramp: tuple[Stage, ...] = ()
     """The stages before the last, whose size is `global_batch_size`."""
@@ -94,7 +94,7 @@ class Batching:
         if self.ramp:
             span = self._span_of(number)
             size, (epoch, start) = span.size, divmod(span.examples_after(number - 1), self.train_examples)
-        else:  # the same, for less
+        else:  # the same result, but quicker
             size, (epoch, steps) = self.global_batch_size, divmod(number - 1, self.steps_per_epoch)
             start = steps * size
         return Step(number, epoch, start, min(start + size, self.train_examples))

@@ -58,7 +58,7 @@ class LrSchedule:
             return dropped * self._work(step) / self._work(self.warmup_steps)
         if not self.decay_steps:
             return dropped
-        # The decay reaches its end as the last step finishes, so no step is wasted at rate 0.
+        # The decay reaches its end as the last step finishes, so no step is wasted at a learning rate of 0.
         decay_start = self._work(self.total_steps - self.decay_steps)
         decayed = self._work(step - 1) - decay_start
         if decayed <= 0:
@@ -76,12 +76,12 @@ class LrSchedule:
         return end + (1 - end) * _cosine((now - peak) / (last - peak))
 
     def _work(self, steps: int) -> int:
-        """The schedule's progress after so many steps, in its own unit."""
+        """The schedule's progress after `steps` steps, in its own unit."""
         return steps
 
 
 def _cosine(progress: float) -> float:
-    """From 1 down to 0."""
+    """Half a cosine wave, which falls from 1 to 0 as `progress` goes from 0 to 1."""
     return (1 + math.cos(math.pi * progress)) / 2
 
 

@@ -379,7 +379,7 @@ def copy_tree(source: StoragePath, target: StoragePath) -> None:
 
 
 def move(targets: dict[StoragePath, StoragePath]) -> None:
-    """Move those that exist, in this order. A bucket cannot rename, so there all are copied before any is removed."""
+    """Move each source that exists, in order. A bucket cannot rename, so all are copied before any is removed."""
     targets = {source: target for source, target in targets.items() if source.exists()}
     for source, target in targets.items():
         source.check_fence()

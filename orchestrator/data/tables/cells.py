@@ -194,7 +194,7 @@ class Decision(NamedTuple):
 
 
 class DecimalMarks:
-    """The decimal mark of each column of a file. 1,234 is no guess.
+    """Decides the decimal mark of each column of a file, so that a cell such as 1,234 is never guessed at.
 
     The column itself decides; then the training files, unless this one is plainly written another way; then the rest
     of this file.
@@ -328,7 +328,7 @@ def are_signed_amounts(text: pa.Array) -> bool:
 
 
 def _are_plain_numbers(text: pa.Array) -> bool:
-    """A test that spares the usual column a regular expression, which is compiled anew for each call."""
+    """Whether pyarrow can cast every cell to a number. This avoids compiling a regular expression on each call."""
     try:
         return bool(np.isnan(_as_floats(text)).sum() == text.null_count)
     except pa.ArrowInvalid:

@@ -61,7 +61,7 @@ class Dialect:
         return self.is_padded and self.delimiter == " "
 
     def end_of_whole_rows(self, content: bytes) -> int:
-        """Where the last row ends that cannot be inside quotes, whatever follows."""
+        """The offset after the last complete row, which no later block can continue."""
         match = None if self._is_standard(content) else self._rows.match(content)
         return match.end() if match else len(content)
 

@@ -141,7 +141,7 @@ class _TableFile:
         self._is_target_numbers: bool | None = None
 
     def sheets(self) -> Iterator[Sheet]:
-        """The sheets that have rows, read afresh."""
+        """The sheets that have rows. Each call reads the file again."""
         skips = self._data.unlabelled == "skip" and expects_target(self._data, self._expected)
         for number, sheet in enumerate(self._all_sheets()):
             if skips and (gaps := self._target_gaps(self.cells(sheet))).any():
@@ -257,11 +257,11 @@ def _read_parquet(file: StoragePath) -> Iterator[Sheet]:
 def _read_arrow(file: StoragePath) -> Iterator[Sheet]:
     with arrow.open_arrow(file) as (schema, batches):
         check_columns(len(schema), file.path)
-        classes, most_bytes = arrow.class_columns(schema), sheet_bytes(len(schema)) // _BATCHES_PER_SHEET
+        classes, max_bytes = arrow.class_columns(schema), sheet_bytes(len(schema)) // _BATCHES_PER_SHEET
         pieces = (
             arrow.with_class_names(piece, classes)
             for batch in filter(len, batches)
-            for piece in arrow.slices(batch, max(most_bytes * len(batch) // _cost(batch), 1))
+            for piece in arrow.slices(batch, max(max_bytes * len(batch) // _cost(batch), 1))
         )
         yield from _sheets_of(file.path, pieces)
 

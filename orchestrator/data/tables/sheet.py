@@ -96,7 +96,7 @@ class Sheet:
 
 
 def sheet_bytes(columns: int) -> int:
-    """The size of a sheet of so many columns.
+    """The size in bytes of a sheet with this number of columns.
 
     Each column of each sheet has a fixed cost. At one size, a table ten times as wide would pay it a hundred times.
     """

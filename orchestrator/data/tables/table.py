@@ -122,7 +122,7 @@ class Table:
         return all(cells.is_typed(own) for cells, own in self._parts(name)) or mostly_numbers(self._sample(name))
 
     def holds_signed_amounts(self, name: str) -> bool:
-        """Whether the column is amounts of which so many are written (5) or 5- that `holds_numbers` denies it."""
+        """Whether the column is amounts, even if too many are written (5) or 5- for `holds_numbers`."""
         return are_signed_amounts(self._sample(name))
 
     def holds_codes(self, name: str) -> bool:

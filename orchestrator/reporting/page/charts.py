@@ -144,7 +144,7 @@ def as_data(charts: Sequence[Chart], redact: Callable[[str], str]) -> list[dict[
 
 
 def _points_for_a_line(lengths: list[int]) -> int:
-    """The most points that one line may have. Long lines divide what the short ones leave of the page's budget."""
+    """The maximum number of points in one line. Long lines divide what the short ones leave of the page's budget."""
     left = _POINTS_ON_A_PAGE
     for done, length in enumerate(sorted(lengths)):
         if min(length, _MAX_POINTS) > (each := left // (len(lengths) - done)):

@@ -66,7 +66,7 @@ def read_gallery(runs: Sequence[RunView], redact: Callable[[str], str]) -> Galle
 
 
 def _evenly_spaced(items: list[StoredMedia], count: int) -> list[StoredMedia]:
-    """At most `count` of them, with the first and the last."""
+    """At most `count` evenly spaced items, including the first and the last."""
     return [items[round(index)] for index in np.linspace(0, len(items) - 1, min(count, len(items)))]
 
 

@@ -99,7 +99,7 @@ class SearchView:
 
     @property
     def critical_batch_size(self) -> tuple[str, str] | None:
-        """Its tile's value and note. With one end of the interval open, only the other end is known."""
+        """The value and note of the critical batch size's tile. For an open interval, the value is its known end."""
         if self.result is None or self.result.prediction:
             return None
         estimates = (self.result.critical_batch_size, *self.result.critical_batch_size_interval)
@@ -134,7 +134,7 @@ class SearchView:
 
     @property
     def candidates(self) -> list[Candidate]:
-        """Those that the list of trials does not show as well."""
+        """The candidates, or none if the list of trials already shows them."""
         if self.result is None or (self.config.tune.space and not self.config.tune.repeat):
             return []
         return [replace(one, settings=Secrets().redact(one.settings)) for one in self.result.candidates]

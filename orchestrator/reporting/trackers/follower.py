@@ -178,7 +178,7 @@ class TrackerSync:
         self._note_progress(run, sent)
 
     def _send_media(self, run: TrackedRun, sent: Sent, item: StoredMedia) -> None:
-        """Send one, unless one has failed in this update. The rows go on, since MLflow keeps the two apart."""
+        """Send an image or a text, unless one has failed in this update. Rows go on: MLflow stores them separately."""
         if self._media_problem or (media := self._source.read_media(item)) is None:
             return
         try:

@@ -1,7 +1,7 @@
 """Gathering some classes of `__main__`, and all that they use, into a module that stands by itself.
 
 A definition is stored as source only if running that again gives what the notebook has. It does not once a base
-class or a default's value has been defined anew, or an attribute has been set.
+class or a default's value has been redefined, or an attribute has been set.
 """
 
 import dis

@@ -24,7 +24,7 @@ _MIN_AMOUNTS = 3  # as categories, two lose nothing
 
 
 def worded_amount(counts: Mapping[Label, int], *, with_times: bool = False) -> str | None:
-    """An example, if most rows have an amount. `with_times` takes 1:30 for a duration and not a time of day."""
+    """A label such as 50 kg, if most rows have an amount with a unit. `with_times` reads 1:30 as a duration."""
     filled = {label: count for label, count in counts.items() if label is not None}
     amounts = [label for label in filled if _AMOUNT.fullmatch(label) or (with_times and _TIME.fullmatch(label))]
     worded = [label for label in amounts if not re.fullmatch(_NUMBER, label)]

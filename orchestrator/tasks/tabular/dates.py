@@ -86,7 +86,7 @@ def _midnight(day: str, date_format: str) -> float:
 
 
 def part_of(minutes: Floats, part: Part) -> Floats:
-    """January is month 1, and Monday is weekday 0."""
+    """The year, month, weekday or hour of each time. January is month 1, and Monday is weekday 0."""
     if part == "hour":
         return minutes % 1440 // 60
     if part == "weekday":
