@@ -29,9 +29,9 @@ from orchestrator.config.loading import (
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.config.schema import Config
 from orchestrator.config.sources import map_locations
-from orchestrator.data.cache import Progress, log
 from orchestrator.data.examples import GIVEN, Examples, NamedExamples
 from orchestrator.data.loader import BatchLoader
+from orchestrator.data.progress import Progress, log
 from orchestrator.data.seeding import preserve_rng_state, seed_from, seed_generators
 from orchestrator.data.splits import locations_of
 from orchestrator.engine.distributed import World

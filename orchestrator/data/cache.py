@@ -1,4 +1,4 @@
-"""Preparing data that may not fit in memory: the cache on disk, scratch arrays, and progress messages.
+"""The cache of prepared data on disk, and the fingerprints of files that go into its keys.
 
 An entry of the cache is built once, and then memory-mapped by every run and worker of a machine.
 """
@@ -7,27 +7,19 @@ import hashlib
 import json
 import os
 import shutil
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import DTypeLike, NDArray
-
 from orchestrator.config.data import DataConfig
 from orchestrator.data.files import reading
+from orchestrator.data.progress import log
 from orchestrator.errors import InputError
 from orchestrator.storage.locks import file_lock
 from orchestrator.storage.paths import StoragePath
 
-CHUNK_LENGTH = 1 << 18
 _SAMPLE_BYTES = 1 << 16
-_PROGRESS_SECONDS = 10
 
 _recordings: list[dict[Path, bool]] = []
 
@@ -103,59 +95,3 @@ def fingerprint(files: Iterable[StoragePath]) -> str:
             for start in sorted({0, max(info.size - _SAMPLE_BYTES, 0)}):
                 digest.update(stream.read_at(_SAMPLE_BYTES, start))
     return digest.hexdigest()
-
-
-@dataclass(frozen=True)
-class Scratch:
-    """Makes arrays in memory or, given a folder, in files that the system pages in and out."""
-
-    folder: Path | None = None
-
-    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike, name: str | None = None) -> NDArray[Any]:
-        """An uninitialised array. Its file stays in the folder as `name`.npy, or without a name is temporary."""
-        if self.folder is None:
-            return np.empty(shape, dtype)
-        shape = shape if isinstance(shape, tuple) else (shape,)
-        if name is not None:
-            return _mapped(self.folder / f"{name}.npy", shape, dtype)
-        with tempfile.NamedTemporaryFile(dir=self.folder) as file:
-            return _mapped(Path(file.name), shape, dtype)
-
-    def sorted(self, values: NDArray[Any]) -> NDArray[Any]:
-        copy = self.empty(len(values), values.dtype)
-        copy[:] = values
-        copy.sort()
-        return copy
-
-
-IN_MEMORY = Scratch()
-
-
-def _mapped(path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    array = np.lib.format.open_memmap(path, "w+", dtype, shape)
-    if hasattr(os, "posix_fallocate"):  # on a full disk, a write to a sparse mapping kills the process
-        with path.open("r+b") as file:
-            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
-    return np.asarray(array)
-
-
-def chunks(values: NDArray[Any], overlap: int = 0) -> Iterator[NDArray[Any]]:
-    """Consecutive views of an array, short enough to work on. Each also has the first `overlap` values of the next."""
-    return (values[start : start + CHUNK_LENGTH + overlap] for start in range(0, len(values) - overlap, CHUNK_LENGTH))
-
-
-def log(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-class Progress:
-    """Logs a running count at intervals, and nothing for work that is quick."""
-
-    def __init__(self, doing: str, unit: str) -> None:
-        self._doing, self._unit, self._done, self._last = doing, unit, 0, time.monotonic()
-
-    def advance(self, amount: int) -> None:
-        self._done += amount
-        if time.monotonic() - self._last >= _PROGRESS_SECONDS:
-            self._last = time.monotonic()
-            log(f"{self._doing}: {self._done:,} {self._unit} so far")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from orchestrator.data.cache import Progress
+from orchestrator.data.progress import Progress
 from orchestrator.data.seeding import RngState, seed_from
 from orchestrator.data.shard_source import ShardSource
 from orchestrator.data.stream_reader import MAX_COUNTED

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from orchestrator.config.data import DataConfig
 from orchestrator.config.sources import Source
-from orchestrator.data.cache import IN_MEMORY, Scratch, chunks
 from orchestrator.data.sampler import Indices, derive_seed, scramble
+from orchestrator.data.scratch import IN_MEMORY, Scratch, chunks
 from orchestrator.errors import InputError
 
 HELD_OUT = ("validation", "test")

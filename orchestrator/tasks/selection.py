@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from orchestrator.config.schema import Config
-from orchestrator.data.cache import log
+from orchestrator.data.progress import log
 from orchestrator.data.selection import Selection, select, select_for_evaluation
 from orchestrator.errors import InputError
 from orchestrator.registry import task_spec

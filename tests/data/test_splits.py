@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.data import cache
+from orchestrator.data import scratch
 from orchestrator.data.sampler import derive_seed, scramble
 from orchestrator.data.splits import split_rows
 from orchestrator.errors import InputError
@@ -48,7 +48,7 @@ def test_held_out_rows_come_off_the_front_of_the_classes_interleaved(monkeypatch
     order = [row for *_, row in sorted(spare)]
     first, second = (max(1, int(share * len(classes) + 0.5)) for share in (test, validation))
 
-    monkeypatch.setattr(cache, "CHUNK_LENGTH", 11)
+    monkeypatch.setattr(scratch, "CHUNK_LENGTH", 11)
     splits = split_rows(np.array(classes), {"validation": validation, "test": test}, seed)
     assert splits["test"].tolist() == sorted(order[:first])
     assert splits["validation"].tolist() == sorted(order[first : first + second])

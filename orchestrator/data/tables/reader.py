@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from pyarrow.parquet import ParquetFile
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.cache import Progress
 from orchestrator.data.compression import decompressed, open_data
 from orchestrator.data.files import COLUMNAR, JSON, PARQUET, WORKBOOKS, find_files, reading, whole_of
 from orchestrator.data.layouts import ARROW
+from orchestrator.data.progress import Progress
 from orchestrator.data.sampler import Indices
 from orchestrator.data.tables import arrow
 from orchestrator.data.tables import sheet as sheets

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.cache import CHUNK_LENGTH, IN_MEMORY, Progress, Scratch, cache_folder
+from orchestrator.data.cache import cache_folder
 from orchestrator.data.mixture import Mixture
+from orchestrator.data.progress import Progress
 from orchestrator.data.sampler import Indices
+from orchestrator.data.scratch import CHUNK_LENGTH, IN_MEMORY, Scratch
 from orchestrator.data.splits import held_out_fractions, source_name_of, split_rows
 from orchestrator.tasks.huggingface.batches import Example
 from orchestrator.tasks.huggingface.encoding import EncodedRow

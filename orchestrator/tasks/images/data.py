@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.cache import CacheEntry, Progress
+from orchestrator.data.cache import CacheEntry
+from orchestrator.data.progress import Progress
 from orchestrator.data.sampler import Indices
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.formatting import abbreviated_list

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.cache import log
+from orchestrator.data.progress import log
 from orchestrator.data.splits import held_out_fractions, split_rows
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss

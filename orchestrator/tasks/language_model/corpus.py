@@ -17,9 +17,10 @@ import numpy as np
 
 from orchestrator.config.data import DataConfig
 from orchestrator.config.schema import Config
-from orchestrator.data.cache import CacheEntry, Progress, fingerprint
+from orchestrator.data.cache import CacheEntry, fingerprint
 from orchestrator.data.files import COLUMNAR, find_files, stored_size
 from orchestrator.data.mixture import sources_of
+from orchestrator.data.progress import Progress
 from orchestrator.data.splits import key_of
 from orchestrator.data.tables import Conventions
 from orchestrator.data.tables.reader import estimate_rows, estimate_text_bytes

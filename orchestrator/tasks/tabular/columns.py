@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from orchestrator.data.cache import Progress, Scratch, chunks
+from orchestrator.data.progress import Progress
 from orchestrator.data.sampler import Indices
+from orchestrator.data.scratch import Scratch, chunks
 from orchestrator.data.tables import Labels, Table
 from orchestrator.data.tables.sheet import MAX_CLASSES, check_classes, matching
 from orchestrator.data.tables.table import LabelCounts, count_labels

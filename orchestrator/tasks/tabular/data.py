@@ -19,10 +19,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data import cache
-from orchestrator.data.cache import IN_MEMORY, CacheEntry, Progress, Scratch, cache_folder, chunks, fingerprint, log
+from orchestrator.data import scratch as arrays
+from orchestrator.data.cache import CacheEntry, cache_folder, fingerprint
 from orchestrator.data.files import find_files, stored_size
+from orchestrator.data.progress import Progress, log
 from orchestrator.data.sampler import Indices
+from orchestrator.data.scratch import IN_MEMORY, Scratch, chunks
 from orchestrator.data.splits import held_out_fractions, split_rows
 from orchestrator.data.tables import IN_FOLDERS, Conventions, Table, read_table
 from orchestrator.errors import InputError
@@ -158,7 +160,7 @@ class TableSource:
         with tempfile.TemporaryFile(dir=scratch.folder) if self.is_cached else nullcontext() as spool:
             table = read_table(self._location, self._data, [self._data.target or ""], spool, self._trained)
             _refuse_footers(table)
-            is_long = self.is_cached and len(table) > cache.CHUNK_LENGTH  # else a file for each column only takes time
+            is_long = self.is_cached and len(table) > arrays.CHUNK_LENGTH  # else a file for each column only takes time
             yield ColumnReader(table, scratch if is_long else IN_MEMORY, Progress("Studying the columns", "cells"))
 
     def encoded(self, columns: TableColumns, split_key: Any, encode: Callable[[Scratch], EncodedTable]) -> EncodedTable:

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.cache import chunks
+from orchestrator.data.scratch import chunks
 from orchestrator.data.tables import Label, Table
 
 Floats = NDArray[np.float64]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.cache import chunks
 from orchestrator.data.sampler import Indices
+from orchestrator.data.scratch import chunks
 from orchestrator.formatting import abbreviated_list
 from orchestrator.tasks.tabular.state import CategoryColumn, NumberColumn, TableColumns
 

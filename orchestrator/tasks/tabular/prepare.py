@@ -7,8 +7,8 @@ from itertools import groupby
 from pathlib import Path
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.cache import IN_MEMORY, Scratch
 from orchestrator.data.sampler import Indices
+from orchestrator.data.scratch import IN_MEMORY, Scratch
 from orchestrator.data.splits import HELD_OUT, held_out_fractions, locations_of
 from orchestrator.data.tables import Table
 from orchestrator.errors import InputError

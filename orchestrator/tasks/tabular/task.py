@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.cache import IN_MEMORY, chunks, log
 from orchestrator.data.files import find_files
+from orchestrator.data.progress import log
+from orchestrator.data.scratch import IN_MEMORY, chunks
 from orchestrator.data.tables import IN_FOLDERS, read_pieces, read_schema
 from orchestrator.errors import InputError
 from orchestrator.storage.paths import StoragePath

@@ -26,7 +26,7 @@ def as_if_big(cache, monkeypatch):
 
     def shrink_the_limits():
         monkeypatch.setattr(sheet, "SHEET_BYTES", 256)
-        monkeypatch.setattr("orchestrator.data.cache.CHUNK_LENGTH", 7)
+        monkeypatch.setattr("orchestrator.data.scratch.CHUNK_LENGTH", 7)
         monkeypatch.setattr(data, "MAX_BYTES_IN_MEMORY", 0)
 
     return shrink_the_limits
