@@ -1,13 +1,12 @@
 """Using a trained model from its run's folder: `load_model`, `evaluate`, `predict` and `generate`."""
 
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from glob import glob, iglob
+from glob import glob
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from orchestrator.config.loading import (
     replace_settings,
     source_folders,
 )
+from orchestrator.config.relocation import is_present
 from orchestrator.config.resources import ResourcesConfig
 from orchestrator.config.schema import Config
 from orchestrator.config.sources import map_locations
@@ -171,18 +171,13 @@ def _local_config(folder: RunFolder, overrides: Overrides) -> Config:
 
 def _here(path: str) -> str:
     """The original of a job's copy, if only that is on this machine."""
-    is_gone = path.startswith("/") and not _exists(path)
-    return original if is_gone and _exists(original := original_path(path)) else path
+    is_gone = path.startswith("/") and not is_present(path)
+    return original if is_gone and is_present(original := original_path(path)) else path
 
 
 def _on_one_worker(config: Config) -> ResourcesConfig:
     gpus = config.resources.gpus
     return config.resources.model_copy(update={"workers": 1, "gpus": gpus[:1] if isinstance(gpus, list) else gpus})
-
-
-def _exists(location: str) -> bool:
-    location = re.sub(r"(?<=\.py):[\w.]+$", "", location)  # a class, in a file
-    return Path(location).exists() or any(iglob(location, recursive=True))  # noqa: PTH207
 
 
 def _build_model(task: LoadedTask) -> torch.nn.Module:

@@ -152,7 +152,7 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _leaves_rows_for_training(self) -> Self:
         if sum(fraction for fraction in (self.validation, self.test) if isinstance(fraction, float)) >= 1:
-            raise ValueError("the validation and test shares add up to 1 or more. Leave some for training.")
+            raise ValueError("the validation and test fractions add up to 1 or more. Leave some for training.")
         return self
 
     @model_validator(mode="after")

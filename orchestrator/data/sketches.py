@@ -17,7 +17,7 @@ Sketch = list[list[Any]]
 
 _MAX_TENSORS, _MAX_NUMBERS, _PROJECTIONS = 16, 1 << 18, 4
 _FINE, _COARSE = 1e-3, 0.05  # relative tolerances
-_PIXELS = 256  # from so many numbers up it may be an image, which two decoders give a level or two apart
+_PIXELS = 256  # from this many numbers up it may be an image, which two decoders give a level or two apart
 
 
 class Contents(pickle.Pickler):

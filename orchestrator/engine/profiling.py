@@ -119,7 +119,7 @@ def rank_usage(world: World, stopwatch: Stopwatch, micro_batches: int) -> RankUs
 def usage_of(
     ranks: Sequence[RankUsage], examples: int, flops_per_example: float | None, earlier: Usage | None
 ) -> Usage:
-    """The run's usage, from the ranks' over so many timed examples, and its own before these workers started."""
+    """The run's usage: that of the ranks over the timed examples, and that from before these workers started."""
     if earlier and not examples:
         return earlier
     seconds = {activity: fmean(one.seconds[activity] for one in ranks) for activity in ranks[0].seconds}

@@ -55,7 +55,7 @@ def build_on_rank_zero(loaded: LoadedTask, world: World, alone: Alone) -> nn.Mod
 
 
 def _detach_derived_weights(model: nn.Module) -> None:
-    """torch's older weight norm and its pruning keep a weight that they work out anew in each pass."""
+    """torch's older weight norm and its pruning keep a weight that they recompute in each pass."""
     for layer in model.modules():
         for name in dict(layer.named_parameters(recurse=False)):
             derived, _, ending = name.rpartition("_")

@@ -100,7 +100,7 @@ class Strategy(ABC):
         return assigner(self.world.rank, self.world.size)
 
     def begin_step(self, micro_batches: int) -> None:
-        """Drop the last step's gradients. This one has so many micro-batches over all ranks."""
+        """Drop the last step's gradients. The count is of this step's micro-batches, over all ranks."""
         for parameter in self._parameters:
             parameter.grad = None
 

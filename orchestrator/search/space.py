@@ -91,7 +91,7 @@ def _tidy(given: Range, value: float) -> float:
 
 
 def _ask_optuna(config: Config, earlier: Sequence[tuple[Settings, float | None]], generator: random.Random) -> Settings:
-    # The study is made anew from the stored trials each time, so a resume needs no other state.
+    # The study is rebuilt from the stored trials each time, so a resume needs no other state.
     import optuna
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 

@@ -110,7 +110,7 @@ def _cannot_join(address: str, reason: str) -> InputError:
 
 
 class CapacityProbe:
-    """A request for each of so many workers. An autoscaler sees those that wait, and the rest hold their places."""
+    """A request for each worker. An autoscaler sees those that wait, and the rest hold their places."""
 
     def __init__(self, count: int, needs: WorkerResources) -> None:
         self._groups = [placement_group([dict(needs.resources)]) for _ in range(count)]
@@ -129,7 +129,7 @@ class CapacityProbe:
 
 
 def why_no_room(workers: int, needs: WorkerResources, held: int = 0) -> str | None:
-    """Why so many workers cannot start yet, if that is known. We hold the places of `held` of them."""
+    """Why this many workers cannot start yet, if that is known. We hold the places of `held` of them."""
     if (free := compat.free_resources()) is None:
         return None
     cluster = capacity()

@@ -140,5 +140,5 @@ class Horizons(Planner):
 
 
 def _stepped(lr: float, steps: int) -> float:
-    """The rate so many places further along 1, 2, 5, 10."""
+    """The learning rate that is some places further along the series 1, 2, 5, 10."""
     return rounded(10 ** ((round(3 * math.log10(lr)) + steps) / 3), _RATES_IN_A_DECADE)

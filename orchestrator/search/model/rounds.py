@@ -31,7 +31,7 @@ class RoundRunner:
         self._running: dict[int, int] = {}  # the examples that each may take
         self._ahead: dict[Point, int] = {}
         self.validation_examples: int | None = None
-        """For shortened runs, which are scored on only so many, and not on parts of them."""
+        """For shortened runs, which are scored on only this many examples, and not on parts of them."""
 
     def run(self) -> None:
         driver, planner = self._driver, self._planner

@@ -66,7 +66,7 @@ class TextGenerator:
         yield self._text(prompt, generated)[len(shown) :]
 
     def room_after(self, length: int) -> int:
-        """The tokens that can be written after a prompt of so many."""
+        """The tokens that can be written after a prompt of this length."""
         return self._context - (1 if self._has_encoder else length)
 
     def too_long(self, length: int) -> str:

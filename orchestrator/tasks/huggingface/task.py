@@ -320,7 +320,7 @@ class HuggingFaceTask(BuiltInTask):
 
 
 def _draws_at_random(config: Mapping[str, Any]) -> bool:
-    """Whether a config has dropout under any name, or experts that jitter or take only so many tokens."""
+    """Whether a config has dropout under any name, or experts that jitter or have a capacity limit."""
     return any(
         _draws_at_random(value) if isinstance(value, dict) else bool(value and _RANDOM.match(str(name)))
         for name, value in config.items()

@@ -133,5 +133,5 @@ def _sentences(
     places = np.flatnonzero(applies).tolist()
     sentences = list(map(sentence, places[:_COLUMNS_DESCRIBED]))
     if rest := [columns[place].name for place in places[_COLUMNS_DESCRIBED:]]:
-        sentences[-1] += f" The like holds for {abbreviated_list(rest)}."
+        sentences[-1] += f" The same is true of {abbreviated_list(rest)}."
     return sentences
