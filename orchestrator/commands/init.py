@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -110,19 +111,25 @@ def _checked(settings: Settings, given: Mapping[str, Any]) -> Config:
 def _read_with_fixes(
     starter: Starter, settings: Settings, given: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Settings, list[str]]:
-    """Read the data again with each fix that an error offers. Return the fixes, and what `_settings_from_data` does."""
+    """Read the data again with each fix that an error offers. Return the fixes, other settings, and lines to show."""
     fixes: dict[str, Any] = {}
     notes: list[str] = []
     while True:
         try:
-            from_data, findings = _settings_from_data(starter, _checked(settings, {**given, **fixes}))
+            from_data, findings, suggested = _settings_from_data(starter, _checked(settings, {**given, **fixes}))
         except InputError as error:
             if error.fix is None or not _may_apply(error.fix, fixes, flatten(given)):
                 raise _for_the_command_line(error, notes) from None
             fixes |= error.fix.settings
             notes += [f"Note: {line}" for line in error.fix.note.splitlines()]
         else:
-            return fixes, from_data, [*findings, *notes]
+            break
+    if suggested:
+        with suppress(InputError):  # as where it would leave no column
+            more = fixes | suggested.settings
+            from_data, findings, _ = _settings_from_data(starter, _checked(settings, {**given, **more}))
+            fixes, notes = more, [*notes, f"Note: {suggested.note}"]
+    return fixes, from_data, [*findings, *notes]
 
 
 def _may_apply(fix: Fix, applied: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
@@ -139,8 +146,8 @@ def _for_the_command_line(error: InputError, notes: list[str]) -> InputError:
     return InputError("\n".join([f"{flag}{error}", *notes, *hint]))
 
 
-def _settings_from_data(starter: Starter, config: Config) -> tuple[Settings, list[str]]:
-    """Read the user's data as `plan` does. Return the settings that suit it, and lines that describe it."""
+def _settings_from_data(starter: Starter, config: Config) -> tuple[Settings, list[str], Fix | None]:
+    """Read the user's data as `plan` does. Return the settings that suit it, lines that describe it, and any advice."""
     from orchestrator.data.seeding import preserve_rng_state
     from orchestrator.planning.task_info import inspect_task, load_new_task
     from orchestrator.tasks.builtin import BuiltInTask
@@ -153,7 +160,8 @@ def _settings_from_data(starter: Starter, config: Config) -> tuple[Settings, lis
     monitor = "val_rmse" if "val_rmse" in metrics else "val_loss"  # the same order, in the target's own units
     others = ", ".join(name for name in metrics if name != monitor)
     settings["evaluation.monitor"] = (monitor, f"the weights that do best on this are kept; or {others}")
-    return settings, [*info.description, *(f"Warning: {warning}" for warning in info.warnings)]
+    lines = [*info.description, *(f"Warning: {warning}" for warning in info.warnings)]
+    return settings, lines, loaded.task.suggested_fix()
 
 
 def _is_resolved(typed: Any, resolved: Any) -> bool:

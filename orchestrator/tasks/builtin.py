@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.splits import split_of
-from orchestrator.errors import InputError
+from orchestrator.errors import Fix, InputError
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Task
 from orchestrator.tasks.baselines import TrivialModel
@@ -175,6 +175,10 @@ class BuiltInTask(Task, TaskTraits):
     def check_can_start_from_other_weights(self) -> None:
         """Refuse `task.init_from`, if it would give a wrong result."""
 
+    def suggested_fix(self) -> Fix | None:
+        """Settings that answer some of the warnings, for `init` to write."""
+        return None
+
     def has_dropout(self) -> bool:
         """Whether the weights may depend on which examples share a micro-batch."""
         return True
@@ -231,6 +235,8 @@ class Findings:
 
     description: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    identifiers: list[str] = field(default_factory=list)
+    """The columns that look like IDs or free text."""
 
 
 def case_variants(labels: Sequence[str | None]) -> list[str]:

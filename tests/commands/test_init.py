@@ -165,6 +165,17 @@ def run_and_predict(data):
     return list(csv.DictReader(Path("p.csv").read_text().splitlines()))
 
 
+def test_ids_and_names_go_into_ignore_so_that_no_run_warns_of_them_and_years_and_postcodes_stay():
+    rows = [f"{n + 1},{f'name {n}' if n % 3 else ''},{1900 + n},{n % 7 * 5003:05},{'ab'[n % 2]}" for n in range(90)]
+    Path("t.csv").write_text("\n".join(["PassengerId,name,year,zip,y", *rows]))
+    init("new", "--data", "t.csv", "--target", "y")
+    assert load_config("new/config.yaml")[0].task.options["ignore"] == ["PassengerId", "name"]
+    years, postcodes = orchestrator.plan("new/config.yaml").warnings
+    assert years.startswith("'year' looks like a row number")
+    assert postcodes.startswith("'zip' is read as numbers, but has leading zeros")
+    assert "such as 'name " in str(orchestrator.plan("new/config.yaml", ["task.options.ignore=[]"]))
+
+
 def test_unusable_columns_and_unlabelled_rows_do_not_stop_init():
     rows = [
         f"{n % 9},{f'PC {n}' if n % 4 == 0 else n * n},{'oops' if n == 5 else n / 7},{('2', '4', 'more')[n % 3]},"
@@ -174,9 +185,9 @@ def test_unusable_columns_and_unlabelled_rows_do_not_stop_init():
     Path("t.csv").write_text("\n".join(["age,ticket,fare,doors,y", *rows]))
     output = init("new", "--data", "t.csv", "--target", "y", "task.options.ignore=[]")
     config = load_config("new/config.yaml")[0]
-    assert (config.task.options["ignore"], config.task.options["categorical"]) == (["fare"], ["doors"])
+    assert (config.task.options["ignore"], config.task.options["categorical"]) == (["fare", "ticket"], ["doors"])
     assert config.data.unlabelled == "skip"
-    assert all(words in output for words in ("'ticket' is left out", "t.csv:7", "'oops'", "t.csv:9"))
+    assert all(words in output for words in ("free text: ticket", "t.csv:7", "'oops'", "t.csv:9"))
     assert len(run_and_predict("t.csv")) == 60
     assert "t.csv:9" in init("strict", "--data", "t.csv", "--target", "y", "data.unlabelled=refuse", status=2)
 

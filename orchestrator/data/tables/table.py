@@ -129,6 +129,10 @@ class Table:
         """Whether the column is codes such as ticket numbers, of which many are digits alone."""
         return are_codes(self._sample(name))
 
+    def has_leading_zeros(self, name: str) -> bool:
+        """Whether some cells are written as postcodes are: five digits or more, of which the first is 0."""
+        return bool(pc.any(pc.match_substring_regex(self._sample(name), r"^0\d{4,}$")).as_py())
+
     def _sample(self, name: str) -> pa.Array:
         sizes = [len(text) for text in self._filled_cells(name)]
         places, sample = sample_places(sum(sizes)), []

@@ -44,7 +44,8 @@ def _gain(config: Config, planner: FullLength, verdict: Verdict) -> str:
     if verdict.chosen == planner.own and verdict.gain.value > 0:
         return f"Its {monitor} of {own} is within the noise of the best other, {other} {basis}."
     if verdict.chosen == planner.own:
-        return f"Nothing did better than its {monitor} of {own}: the best other gave {other} {basis}."
+        second = "about the same" if other == own else other
+        return f"Nothing did better than its {monitor} of {own}: the best other gave {second} {basis}."
     if math.isfinite(verdict.means[0]):
         return f"It gives {monitor} {other}, against {own} for the config's {basis}."
     return f"It gives {monitor} {other}, where the config's own run diverges or fails."

@@ -110,8 +110,9 @@ class _ModelSearch:
         if (horizons := design_horizons(self._own, self._listed, self._plan.train_examples, share)) or runs >= 2:
             return horizons
         raise InputError(
-            "tune.budget is too little to try the run at full length, and the steps of shorter runs would be too few "
-            f"to tell anything. Raise it, as to {summary.budget_to_try_it_whole(self._config)}.",
+            "tune.budget is too small for complete runs, and shorter ones would have too few steps to tell anything. "
+            f"Raise it to {100 * _RUNS_TO_TRY_IT_WHOLE * len(self._config.tune.repeats)}% or more. "
+            f"The default is {summary.budget_to_try_it_whole(self._config)}.",
             key="tune.budget",
         )
 

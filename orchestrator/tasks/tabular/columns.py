@@ -27,6 +27,7 @@ from orchestrator.tasks.tabular.state import CategoryColumn, ClassColumn, Number
 
 _MAX_CATEGORIES = 1000
 _MAX_NUMBERED_CLASSES = 20
+_NAME_OF_AN_ID = re.compile(r"(\b|_)(?i:id)$|[a-z]I[dD]$")
 _FEW_VALUES = 20  # among so few, it means nothing that they all differ
 _LARGE_FOR_A_CLASS = 100
 _MAX_BINS_IN_ALL = 2048
@@ -329,9 +330,15 @@ def _fit_number(reader: ColumnReader, name: str, rows: Indices, bins: int, findi
     if column is None:
         findings.warnings.append(f"{name!r} is left out: no training row has a value for it.")
     elif _looks_like_an_id(name, values, reader.scratch):
+        findings.identifiers += [name] * bool(_NAME_OF_AN_ID.search(name))  # consecutive numbers may also be years
         findings.warnings.append(
             f"{name!r} looks like a row number or an ID, which can give the target away. "
             "If it is one, list it in task.options.ignore."
+        )
+    elif reader.table.has_leading_zeros(name):
+        findings.warnings.append(
+            f"{name!r} is read as numbers, but has leading zeros, as postcodes do. "
+            "If it holds codes, list it in task.options.categorical."
         )
     return column
 
@@ -376,7 +383,7 @@ def _looks_like_an_id(name: str, values: NDArray[np.float64], scratch: Scratch) 
     if len(values) <= _FEW_VALUES or any((part % 1).any() for part in chunks(values)):
         return False
     is_consecutive = values.max() - values.min() == len(values) - 1
-    if not (is_consecutive or re.search(r"(\b|_)(?i:id)$|[a-z]I[dD]$", name)):
+    if not (is_consecutive or _NAME_OF_AN_ID.search(name)):
         return False
     return all(np.diff(part).all() for part in chunks(scratch.sorted(values), overlap=1))
 
@@ -385,9 +392,11 @@ def _fit_category(name: str, seen: LabelCounts, forced: bool, findings: Findings
     are_dates = not forced and dates.likely_formats(seen.commonest)
     if not forced and seen.different > max(_FEW_VALUES, seen.filled // 2):
         use = "write it as plain numbers or list it in task.options.categorical"
+        example = next(filter(None, (seen.first, *seen.commonest)))
+        findings.identifiers += [] if are_dates or worded_amount(seen.commonest) else [name]
         findings.warnings.append(
-            f"{name!r} is left out: with {seen.different:,} different texts in {seen.filled:,} training rows, such as "
-            f"{str(seen.first)[:40]!r}, it looks like IDs, dates or free text. To accept this, list it in "
+            f"{name!r} is left out: with {seen.different:,} different texts in {seen.filled:,} filled cells, such as "
+            f"{example[:40]!r}, it looks like IDs, dates or free text. To accept this, list it in "
             f"task.options.ignore. To use it, {'set task.options.dates to parts' if are_dates else use}."
         )
         return None
@@ -401,9 +410,9 @@ def _fit_category(name: str, seen: LabelCounts, forced: bool, findings: Findings
             f"{name!r} holds dates, but each is read as a category. That flatters validation, and helps on no later "
             "date. Set task.options.dates to parts. To accept this, list it in task.options.categorical."
         )
-    elif not forced and (example := worded_amount(seen.commonest)):
+    elif not forced and (amount := worded_amount(seen.commonest)):
         findings.warnings.append(
-            f"{name!r} has amounts such as {example!r}, but is read as categories, which have no order. To use them as "
+            f"{name!r} has amounts such as {amount!r}, but is read as categories, which have no order. To use them as "
             "numbers, write them as plain numbers, without the unit. To accept this, list it in "
             "task.options.categorical."
         )

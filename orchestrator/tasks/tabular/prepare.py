@@ -96,6 +96,7 @@ class _Preparation:
             origin_conventions=self.origin.conventions if self.origin else None,
             description=description,
             warnings=warnings,
+            identifiers=self.findings.identifiers,
         )
         return state, splits
 

@@ -48,7 +48,7 @@ def starter(request: InitRequest) -> Starter:
         "task.options.dates": ("parts", "a date gives its year, month, weekday and hour"),
         "task.options.bins": (16, "for each number column; 0 uses the numbers as they are"),
         "task.options.hidden_sizes": ([256, 128], ""),
-        **data_settings("customers.csv", "CSV, TSV, Parquet or JSON Lines"),
+        **data_settings("customers.csv", "CSV, Excel, Parquet or JSON Lines"),
         "data.target": (None if request.has_data else "churned", "the column to predict"),
         **default_settings(lr=3e-3),
         "evaluation.early_stopping.patience": (10, "stop after this many evaluations without an improvement"),

@@ -68,6 +68,8 @@ class TabularState(BaseModel):
     """Those of the run in `task.init_from`, with which `data.train` is read."""
     description: list[str]
     warnings: list[str]
+    identifiers: list[str] = []
+    """The columns that look like IDs or free text."""
 
     @classmethod
     def stored(cls, values: dict[str, Any], run: str) -> Self:

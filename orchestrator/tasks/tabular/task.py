@@ -15,7 +15,7 @@ from orchestrator.data.files import find_files
 from orchestrator.data.progress import log
 from orchestrator.data.scratch import IN_MEMORY, chunks
 from orchestrator.data.tables import IN_FOLDERS, read_pieces, read_schema
-from orchestrator.errors import InputError
+from orchestrator.errors import Fix, InputError
 from orchestrator.storage.paths import StoragePath
 from orchestrator.task import Loss
 from orchestrator.tasks.baselines import TrivialModel, commonest_class, training_mean
@@ -172,6 +172,12 @@ class TabularTask(BuiltInTask):
 
     def warnings(self) -> list[str]:
         return self._state.warnings
+
+    def suggested_fix(self) -> Fix | None:
+        if not (names := self._state.identifiers):
+            return None
+        note = f"Left out by task.options.ignore, as IDs or free text: {', '.join(names)}."
+        return Fix({"task.options.ignore": [*self._options.ignore, *names]}, note)
 
 
 def _warn(warnings: Iterable[str]) -> None:
