@@ -1,7 +1,6 @@
 """Data sets on the Hugging Face Hub: their commits, the lists of their files, and downloads into the Hub's cache."""
 
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -9,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from orchestrator.data.progress import log
 from orchestrator.errors import InputError
 from orchestrator.formatting import byte_size, counted
 from orchestrator.installation import is_installed, require
@@ -99,7 +99,7 @@ class HubLocation:
 
             if (size := self.missing_bytes(names)) > _WORTH_SAYING:
                 what = f"{byte_size(size)} for {counted(len(names), 'file')} of {self.repo}"
-                print(f"Downloading {what}", file=sys.stderr, flush=True)
+                log(f"Downloading {what}")
             return [StoragePath(str(path)) for path in pool.map(fetch, names)]
 
     def _cached(self, name: str) -> str | None:

@@ -70,9 +70,7 @@ def causal_batch(examples: Sequence[Example], *, packs: bool) -> Batch:
 
 
 def rows_of(batch: Batch) -> list[Tensor]:
-    """Each row's own tokens."""
-    if "lengths" in batch:
-        return list(batch["input_ids"][0].split(batch["lengths"].all))
+    """Each row's own tokens, in a padded batch."""
     lengths = batch["attention_mask"].sum(1).tolist()
     return [tokens[:length] for tokens, length in zip(batch["input_ids"], lengths, strict=True)]
 

@@ -49,6 +49,7 @@ class TextPreparation:
         forms = [one.form for one in self._trained.values()]
         self._main_form = next((form for form in forms if form.is_chat), forms[0])
         self._settings = self._encoder_settings()
+        self._stored_tokenizer = self._settings.load_tokenizer()  # as the workers will have it
 
     def run(self, seed: int, *, estimate: bool) -> tuple[HuggingFaceState, dict[str, Any]]:
         """Tokenize and check the data. Return the state to store, and the splits."""
@@ -167,8 +168,7 @@ class TextPreparation:
         title = f"data.{split}" if key == split else f"data.train's {source_name_of(key)}"
         if "train" not in self._locations or key == "train":
             self._describe_form(location, "" if key == "train" else f"In {title}: ")
-        settings = self._settings.for_form(form)
-        encoder = Encoder(settings)
+        encoder = Encoder(self._settings.for_form(form), self._stored_tokenizer)
         rows, estimated = source.sample(encoder) if estimate else (source.rows(encoder), None)
         size = estimated or rows.summary.rows
         check_tokens(rows.summary, self._config)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from orchestrator.config.data import DataConfig
+from orchestrator.data.files import stored_size
 from orchestrator.data.tables.reader import estimate_text_bytes
 from orchestrator.data.text import decode
 from orchestrator.errors import InputError
@@ -84,7 +85,7 @@ class DocumentSource(TableSource):
     def _estimate_rows(self, sampled: RowStats) -> int:
         if self.files[0].extension in TABLE_EXTENSIONS:
             return round(sampled.rows * super()._estimate_rows(sampled) / sampled.documents)
-        first, sizes = self.files[0], [file.size() for file in self.files]
+        first, sizes = self.files[0], list(map(stored_size, self.files))
         text_bytes = sum(sizes) * (estimate_text_bytes(first, self._data.encoding) / sizes[0] if sizes[0] else 1)
         return round(sampled.rows * text_bytes / sampled.text_bytes)
 

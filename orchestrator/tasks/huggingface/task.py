@@ -155,9 +155,10 @@ class HuggingFaceTask(BuiltInTask):
         """The tokens of the average training example. A window of raw text counts as full, though the last is not."""
         forms, mean = self._state.forms, 0.0
         for name, part, fraction in parts_of(self.dataset("train")):
-            is_windows = forms.get(key_of(name), self._state.main_form).columns.kind == "documents"
-            tokens = sum(int(chunk.sum()) for chunk in part.lengths_in_chunks())
-            mean += fraction * (part.rows.summary.longest if is_windows else tokens / len(part))
+            if forms.get(key_of(name), self._state.main_form).columns.kind == "documents":
+                mean += fraction * part.rows.summary.longest
+            else:
+                mean += fraction * (sum(int(chunk.sum()) for chunk in part.lengths_in_chunks()) / len(part))
         return mean
 
     @property
